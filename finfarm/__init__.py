@@ -1,0 +1,1 @@
+"""finfarm: compile, verify, time and store the fastest kernels for convolution and batch norm."""

@@ -1,0 +1,53 @@
+"""Compilers and devices. Each platform's package is imported on first use.
+
+A platform's package has `compiler.create() -> Compiler`, `device.count() -> int` and
+`device.create(index) -> Device`. `count` is 0 where there is no such GPU, and raises RefusedError with the
+reason where there is one that cannot be used.
+"""
+
+import os
+from functools import cache
+from importlib import import_module
+
+from finfarm.backends.base import CodeObject, CompileError, Compiler, Device
+from finfarm.problems import RefusedError, Target
+from finfarm.problems.target import Platform
+
+
+@cache
+def compiler(platform: Platform) -> Compiler:
+    found: Compiler = import_module(f"finfarm.backends.{platform}.compiler").create()
+    return found
+
+
+def compile_source(source: str, target: Target) -> CodeObject:
+    """Compile, then check that the code object really is for the target."""
+    tool = compiler(target.platform)
+    binary = tool.compile(source, target)
+    arch, kernels = tool.inspect(binary)
+    wanted = "cpu" if target.platform == "cpu" else target.arch
+    if arch != wanted:
+        raise CompileError(f"{tool.toolchain} built for {arch} when asked for {wanted}")
+    return CodeObject(binary, arch, kernels, tool.toolchain)
+
+
+def device_names() -> list[str]:
+    """This machine's GPUs, such as "amd:0", or ["cpu"] if it has none. FINFARM_DEVICE names one instead."""
+    if chosen := os.environ.get("FINFARM_DEVICE"):
+        return [chosen]
+    gpus = [
+        f"{platform}:{index}"
+        for platform in ("amd", "nvidia")
+        for index in range(import_module(f"finfarm.backends.{platform}.device").count())
+    ]
+    return gpus or ["cpu"]
+
+
+@cache
+def open_device(name: str | None = None) -> Device:
+    """The device with one of `device_names`; by default the first."""
+    platform, _, index = (name or device_names()[0]).partition(":")
+    if platform not in ("amd", "nvidia", "cpu") or not (index or "0").isdecimal():
+        raise RefusedError(f"unknown device {name!r}: use cpu, amd:N or nvidia:N")
+    device: Device = import_module(f"finfarm.backends.{platform}.device").create(int(index or 0))
+    return device

@@ -1,0 +1,1 @@
+"""Fin JSON, driver commands and logs, find-db and perf-db files."""

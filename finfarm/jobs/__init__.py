@@ -1,0 +1,1 @@
+"""Tune, find and Fin's steps over the store, shared by the CLI, Python and the workers."""

@@ -1,0 +1,97 @@
+"""Element types, and the description of a tensor that a problem reads or writes."""
+
+from dataclasses import dataclass
+from enum import Enum, StrEnum
+from math import prod
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class DType(StrEnum):
+    """An element type, valued as MIOpen's keys spell it."""
+
+    FP32 = "FP32"
+    FP16 = "FP16"
+    BF16 = "BF16"
+    INT8 = "INT8"
+    INT32 = "INT32"
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        return _TYPES[self][0]
+
+    @property
+    def ctype(self) -> str:
+        """The type's name in a kernel."""
+        return _TYPES[self][1]
+
+    @property
+    def size(self) -> int:
+        return self.numpy.itemsize
+
+
+_TYPES: dict[DType, tuple[np.dtype[Any], str]] = {
+    DType.FP32: (np.dtype(np.float32), "float"),
+    DType.FP16: (np.dtype(np.float16), "half"),
+    DType.BF16: (np.dtype(ml_dtypes.bfloat16), "bfloat16"),
+    DType.INT8: (np.dtype(np.int8), "i8"),
+    DType.INT32: (np.dtype(np.int32), "int"),
+}
+
+
+class Role(Enum):
+    IN = "in"
+    OUT = "out"
+    INOUT = "inout"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A dense tensor. `shape` is logical, (N, C, …), whatever the order in memory."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    role: Role
+    channels_last: bool = False
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.size
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The logical axes, from the outermost in memory to the innermost."""
+        rank = len(self.shape)
+        return (0, *range(2, rank), 1) if self.channels_last and rank > 2 else tuple(range(rank))
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """Elements between neighbours along each logical axis."""
+        order = self.order
+        return tuple(
+            prod(self.shape[inner] for inner in order[order.index(axis) + 1 :])
+            for axis in range(len(self.shape))
+        )
+
+    def pack(self, array: Array) -> Array:
+        """A logical array in this tensor's type and memory order."""
+        return np.ascontiguousarray(array.transpose(self.order), dtype=self.dtype.numpy)
+
+    def unpack(self, memory: Array) -> Array:
+        """The logical view of an array that is in this tensor's memory order."""
+        return memory.reshape([self.shape[axis] for axis in self.order]).transpose(np.argsort(self.order))
+
+
+def layout_name(dims: int, channels_last: bool) -> str:
+    spatial = "DHW"[-dims:]
+    return f"N{spatial}C" if channels_last else f"NC{spatial}"

@@ -1,0 +1,1 @@
+"""Launching a plan on the caller's arrays. Needs no database and no compiler."""

@@ -1,0 +1,1 @@
+"""Batch-norm solvers, one a file."""

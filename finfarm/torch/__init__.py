@@ -1,0 +1,1 @@
+"""The optional PyTorch operators."""

@@ -1,0 +1,1 @@
+"""Verify, time and search. Plain functions: no SQL and no engine."""
