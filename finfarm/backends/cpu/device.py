@@ -1,0 +1,190 @@
+"""The CPU as a device. All work is done by the time that the call which enqueues it returns."""
+
+import ctypes
+import os
+import platform
+import struct
+from collections.abc import Callable
+from ctypes import POINTER, c_float, c_size_t, c_uint32, c_uint64, c_void_p
+from functools import cached_property
+from importlib.resources import files
+from math import prod
+from tempfile import NamedTemporaryFile
+from threading import Lock
+from time import perf_counter
+
+from finfarm.backends.base import Device, DeviceError, DeviceInfo, Kernel
+from finfarm.backends.cpu import compiler
+from finfarm.backends.plan import Argument, Buffer, Launch, Scalar, Setting, TensorMap
+from finfarm.problems import RefusedError, Target
+
+_MAX_THREADS, _MAX_WORDS, _MAX_FLOATS = 1024, 64, 8
+_RTLD_DI_TLS_MODID = 9
+_ONE_LAUNCH = Lock()
+
+_libc = ctypes.CDLL(None)
+_libc.aligned_alloc.restype = c_void_p
+
+
+class _Grid(ctypes.Structure):
+    """runtime.cpp's Grid."""
+
+    _fields_ = (
+        ("kernel", c_void_p),
+        ("module", c_uint64),
+        ("size", c_uint32 * 3),
+        *((name, c_uint32) for name in ("threads", "wave", "cluster", "workers")),
+        *((name, c_uint32) for name in ("static_bytes", "dynamic_bytes", "word_count")),
+        ("words", c_uint64 * _MAX_WORDS),
+        ("floats", c_float * _MAX_FLOATS),
+    )
+
+
+class CpuDevice(Device):
+    def __init__(self) -> None:
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        # The cache and the clock are nominal: times on the CPU rank nothing on a GPU.
+        self.info = DeviceInfo(Target.parse("cpu"), f"{platform.machine()} CPU", "cpu", memory, 1 << 20, 3e9)
+        self.stream = 0
+        self._modules: dict[int, tuple[ctypes.CDLL, dict[str, int]]] = {}
+
+    @cached_property
+    def _runtime(self) -> ctypes.CDLL:
+        source = files("finfarm.backends.cpu").joinpath("runtime.cpp").read_text(encoding="utf-8")
+        return _open_library(compiler.create().compile_runtime(source), ctypes.RTLD_GLOBAL)
+
+    def allocate(self, nbytes: int) -> int:
+        fits = nbytes < self.info.memory
+        address: int | None = fits and _libc.aligned_alloc(c_size_t(256), c_size_t(nbytes // 256 * 256 + 256))
+        if not address:
+            raise MemoryError(f"cannot allocate {nbytes} bytes on the CPU")
+        return address
+
+    def free(self, address: int) -> None:
+        _libc.free(c_void_p(address))
+
+    def upload(self, address: int, data: bytes) -> None:
+        ctypes.memmove(address, data, len(data))
+
+    def download(self, address: int, nbytes: int) -> bytes:
+        return (ctypes.c_char * nbytes).from_address(address).raw
+
+    def fill(self, address: int, byte: int, nbytes: int, stream: int) -> None:
+        ctypes.memset(address, byte, nbytes)
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(destination, source, nbytes)
+
+    def load(self, binary: bytes) -> int:
+        _ = self._runtime  # a kernel's library links against it
+        library = _open_library(binary, ctypes.RTLD_LOCAL)
+        _, kernels = compiler.create().inspect(binary)
+        self._modules[library._handle] = library, {kernel.kernel: kernel.shared_bytes for kernel in kernels}
+        return library._handle
+
+    def unload(self, module: int) -> None:
+        del self._modules[module]
+        _libc.dlclose(c_void_p(module))
+
+    def kernel(self, module: int, launch: Launch) -> Kernel:
+        grid = self._grid(module, launch)
+        floats = [index for index, arg in enumerate(launch.args) if _is_float(arg)]
+        words = [(index, arg) for index, arg in enumerate(launch.args) if not _is_float(arg)]
+        if len(words) > _MAX_WORDS or len(floats) > _MAX_FLOATS:
+            raise DeviceError(f"a kernel on the CPU takes up to {_MAX_FLOATS} floats and {_MAX_WORDS} others")
+        grid.word_count = len(words)
+
+        def enqueue(arguments: int, stream: int) -> None:
+            places = ctypes.cast(arguments, POINTER(c_uint64))
+            with _ONE_LAUNCH:
+                grid.floats[: len(floats)] = [c_float.from_address(places[index]).value for index in floats]
+                grid.words[: len(words)] = [_word(arg, places[index]) for index, arg in words]
+                self._runtime.finfarm_launch(ctypes.byref(grid))
+
+        return enqueue
+
+    def _grid(self, module: int, launch: Launch) -> _Grid:
+        """The launch for the runtime, if the chip that the module imitates would take it."""
+        library, static_bytes = self._modules[module]
+        wave, shared_limit = (c_uint32 * 2).in_dll(library, "finfarm_chip")
+        if launch.kernel not in static_bytes:
+            raise DeviceError(f"the code object has no kernel {launch.kernel}")
+        if not 0 < launch.threads <= _MAX_THREADS or launch.threads % wave:
+            raise DeviceError(f"a block cannot have {launch.threads} threads in waves of {wave}")
+        if min(launch.grid) < 1 or max(launch.grid[1:]) > 65535 or launch.grid[0] % launch.cluster:
+            raise DeviceError(f"a grid cannot have {launch.grid} blocks in clusters of {launch.cluster}")
+        if launch.shared_bytes > shared_limit:
+            raise DeviceError(f"{launch.shared_bytes} bytes of shared memory are more than {shared_limit}")
+        blocks = prod(launch.grid)
+        workers = max(len(os.sched_getaffinity(0)) // launch.cluster, 1) * launch.cluster
+        tls_module = c_uint64()
+        _libc.dlinfo(c_void_p(module), _RTLD_DI_TLS_MODID, ctypes.byref(tls_module))
+        return _Grid(
+            kernel=ctypes.cast(library[launch.kernel], c_void_p),
+            module=tls_module,
+            size=launch.grid,
+            threads=launch.threads,
+            wave=wave,
+            cluster=launch.cluster,
+            workers=blocks if launch.cooperative else min(blocks, workers),
+            static_bytes=static_bytes[launch.kernel],
+            dynamic_bytes=launch.shared_bytes,
+        )
+
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
+        """prelude/cpu_tensor_map.h's CpuTensorMap."""
+        lower, upper = tensor_map.corners or ((), ())
+        return struct.pack(
+            "Q 5q 5I 5H 5H 3i 3i BB?",
+            address,
+            *_padded((tensor_map.element_bytes, *tensor_map.strides), 5, 0),
+            *_padded(tensor_map.shape, 5, 1),
+            *_padded(tensor_map.box, 5, 1),
+            *_padded(tensor_map.steps, 5, 1),
+            *_padded(lower, 3, 0),
+            *_padded(upper, 3, 0),
+            len(tensor_map.shape),
+            tensor_map.swizzle,
+            tensor_map.corners is not None,
+        ).ljust(128, b"\0")
+
+    def time(self, enqueue: Callable[[], None]) -> float:
+        start = perf_counter()
+        enqueue()
+        return (perf_counter() - start) * 1e3
+
+
+def _open_library(binary: bytes, mode: int) -> ctypes.CDLL:
+    with NamedTemporaryFile(prefix="finfarm-", suffix=".so") as file:
+        file.write(binary)
+        file.flush()
+        try:
+            return ctypes.CDLL(file.name, mode)
+        except OSError as error:
+            raise DeviceError(f"cannot load the code object: {error}") from None
+
+
+def _is_float(arg: Argument) -> bool:
+    return isinstance(arg, Setting) or (isinstance(arg, Scalar) and arg.ctype == "float")
+
+
+def _word(arg: Argument, place: int) -> int:
+    """What goes into an integer register for the argument stored at `place`."""
+    if isinstance(arg, TensorMap):
+        return place
+    wide = isinstance(arg, Buffer) or (isinstance(arg, Scalar) and arg.ctype == "i64")
+    return (c_uint64 if wide else c_uint32).from_address(place).value
+
+
+def _padded(values: tuple[int, ...], length: int, filler: int) -> tuple[int, ...]:
+    return values + (filler,) * (length - len(values))
+
+
+def count() -> int:
+    return 1
+
+
+def create(index: int) -> CpuDevice:
+    if index:
+        raise RefusedError(f"there is no device cpu:{index}: use cpu")
+    return CpuDevice()

@@ -1,0 +1,284 @@
+// Runs a grid on the CPU. kernels/prelude/cpu.h is the kernels' side of it.
+//
+// A worker is an OS thread that runs one block at a time, and a block's threads are fibers. A wave runs as far
+// ahead as it can before the next one starts, so a missing barrier gives a wrong result, and always the same one.
+
+using u32 = unsigned;
+using u64 = unsigned long;
+
+extern "C" {
+int pthread_create(u64*, const void*, void* (*)(void*), void*), pthread_join(u64, void**);
+int dprintf(int, const char*, ...), usleep(u32);
+void *calloc(u64, u64), *realloc(void*, u64), *aligned_alloc(u64, u64), free(void*), abort();
+void *mmap(void*, u64, int, int, int, long), *__tls_get_addr(const u64*);
+}
+
+#define VISIBLE __attribute__((visibility("default")))
+#define EXPORT extern "C" VISIBLE
+#define PER_WORKER __thread __attribute__((tls_model("initial-exec")))
+
+constexpr u32 MAX_THREADS = 1024, MAX_WORKERS = 4096, MAX_SHARED = 256 << 10, GATHER_BYTES = 256;
+constexpr u64 STACK_BYTES = (256 << 10) + 320;  // the odd part spreads the stacks over the cache's sets
+constexpr int POISON = 0xff;                    // NaN in every floating-point type
+
+struct Index { u32 x, y, z; };
+
+// One launch. device.py fills in a structure with the same fields.
+struct Grid {
+    void (*kernel)();
+    u64 module;  // the id of the kernel's thread-local block, which is its static shared memory
+    Index size;
+    u32 threads, wave, cluster, workers, static_bytes, dynamic_bytes, word_count;
+    u64 words[64];
+    float floats[8];
+};
+
+struct Barrier { u32 arrived, round; };
+struct Copy { void* to; u32 bytes, group; char data[16]; };
+
+struct Thread {
+    void* context;           // null unless the thread has begun and not ended
+    const Barrier* awaited;  // with `round`, what it waits for; null after a yield
+    u32 round, cluster_rounds, groups, copy_count, copy_room;
+    Copy* copies;
+};
+
+struct Worker {
+    u64 handle;
+    u32 number, begun, live, fibers, cluster_rounds;
+    u64 block, events;  // an event is a barrier that opens or a thread that ends
+    void* scheduler;
+    char *stacks, *shared, *gathered;
+    Barrier block_barrier, wave_barriers[MAX_THREADS / 32];
+    Thread threads[MAX_THREADS];
+};
+
+static Grid grid;
+static u32 busy_workers, *cluster_arrivals;
+static PER_WORKER Worker* worker;
+VISIBLE PER_WORKER Index finfarm_thread, finfarm_block;
+VISIBLE Index finfarm_block_size, finfarm_grid_size;
+
+static void fail(const char* why) {
+    dprintf(2, "%s (block %u, %u, %u)\n", why, finfarm_block.x, finfarm_block.y, finfarm_block.z);
+    abort();
+}
+EXPORT void finfarm_fail(const char* why) { fail(why); }
+EXPORT void __ubsan_handle_type_mismatch_minimal_abort() { fail("misaligned address"); }
+
+// Push the registers that a call preserves, leave the stack pointer in *from, and pop those of `to`.
+extern "C" void switch_stack(void** from, void* to);
+#if __x86_64__
+constexpr int FRAME_WORDS = 8, RETURN_WORD = 6;
+asm(R"(.text
+switch_stack:
+    push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
+    mov %rsp, (%rdi); mov %rsi, %rsp
+    pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
+    ret)");
+#else
+constexpr int FRAME_WORDS = 20, RETURN_WORD = 11;
+asm(R"(.text
+.p2align 2
+switch_stack:
+    sub sp, sp, 160
+    stp x19, x20, [sp]; stp x21, x22, [sp, 16]; stp x23, x24, [sp, 32]; stp x25, x26, [sp, 48]
+    stp x27, x28, [sp, 64]; stp x29, x30, [sp, 80]
+    stp d8, d9, [sp, 96]; stp d10, d11, [sp, 112]; stp d12, d13, [sp, 128]; stp d14, d15, [sp, 144]
+    mov x2, sp; str x2, [x0]; mov sp, x1
+    ldp x19, x20, [sp]; ldp x21, x22, [sp, 16]; ldp x23, x24, [sp, 32]; ldp x25, x26, [sp, 48]
+    ldp x27, x28, [sp, 64]; ldp x29, x30, [sp, 80]
+    ldp d8, d9, [sp, 96]; ldp d10, d11, [sp, 112]; ldp d12, d13, [sp, 128]; ldp d14, d15, [sp, 144]
+    add sp, sp, 160
+    ret)");
+#endif
+
+// Both calling conventions place integers and floats independently of each other and ignore extra arguments,
+// so one signature fits every kernel.
+template <class... Words> static void call_with(Words... words) {
+    const float* f = grid.floats;
+    using Kernel = void (*)(float, float, float, float, float, float, float, float, Words...);
+    ((Kernel)grid.kernel)(f[0], f[1], f[2], f[3], f[4], f[5], f[6], f[7], words...);
+}
+static void call_kernel() {
+    const u64* w = grid.words;
+#define FOUR(i) w[i], w[i + 1], w[i + 2], w[i + 3]
+#define SIXTEEN(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12)
+    if (grid.word_count <= 16) call_with(SIXTEEN(0));
+    else call_with(SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48));
+}
+
+static Thread& this_thread() { return worker->threads[finfarm_thread.x]; }
+
+static void open(Barrier& barrier) {
+    barrier = {0, barrier.round + 1};
+    worker->events++;
+}
+
+static void suspend(const Barrier* awaited) {
+    Thread& thread = this_thread();
+    thread.awaited = awaited;
+    if (awaited) thread.round = awaited->round;
+    switch_stack(&thread.context, worker->scheduler);
+}
+
+static bool arrive(Barrier& barrier, u32 expected) {
+    bool last = ++barrier.arrived == expected;
+    last ? open(barrier) : suspend(&barrier);
+    return last;
+}
+
+// A fiber takes on threads until one has to wait, so a kernel without barriers runs as a plain loop.
+static void fiber() {
+    Worker& w = *worker;
+    while (w.begun < grid.threads) {
+        Thread& thread = w.threads[finfarm_thread.x = w.begun++];
+        thread.copy_count = thread.groups = thread.cluster_rounds = 0;
+        call_kernel();
+        thread.context = nullptr;
+        w.events++;
+        if (--w.live == w.block_barrier.arrived && w.live) open(w.block_barrier);
+    }
+    void* ended;
+    switch_stack(&ended, w.scheduler);
+}
+
+// Give each thread of a wave a turn. Returns whether one of them polls, which time alone may satisfy.
+static bool run_wave(u32 first) {
+    Worker& w = *worker;
+    bool polling = false;
+    for (u32 index = first; index < first + grid.wave; index++) {
+        Thread& thread = w.threads[index];
+        if (index == w.begun) {
+            void** frame = (void**)(w.stacks + ++w.fibers * STACK_BYTES) - FRAME_WORDS;
+            frame[RETURN_WORD] = (void*)fiber;
+            switch_stack(&w.scheduler, frame);
+        } else if (thread.context && !(thread.awaited && thread.awaited->round == thread.round)) {
+            finfarm_thread.x = index;
+            switch_stack(&w.scheduler, thread.context);
+        }
+        polling |= thread.context && !thread.awaited;
+    }
+    return polling;
+}
+
+static bool run_waves() {
+    bool polling = false;
+    for (u32 first = 0; first < grid.threads; first += grid.wave)
+        for (u64 before = ~0ul; before != worker->events;) {
+            before = worker->events;
+            polling |= run_wave(first);
+        }
+    return polling;
+}
+
+// Threads that poll may be waiting for another block. It is a deadlock once every worker has idled for long.
+static void run_until_event() {
+    constexpr int SPINS = 100, NAPS = 10000;
+    u64 before = worker->events;
+    int idle = 0;
+    for (int naps = 0;; idle++) {
+        bool polling = run_waves();
+        if (worker->events != before) break;
+        if (!polling && idle) fail("deadlock: some threads wait at a barrier or a shuffle that others never reach");
+        if (idle == SPINS) __atomic_fetch_sub(&busy_workers, 1, __ATOMIC_RELAXED);
+        if (idle < SPINS) continue;
+        naps = __atomic_load_n(&busy_workers, __ATOMIC_RELAXED) ? 0 : naps + 1;
+        if (naps == NAPS) fail("deadlock: every running block waits for another");
+        usleep(100);
+    }
+    if (idle > SPINS) __atomic_fetch_add(&busy_workers, 1, __ATOMIC_RELAXED);
+}
+
+static void run_block(u64 block) {
+    Worker& w = *worker;
+    u64 row = block / grid.size.x, static_shared[] = {grid.module, 0};
+    finfarm_block = {u32(block % grid.size.x), u32(row % grid.size.y), u32(row / grid.size.y)};
+    w.block = block;
+    w.begun = w.fibers = w.cluster_rounds = 0;
+    w.live = grid.threads;
+    __builtin_memset(w.shared, POISON, grid.dynamic_bytes);
+    if (grid.static_bytes) __builtin_memset(__tls_get_addr(static_shared), POISON, grid.static_bytes);
+    while (w.live) run_until_event();
+}
+
+static u64 block_count() { return u64(grid.size.x) * grid.size.y * grid.size.z; }
+
+// Workers come in whole clusters, so the blocks of a cluster run at the same time.
+static void* work(void* argument) {
+    worker = (Worker*)argument;
+    for (u64 block = worker->number; block < block_count(); block += grid.workers) run_block(block);
+    __atomic_fetch_sub(&busy_workers, 1, __ATOMIC_RELAXED);
+    return nullptr;
+}
+
+static Worker* new_worker(u32 number) {
+    constexpr int READ_WRITE = 3, PRIVATE_ANONYMOUS_UNRESERVED = 0x4022;
+    Worker* w = (Worker*)calloc(1, sizeof(Worker));
+    w->number = number;
+    w->stacks = (char*)mmap(nullptr, MAX_THREADS * STACK_BYTES, READ_WRITE, PRIVATE_ANONYMOUS_UNRESERVED, -1, 0);
+    if (w->stacks == (char*)-1) fail("no memory for the threads' stacks");
+    w->shared = (char*)aligned_alloc(MAX_SHARED, MAX_SHARED);
+    w->gathered = (char*)aligned_alloc(GATHER_BYTES, 2 * MAX_THREADS * GATHER_BYTES);
+    return w;
+}
+
+// Returns when the grid is done. One launch at a time.
+EXPORT void finfarm_launch(const Grid* launch) {
+    static Worker* workers[MAX_WORKERS];
+    grid = *launch;
+    finfarm_grid_size = grid.size;
+    finfarm_block_size = {grid.threads, 1, 1};
+    busy_workers = grid.workers;
+    cluster_arrivals = (u32*)calloc(block_count() / grid.cluster, sizeof(u32));
+    if (grid.workers > MAX_WORKERS) fail("too many blocks for a cooperative launch");
+    for (u32 i = 0; i < grid.workers; i++) {
+        if (!workers[i]) workers[i] = new_worker(i);
+        if (i && pthread_create(&workers[i]->handle, nullptr, work, workers[i])) fail("cannot start an OS thread");
+    }
+    work(workers[0]);
+    for (u32 i = 1; i < grid.workers; i++) pthread_join(workers[i]->handle, nullptr);
+    free(cluster_arrivals);
+}
+
+EXPORT char* finfarm_dynamic_shared() { return worker->shared; }
+EXPORT void finfarm_yield() { suspend(nullptr); }
+EXPORT void finfarm_block_sync() { arrive(worker->block_barrier, worker->live); }
+EXPORT void finfarm_wave_sync() { arrive(worker->wave_barriers[finfarm_thread.x / grid.wave], grid.wave); }
+
+EXPORT void finfarm_cluster_sync() {
+    u32* arrivals = &cluster_arrivals[worker->block / grid.cluster];
+    u32 expected = ++this_thread().cluster_rounds * grid.cluster;
+    finfarm_block_sync();
+    if (worker->cluster_rounds * grid.cluster < expected) {  // the first thread through speaks for the block
+        worker->cluster_rounds++;
+        __atomic_fetch_add(arrivals, 1, __ATOMIC_RELEASE);
+    }
+    while (__atomic_load_n(arrivals, __ATOMIC_ACQUIRE) < expected) suspend(nullptr);
+}
+
+// Where the wave's lanes put their values before the next wave_sync. Two buffers take turns, because a lane may
+// write its next value while others still read the last.
+EXPORT char* finfarm_gather_buffer() {
+    u32 wave = finfarm_thread.x / grid.wave, turn = worker->wave_barriers[wave].round % 2;
+    return worker->gathered + (2 * wave + turn) * grid.wave * GATHER_BYTES;
+}
+
+// A copy may land at any time until its wait, so until then its destination holds poison.
+EXPORT void finfarm_copy_async(void* to, const void* from, u32 bytes) {
+    Thread& thread = this_thread();
+    if (thread.copy_count == thread.copy_room)
+        thread.copies = (Copy*)realloc(thread.copies, (thread.copy_room += 64) * sizeof(Copy));
+    Copy& copy = thread.copies[thread.copy_count++] = {to, bytes, thread.groups};
+    __builtin_memcpy(copy.data, from, bytes);
+    __builtin_memset(to, POISON, bytes);
+}
+EXPORT void finfarm_copy_commit() { this_thread().groups++; }
+EXPORT void finfarm_copy_wait(u32 pending_groups) {
+    Thread& thread = this_thread();
+    Copy *copy = thread.copies, *end = copy + thread.copy_count;
+    for (; copy < end && copy->group + pending_groups < thread.groups; copy++)
+        __builtin_memcpy(copy->to, copy->data, copy->bytes);
+    thread.copy_count = end - copy;
+    __builtin_memmove(thread.copies, copy, thread.copy_count * sizeof(Copy));
+}
