@@ -1,1 +1,18 @@
 """Fin JSON, driver commands and logs, find-db and perf-db files."""
+
+from finfarm.formats.driver import command
+from finfarm.formats.fin import read_job
+from finfarm.formats.inputs import parse_problem, read_inputs, read_text
+from finfarm.formats.records import Fault, FinJob, Reading, Request
+
+__all__ = [
+    "Fault",
+    "FinJob",
+    "Reading",
+    "Request",
+    "command",
+    "parse_problem",
+    "read_inputs",
+    "read_job",
+    "read_text",
+]

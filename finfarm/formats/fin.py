@@ -1,0 +1,195 @@
+"""Fin's JSON jobs, in their old and new spellings."""
+
+import json
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from finfarm.formats.fields import (
+    CONV_COMMANDS,
+    DIRECTION_BITS,
+    Fields,
+    batch_norm,
+    conv,
+    element_type,
+    phase_of,
+    shown,
+)
+from finfarm.formats.records import Fault, FinJob, Json, Reading, Request
+from finfarm.problems import Direction, DType, Phase, RefusedError, Target
+
+BUFFER_STEPS = ("alloc_buf", "fill_buf", "copy_buf_to_device", "copy_buf_from_device")
+PROBLEM_STEPS = (
+    *("applicability", "miopen_find_compile", "miopen_find_eval", "miopen_perf_compile", "miopen_perf_eval"),
+    "miopen_find",
+)
+STEPS = ("get_solvers", *PROBLEM_STEPS, *BUFFER_STEPS)
+MAX_DEPTH = 32
+
+_FOREIGN_STEPS = {"perf_db_test": "perf-db rows", "chk_pre_compiled_kernels": "precompiled kernels"}
+_PHASE_LETTERS = {"F": Phase.TRAINING, "B": Phase.INFERENCE, "W": Phase.BACKWARD}
+_PHASE_WORDS = {Phase.TRAINING: "training", Phase.INFERENCE: "inference", Phase.BACKWARD: "backward"}
+
+
+def read_fin(text: str, origin: str) -> Reading:
+    """A list of jobs, or one job. Fin's output is read as the jobs that it echoes."""
+    try:
+        entries = _entries(text)
+    except json.JSONDecodeError as error:
+        where = f"{origin}:{error.lineno}"
+        return Reading(errors=[Fault(where, f"not valid JSON at column {error.colno}: {error.msg}")])
+    except RefusedError as error:
+        return Reading(errors=[Fault(origin, str(error))])
+
+    reading = Reading()
+    for number, entry in enumerate(entries, 1):
+        job, request = _read(entry, f"{origin}: job {number}")
+        reading.jobs.append(job)
+        if job.error:
+            reading.errors.append(Fault(job.where, job.error))
+        elif request:
+            reading.requests.append(replace(request, where=job.where, target=job.target, job=job))
+    return reading
+
+
+def read_job(raw: object, where: str) -> FinJob:
+    return _read(raw, where)[0]
+
+
+def _entries(text: str) -> list[Any]:
+    try:
+        document = json.loads(text, parse_constant=_not_finite, parse_float=_float, parse_int=_int)
+        too_deep = _deeper(document, MAX_DEPTH)
+    except RecursionError:
+        too_deep = True
+    if too_deep:
+        raise RefusedError(f"the JSON is nested more than {MAX_DEPTH} levels deep")
+    if isinstance(document, dict):
+        document = document.get("bn_configs", document.get("conv_configs", [document]))
+    if not isinstance(document, list) or not document:
+        raise RefusedError("there are no jobs: a Fin file is a list of JSON objects")
+    if isinstance(document[0], dict) and "process_env" in document[0] and len(document) > 1:
+        return [entry.get("input", entry) if isinstance(entry, dict) else entry for entry in document[1:]]
+    return document
+
+
+def _not_finite(text: str) -> NoReturn:
+    raise RefusedError(f"the number {shown(text)} is out of range")
+
+
+def _float(text: str) -> float:
+    return float(text) if abs(float(text)) < float("inf") else _not_finite(text)
+
+
+def _int(text: str) -> int:
+    return int(text) if len(text) <= 40 else _not_finite(text)
+
+
+def _deeper(value: object, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_deeper(child, levels - 1) for child in children)
+
+
+def _read(raw: object, where: str) -> tuple[FinJob, Request | None]:
+    if not isinstance(raw, dict):
+        return FinJob(where, {}, error=f"a job must be a JSON object, not {shown(raw)}"), None
+    try:
+        job = Fields(raw, "")
+        steps = _steps(raw)
+        config = raw if "cmd" in raw and "config" not in raw else raw.get("config")  # Tuna's rows are bare
+        if config is None and not steps:
+            output = any(name in raw for name in ("all_solvers", "applicable_solvers", "process_env"))
+            raise RefusedError("this is Fin's output, with no job in it" if output else "steps is missing")
+        if config is None and any(step in PROBLEM_STEPS for step in steps):
+            raise RefusedError("config is missing")
+        target = _target(job) if "arch" in job or (steps and config is not None) else None
+        request = None if config is None else _request(config, job)
+        solvers = _names(raw, "solvers")
+        problem, notes = (request.problem, request.notes) if request else (None, ())
+        return FinJob(
+            where, raw, steps, problem, target, solvers or None, job.switch("dynamic_only"), notes
+        ), request
+    except RefusedError as error:
+        return FinJob(where, raw, error=str(error)), None
+
+
+def _names(raw: Json, key: str) -> tuple[str, ...]:
+    value = raw.get(key)
+    names = [] if value is None else [value] if isinstance(value, str) else value
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise RefusedError(f"{key} must be a list of names, not {shown(value)}")
+    return tuple(dict.fromkeys(name.strip() for name in names))
+
+
+def _steps(raw: Json) -> tuple[str, ...]:
+    steps = tuple(dict.fromkeys(step.lower() for step in _names(raw, "steps")))
+    for step in steps:
+        if step in _FOREIGN_STEPS:
+            raise RefusedError(
+                f"the step {step} judges the {_FOREIGN_STEPS[step]} of MIOpen's own solvers, which finfarm "
+                "does not have; no file was read or changed"
+            )
+        if step not in STEPS:
+            raise RefusedError(f"unknown step {shown(step)}; the steps are {', '.join(STEPS)}")
+    return steps
+
+
+def _target(job: Fields) -> Target:
+    return Target.parse(str(job.get("arch")), job.number("num_cu") if "num_cu" in job else None)
+
+
+def _request(config: object, job: Fields) -> Request:
+    if not isinstance(config, dict):
+        raise RefusedError(f"config must be a JSON object, not {shown(config)}")
+    command = str(Fields(config, "config.").get("cmd")).strip().lower()
+    dtype = element_type(command)
+    bits = job.number("direction") if "direction" in job and job.values is not config else None
+    return (_conv if command in CONV_COMMANDS else _batch_norm)(config, dtype, bits)
+
+
+def _conv(config: Json, dtype: DType, bits: int | None) -> Request:
+    given = Fields(config, "config.")
+    given.unsupported("fusion_mode", "a fused operation", plain=-1)
+    given.channels_last("wei_layout", 3)  # refused under its own name, before it is renamed
+    notes = []
+    numbered = {0: Direction.FORWARD, **{bit: name for name, bit in DIRECTION_BITS.items()}}
+    if "direction" in given or bits is None:
+        direction = Direction(given.choice("direction", tuple(Direction)))
+        if bits and bits != DIRECTION_BITS[direction]:
+            notes.append(f"config.direction {direction} decides, as in Fin; the job's direction is {bits}")
+    elif bits in numbered:
+        direction = numbered[bits]
+    else:
+        raise RefusedError(f"direction must be 1 (forward), 2 (data) or 4 (weights), not {bits}")
+
+    output_pads = [f"trans_output_pad_{axis}" for axis in "dhw"]
+    values = {
+        "mode": config.get("conv_mode"),
+        "fil_layout": config.get("wei_layout"),
+        **config,
+        "group_count": max(given.number("group_count"), 1),
+        **dict.fromkeys(output_pads, 0),
+        **dict.fromkeys(("out_d", "out_h", "out_w")),
+    }
+    request = conv(Fields(values, "config."), dtype, direction, same_rounds_up=True)
+    if request.names and any(given.number(name, 0) for name in output_pads):
+        notes.append("the output padding is taken as 0, as in Fin")
+    return request.noting(*notes)
+
+
+def _batch_norm(config: Json, dtype: DType, bits: int | None) -> Request:
+    fields = Fields(config, "config.")
+    flagged = phase_of(fields) if "forw" in fields or "back" in fields else None
+    if bits is None:
+        lettered = "direction" in fields or flagged is None
+        phase = _PHASE_LETTERS[fields.choice("direction", _PHASE_LETTERS)] if lettered else phase_of(fields)
+    elif 0 <= bits <= 7:
+        phase = Phase.TRAINING if bits == 0 or bits & 1 else Phase.INFERENCE if bits & 2 else Phase.BACKWARD
+    else:
+        raise RefusedError(f"direction must be 1 (training), 2 (inference) or 4 (backward), not {bits}")
+    request = batch_norm(fields, dtype, phase, 3 if fields.number("in_d", 1) > 1 else 2)
+    if flagged is None or flagged is phase:
+        return request
+    chosen, other = _PHASE_WORDS[phase], _PHASE_WORDS[flagged]
+    return request.noting(f"direction selects {chosen}, as in Fin, though forw and back say {other}")

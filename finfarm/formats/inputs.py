@@ -1,0 +1,114 @@
+"""Reads whatever a user gives: files, standard input or commands, told apart by their content."""
+
+import bz2
+import gzip
+import io
+import os
+import re
+import sys
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+from finfarm.formats.fields import shown
+from finfarm.formats.fin import STEPS, read_fin
+from finfarm.formats.keys import is_key
+from finfarm.formats.logs import read_lines
+from finfarm.formats.records import Fault, Reading, Request
+from finfarm.problems import RefusedError
+
+MAX_JSON = 2**30
+MAX_LINE = 2**20
+READ_ERRORS = (OSError, EOFError, zlib.error)
+
+_HEAD = 2**16
+_FIN = re.compile(
+    r'\A\s*\[\s*(?:[{\]]|\Z)|\A\s*\{(?=.*"(?:steps|config|cmd)"\s*:)'
+    rf'|"steps"\s*:\s*\[\s*"(?:{"|".join(STEPS)})"',
+    re.DOTALL,
+)
+_COMMAND = re.compile(r"\s-|\s[–—−]|miopendriver\s", re.IGNORECASE)
+_NOTHING = "no driver command or Fin job was found (text is read as UTF-8)"
+
+
+def read_inputs(inputs: Sequence[str]) -> Reading:
+    """Each input is a file, "-" for standard input, or a command or key. Equal problems are merged."""
+    whole = Reading()
+    requests: dict[object, Request] = {}
+    for number, name in enumerate(inputs, 1):
+        if name == "-" and inputs.index(name) < number - 1:
+            continue  # standard input can be read only once
+        reading = _read_input(name, f"argument {number}")
+        for request in reading.requests:
+            key = len(requests) if request.job else request.problem
+            requests[key] = requests[key].plus(request) if key in requests else request
+        whole.errors += reading.errors
+        whole.skipped += reading.skipped
+        whole.jobs += reading.jobs
+    return replace(whole, requests=list(requests.values()))
+
+
+def read_text(text: str, origin: str) -> Reading:
+    """Fin JSON, commands or a log. No path that the text names is ever opened."""
+    return _read_stream(io.StringIO(text.removeprefix("\ufeff"), newline=None), origin)
+
+
+def parse_problem(text: str) -> list[Request]:
+    """The problems of a key or a command, one for each direction. Raises RefusedError."""
+    reading = read_lines(text.splitlines(), "problem")
+    if reading.errors:
+        raise RefusedError(reading.errors[0].message)
+    if reading.skipped:
+        raise RefusedError(f"{next(iter(reading.skipped))} is neither a convolution nor a batch norm")
+    if not reading.requests:
+        raise RefusedError(f"{shown(text)} is neither a key nor a driver command")
+    return reading.requests
+
+
+def open_text(name: str | Path) -> TextIO:
+    """A text file, decompressed if its name ends in .bz2 or .gz; "-" is standard input."""
+    if name == "-":
+        return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="replace")
+    opener: Any = {".bz2": bz2.open, ".gz": gzip.open}.get(Path(name).suffix.lower(), open)
+    stream: TextIO = opener(name, "rt", encoding="utf-8-sig", errors="replace")
+    return stream
+
+
+def lines_of(stream: TextIO) -> Iterator[str]:
+    """The lines, each cut to MAX_LINE characters, so that one endless line cannot fill the memory."""
+    while line := stream.readline(MAX_LINE):
+        yield line
+        while len(line) == MAX_LINE and not line.endswith("\n"):
+            line = stream.readline(MAX_LINE)
+
+
+def _read_input(name: str, origin: str) -> Reading:
+    if not os.path.exists(name) and (_COMMAND.search(name) or is_key(name.strip())):  # noqa: PTH110
+        reading = read_text(name, origin)
+        return replace(
+            reading,
+            requests=[replace(request, where=origin) for request in reading.requests],
+            errors=[Fault(name[:200], fault.message) for fault in reading.errors],
+        )
+    try:
+        with open_text(name) as stream:
+            return _read_stream(stream, "stdin" if name == "-" else name)
+    except READ_ERRORS as error:
+        return Reading(errors=[Fault(name, f"cannot be read: {getattr(error, 'strerror', None) or error}")])
+
+
+def _read_stream(stream: TextIO, origin: str) -> Reading:
+    head = stream.read(_HEAD)
+    if _FIN.search(head) and "Command [" not in head:
+        text = head + stream.read(MAX_JSON)
+        if len(text) > MAX_JSON:
+            return Reading(errors=[Fault(origin, f"a Fin file may hold at most {MAX_JSON >> 20} MiB")])
+        return read_fin(text, origin)
+    rest = lines_of(stream)
+    reading = read_lines(chain(io.StringIO(head + next(rest, "")), rest), origin)
+    if not (reading.requests or reading.errors or reading.skipped):
+        reading.errors.append(Fault(origin, _NOTHING))
+    return reading

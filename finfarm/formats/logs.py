@@ -1,0 +1,157 @@
+"""Finds the commands in a list, a shell script or an application's log, in one pass."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from finfarm.formats import driver, testconv
+from finfarm.formats.fields import UNSUPPORTED_COMMANDS, shown
+from finfarm.formats.keys import is_key, parse_key
+from finfarm.formats.records import Fault, Reading, Request
+from finfarm.problems import Direction, Problem, RefusedError
+
+MAX_COMMAND = 4096
+MAX_FAULTS = 10_000
+_BATCH = 20_000  # distinct spellings held at once
+
+_OTHER_OPERATIONS = (
+    *("pool", "gemm", "activ", "softmax", "lrn", "rnn", "ctc", "dropout", "tensorop", "reduce", "layernorm"),
+    *("groupnorm", "addlayernorm", "t5layernorm", "sum", "cat", "adam", "argmax", "getitem", "rope", "prelu"),
+)
+_PROGRAM = re.compile(r"(miopendriver|test_conv[23]d)(?:\.exe)?[\"']?:?(?=\s|$)", re.IGNORECASE)
+_BARE = re.compile(
+    r"\W{0,8}(?:\d+[.):]?\s+)?(?=(?:conv|bnorm|cbainfer)\w*\s+[-–—−]|[a-z]\w*(?:\s+-[a-z]\s+\d+){3})",
+    re.IGNORECASE,
+)
+_CALL = re.compile(r"miopen(?:find)?convolution(forward|backwarddata|backwardweights)")
+_CALLS = dict(zip(("forward", "backwarddata", "backwardweights"), Direction, strict=True))
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_SHELL = re.compile(r"\s#\s|\s#$|\s#\w|\s[12]?[<>]|[|;&`]|\\n")
+_FLAG = re.compile(r"--?[^\s\d.-]")
+_PLAIN = str.maketrans({"–": "-", "−": "-", "—": "--", **dict.fromkeys("\"'“”‘’\u200b\ufeff")})
+
+Spelling = tuple[str, str, str]
+"""The program, the text after it, and the logger's call: a direction's name, "logged", or nothing."""
+
+
+def read_lines(lines: Iterable[str], origin: str) -> Reading:
+    """The distinct problems, with their call counts. Lines that hold no command are passed over."""
+    tally = _Tally(origin)
+    seen: dict[Spelling, list[int]] = {}
+    for number, line in _joined(lines):
+        for spelling in _spellings(line):
+            seen.setdefault(spelling, [number, 0])[1] += 1
+        if len(seen) >= _BATCH:
+            tally.add(seen)
+            seen.clear()
+    tally.add(seen)
+    return tally.reading()
+
+
+def _joined(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Numbered lines, with those that end in a shell's backslash joined to the next."""
+    start, held = 0, ""
+    for number, line in enumerate(lines, 1):
+        line = line.rstrip()
+        start = start if held else number
+        if line.endswith("\\") and len(held) < MAX_COMMAND:
+            held += line[:-1] + " "
+        else:
+            yield start, held + line
+            held = ""
+    if held:
+        yield start, held
+
+
+def _spellings(line: str) -> list[Spelling]:
+    if "\x1b" in line:
+        line = _COLOUR.sub("", line)
+    lower = line.lower()
+    logged = "command [" in lower
+    if line.lstrip().startswith(("#", "//")) and not logged:
+        return []
+    if "miopendriver" not in lower and "test_conv" not in lower:
+        if bare := _BARE.match(line):
+            return [("miopendriver", line[bare.end() :][: MAX_COMMAND + 1], "")]
+        return [("key", line.strip(), "")] if is_key(line.strip()) else []
+    call = "logged" if logged else match[1] if (match := _CALL.search(lower)) else ""
+    parts = _PROGRAM.split(line)
+    return [(parts[at].lower(), parts[at + 1][: MAX_COMMAND + 1], call) for at in range(1, len(parts), 2)]
+
+
+class _Tally:
+    """Parses each spelling once, and adds up what it means."""
+
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+        self.requests: dict[Problem, Request] = {}
+        self.faults: dict[Spelling, tuple[Fault, int]] = {}
+        self.unlisted = 0
+        self.result = Reading()
+
+    def add(self, seen: dict[Spelling, list[int]]) -> None:
+        for spelling, (number, count) in seen.items():
+            where = f"{self.origin}:{number}"
+            try:
+                requests = self._parse(spelling, count)
+            except RefusedError as error:
+                self._refuse(spelling, Fault(where, str(error)), count)
+                continue
+            for request in requests:
+                request = replace(request, where=where, count=count)
+                earlier = self.requests.get(request.problem)
+                self.requests[request.problem] = earlier.plus(request) if earlier else request
+
+    def _refuse(self, spelling: Spelling, fault: Fault, count: int) -> None:
+        if spelling in self.faults or len(self.faults) < MAX_FAULTS:
+            first, before = self.faults.get(spelling, (fault, 0))
+            self.faults[spelling] = (first, before + count)
+        else:
+            self.unlisted += count
+
+    def _parse(self, spelling: Spelling, count: int) -> list[Request]:
+        program, text, call = spelling
+        if program == "key":
+            return [Request(parse_key(text))]
+        words = _SHELL.split(text.translate(_PLAIN), maxsplit=1)[0].rstrip(" \t,.])}").split()
+        if program != "miopendriver":
+            return _test(words, dims=int(program[-2]))
+        name = words[0].lower() if words else ""
+        ours = name.startswith(("conv", "bnorm")) or name in UNSUPPORTED_COMMANDS
+        if not ours and (name.startswith(_OTHER_OPERATIONS) or (call and name.isalnum())):
+            self.result.skipped[name[:40]] += count
+            return []
+        if not ours and not any(map(_FLAG.match, words[1:2])):
+            return []  # prose that names the program
+        if len(text) > MAX_COMMAND:
+            raise RefusedError(f"the command is longer than {MAX_COMMAND} characters")
+        words, notes = _without_tail(words)
+        requests = driver.parse(words, logged=bool(call), call=_CALLS.get(call))
+        return [request.noting(*notes) for request in requests]
+
+    def reading(self) -> Reading:
+        errors = [
+            replace(fault, message=f"{fault.message} (on {count} lines)") if count > 1 else fault
+            for fault, count in self.faults.values()
+        ]
+        if self.unlisted:
+            errors.append(Fault(self.origin, f"{self.unlisted} more commands could not be read"))
+        return replace(self.result, requests=list(self.requests.values()), errors=errors)
+
+
+def _test(words: list[str], dims: int) -> list[Request]:
+    return testconv.parse(words, dims) if words and words[0].startswith("--") else []
+
+
+def _without_tail(words: list[str]) -> tuple[list[str], list[str]]:
+    """The command, without other output that follows it on its line, and a note if there was any."""
+    last = max((at for at, word in enumerate(words) if _FLAG.match(word)), default=None)
+    if last is None:
+        return words, []
+    end = last + (1 if "=" in words[last] else 2)
+    tail = words[end:]
+    if not tail or tail[0][0].isdigit():  # a stray number is a slip in the command itself
+        return words, []
+    if len(tail) == 1 and tail[0].endswith("/"):  # the folder of the next command's program
+        return words[:end], []
+    return words[:end], [f"the text after the flags is ignored: {shown(tail[0])} and what follows"]

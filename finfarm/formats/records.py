@@ -1,0 +1,74 @@
+"""What reading an input gives."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from finfarm.problems import Problem, Target
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An entry that could not be read, and its place."""
+
+    where: str
+    message: str
+
+
+@dataclass(frozen=True)
+class FinJob:
+    """One element of a Fin file. With an `error` it cannot run, but it keeps its place in the output.
+
+    `read_job(job.raw, job.where)` gives the job again, so those two are all that need be stored.
+    """
+
+    where: str
+    raw: Json = field(repr=False)
+    steps: tuple[str, ...] = ()
+    problem: Problem | None = None
+    target: Target | None = None
+    solvers: tuple[str, ...] | None = None  # None is all of them
+    dynamic_only: bool = False
+    notes: tuple[str, ...] = ()
+    error: str | None = None
+
+    @property
+    def needs_device(self) -> bool:
+        return any(step in ("miopen_find", "miopen_find_eval", "miopen_perf_eval") for step in self.steps)
+
+
+@dataclass(frozen=True)
+class Request:
+    """A problem as someone asked for it. `where` is the first of the `count` places that name it.
+
+    `names` maps the caller's tensor names to the problem's. It is empty unless the caller's convolution is a
+    transposed one. `target` and `job` are set for a Fin job.
+    """
+
+    problem: Problem
+    where: str = ""
+    count: int = 1
+    notes: tuple[str, ...] = ()
+    names: Mapping[str, str] = field(default_factory=dict)
+    target: Target | None = None
+    job: FinJob | None = None
+
+    def noting(self, *notes: str) -> "Request":
+        return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
+
+    def plus(self, other: "Request") -> "Request":
+        """This request and another for the same problem, as one."""
+        return replace(self, count=self.count + other.count).noting(*other.notes)
+
+
+@dataclass
+class Reading:
+    """Commands give one request for each distinct problem; Fin jobs give one each."""
+
+    requests: list[Request] = field(default_factory=list)
+    errors: list[Fault] = field(default_factory=list)
+    skipped: Counter[str] = field(default_factory=Counter)  # the calls of other operations, by name
+    jobs: list[FinJob] = field(default_factory=list)
