@@ -1,0 +1,1 @@
+"""AMD GPUs: clang to compile, hip-python to run."""
