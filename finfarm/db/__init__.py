@@ -1,1 +1,8 @@
-"""The results database: models, migrations and queries."""
+"""The results database: tables, migrations and queries."""
+
+from finfarm.db.campaigns import UNLABELLED
+from finfarm.db.connection import Location, insert
+from finfarm.db.rows import Card, PerfRow, Tuning
+from finfarm.db.store import Store
+
+__all__ = ["UNLABELLED", "Card", "Location", "PerfRow", "Store", "Tuning", "insert"]

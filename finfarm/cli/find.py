@@ -1,0 +1,36 @@
+"""`finfarm find`."""
+
+from typing import Annotated
+
+import typer
+
+from finfarm.cli.options import Arch, Db, Inputs, Json, NumCu, Strict
+
+app = typer.Typer()
+
+
+@app.command()
+def find(
+    inputs: Inputs,
+    max_workspace: Annotated[
+        int | None, typer.Option(min=0, metavar="BYTES", help="The most scratch memory a kernel may need.")
+    ] = None,
+    deterministic: Annotated[
+        bool, typer.Option("--deterministic", help="Only kernels that give the same bits on every run.")
+    ] = False,
+    arch: Arch = None,
+    num_cu: NumCu = None,
+    db: Db = None,
+    as_json: Json = False,
+    strict: Strict = False,
+) -> None:
+    """Give the best known kernel at once: measured, or else predicted."""
+    from finfarm.cli import report, tables
+    from finfarm.db import Store
+    from finfarm.jobs.batch import each
+    from finfarm.jobs.find import Limits, find
+
+    reading = report.read(inputs, strict, arch, num_cu)
+    with Store(db) as store:
+        found = each(reading, lambda request: find(store, request, Limits(max_workspace, deterministic)))
+    report.finish(found, as_json, tables.found)

@@ -1,0 +1,31 @@
+"""The arguments and options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+_INPUTS = Argument(
+    metavar="INPUT...",
+    help="A file (Fin JSON, driver commands or a log), - for standard input, or a driver command in quotes.",
+    show_default=False,
+)
+
+Inputs = Annotated[list[str], _INPUTS]
+OptionalInputs = Annotated[list[str] | None, _INPUTS]
+Db = Annotated[
+    str | None,
+    Option(
+        "--db",
+        metavar="PATH|URL",
+        help="The database. By default FINFARM_DB, else SQLite in your data folder.",
+    ),
+]
+Arch = Annotated[
+    str | None, Option("--arch", metavar="ARCH", help="Such as gfx942 or sm_90. By default the local device's.")
+]
+NumCu = Annotated[int | None, Option("--num-cu", metavar="N", help="The number of compute units.")]
+Solvers = Annotated[
+    list[str] | None, Option("--solver", metavar="NAME", help="Use only this solver. May be repeated.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Strict = Annotated[bool, Option("--strict", help="Refuse any problem that could only be read with a note.")]

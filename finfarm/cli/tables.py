@@ -1,0 +1,93 @@
+"""Results as tables for a terminal."""
+
+from finfarm.cli.report import table
+from finfarm.jobs.results import Compilation, Kernel, Result, Survey
+from finfarm.tuning.records import Verdict
+
+
+def tuned(results: list[Result]) -> None:
+    device = results[0].device
+    print(f"Measured on {device.name} ({device.arch}, {device.num_cu} compute units)\n")
+    table(
+        ["problem", "winner", ">time", ">rate", ">of floor", ">tried", ">failed"],
+        (
+            [
+                result.key,
+                _kernel(result.best),
+                duration(result.best and result.best.time_ms),
+                *_speed(result),
+                len(result.candidates),
+                sum(each.verdict not in (Verdict.OK, Verdict.PRUNED) for each in result.candidates),
+            ]
+            for result in results
+        ),
+    )
+
+
+def found(results: list[Result]) -> None:
+    table(
+        ["problem", "device", "source", "kernel", ">time", ">workspace"],
+        (
+            [
+                result.key,
+                f"{result.device.arch}/{result.device.num_cu}",
+                result.source,
+                _kernel(result.best),
+                duration(result.best and result.best.time_ms),
+                result.best and result.best.workspace,
+            ]
+            for result in results
+        ),
+    )
+
+
+def surveyed(results: list[Survey]) -> None:
+    for result in results:
+        print(f"{result.command}  on {result.device.arch}\n")
+        rows = ([s.solver, s.configurations or None, s.reason or "applies"] for s in result.solvers)
+        table(["solver", ">configurations", "verdict"], rows)
+        print()
+
+
+def compiled(results: list[Compilation]) -> None:
+    for result in results:
+        print(f"{result.command}  for {result.device.arch}\n")
+        table(
+            ["solver", "kernel", ">registers", ">shared", ">spilled", "code object"],
+            (
+                [
+                    *(_kernel(built), use.kernel, use.registers, use.shared_bytes, use.spill_bytes),
+                    code.path or code.sha256[:16],
+                ]
+                for built in result.kernels
+                for code in built.objects
+                for use in code.kernels
+            ),
+        )
+        print()
+
+
+def duration(time_ms: float | None) -> str | None:
+    if time_ms is None:
+        return None
+    return f"{time_ms * 1000:.1f} µs" if time_ms < 1 else f"{time_ms:.2f} ms"
+
+
+def _kernel(kernel: Kernel | None) -> str:
+    if kernel is None:
+        return "none"
+    if isinstance(kernel.params, str):
+        return f"{kernel.solver} {kernel.params}"
+    return " ".join([kernel.solver, *(f"{name}={value}" for name, value in kernel.params.items())])
+
+
+def _speed(result: Result) -> tuple[str | None, str | None]:
+    """The rate that matters, TFLOP/s for work that is heavy in arithmetic, and the share of the floor."""
+    if not (result.best and result.best.time_ms and result.flops and result.bytes):
+        return None, None
+    time_ms = result.best.time_ms
+    if result.flops > 20 * result.bytes:
+        rate = f"{result.flops / time_ms / 1e9:.3g} TFLOP/s"
+    else:
+        rate = f"{result.bytes / time_ms / 1e6:.4g} GB/s"
+    return rate, f"{result.floor_ms / time_ms:.0%}" if result.floor_ms else None

@@ -1,0 +1,51 @@
+"""Campaigns: labelled sets of tunings, which `find` ignores until they are served."""
+
+from dataclasses import dataclass
+
+from sqlalchemy import Engine, func, select, update
+
+from finfarm.db.connection import writing
+from finfarm.db.schema import campaigns, tunings
+from finfarm.problems import RefusedError
+
+UNLABELLED = ""
+"""The campaign of results that were given no label. It is always served, beneath all others."""
+
+
+@dataclass(frozen=True)
+class Campaign:
+    label: str
+    tunings: int
+    served: bool
+
+
+@dataclass(frozen=True)
+class Campaigns:
+    engine: Engine
+
+    def all(self) -> list[Campaign]:
+        """The served ones first, in the order that `find` looks through them."""
+        query = (
+            select(campaigns.c.label, func.count(tunings.c.id), campaigns.c.precedence.is_not(None))
+            .outerjoin(tunings)
+            .group_by(campaigns.c.id)
+            .order_by(campaigns.c.precedence.desc().nulls_last(), campaigns.c.id)
+        )
+        with self.engine.connect() as connection:
+            return [Campaign(*row) for row in connection.execute(query)]
+
+    def serve(self, label: str) -> None:
+        """Lay a campaign over those that are served already."""
+        with self.engine.connect() as connection:
+            top = connection.scalar(select(func.max(campaigns.c.precedence)))
+        self._set(label, (top or 0) + 1)
+
+    def withdraw(self, label: str) -> None:
+        """Stop serving a campaign. Its rows stay, and what lay beneath it is served again."""
+        self._set(label, None)
+
+    def _set(self, label: str, precedence: int | None) -> None:
+        named = (campaigns.c.label == label) & (campaigns.c.label != UNLABELLED)
+        with writing(self.engine) as connection:
+            if not connection.execute(update(campaigns).where(named).values(precedence=precedence)).rowcount:
+                raise RefusedError(f"there is no campaign labelled {label!r}")

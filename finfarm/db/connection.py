@@ -1,0 +1,118 @@
+"""Opening a database, so that any number of processes may create, migrate and write it at once."""
+
+import os
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_data_path
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, inspect, make_url, text
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import ArgumentError, DBAPIError
+
+from finfarm.problems import RefusedError
+
+Location = str | os.PathLike[str] | None
+
+REVISION = "0001"
+"""The newest migration. A database that has it is opened without importing Alembic."""
+
+BUSY_SECONDS = 60
+_MIGRATION_LOCK = int.from_bytes(b"finfarm")
+_alembic = threading.Lock()  # Alembic keeps the running migration in module globals
+
+
+def locate(location: Location) -> URL:
+    """The URL for a path or a URL; by default FINFARM_DB, else a file in the user's data folder."""
+    name = os.fspath(location or os.environ.get("FINFARM_DB") or user_data_path("finfarm") / "finfarm.db")
+    if "://" in name:
+        try:
+            url = make_url(name)
+        except (ArgumentError, ValueError):
+            raise RefusedError("the database URL is malformed; write postgresql://USER@HOST/NAME") from None
+        if url.get_backend_name() in ("postgres", "postgresql"):
+            return url.set(drivername="postgresql+psycopg")
+        if url.get_backend_name() != "sqlite":
+            raise RefusedError(f"{url.get_backend_name()} is unsupported: use SQLite or PostgreSQL")
+        name = url.database or ":memory:"
+    if name == ":memory:":
+        raise RefusedError("an SQLite database must be a file, which other processes can open too")
+    return URL.create("sqlite", database=str(Path(name).expanduser().absolute()))
+
+
+def describe(url: URL) -> str:
+    """The location as it may be shown, with no password."""
+    return str(url.database if url.get_backend_name() == "sqlite" else url.set(query={}))
+
+
+def connect(url: URL) -> Engine:
+    """An engine on a database that has the newest schema."""
+    if url.get_backend_name() == "sqlite":
+        engine = create_engine(url, connect_args={"timeout": BUSY_SECONDS}, max_overflow=-1)
+        event.listen(engine, "connect", _configure_sqlite)
+    else:
+        engine = create_engine(url, pool_pre_ping=True)
+    try:
+        if engine.name == "sqlite":
+            Path(str(url.database)).parent.mkdir(parents=True, exist_ok=True)
+        _migrate(engine)
+    except (DBAPIError, OSError) as error:
+        engine.dispose()
+        cause = error.orig if isinstance(error, DBAPIError) else error
+        raise RefusedError(f"cannot open the database {describe(url)}: {cause}") from None
+    return engine
+
+
+@contextmanager
+def writing(engine: Engine) -> Iterator[Connection]:
+    """A transaction that may read before it writes. On SQLite it first waits for the write lock."""
+    with engine.begin() as connection:
+        if engine.name == "sqlite":
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        yield connection
+
+
+def insert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
+    """An INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
+    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            break
+        except sqlite3.OperationalError as error:
+            # Where two connections switch a new file to WAL, SQLite turns one away instead of making it wait.
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+    connection.execute("PRAGMA synchronous = NORMAL")
+    connection.execute("PRAGMA foreign_keys = ON")
+
+
+def _migrate(engine: Engine) -> None:
+    with engine.connect() as connection:
+        started = inspect(connection).has_table("alembic_version")
+        if started and connection.scalar(text("SELECT version_num FROM alembic_version")) == REVISION:
+            return
+
+    from alembic.command import upgrade
+    from alembic.config import Config
+    from alembic.util import CommandError
+
+    with _alembic, writing(engine) as connection:
+        if engine.name == "postgresql":
+            connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
+        config = Config(attributes={"connection": connection})
+        config.set_main_option("script_location", "finfarm.db:migrations")
+        try:
+            upgrade(config, "head")
+        except CommandError as error:
+            cause = f"a newer finfarm or another program made it ({error})"
+            raise RefusedError(f"cannot open the database {describe(engine.url)}: {cause}") from None

@@ -1,0 +1,85 @@
+"""What the store's queries give back."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from math import inf
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter
+from sqlalchemy import Row, select
+
+from finfarm.db.schema import campaigns, devices, perf_db, problems, tunings
+from finfarm.problems import Problem, Target
+from finfarm.solvers import Params
+from finfarm.tuning.records import Measurement, Verdict
+
+PROBLEM: TypeAdapter[Problem] = TypeAdapter(Problem)
+
+
+class Card(NamedTuple):
+    """A model of device. Times from two cards of one model are interchangeable."""
+
+    arch: str
+    num_cu: int
+    name: str
+
+    @property
+    def target(self) -> Target:
+        return Target.parse(self.arch, self.num_cu)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """One problem on one card in one campaign: the unit that perf-db and find-db rows belong to."""
+
+    id: int
+    card: Card
+    campaign: str
+    budgets: dict[str, float]
+    floor_ms: float | None
+    definition: dict[str, Any] = field(repr=False)
+
+    @cached_property
+    def problem(self) -> Problem:
+        return PROBLEM.validate_python(self.definition)
+
+    @staticmethod
+    def read(row: Row[Any]) -> "Tuning":
+        """From a row that starts with the columns of TUNINGS."""
+        number, arch, num_cu, name, label, budgets, floor_ms, definition, *_ = row
+        seconds = {solver: inf if spent is None else spent for solver, spent in budgets.items()}
+        return Tuning(number, Card(arch, num_cu, name), label, seconds, floor_ms, definition)
+
+
+TUNINGS = select(
+    *(tunings.c.id, devices.c.arch, devices.c.num_cu, devices.c.name, campaigns.c.label),
+    *(tunings.c.budgets, tunings.c.floor_ms, problems.c.definition),
+).select_from(tunings.join(problems).join(devices).join(campaigns))
+
+
+@dataclass(frozen=True)
+class PerfRow:
+    """One candidate's verdict. It may be stale: only its solver can tell."""
+
+    id: int
+    solver: str
+    params: Params
+    measurement: Measurement
+    workspace: int
+    deterministic: bool
+    fingerprint: str
+    toolchain: str | None
+
+    @staticmethod
+    def read(row: Row[Any]) -> "PerfRow":
+        """From a row that starts with the columns of PERF_ROWS."""
+        number, solver, params, verdict, time_ms, spread_ms, evidence = row[:7]
+        measurement = Measurement(Verdict(verdict), time_ms, spread_ms, evidence)
+        return PerfRow(number, solver, json.loads(params), measurement, *row[7:11])
+
+
+PERF_ROWS = select(
+    *perf_db.c["id", "solver", "params", "verdict", "time_ms", "spread_ms", "evidence"],
+    *perf_db.c["workspace", "deterministic", "fingerprint", "toolchain"],
+)

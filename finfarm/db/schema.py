@@ -1,0 +1,148 @@
+"""The tables. The migration in migrations/versions builds the same, and a test holds the two together."""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    DateTime,
+    Double,
+    ForeignKey,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    UniqueConstraint,
+)
+
+from finfarm.tuning.predict import Shape
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "ix": "ix_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "ck": "ck_%(table_name)s_%(constraint_name)s",
+    }
+)
+
+ID = BigInteger().with_variant(Integer(), "sqlite")  # SQLite numbers only an INTEGER key by itself
+
+
+def _required(name: str, kind: Any, **options: Any) -> Column[Any]:
+    return Column(name, kind, nullable=False, **options)
+
+
+def _part_of(name: str, parent: str, **options: Any) -> Column[Any]:
+    return Column(name, ID, ForeignKey(parent, ondelete="CASCADE"), nullable=False, **options)
+
+
+problems = Table(
+    "problems",
+    metadata,
+    Column("id", ID, primary_key=True),
+    _required("key", Text, unique=True),
+    _required("command", Text),
+    _required("family", Text, index=True),  # neighbours are sought within one
+    *(_required(f"log_{axis}", Double) for axis in Shape._fields),
+    _required("definition", JSON),
+)
+
+devices = Table(
+    "devices",
+    metadata,
+    Column("id", ID, primary_key=True),
+    _required("arch", Text),
+    _required("num_cu", Integer),
+    _required("name", Text),
+    Column("rates", JSON),  # as measured on it: what its floors are made from
+    UniqueConstraint("arch", "num_cu", "name"),
+)
+
+campaigns = Table(
+    "campaigns",
+    metadata,
+    Column("id", ID, primary_key=True),
+    _required("label", Text, unique=True),  # "" holds the results that were given no label
+    Column("precedence", Integer),  # `find` takes the highest; null is not served
+)
+
+tunings = Table(
+    "tunings",
+    metadata,
+    Column("id", ID, primary_key=True),
+    _part_of("problem_id", "problems.id"),
+    _part_of("device_id", "devices.id"),
+    _part_of("campaign_id", "campaigns.id"),
+    _required("budgets", JSON),  # for each solver, the seconds of finished search; null is exhaustive
+    Column("floor_ms", Double),
+    Column("claim", Text),  # keeps changing while some process is tuning
+    UniqueConstraint("problem_id", "device_id", "campaign_id"),
+)
+
+perf_db = Table(
+    "perf_db",
+    metadata,
+    Column("id", ID, primary_key=True),
+    _part_of("tuning_id", "tunings.id"),
+    _required("solver", Text),
+    _required("params", Text),  # JSON with sorted keys, so that equal parameters are equal text
+    _required("verdict", Text),
+    Column("time_ms", Double),
+    Column("spread_ms", Double),
+    _required("workspace", BigInteger),
+    _required("deterministic", Boolean),
+    _required("fingerprint", Text),
+    Column("toolchain", Text),
+    _required("measured_at", DateTime(timezone=True)),
+    _required("evidence", Text),
+    _required("plan", JSON),
+    UniqueConstraint("tuning_id", "solver", "params"),
+    # PostgreSQL puts NaN above every number, and SQLite stores it as null.
+    CheckConstraint(
+        "(verdict = 'ok') = (time_ms IS NOT NULL) AND (time_ms IS NULL OR time_ms > 0 AND time_ms < 1e300)",
+        name="only_ok_has_a_time",
+    ),
+)
+
+find_db = Table(
+    "find_db",
+    metadata,
+    _part_of("tuning_id", "tunings.id", primary_key=True),
+    _required("rank", Integer, primary_key=True, autoincrement=False),  # 1 is the fastest solver
+    _part_of("perf_id", "perf_db.id", unique=True),
+)
+
+code_objects = Table(
+    "code_objects",
+    metadata,
+    Column("digest", Text, primary_key=True),  # SHA-256 of the binary
+    _required("arch", Text),
+    _required("toolchain", Text),
+    _required("registers", Integer),  # these three: the most that any of its kernels uses
+    _required("shared_bytes", Integer),
+    _required("spill_bytes", Integer),
+    _required("kernels", JSON),
+    _required("stored_at", DateTime(timezone=True)),
+    _required("binary", LargeBinary),
+)
+
+perf_objects = Table(
+    "perf_objects",
+    metadata,
+    _part_of("perf_id", "perf_db.id", primary_key=True),
+    _required("position", Integer, primary_key=True, autoincrement=False),  # among the plan's builds
+    Column("digest", Text, ForeignKey("code_objects.digest"), nullable=False, index=True),
+)
+
+builds = Table(
+    "builds",
+    metadata,
+    Column("key", Text, primary_key=True),  # the compile pool's hash of source, target and toolchain
+    Column("digest", Text, ForeignKey("code_objects.digest", ondelete="CASCADE"), nullable=False, index=True),
+)

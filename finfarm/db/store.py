@@ -1,0 +1,209 @@
+"""The store: tunings, their perf-db rows, and the find-db that ranks them."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from datetime import UTC, datetime
+from math import inf
+from typing import Any, Self
+
+from pydantic import TypeAdapter
+from sqlalchemy import Connection, Table, bindparam, delete, func, select, update
+
+from finfarm.backends.base import DeviceInfo
+from finfarm.backends.plan import Plan
+from finfarm.db.campaigns import UNLABELLED, Campaigns
+from finfarm.db.claims import claim
+from finfarm.db.connection import Location, connect, describe, insert, locate, writing
+from finfarm.db.objects import Objects, save_objects
+from finfarm.db.rows import PERF_ROWS, PROBLEM, TUNINGS, PerfRow, Tuning
+from finfarm.db.schema import campaigns, devices, find_db, perf_db, perf_objects, problems, tunings
+from finfarm.formats import command
+from finfarm.kernels import fingerprint
+from finfarm.problems import Problem, Target
+from finfarm.tuning.predict import WEIGHTS, Shape, family, shape
+from finfarm.tuning.records import Outcome
+
+MAX_EVIDENCE = 16_000
+PLAN = TypeAdapter(Plan)
+
+# The queries behind `find` are built once: building one costs more than running it.
+_SERVED = TUNINGS.where(campaigns.c.precedence.is_not(None))
+_ANSWERS = _SERVED.where(problems.c.key == bindparam("key")).order_by(
+    campaigns.c.precedence.desc(), tunings.c.id.desc()
+)
+_ROWS = PERF_ROWS.where(perf_db.c.tuning_id == bindparam("tuning")).order_by(
+    perf_db.c.time_ms.nulls_last(), perf_db.c.id
+)
+_RANKING = (
+    PERF_ROWS.join_from(find_db, perf_db, find_db.c.perf_id == perf_db.c.id)
+    .where(find_db.c.tuning_id == bindparam("tuning"))
+    .order_by(find_db.c.rank)
+)
+_DISTANCE = sum(
+    weight * func.abs(problems.c[f"log_{axis}"] - bindparam(axis))
+    for axis, weight in zip(Shape._fields, WEIGHTS, strict=True)
+)
+_NEIGHBOURS = (
+    _SERVED.where(problems.c.family == bindparam("family"), devices.c.arch == bindparam("arch"))
+    .order_by(_DISTANCE, func.abs(devices.c.num_cu - bindparam("num_cu")), campaigns.c.precedence.desc())
+    .limit(bindparam("limit"))
+)
+
+
+class Store:
+    """The results database at a path or a URL, created or migrated if need be. Threads may share one."""
+
+    def __init__(self, location: Location = None) -> None:
+        self.url = locate(location)
+        self.engine = connect(self.url)
+        self.objects = Objects(self.engine)
+        self.campaigns = Campaigns(self.engine)
+
+    def __str__(self) -> str:
+        return describe(self.url)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    def write(self) -> AbstractContextManager[Connection]:
+        return writing(self.engine)
+
+    def tuning(self, problem: Problem, device: DeviceInfo, campaign: str = UNLABELLED) -> Tuning:
+        """The tuning of this problem on this model of device, begun if there is none."""
+        facts = {
+            "command": command(problem),
+            "family": family(problem),
+            "definition": PROBLEM.dump_python(problem, mode="json"),
+            **{f"log_{axis}": value for axis, value in shape(problem)._asdict().items()},
+        }
+        card = {"arch": device.target.arch, "num_cu": device.target.num_cu, "name": device.name}
+        precedence = 0 if campaign == UNLABELLED else None
+        with self.write() as connection:
+            parents = {
+                "problem_id": _ensure(connection, problems, {"key": problem.key}, **facts),
+                "device_id": _ensure(connection, devices, card),
+                "campaign_id": _ensure(connection, campaigns, {"label": campaign}, precedence=precedence),
+            }
+            number = _ensure(connection, tunings, parents, budgets={})
+            return Tuning.read(connection.execute(TUNINGS.where(tunings.c.id == number)).one())
+
+    def claim(self, tuning: Tuning, waiting: Callable[[], None]) -> AbstractContextManager[None]:
+        return claim(self.engine, tuning.id, waiting)
+
+    def record(self, tuning: Tuning, outcome: Outcome) -> None:
+        """Store a verdict, in place of any earlier one on the same candidate, and rank the solvers again."""
+        candidate, measurement = outcome.candidate, outcome.measurement
+        identity = {
+            "tuning_id": tuning.id,
+            "solver": candidate.solver,
+            "params": json.dumps(candidate.params, sort_keys=True),
+        }
+        facts = {
+            "verdict": measurement.verdict.value,
+            "time_ms": measurement.time_ms,
+            "spread_ms": measurement.spread_ms,
+            "evidence": measurement.evidence[:MAX_EVIDENCE].replace("\0", ""),  # PostgreSQL text has no NUL
+            "workspace": candidate.plan.workspace,
+            "deterministic": candidate.plan.deterministic,
+            "fingerprint": fingerprint(candidate.plan, tuning.card.target),
+            "toolchain": outcome.objects[0].toolchain if outcome.objects else None,
+            "measured_at": datetime.now(UTC),
+            "plan": PLAN.dump_python(candidate.plan, mode="json"),
+        }
+        with self.write() as connection:
+            _lock(connection, tuning)
+            save_objects(connection, outcome.objects)
+            upsert = insert(connection, perf_db).values(identity | facts)
+            upsert = upsert.on_conflict_do_update(index_elements=list(identity), set_=facts)
+            perf_id = connection.scalar(upsert.returning(perf_db.c.id))
+            connection.execute(delete(perf_objects).where(perf_objects.c.perf_id == perf_id))
+            for position, code in enumerate(outcome.objects):
+                link = {"perf_id": perf_id, "position": position, "digest": code.digest}
+                connection.execute(perf_objects.insert(), link)
+            _rank(connection, tuning)
+
+    def forget(self, tuning: Tuning, rows: Iterable[PerfRow]) -> None:
+        """Delete rows, except those that have been measured again since they were read."""
+        with self.write() as connection:
+            _lock(connection, tuning)
+            now = {row.id: PerfRow.read(row) for row in connection.execute(_ROWS, {"tuning": tuning.id})}
+            unchanged = [row.id for row in rows if now.get(row.id) == row]
+            connection.execute(delete(perf_db).where(perf_db.c.id.in_(unchanged)))
+            _rank(connection, tuning)
+
+    def set_budgets(self, tuning: Tuning, budgets: Mapping[str, float]) -> None:
+        """Note for how long these solvers have been searched in all."""
+        with self.write() as connection:
+            changed = {solver: None if seconds == inf else seconds for solver, seconds in budgets.items()}
+            merged = _lock(connection, tuning) | changed
+            connection.execute(update(tunings).where(tunings.c.id == tuning.id).values(budgets=merged))
+
+    def set_floor(self, tuning: Tuning, floor_ms: float, rates: Mapping[str, float]) -> None:
+        """Note the problem's floor, and the device's measured rates that it comes from."""
+        device = select(tunings.c.device_id).where(tunings.c.id == tuning.id).scalar_subquery()
+        with self.write() as connection:
+            connection.execute(update(tunings).where(tunings.c.id == tuning.id).values(floor_ms=floor_ms))
+            known = connection.scalar(select(devices.c.rates).where(devices.c.id == device)) or {}
+            connection.execute(update(devices).where(devices.c.id == device).values(rates={**known, **rates}))
+
+    def rows(self, tuning: Tuning) -> list[PerfRow]:
+        """The perf-db: every candidate, the fastest first and the failed ones last."""
+        with self.engine.connect() as connection:
+            return [PerfRow.read(row) for row in connection.execute(_ROWS, {"tuning": tuning.id})]
+
+    def ranking(self, tuning: Tuning) -> list[PerfRow]:
+        """The find-db: each solver's best, the fastest first."""
+        with self.engine.connect() as connection:
+            return [PerfRow.read(row) for row in connection.execute(_RANKING, {"tuning": tuning.id})]
+
+    def served(self, problem: Problem) -> list[Tuning]:
+        """A problem's tunings on every card, in the order of their campaigns' precedence."""
+        with self.engine.connect() as connection:
+            return [Tuning.read(row) for row in connection.execute(_ANSWERS, {"key": problem.key})]
+
+    def neighbours(self, problem: Problem, target: Target, limit: int) -> list[Tuning]:
+        """The served tunings of the most similar problems on this arch, the nearest first."""
+        values = {"family": family(problem), "arch": target.arch, "num_cu": target.num_cu, "limit": limit}
+        with self.engine.connect() as connection:
+            rows = connection.execute(_NEIGHBOURS, values | shape(problem)._asdict())
+            return [Tuning.read(row) for row in rows]
+
+    def tunings(self, campaign: str | None = None) -> list[Tuning]:
+        """A campaign's tunings; by default, for each problem and card, the one that is served."""
+        query = _SERVED if campaign is None else TUNINGS.where(campaigns.c.label == campaign)
+        with self.engine.connect() as connection:
+            rows = connection.execute(query.order_by(campaigns.c.precedence, tunings.c.id))
+            found = map(Tuning.read, rows)
+            return list({(tuning.problem, tuning.card): tuning for tuning in found}.values())
+
+
+def _ensure(connection: Connection, table: Table, identity: dict[str, Any], **facts: Any) -> int:
+    """The id of the row with this identity, which is added if it is missing."""
+    query = select(table.c.id).filter_by(**identity)
+    if connection.scalar(query) is None:
+        connection.execute(insert(connection, table).on_conflict_do_nothing(), identity | facts)
+    return int(connection.execute(query).scalar_one())
+
+
+def _lock(connection: Connection, tuning: Tuning) -> dict[str, float | None]:
+    """Make other writers of this tuning wait for the end of the transaction. Gives its budgets."""
+    query = select(tunings.c.budgets).where(tunings.c.id == tuning.id).with_for_update()
+    return dict(connection.execute(query).scalar_one())
+
+
+def _rank(connection: Connection, tuning: Tuning) -> None:
+    fastest = (perf_db.c.time_ms, perf_db.c.id)
+    place = func.row_number().over(partition_by=perf_db.c.solver, order_by=fastest).label("place")
+    timed = select(perf_db.c.tuning_id, *fastest, place)
+    rows = timed.where(perf_db.c.tuning_id == tuning.id, perf_db.c.time_ms.is_not(None)).subquery()
+    rank = func.row_number().over(order_by=(rows.c.time_ms, rows.c.id))
+    leaders = select(rows.c.tuning_id, rank, rows.c.id).where(rows.c.place == 1)
+    connection.execute(delete(find_db).where(find_db.c.tuning_id == tuning.id))
+    connection.execute(find_db.insert().from_select(["tuning_id", "rank", "perf_id"], leaders))

@@ -1,0 +1,65 @@
+"""A problem's code objects, for any target and with no GPU."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from finfarm.backends import CompileError
+from finfarm.db import Store
+from finfarm.formats import Request
+from finfarm.jobs import results
+from finfarm.jobs.batch import target_of
+from finfarm.jobs.find import examples
+from finfarm.jobs.solvers import usable
+from finfarm.tuning.compiler import CompilePool
+from finfarm.tuning.predict import predict
+
+SUFFIXES = {"amd": ".hsaco", "nvidia": ".cubin", "cpu": ".so"}
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Compiles each applicable solver's best known configuration, and stores the code objects."""
+
+    store: Store
+    pool: CompilePool
+    solvers: tuple[str, ...] = ()
+    out: Path | None = None  # a folder that gets a copy of each code object
+
+    def compile(self, request: Request) -> results.Compilation:
+        problem, target = request.problem, target_of(request)
+        names = {solver.name for solver in usable(problem, target, self.solvers)}
+        near = examples(self.store, problem, target)
+        chosen = [each for each in predict(problem, target, near, lambda _: True) if each.solver in names]
+        pending = [[self.pool.submit(build, target) for build in each.plan.builds] for each in chosen]
+        kernels = []
+        for candidate, futures in zip(chosen, pending, strict=True):
+            kernel = results.Compiled(
+                solver=candidate.solver,
+                params=candidate.params,
+                workspace=candidate.plan.workspace,
+                deterministic=candidate.plan.deterministic,
+            )
+            kernels.append(kernel)
+            try:
+                objects = [future.result() for future in futures]
+            except CompileError as error:
+                kernel.error = str(error)
+                continue
+            self.store.objects.add(objects)
+            for code in objects:
+                path = self.out and self.out / f"{candidate.solver}-{code.arch}-{code.digest[:16]}"
+                if path:
+                    path = path.with_suffix(SUFFIXES[target.platform])
+                    path.write_bytes(code.binary)
+                kernel.objects.append(
+                    results.CodeObject(
+                        sha256=code.digest,
+                        arch=code.arch,
+                        toolchain=code.toolchain,
+                        size=len(code.binary),
+                        kernels=[results.Resources(**asdict(use)) for use in code.kernels],
+                        path=path and str(path),
+                    )
+                )
+        device = results.Device(arch=target.arch, num_cu=target.num_cu)
+        return results.Compilation(**results.entry(request), device=device, kernels=kernels)

@@ -1,0 +1,157 @@
+"""Immediate mode: the best known kernel for any problem on any target, with no device and no compile."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+
+from finfarm.backends import open_device
+from finfarm.db import PerfRow, Store, Tuning
+from finfarm.formats import Request
+from finfarm.jobs import results
+from finfarm.jobs.solvers import usable
+from finfarm.jobs.staleness import revive
+from finfarm.problems import Problem, RefusedError, Target
+from finfarm.tuning.predict import NEIGHBOURS, Example, closest, predict
+from finfarm.tuning.records import Candidate, Verdict
+
+PREDICTIONS = 3
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_workspace: int | None = None
+    deterministic: bool = False
+
+    def allow(self, workspace: int, deterministic: bool) -> bool:
+        fits = self.max_workspace is None or workspace <= self.max_workspace
+        return fits and (deterministic or not self.deterministic)
+
+
+NO_LIMITS = Limits()
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Candidates from different solvers, the best first. If they were measured, with their rows."""
+
+    candidates: list[Candidate]
+    rows: list[PerfRow]
+    tuning: Tuning | None = None
+    notes: tuple[str, ...] = ()
+
+
+def find(store: Store, request: Request, limits: Limits = NO_LIMITS) -> results.Result:
+    """The answer for a request's target, or for the local device if it has none."""
+    problem, target, name = request.problem, request.target, None
+    if target is None:
+        target, name = open_device().info.target, open_device().info.name
+    choice = choose(store, problem, target, limits, name)
+    if choice.tuning:
+        return measured(request, choice.tuning, choice.rows, *choice.notes)
+    candidates = [
+        results.Candidate(
+            solver=each.solver,
+            params=each.params,
+            workspace=each.plan.workspace,
+            deterministic=each.plan.deterministic,
+        )
+        for each in choice.candidates
+    ]
+    return results.Result(
+        **results.entry(request, *choice.notes),
+        source="predicted",
+        device=results.Device(arch=target.arch, num_cu=target.num_cu),
+        best=candidates[0].kernel(),
+        candidates=candidates,
+        flops=problem.flops,
+        bytes=problem.traffic,
+    )
+
+
+def choose(
+    store: Store, problem: Problem, target: Target, limits: Limits = NO_LIMITS, name: str | None = None
+) -> Choice:
+    """What was measured on this card (of any model, if none is named), or else a prediction."""
+    own = [
+        tuning
+        for tuning in store.served(problem)
+        if tuning.card[:2] == (target.arch, target.num_cu) and name in (None, tuning.card.name)
+    ]
+    for tuning in own:
+        ranking = store.ranking(tuning)
+        leaders = _leaders(ranking, problem, target, limits)
+        if len(leaders) < len(ranking):
+            leaders = _leaders(store.rows(tuning), problem, target, limits)
+        if leaders:
+            notes = (f"from the campaign {tuning.campaign}",) if tuning.campaign else ()
+            return Choice([each for each, _ in leaders], [row for _, row in leaders], tuning, notes)
+
+    rows = [row for tuning in own for row in store.rows(tuning)]
+    failed = [row for row in rows if row.measurement.verdict not in (Verdict.OK, Verdict.PRUNED)]
+
+    def allowed(candidate: Candidate) -> bool:
+        same = (row for row in failed if (row.solver, row.params) == (candidate.solver, candidate.params))
+        fits = limits.allow(candidate.plan.workspace, candidate.plan.deterministic)
+        return fits and not any(revive(row, problem, target) for row in same)
+
+    near = examples(store, problem, target, limits)
+    candidates = list(islice(predict(problem, target, near, allowed), PREDICTIONS))
+    if not candidates:
+        usable(problem, target)
+        raise RefusedError("no kernel is within the limits and not known to fail")
+    basis = next((example.origin for _, example in closest(problem, near)), "the solvers' defaults")
+    stale = any(row.measurement.time_ms and not revive(row, problem, target) for row in rows[:1])
+    notes = ("the stored results are stale: `finfarm tune --stale` measures them again",) if stale else ()
+    return Choice(candidates, [], None, (f"predicted from {basis}", *notes))
+
+
+def examples(store: Store, problem: Problem, target: Target, limits: Limits = NO_LIMITS) -> list[Example]:
+    """The nearest tuned problems. Stale rows count here: they are still good guesses."""
+    found = []
+    for tuning in store.neighbours(problem, target, NEIGHBOURS + 1):  # one may be the problem's own, empty
+        leaders: dict[str, PerfRow] = {}
+        for row in store.ranking(tuning) if limits == NO_LIMITS else store.rows(tuning):
+            if row.measurement.time_ms and limits.allow(row.workspace, row.deterministic):
+                leaders.setdefault(row.solver, row)
+        ranking = [(row.solver, row.params, row.measurement.time_ms or 0) for row in leaders.values()]
+        card = tuning.card
+        origin = f"{tuning.problem.key} on {card.name} ({card.arch}, {card.num_cu} compute units)"
+        found.append(Example(tuning.problem, ranking, origin))
+    return found
+
+
+def measured(request: Request, tuning: Tuning, rows: Iterable[PerfRow], *notes: str) -> results.Result:
+    """The public form of rows that are known to be fresh, given the fastest first."""
+    candidates = [
+        results.Candidate(
+            solver=row.solver,
+            params=row.params,
+            workspace=row.workspace,
+            deterministic=row.deterministic,
+            **vars(row.measurement),
+        )
+        for row in rows
+    ]
+    return results.Result(
+        **results.entry(request, *notes),
+        source="measured",
+        device=results.Device(**tuning.card._asdict()),
+        best=next((each.kernel() for each in candidates if each.verdict is Verdict.OK), None),
+        candidates=candidates,
+        floor_ms=tuning.floor_ms,
+        flops=request.problem.flops,
+        bytes=request.problem.traffic,
+    )
+
+
+def _leaders(
+    rows: Iterable[PerfRow], problem: Problem, target: Target, limits: Limits
+) -> list[tuple[Candidate, PerfRow]]:
+    """Each solver's first row that is verified, fresh and within the limits."""
+    found: dict[str, tuple[Candidate, PerfRow]] = {}
+    for row in rows:
+        if row.solver in found or not row.measurement.time_ms:
+            continue
+        if limits.allow(row.workspace, row.deterministic) and (candidate := revive(row, problem, target)):
+            found[row.solver] = (candidate, row)
+    return list(found.values())

@@ -1,0 +1,139 @@
+"""The public JSON, the same from the command line, Python and the REST service."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, Field
+
+from finfarm.formats import Fault, Request, command
+from finfarm.tuning.records import Verdict
+
+
+class Error(BaseModel):
+    """Something in a request that was refused or failed."""
+
+    where: str
+    message: str
+
+    @staticmethod
+    def of(faults: Iterable[Fault]) -> "list[Error]":
+        return [Error(where=fault.where, message=fault.message) for fault in faults]
+
+
+class Entry(BaseModel):
+    """A problem as it was read."""
+
+    key: str = Field(description="MIOpen's key for the problem")
+    command: str = Field(description="The canonical driver command, for one direction")
+    count: int = Field(1, description="How many times the input asked for it")
+    notes: list[str] = []
+
+    def failure(self) -> str | None:
+        """Why the work on this problem counts as failed, if it does."""
+        return None
+
+
+def entry(request: Request, *notes: str) -> dict[str, Any]:
+    """The fields of an Entry, for any of the models that extend it."""
+    return {
+        "key": request.problem.key,
+        "command": command(request.problem),
+        "count": request.count,
+        "notes": [*request.notes, *notes],
+    }
+
+
+class Device(BaseModel):
+    arch: str
+    num_cu: int
+    name: str | None = Field(None, description="The model that was measured on, if any")
+
+
+class Kernel(BaseModel):
+    """A solver with its parameters. Only a verified kernel has a time."""
+
+    solver: str
+    params: dict[str, int] | str = Field(description="Text only in rows imported from MIOpen")
+    time_ms: float | None = Field(None, description="The median")
+    spread_ms: float | None = Field(None, description="The distance between the quartiles")
+    workspace: int | None = Field(None, description="In bytes")
+    deterministic: bool | None = None
+
+
+class Candidate(Kernel):
+    verdict: Verdict | None = Field(None, description="Null if finfarm has not tried it")
+    evidence: str = Field("", description="Why it failed: the compiler's log, the first wrong element, …")
+
+    def kernel(self) -> Kernel:
+        return Kernel(**{name: getattr(self, name) for name in Kernel.model_fields})
+
+
+class Result(Entry):
+    """The answer for one problem on one device."""
+
+    source: Literal["measured", "predicted", "imported"]
+    device: Device
+    best: Kernel | None = Field(description="Null if there is no kernel that finfarm can run")
+    candidates: list[Candidate] = Field(description="The best first")
+    floor_ms: float | None = Field(None, description="The time at the device's measured peak rates")
+    flops: int | None = None
+    bytes: int | None = Field(None, description="The fewest that must move")
+
+    def failure(self) -> str | None:
+        if self.best or self.source != "measured":
+            return None
+        verdicts = Counter(candidate.verdict for candidate in self.candidates)
+        tally = ", ".join(f"{number} {verdict}" for verdict, number in verdicts.items())
+        return f"no kernel passed verification ({tally or 'none was tried'})"
+
+
+class Applicability(BaseModel):
+    solver: str
+    reason: str | None = Field(description="Why the solver declines; null if it applies")
+    configurations: int
+
+
+class Survey(Entry):
+    device: Device
+    solvers: list[Applicability]
+
+
+class Resources(BaseModel):
+    kernel: str
+    registers: int
+    shared_bytes: int
+    spill_bytes: int
+
+
+class CodeObject(BaseModel):
+    """A compiled build, as read back from its bytes."""
+
+    sha256: str
+    arch: str
+    toolchain: str
+    size: int
+    kernels: list[Resources]
+    path: str | None = None
+
+
+class Compiled(Kernel):
+    objects: list[CodeObject] = []
+    error: str | None = Field(None, description="The compiler's log, if it failed")
+
+
+class Compilation(Entry):
+    device: Device
+    kernels: list[Compiled]
+
+    def failure(self) -> str | None:
+        failed = [kernel for kernel in self.kernels if kernel.error]
+        return "\n".join(f"{kernel.solver} did not compile: {kernel.error}" for kernel in failed) or None
+
+
+E = TypeVar("E", bound=Entry)
+
+
+class Report(BaseModel, Generic[E]):
+    results: list[E] = []
+    errors: list[Error] = []

@@ -1,0 +1,22 @@
+"""Whether a stored row still describes the kernel that its solver makes today."""
+
+from finfarm.db import PerfRow
+from finfarm.kernels import fingerprint
+from finfarm.problems import Problem, Target
+from finfarm.solvers import registry
+from finfarm.tuning.records import Candidate
+
+
+def revive(row: PerfRow, problem: Problem, target: Target) -> Candidate | None:
+    """The candidate that a row measured, planned afresh; None if the row is stale."""
+    solver = registry().get(row.solver)
+    if solver is None or not isinstance(problem, solver.kind) or solver.why_not(problem, target):
+        return None
+    try:
+        plan = solver.plan(problem, target, row.params)
+    except (LookupError, ValueError, ArithmeticError, TypeError, AssertionError):
+        return None  # the solver's parameters are no longer these
+    stored = (row.fingerprint, row.workspace, row.deterministic)
+    if stored != (fingerprint(plan, target), plan.workspace, plan.deterministic):
+        return None
+    return Candidate(row.solver, row.params, plan)

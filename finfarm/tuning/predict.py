@@ -1,0 +1,117 @@
+"""Which kernel should suit a problem that was never tuned, going by the winners of similar ones."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from math import inf, log, log2, prod
+from typing import NamedTuple
+
+from finfarm.problems import Conv, Problem, Target
+from finfarm.solvers import Params, applicable
+from finfarm.tuning.records import Candidate
+
+NEIGHBOURS = 5
+
+
+class Shape(NamedTuple):
+    """A problem's sizes as base-2 logarithms, so that distance counts doublings."""
+
+    batch: float
+    channels: float  # going in, for each group
+    filters: float  # coming out, for each group
+    pixels: float
+    taps: float = 0
+    stride: float = 0
+    groups: float = 0
+
+
+WEIGHTS = Shape(batch=0.5, channels=1, filters=1, pixels=0.75, taps=1.5, stride=1, groups=1)
+"""How much a doubling along each axis matters to the choice of a kernel."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """A tuned problem: its solvers' best parameters and times, the fastest first."""
+
+    problem: Problem
+    ranking: Sequence[tuple[str, Params, float]]
+    origin: str = ""
+
+
+def family(problem: Problem) -> str:
+    """What two problems must share for the winners of one to say anything about the other."""
+    if isinstance(problem, Conv):
+        layout = "last" if problem.channels_last else "first" if problem.channels_first else "mixed"
+        return f"conv-{problem.direction}-{problem.dtype.size}-{layout}"
+    return f"bnorm-{problem.phase}-{problem.dtype.size}-{'first' if problem.plane > 1 else 'last'}"
+
+
+def shape(problem: Problem) -> Shape:
+    if isinstance(problem, Conv):
+        widths = (problem.c // problem.groups, problem.k // problem.groups)
+        spatial = map(prod, (problem.out, problem.filter, problem.stride))
+        return Shape(*map(log2, (problem.n, *widths, *spatial, problem.groups)))
+    return Shape(log2(problem.n), log2(problem.features), 0, log2(problem.count // problem.n))
+
+
+def distance(a: Shape, b: Shape) -> float:
+    return sum(weight * abs(x - y) for weight, x, y in zip(WEIGHTS, a, b, strict=True))
+
+
+def gap(wanted: Params, params: Params) -> float:
+    """How many doublings lie between two configurations, counting the parameters that both have."""
+    total = 0.0
+    for name, value in wanted.items():
+        if (other := params.get(name, value)) != value:
+            total += abs(log2((abs(value) + 1) / (abs(other) + 1)))
+    return total
+
+
+def closest(problem: Problem, examples: Iterable[Example]) -> list[tuple[float, Example]]:
+    """The nearest examples, with their distances."""
+    here = shape(problem)
+    measured = ((distance(here, shape(example.problem)), example) for example in examples if example.ranking)
+    return sorted(measured, key=lambda pair: pair[0])[:NEIGHBOURS]
+
+
+def hints(problem: Problem, target: Target, examples: Iterable[Example]) -> list[tuple[str, Params]]:
+    """Where a search should start: the examples' two best, moved to the nearest configurations valid here."""
+    solvers = {solver.name: solver for solver in applicable(problem, target)}
+    space = cache(lambda name: solvers[name].space(problem, target))
+    found: list[tuple[str, Params]] = []
+    for _, example in closest(problem, examples):
+        for name, params, _ in [entry for entry in example.ranking if entry[0] in solvers][:2]:
+            hint = (name, min(space(name), key=partial(gap, params)))
+            if hint not in found:
+                found.append(hint)
+    return found
+
+
+def predict(
+    problem: Problem, target: Target, examples: Iterable[Example], allowed: Callable[[Candidate], bool]
+) -> Iterator[Candidate]:
+    """One allowed candidate for each solver that has one, the likeliest winner first.
+
+    Solvers are ranked by how far behind they were on the nearest examples, the nearer counting for more.
+    Each starts from its parameters on the nearest example that it ran on, or else from its default.
+    Spaces are built only as the iterator advances.
+    """
+    lags: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    borrowed: dict[str, Params] = {}
+    for away, example in closest(problem, examples):
+        for name, params, time_ms in example.ranking:
+            lags[name].append((1 / (away + 0.01) ** 2, log(time_ms / example.ranking[0][2])))
+            borrowed.setdefault(name, params)
+
+    def lag(name: str) -> float:
+        total = sum(weight for weight, _ in lags[name])
+        return sum(weight * behind for weight, behind in lags[name]) / total if total else inf
+
+    for solver in sorted(applicable(problem, target), key=lambda solver: lag(solver.name)):
+        space = solver.space(problem, target)
+        if wanted := borrowed.get(solver.name):
+            space = sorted(space, key=partial(gap, wanted))
+        candidates = (Candidate(solver.name, params, solver.plan(problem, target, params)) for params in space)
+        if candidate := next(filter(allowed, candidates), None):
+            yield candidate
