@@ -23,6 +23,9 @@ def read(
 ) -> Reading:
     aim([], arch, num_cu)  # a bad arch is refused before a long log is read
     reading = read_inputs(inputs)
+    if reading.skipped:
+        calls = ", ".join(f"{number} {name}" for name, number in reading.skipped.items())
+        print(f"note: skipped other operations: {calls}", file=sys.stderr)
     if not reading.requests and not reading.errors:
         raise RefusedError("the input holds no convolution or batch-norm problem")
     noted = [request for request in reading.requests if strict and request.notes]

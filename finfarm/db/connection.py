@@ -12,7 +12,7 @@ from typing import Any
 from platformdirs import user_data_path
 from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, inspect, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 
 from finfarm.problems import RefusedError
 
@@ -60,7 +60,7 @@ def connect(url: URL) -> Engine:
         if engine.name == "sqlite":
             Path(str(url.database)).parent.mkdir(parents=True, exist_ok=True)
         _migrate(engine)
-    except (DBAPIError, OSError) as error:
+    except (DBAPIError, OSError, RefusedError) as error:
         engine.dispose()
         cause = error.orig if isinstance(error, DBAPIError) else error
         raise RefusedError(f"cannot open the database {describe(url)}: {cause}") from None
@@ -82,24 +82,32 @@ def insert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.I
 
 
 def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
-    deadline = time.monotonic() + BUSY_SECONDS
-    while True:
-        try:
-            connection.execute("PRAGMA journal_mode = WAL")
-            break
-        except sqlite3.OperationalError as error:
-            # Where two connections switch a new file to WAL, SQLite turns one away instead of making it wait.
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
     connection.execute("PRAGMA synchronous = NORMAL")
     connection.execute("PRAGMA foreign_keys = ON")
 
 
+def _use_wal(connection: Connection) -> None:
+    """Where two connections switch a file at once, SQLite turns one away instead of making it wait."""
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+            return
+        except OperationalError as error:
+            if "locked" not in str(error.orig) or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+
+
 def _migrate(engine: Engine) -> None:
     with engine.connect() as connection:
-        started = inspect(connection).has_table("alembic_version")
-        if started and connection.scalar(text("SELECT version_num FROM alembic_version")) == REVISION:
+        tables = inspect(connection).get_table_names()
+        if "alembic_version" not in tables and "perf_db" in tables:
+            raise RefusedError("another program made it; `finfarm import` reads MIOpen's")
+        if engine.name == "sqlite":
+            _use_wal(connection)
+        revision = text("SELECT version_num FROM alembic_version")
+        if "alembic_version" in tables and connection.scalar(revision) == REVISION:
             return
 
     from alembic.command import upgrade
@@ -114,5 +122,4 @@ def _migrate(engine: Engine) -> None:
         try:
             upgrade(config, "head")
         except CommandError as error:
-            cause = f"a newer finfarm or another program made it ({error})"
-            raise RefusedError(f"cannot open the database {describe(engine.url)}: {cause}") from None
+            raise RefusedError(f"a newer finfarm or another program made it ({error})") from None

@@ -105,6 +105,7 @@ class Tuner:
         behind = [name for name in names if stock.spent(name) < options.budget]
         redone = [row for row in stock.stale if row.solver in behind]
         if behind:
+            self.store.set_budgets(tuning, {row.solver: 0 for row in redone})
             self.store.set_floor(tuning, self.evaluator.floor_ms(problem), {})
             objects = self.store.objects.of_rows(row.id for row, _ in stock.fresh if row.measurement.time_ms)
             known = [Outcome(each, row.measurement, objects.get(row.id, ())) for row, each in stock.fresh]
