@@ -21,7 +21,8 @@ Db = Annotated[
     ),
 ]
 Arch = Annotated[
-    str | None, Option("--arch", metavar="ARCH", help="Such as gfx942 or sm_90. By default the local device's.")
+    str | None,
+    Option("--arch", metavar="ARCH", help="Such as gfx942 or sm_90. By default the local device's."),
 ]
 NumCu = Annotated[int | None, Option("--num-cu", metavar="N", help="The number of compute units.")]
 Solvers = Annotated[

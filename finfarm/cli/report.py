@@ -56,7 +56,11 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in headers:
         number = header.startswith(">")
-        grid.add_column(header.lstrip(">"), justify="right" if number else "left", no_wrap=number, overflow="fold")
+        grid.add_column(
+            header.lstrip(">"), justify="right" if number else "left", no_wrap=number, overflow="fold"
+        )
     for row in rows:
         grid.add_row(*("" if cell is None else str(cell) for cell in row))
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000).print(grid)
+    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000).print(
+        grid
+    )

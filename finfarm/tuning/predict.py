@@ -112,6 +112,8 @@ def predict(
         space = solver.space(problem, target)
         if wanted := borrowed.get(solver.name):
             space = sorted(space, key=partial(gap, wanted))
-        candidates = (Candidate(solver.name, params, solver.plan(problem, target, params)) for params in space)
+        candidates = (
+            Candidate(solver.name, params, solver.plan(problem, target, params)) for params in space
+        )
         if candidate := next(filter(allowed, candidates), None):
             yield candidate

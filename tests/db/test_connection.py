@@ -35,7 +35,12 @@ def test_locations(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("location", "cause"),
-    [(":memory:", "must be a file"), ("sqlite://", "must be a file"), ("mysql://a/b", "mysql"), ("://", "URL")],
+    [
+        (":memory:", "must be a file"),
+        ("sqlite://", "must be a file"),
+        ("mysql://a/b", "mysql"),
+        ("://", "URL"),
+    ],
 )
 def test_unusable_locations_are_refused(location, cause):
     with pytest.raises(RefusedError, match=cause):
