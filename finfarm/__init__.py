@@ -1,1 +1,23 @@
 """finfarm: compile, verify, time and store the fastest kernels for convolution and batch norm."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from finfarm.jobs.api import find, run, tune
+    from finfarm.problems import RefusedError
+
+__all__ = ["RefusedError", "find", "run", "tune"]
+
+_HOMES = {"RefusedError": "problems", "find": "jobs.api", "run": "jobs.api", "tune": "jobs.api"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import an export on first use, so that `import finfarm` costs nothing."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,7 +1,8 @@
 """The command line.
 
 Each module in COMMANDS has a Typer `app`. So that `--help` is quick, it imports nothing at the top but Typer
-and `options`, and the rest inside its commands. A RefusedError that leaves a command is an unusable request.
+and `options`, and the rest inside its commands.
+A RefusedError that leaves a command makes the request unusable.
 """
 
 import sys
@@ -10,7 +11,11 @@ from importlib import import_module
 import typer
 
 COMMANDS = [
+    "tune",
     "find",
+    "compile",
+    "campaigns",
+    "doctor",
 ]
 
 app = typer.Typer(
@@ -29,10 +34,7 @@ def main(arguments: list[str] | None = None) -> None:
     """Run a command, and exit with its status."""
     try:
         app(arguments, prog_name="finfarm")
-    except ValueError as error:
-        from finfarm.problems import RefusedError
+    except Exception as error:
+        from finfarm.cli.report import give_up
 
-        if not isinstance(error, RefusedError):
-            raise
-        print(f"finfarm: {error}", file=sys.stderr)
-        sys.exit(2)
+        give_up(error, as_json="--json" in (sys.argv if arguments is None else arguments))

@@ -9,13 +9,22 @@ import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from sqlalchemy.exc import DBAPIError
 
 from finfarm.formats import Fault, Reading, read_inputs
 from finfarm.jobs.batch import aim
-from finfarm.jobs.results import E, Report
+from finfarm.jobs.results import E, Entry, Error, Report
 from finfarm.problems import RefusedError
 
 DONE, FAILED, UNUSABLE, INTERRUPTED = 0, 1, 2, 130
+
+
+class NothingUsableError(RefusedError):
+    """No problem could be read from the inputs, for these reasons."""
+
+    def __init__(self, faults: Sequence[Fault]) -> None:
+        super().__init__("; ".join(fault.message for fault in faults))
+        self.faults = faults
 
 
 def read(
@@ -26,8 +35,8 @@ def read(
     if reading.skipped:
         calls = ", ".join(f"{number} {name}" for name, number in reading.skipped.items())
         print(f"note: skipped other operations: {calls}", file=sys.stderr)
-    if not reading.requests and not reading.errors:
-        raise RefusedError("the input holds no convolution or batch-norm problem")
+    if not reading.requests:
+        raise NothingUsableError(reading.errors or [Fault("input", "it holds no convolution or batch norm")])
     noted = [request for request in reading.requests if strict and request.notes]
     return replace(
         reading,
@@ -46,9 +55,29 @@ def finish(report: Report[E], as_json: bool, show: Callable[[list[E]], None], st
         for result in report.results:
             for note in result.notes:
                 print(f"note: {result.key}: {note}", file=sys.stderr)
-    for error in report.errors:
-        print(f"error: {error.where}: {error.message}", file=sys.stderr)
+    _complain(report.errors)
     raise typer.Exit(status or (FAILED if report.errors else DONE))
+
+
+def give_up(error: Exception, as_json: bool) -> NoReturn:
+    """End a command that could not go on. Any error but these is a fault of ours, and keeps its traceback."""
+    if isinstance(error, NothingUsableError):
+        errors = Error.of(error.faults)
+    elif isinstance(error, DBAPIError):
+        errors = [Error(where="database", message=str(error.orig))]
+    elif isinstance(error, RefusedError | OSError):
+        errors = [Error(where="request", message=str(error))]
+    else:
+        raise error
+    if as_json:
+        print(Report[Entry](errors=errors).model_dump_json(indent=2))
+    _complain(errors)
+    sys.exit(UNUSABLE)
+
+
+def _complain(errors: Iterable[Error]) -> None:
+    for error in errors:
+        print(f"error: {error.where}: {error.message}", file=sys.stderr)
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,6 +1,9 @@
 """Results as tables for a terminal."""
 
+from collections import Counter
+
 from finfarm.cli.report import table
+from finfarm.jobs.diff import Change
 from finfarm.jobs.results import Compilation, Kernel, Result, Survey
 from finfarm.tuning.records import Verdict
 
@@ -14,7 +17,7 @@ def tuned(results: list[Result]) -> None:
             [
                 result.key,
                 _kernel(result.best),
-                duration(result.best and result.best.time_ms),
+                duration(result.best.time_ms if result.best else None),
                 *_speed(result),
                 len(result.candidates),
                 sum(each.verdict not in (Verdict.OK, Verdict.PRUNED) for each in result.candidates),
@@ -33,7 +36,7 @@ def found(results: list[Result]) -> None:
                 f"{result.device.arch}/{result.device.num_cu}",
                 result.source,
                 _kernel(result.best),
-                duration(result.best and result.best.time_ms),
+                duration(result.best.time_ms if result.best else None),
                 result.best and result.best.workspace,
             ]
             for result in results
@@ -65,6 +68,22 @@ def compiled(results: list[Compilation]) -> None:
             ),
         )
         print()
+
+
+def changed(changes: list[Change]) -> None:
+    if rows := [
+        [
+            *(change.key, change.device.name, change.status),
+            *(duration(kernel.time_ms) if kernel else None for kernel in (change.old, change.new)),
+            f"{change.ratio - 1:+.1%}" if change.ratio else None,
+            _kernel(change.new),
+        ]
+        for change in changes
+        if change.status != "same"
+    ]:
+        table(["problem", "device", "status", ">old", ">new", ">change", "new winner"], rows)
+        print()
+    print(", ".join(f"{number} {status}" for status, number in Counter(c.status for c in changes).items()))
 
 
 def duration(time_ms: float | None) -> str | None:

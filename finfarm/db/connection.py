@@ -16,7 +16,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 
 from finfarm.problems import RefusedError
 
-Location = str | os.PathLike[str] | None
+Location = str | os.PathLike[str] | URL | None
 
 REVISION = "0001"
 """The newest migration. A database that has it is opened without importing Alembic."""
@@ -28,6 +28,8 @@ _alembic = threading.Lock()  # Alembic keeps the running migration in module glo
 
 def locate(location: Location) -> URL:
     """The URL for a path or a URL; by default FINFARM_DB, else a file in the user's data folder."""
+    if isinstance(location, URL):
+        return location
     name = os.fspath(location or os.environ.get("FINFARM_DB") or user_data_path("finfarm") / "finfarm.db")
     if "://" in name:
         try:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Row, delete, exists, select
+from sqlalchemy import Connection, Engine, delete, exists, select
 
 from finfarm.backends.base import CodeObject, Resources
 from finfarm.db.connection import insert, writing
@@ -21,7 +21,7 @@ class Objects:
     def get(self, key: str) -> CodeObject | None:
         with self.engine.connect() as connection:
             row = connection.execute(select(code_objects).join(builds).where(builds.c.key == key)).first()
-        return row and _read(row)
+        return _read(row) if row else None
 
     def put(self, key: str, code: CodeObject) -> None:
         with writing(self.engine) as connection:
@@ -37,7 +37,7 @@ class Objects:
     def by_digest(self, digest: str) -> CodeObject | None:
         with self.engine.connect() as connection:
             row = connection.execute(select(code_objects).where(code_objects.c.digest == digest)).first()
-        return row and _read(row)
+        return _read(row) if row else None
 
     def of_rows(self, perf_ids: Iterable[int]) -> dict[int, tuple[CodeObject, ...]]:
         """For each perf-db row, one object for each of its plan's builds; none if they did not compile."""
@@ -75,5 +75,5 @@ def save_objects(connection: Connection, objects: Iterable[CodeObject]) -> None:
         connection.execute(insert(connection, code_objects).on_conflict_do_nothing(), row | usage)
 
 
-def _read(row: Row[Any]) -> CodeObject:
+def _read(row: Any) -> CodeObject:
     return CodeObject(row.binary, row.arch, tuple(Resources(**use) for use in row.kernels), row.toolchain)

@@ -1,13 +1,14 @@
 """What the store's queries give back."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from math import inf
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
-from sqlalchemy import Row, select
+from sqlalchemy import select
 
 from finfarm.db.schema import campaigns, devices, perf_db, problems, tunings
 from finfarm.problems import Problem, Target
@@ -34,9 +35,11 @@ class Tuning:
     """One problem on one card in one campaign: the unit that perf-db and find-db rows belong to."""
 
     id: int
+    key: str
     card: Card
     campaign: str
     budgets: dict[str, float]
+    seconds: float
     floor_ms: float | None
     definition: dict[str, Any] = field(repr=False)
 
@@ -45,16 +48,16 @@ class Tuning:
         return PROBLEM.validate_python(self.definition)
 
     @staticmethod
-    def read(row: Row[Any]) -> "Tuning":
+    def read(row: Sequence[Any]) -> "Tuning":
         """From a row that starts with the columns of TUNINGS."""
-        number, arch, num_cu, name, label, budgets, floor_ms, definition, *_ = row
-        seconds = {solver: inf if spent is None else spent for solver, spent in budgets.items()}
-        return Tuning(number, Card(arch, num_cu, name), label, seconds, floor_ms, definition)
+        number, key, arch, num_cu, name, label, budgets = row[:7]
+        budgets = {solver: inf if seconds is None else seconds for solver, seconds in budgets.items()}
+        return Tuning(number, key, Card(arch, num_cu, name), label, budgets, *row[7:10])
 
 
 TUNINGS = select(
-    *(tunings.c.id, devices.c.arch, devices.c.num_cu, devices.c.name, campaigns.c.label),
-    *(tunings.c.budgets, tunings.c.floor_ms, problems.c.definition),
+    *(tunings.c.id, problems.c.key, devices.c.arch, devices.c.num_cu, devices.c.name, campaigns.c.label),
+    *(tunings.c.budgets, tunings.c.seconds, tunings.c.floor_ms, problems.c.definition),
 ).select_from(tunings.join(problems).join(devices).join(campaigns))
 
 
@@ -72,7 +75,7 @@ class PerfRow:
     toolchain: str | None
 
     @staticmethod
-    def read(row: Row[Any]) -> "PerfRow":
+    def read(row: Sequence[Any]) -> "PerfRow":
         """From a row that starts with the columns of PERF_ROWS."""
         number, solver, params, verdict, time_ms, spread_ms, evidence = row[:7]
         measurement = Measurement(Verdict(verdict), time_ms, spread_ms, evidence)

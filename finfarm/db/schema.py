@@ -79,7 +79,8 @@ tunings = Table(
     _part_of("problem_id", "problems.id"),
     _part_of("device_id", "devices.id"),
     _part_of("campaign_id", "campaigns.id"),
-    _required("budgets", JSON),  # for each solver, the seconds of finished search; null is exhaustive
+    _required("budgets", JSON),  # for each solver, the budget of its finished search; null is exhaustive
+    _required("seconds", Double),  # what those searches really took
     Column("floor_ms", Double),
     Column("claim", Text),  # keeps changing while some process is tuning
     UniqueConstraint("problem_id", "device_id", "campaign_id"),

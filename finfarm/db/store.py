@@ -4,11 +4,13 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
+from functools import reduce
 from math import inf
+from operator import add
 from typing import Any, Self
 
 from pydantic import TypeAdapter
-from sqlalchemy import Connection, Table, bindparam, delete, func, select, update
+from sqlalchemy import Connection, Table, bindparam, delete, exists, func, select, update
 
 from finfarm.backends.base import DeviceInfo
 from finfarm.backends.plan import Plan
@@ -20,8 +22,8 @@ from finfarm.db.rows import PERF_ROWS, PROBLEM, TUNINGS, PerfRow, Tuning
 from finfarm.db.schema import campaigns, devices, find_db, perf_db, perf_objects, problems, tunings
 from finfarm.formats import command
 from finfarm.kernels import fingerprint
-from finfarm.problems import Problem, Target
-from finfarm.tuning.predict import WEIGHTS, Shape, family, shape
+from finfarm.problems import Problem
+from finfarm.tuning.predict import WEIGHTS, family, shape
 from finfarm.tuning.records import Outcome
 
 MAX_EVIDENCE = 16_000
@@ -40,12 +42,17 @@ _RANKING = (
     .where(find_db.c.tuning_id == bindparam("tuning"))
     .order_by(find_db.c.rank)
 )
-_DISTANCE = sum(
-    weight * func.abs(problems.c[f"log_{axis}"] - bindparam(axis))
-    for axis, weight in zip(Shape._fields, WEIGHTS, strict=True)
+_ARCHS = select(devices.c.arch)
+_DISTANCE = reduce(
+    add,
+    (
+        weight * func.abs(problems.c[f"log_{axis}"] - bindparam(axis))
+        for axis, weight in WEIGHTS._asdict().items()
+    ),
 )
 _NEIGHBOURS = (
     _SERVED.where(problems.c.family == bindparam("family"), devices.c.arch == bindparam("arch"))
+    .where(exists().where(find_db.c.tuning_id == tunings.c.id))
     .order_by(_DISTANCE, func.abs(devices.c.num_cu - bindparam("num_cu")), campaigns.c.precedence.desc())
     .limit(bindparam("limit"))
 )
@@ -91,7 +98,7 @@ class Store:
                 "device_id": _ensure(connection, devices, card),
                 "campaign_id": _ensure(connection, campaigns, {"label": campaign}, precedence=precedence),
             }
-            number = _ensure(connection, tunings, parents, budgets={})
+            number = _ensure(connection, tunings, parents, budgets={}, seconds=0)
             return Tuning.read(connection.execute(TUNINGS.where(tunings.c.id == number)).one())
 
     def claim(self, tuning: Tuning, waiting: Callable[[], None]) -> AbstractContextManager[None]:
@@ -138,20 +145,19 @@ class Store:
             connection.execute(delete(perf_db).where(perf_db.c.id.in_(unchanged)))
             _rank(connection, tuning)
 
-    def set_budgets(self, tuning: Tuning, budgets: Mapping[str, float]) -> None:
-        """Note for how long these solvers have been searched in all."""
+    def set_budgets(self, tuning: Tuning, budgets: Mapping[str, float], seconds: float) -> None:
+        """Note the budgets that these solvers have had, and the time that all searches of the tuning took."""
         with self.write() as connection:
             changed = {solver: None if seconds == inf else seconds for solver, seconds in budgets.items()}
-            merged = _lock(connection, tuning) | changed
-            connection.execute(update(tunings).where(tunings.c.id == tuning.id).values(budgets=merged))
+            values = {"budgets": _lock(connection, tuning) | changed, "seconds": seconds}
+            connection.execute(update(tunings).where(tunings.c.id == tuning.id).values(values))
 
     def set_floor(self, tuning: Tuning, floor_ms: float, rates: Mapping[str, float]) -> None:
         """Note the problem's floor, and the device's measured rates that it comes from."""
         device = select(tunings.c.device_id).where(tunings.c.id == tuning.id).scalar_subquery()
         with self.write() as connection:
             connection.execute(update(tunings).where(tunings.c.id == tuning.id).values(floor_ms=floor_ms))
-            known = connection.scalar(select(devices.c.rates).where(devices.c.id == device)) or {}
-            connection.execute(update(devices).where(devices.c.id == device).values(rates={**known, **rates}))
+            connection.execute(update(devices).where(devices.c.id == device).values(rates=dict(rates)))
 
     def rows(self, tuning: Tuning) -> list[PerfRow]:
         """The perf-db: every candidate, the fastest first and the failed ones last."""
@@ -168,9 +174,13 @@ class Store:
         with self.engine.connect() as connection:
             return [Tuning.read(row) for row in connection.execute(_ANSWERS, {"key": problem.key})]
 
-    def neighbours(self, problem: Problem, target: Target, limit: int) -> list[Tuning]:
-        """The served tunings of the most similar problems on this arch, the nearest first."""
-        values = {"family": family(problem), "arch": target.arch, "num_cu": target.num_cu, "limit": limit}
+    def archs(self) -> set[str]:
+        with self.engine.connect() as connection:
+            return set(connection.scalars(_ARCHS))
+
+    def neighbours(self, problem: Problem, arch: str, num_cu: int, limit: int) -> list[Tuning]:
+        """The served tunings of the most similar problems on an arch, the nearest first."""
+        values = {"family": family(problem), "arch": arch, "num_cu": num_cu, "limit": limit}
         with self.engine.connect() as connection:
             rows = connection.execute(_NEIGHBOURS, values | shape(problem)._asdict())
             return [Tuning.read(row) for row in rows]
@@ -181,7 +191,7 @@ class Store:
         with self.engine.connect() as connection:
             rows = connection.execute(query.order_by(campaigns.c.precedence, tunings.c.id))
             found = map(Tuning.read, rows)
-            return list({(tuning.problem, tuning.card): tuning for tuning in found}.values())
+            return list({(tuning.key, tuning.card): tuning for tuning in found}.values())
 
 
 def _ensure(connection: Connection, table: Table, identity: dict[str, Any], **facts: Any) -> int:

@@ -3,13 +3,14 @@
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from finfarm.backends import CompileError
+from finfarm.backends.base import CodeObject, CompileError
 from finfarm.db import Store
 from finfarm.formats import Request
 from finfarm.jobs import results
 from finfarm.jobs.batch import target_of
-from finfarm.jobs.find import examples
+from finfarm.jobs.neighbours import examples
 from finfarm.jobs.solvers import usable
+from finfarm.problems import Target
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.predict import predict
 
@@ -27,9 +28,9 @@ class Builder:
 
     def compile(self, request: Request) -> results.Compilation:
         problem, target = request.problem, target_of(request)
-        names = {solver.name for solver in usable(problem, target, self.solvers)}
+        solvers = usable(problem, target, self.solvers)
         near = examples(self.store, problem, target)
-        chosen = [each for each in predict(problem, target, near, lambda _: True) if each.solver in names]
+        chosen = list(predict(problem, target, near, solvers=solvers))
         pending = [[self.pool.submit(build, target) for build in each.plan.builds] for each in chosen]
         kernels = []
         for candidate, futures in zip(chosen, pending, strict=True):
@@ -46,20 +47,19 @@ class Builder:
                 kernel.error = str(error)
                 continue
             self.store.objects.add(objects)
-            for code in objects:
-                path = self.out and self.out / f"{candidate.solver}-{code.arch}-{code.digest[:16]}"
-                if path:
-                    path = path.with_suffix(SUFFIXES[target.platform])
-                    path.write_bytes(code.binary)
-                kernel.objects.append(
-                    results.CodeObject(
-                        sha256=code.digest,
-                        arch=code.arch,
-                        toolchain=code.toolchain,
-                        size=len(code.binary),
-                        kernels=[results.Resources(**asdict(use)) for use in code.kernels],
-                        path=path and str(path),
-                    )
-                )
+            kernel.objects = [self._deliver(code, candidate.solver, target) for code in objects]
         device = results.Device(arch=target.arch, num_cu=target.num_cu)
         return results.Compilation(**results.entry(request), device=device, kernels=kernels)
+
+    def _deliver(self, code: CodeObject, solver: str, target: Target) -> results.CodeObject:
+        path = self.out and self.out / f"{solver}-{code.arch}-{code.digest[:16]}{SUFFIXES[target.platform]}"
+        if path:
+            path.write_bytes(code.binary)
+        return results.CodeObject(
+            sha256=code.digest,
+            arch=code.arch,
+            toolchain=code.toolchain,
+            size=len(code.binary),
+            kernels=[results.Resources(**asdict(use)) for use in code.kernels],
+            path=str(path) if path else None,
+        )

@@ -8,10 +8,11 @@ from finfarm.backends import open_device
 from finfarm.db import PerfRow, Store, Tuning
 from finfarm.formats import Request
 from finfarm.jobs import results
+from finfarm.jobs.neighbours import examples
 from finfarm.jobs.solvers import usable
 from finfarm.jobs.staleness import revive
 from finfarm.problems import Problem, RefusedError, Target
-from finfarm.tuning.predict import NEIGHBOURS, Example, closest, predict
+from finfarm.tuning.predict import closest, predict
 from finfarm.tuning.records import Candidate, Verdict
 
 PREDICTIONS = 3
@@ -94,30 +95,14 @@ def choose(
         fits = limits.allow(candidate.plan.workspace, candidate.plan.deterministic)
         return fits and not any(revive(row, problem, target) for row in same)
 
-    near = examples(store, problem, target, limits)
-    candidates = list(islice(predict(problem, target, near, allowed), PREDICTIONS))
+    near = examples(store, problem, target, None if limits == NO_LIMITS else limits.allow)
+    candidates = list(islice(predict(problem, target, near, allowed, usable(problem, target)), PREDICTIONS))
     if not candidates:
-        usable(problem, target)
         raise RefusedError("no kernel is within the limits and not known to fail")
     basis = next((example.origin for _, example in closest(problem, near)), "the solvers' defaults")
     stale = any(row.measurement.time_ms and not revive(row, problem, target) for row in rows[:1])
     notes = ("the stored results are stale: `finfarm tune --stale` measures them again",) if stale else ()
     return Choice(candidates, [], None, (f"predicted from {basis}", *notes))
-
-
-def examples(store: Store, problem: Problem, target: Target, limits: Limits = NO_LIMITS) -> list[Example]:
-    """The nearest tuned problems. Stale rows count here: they are still good guesses."""
-    found = []
-    for tuning in store.neighbours(problem, target, NEIGHBOURS + 1):  # one may be the problem's own, empty
-        leaders: dict[str, PerfRow] = {}
-        for row in store.ranking(tuning) if limits == NO_LIMITS else store.rows(tuning):
-            if row.measurement.time_ms and limits.allow(row.workspace, row.deterministic):
-                leaders.setdefault(row.solver, row)
-        ranking = [(row.solver, row.params, row.measurement.time_ms or 0) for row in leaders.values()]
-        card = tuning.card
-        origin = f"{tuning.problem.key} on {card.name} ({card.arch}, {card.num_cu} compute units)"
-        found.append(Example(tuning.problem, ranking, origin))
-    return found
 
 
 def measured(request: Request, tuning: Tuning, rows: Iterable[PerfRow], *notes: str) -> results.Result:

@@ -26,7 +26,7 @@ class Entry(BaseModel):
 
     key: str = Field(description="MIOpen's key for the problem")
     command: str = Field(description="The canonical driver command, for one direction")
-    count: int = Field(1, description="How many times the input asked for it")
+    count: int = Field(default=1, description="How many times the input asked for it")
     notes: list[str] = []
 
     def failure(self) -> str | None:
@@ -47,7 +47,7 @@ def entry(request: Request, *notes: str) -> dict[str, Any]:
 class Device(BaseModel):
     arch: str
     num_cu: int
-    name: str | None = Field(None, description="The model that was measured on, if any")
+    name: str | None = Field(default=None, description="The model that was measured on, if any")
 
 
 class Kernel(BaseModel):
@@ -55,15 +55,17 @@ class Kernel(BaseModel):
 
     solver: str
     params: dict[str, int] | str = Field(description="Text only in rows imported from MIOpen")
-    time_ms: float | None = Field(None, description="The median")
-    spread_ms: float | None = Field(None, description="The distance between the quartiles")
-    workspace: int | None = Field(None, description="In bytes")
+    time_ms: float | None = Field(default=None, description="The median")
+    spread_ms: float | None = Field(default=None, description="The distance between the quartiles")
+    workspace: int | None = Field(default=None, description="In bytes")
     deterministic: bool | None = None
 
 
 class Candidate(Kernel):
-    verdict: Verdict | None = Field(None, description="Null if finfarm has not tried it")
-    evidence: str = Field("", description="Why it failed: the compiler's log, the first wrong element, …")
+    verdict: Verdict | None = Field(default=None, description="Null if finfarm has not tried it")
+    evidence: str = Field(
+        default="", description="Why it failed: the compiler's log, the first wrong element, …"
+    )
 
     def kernel(self) -> Kernel:
         return Kernel(**{name: getattr(self, name) for name in Kernel.model_fields})
@@ -76,9 +78,9 @@ class Result(Entry):
     device: Device
     best: Kernel | None = Field(description="Null if there is no kernel that finfarm can run")
     candidates: list[Candidate] = Field(description="The best first")
-    floor_ms: float | None = Field(None, description="The time at the device's measured peak rates")
+    floor_ms: float | None = Field(default=None, description="The time at the device's measured peak rates")
     flops: int | None = None
-    bytes: int | None = Field(None, description="The fewest that must move")
+    bytes: int | None = Field(default=None, description="The fewest that must move")
 
     def failure(self) -> str | None:
         if self.best or self.source != "measured":
@@ -86,6 +88,13 @@ class Result(Entry):
         verdicts = Counter(candidate.verdict for candidate in self.candidates)
         tally = ", ".join(f"{number} {verdict}" for verdict, number in verdicts.items())
         return f"no kernel passed verification ({tally or 'none was tried'})"
+
+
+class SolverInfo(BaseModel):
+    name: str
+    operation: Literal["convolution", "batch_norm"]
+    algorithm: str
+    summary: str
 
 
 class Applicability(BaseModel):
@@ -119,7 +128,7 @@ class CodeObject(BaseModel):
 
 class Compiled(Kernel):
     objects: list[CodeObject] = []
-    error: str | None = Field(None, description="The compiler's log, if it failed")
+    error: str | None = Field(default=None, description="The compiler's log, if it failed")
 
 
 class Compilation(Entry):

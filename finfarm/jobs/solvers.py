@@ -1,12 +1,13 @@
 """Which solvers apply to a problem, and why the others don't."""
 
+import sys
 from collections.abc import Collection
 from typing import Any
 
 from finfarm.formats import Request
 from finfarm.jobs import results
 from finfarm.jobs.batch import target_of
-from finfarm.problems import Problem, RefusedError, Target
+from finfarm.problems import Conv, Problem, RefusedError, Target
 from finfarm.solvers import Solver, registry, survey
 
 
@@ -26,6 +27,20 @@ def usable(problem: Problem, target: Target, only: Collection[str] = ()) -> list
         causes = [f"{name}: {reason}" for name, reason in reasons.items()]
         raise RefusedError("; ".join(["no solver applies", *(causes or ["none is for this operation"])]))
     return [registry()[name] for name, reason in reasons.items() if reason is None]
+
+
+def catalogue() -> list[results.SolverInfo]:
+    return [
+        results.SolverInfo(
+            name=name,
+            operation="convolution" if solver.kind is Conv else "batch_norm",
+            algorithm=solver.algorithm,
+            summary=(type(solver).__doc__ or sys.modules[solver.__module__].__doc__ or "")
+            .strip()
+            .split("\n")[0],
+        )
+        for name, solver in registry().items()
+    ]
 
 
 def applicability(request: Request) -> results.Survey:

@@ -1,19 +1,21 @@
 """Tuning over the store: only the work that is missing is done, and each verdict is kept as it comes."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from finfarm.backends import compiler
 from finfarm.db import UNLABELLED, PerfRow, Store, Tuning
 from finfarm.formats import Request
-from finfarm.jobs.find import examples, measured
+from finfarm.jobs.find import measured
+from finfarm.jobs.neighbours import examples
 from finfarm.jobs.results import Result
 from finfarm.jobs.solvers import usable
 from finfarm.jobs.staleness import revive
-from finfarm.problems import RefusedError
-from finfarm.solvers import Params, registry
+from finfarm.problems import RefusedError, Target
+from finfarm.solvers import Params, Solver
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.predict import gap, hints
@@ -51,6 +53,9 @@ class Stock:
         """The seconds of search that still count for a solver."""
         return 0 if any(row.solver == solver for row in self.stale) else self.tuning.budgets.get(solver, 0)
 
+    def behind(self, solvers: list[Solver[Any]], budget: float) -> list[Solver[Any]]:
+        return [solver for solver in solvers if self.spent(solver.name) < budget]
+
 
 def take_stock(store: Store, tuning: Tuning, toolchain: str | None = None) -> Stock:
     """Sort a tuning's rows into fresh and stale. Given a toolchain, another one's rows are stale too."""
@@ -76,13 +81,29 @@ class Tuner:
         """Search until every solver has had the budget. If all have, nothing is compiled or launched."""
         target = self.evaluator.info.target
         self.evaluator.admit(request.problem, request.target or target)
-        names = [solver.name for solver in usable(request.problem, target, options.solvers)]
+        solvers = usable(request.problem, target, options.solvers)
         stock = self.stock(request, options)
-        if any(stock.spent(name) < options.budget for name in names) or (options.renew and stock.stale):
+        if stock.behind(solvers, options.budget):
             with self.store.claim(stock.tuning, lambda: watch(None)):
-                self._search(self.stock(request, options), names, options, watch)
+                stock = self.stock(request, options)  # whoever held the claim may have done the work
+                if behind := stock.behind(solvers, options.budget):
+                    self._search(stock, behind, options.budget, watch)
             stock = self.stock(request, options)
+        if options.renew and not options.solvers:
+            self.store.forget(stock.tuning, stock.stale)
         return self.result(request, stock, options)
+
+    def require(self, arch: str | None, num_cu: int | None) -> None:
+        """Refuse a whole request that names another device."""
+        info = self.evaluator.info
+        asked = Target.parse(info.target.id if arch is None else arch, num_cu)
+        if asked.arch != info.target.arch or num_cu not in (None, info.target.num_cu):
+            wanted = f"{asked.arch} with {num_cu} compute units" if num_cu else asked.arch
+            raise RefusedError(
+                f"cannot time for {wanted}: this device is {info.target.arch} with {info.target.num_cu} "
+                f"compute units ({info.name}). Use `finfarm compile --arch {asked.arch}` here, or tune on a "
+                "worker with that GPU"
+            )
 
     def stock(self, request: Request, options: Options) -> Stock:
         info = self.evaluator.info
@@ -91,49 +112,44 @@ class Tuner:
 
     def result(self, request: Request, stock: Stock, options: Options) -> Result:
         rows = [row for row, _ in stock.fresh if not options.solvers or row.solver in options.solvers]
-        notes = []
+        notes, card = [], stock.tuning.card
+        if request.target and request.target.num_cu != card.num_cu:
+            notes.append(f"asked for {request.target.num_cu} compute units, and measured on {card.num_cu}")
         toolchain = compiler(self.evaluator.info.target.platform).toolchain
         if rows and rows[0].toolchain not in (None, toolchain):
             notes.append(f"built by {rows[0].toolchain}; `finfarm tune --stale` rebuilds with {toolchain}")
-        served = next((t for t in self.store.served(request.problem) if t.card == stock.tuning.card), None)
+        served = next((t for t in self.store.served(request.problem) if t.card == card), None)
         if served and served.campaign and not options.campaign:
             notes.append(f"`find` answers from the campaign {served.campaign}, which is served over this")
         return measured(request, stock.tuning, rows, *notes)
 
-    def _search(self, stock: Stock, names: list[str], options: Options, watch: Watch) -> None:
+    def _search(self, stock: Stock, solvers: list[Solver[Any]], budget: float, watch: Watch) -> None:
         tuning, problem, target = stock.tuning, stock.tuning.problem, self.evaluator.info.target
-        behind = [name for name in names if stock.spent(name) < options.budget]
-        redone = [row for row in stock.stale if row.solver in behind]
-        if behind:
-            self.store.set_budgets(tuning, {row.solver: 0 for row in redone})
-            self.store.set_floor(tuning, self.evaluator.floor_ms(problem), {})
-            objects = self.store.objects.of_rows(row.id for row, _ in stock.fresh if row.measurement.time_ms)
-            known = [Outcome(each, row.measurement, objects.get(row.id, ())) for row, each in stock.fresh]
-            first = self._old_winners(tuning, redone) + hints(
-                problem, target, examples(self.store, problem, target)
-            )
-            for outcome in search(
-                problem,
-                self.pool,
-                self.evaluator,
-                budget=options.budget - min(map(stock.spent, behind)),
-                solvers=[registry()[name] for name in behind],
-                known=known,
-                hints=[hint for hint in first if hint[0] in behind],
-            ):
-                self.store.record(tuning, outcome)
-                watch(outcome)
-            self.store.set_budgets(tuning, dict.fromkeys(behind, options.budget))
-        # Stale rows go only now, so that an interrupted search still has its hints.
-        gone = options.renew and not options.solvers
-        self.store.forget(tuning, stock.stale if gone else redone)
+        names, started = [solver.name for solver in solvers], time.monotonic()
+        outdated = {row.solver for row in stock.stale}.intersection(names)
+        earlier = 0 if outdated else tuning.seconds
+        self.store.set_budgets(tuning, dict.fromkeys(outdated, 0), earlier)
+        if tuning.floor_ms is None:
+            rates = {"bytes_per_second": self.evaluator.bandwidth, "clock_hz": self.evaluator.info.clock_hz}
+            self.store.set_floor(tuning, self.evaluator.floor_ms(problem), rates)
 
-    def _old_winners(self, tuning: Tuning, stale: Sequence[PerfRow]) -> list[tuple[str, Params]]:
-        """The fastest stale rows, moved to the nearest configurations that are valid now."""
-        target, taken, found = self.evaluator.info.target, Counter[str](), []
-        for row in stale:
-            taken[row.solver] += 1
-            if row.measurement.time_ms and taken[row.solver] <= OLD_WINNERS:
-                space = registry()[row.solver].space(tuning.problem, target)
-                found.append((row.solver, min(space, key=partial(gap, row.params))))
-        return found
+        objects = self.store.objects.of_rows(row.id for row, _ in stock.fresh if row.measurement.time_ms)
+        known = [Outcome(each, row.measurement, objects.get(row.id, ())) for row, each in stock.fresh]
+        first = [hint for solver in solvers for hint in _old_winners(stock, solver, target)]
+        first += hints(problem, target, solvers, examples(self.store, problem, target))
+        left = budget - min(map(stock.spent, names))
+        for outcome in search(
+            problem, self.pool, self.evaluator, budget=left, solvers=names, known=known, hints=first
+        ):
+            self.store.record(tuning, outcome)
+            watch(outcome)
+        # Stale rows go only now, so that a search that is interrupted still has them as hints next time.
+        self.store.forget(tuning, [row for row in stock.stale if row.solver in names])
+        self.store.set_budgets(tuning, dict.fromkeys(names, budget), earlier + time.monotonic() - started)
+
+
+def _old_winners(stock: Stock, solver: Solver[Any], target: Target) -> list[tuple[str, Params]]:
+    """A solver's fastest stale rows, moved to the nearest configurations that are valid now."""
+    rows = [row for row in stock.stale if row.solver == solver.name and row.measurement.time_ms]
+    space = solver.space(stock.tuning.problem, target) if rows else ()
+    return [(solver.name, min(space, key=partial(gap, row.params))) for row in rows[:OLD_WINNERS]]

@@ -5,13 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from math import inf, log, log2, prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from finfarm.problems import Conv, Problem, Target
-from finfarm.solvers import Params, applicable
+from finfarm.problems import TARGETS, Conv, Problem, Target
+from finfarm.solvers import Params, Solver, applicable
 from finfarm.tuning.records import Candidate
 
 NEIGHBOURS = 5
+HINTS = 4  # a search tries them all, whatever its budget
 
 
 class Shape(NamedTuple):
@@ -34,7 +35,7 @@ WEIGHTS = Shape(batch=0.5, channels=1, filters=1, pixels=0.75, taps=1.5, stride=
 class Example:
     """A tuned problem: its solvers' best parameters and times, the fastest first."""
 
-    problem: Problem
+    shape: Shape
     ranking: Sequence[tuple[str, Params, float]]
     origin: str = ""
 
@@ -71,27 +72,43 @@ def gap(wanted: Params, params: Params) -> float:
 def closest(problem: Problem, examples: Iterable[Example]) -> list[tuple[float, Example]]:
     """The nearest examples, with their distances."""
     here = shape(problem)
-    measured = ((distance(here, shape(example.problem)), example) for example in examples if example.ranking)
+    measured = ((distance(here, example.shape), example) for example in examples if example.ranking)
     return sorted(measured, key=lambda pair: pair[0])[:NEIGHBOURS]
 
 
-def hints(problem: Problem, target: Target, examples: Iterable[Example]) -> list[tuple[str, Params]]:
-    """Where a search should start: the examples' two best, moved to the nearest configurations valid here."""
-    solvers = {solver.name: solver for solver in applicable(problem, target)}
-    space = cache(lambda name: solvers[name].space(problem, target))
+def kin(target: Target, archs: Iterable[str]) -> list[str]:
+    """Of these archs, those whose winners say something about the target's, the most alike first."""
+
+    def likeness(other: Target) -> tuple[object, ...]:
+        unshared = len(other.features ^ target.features)
+        return other.arch == target.arch, other.platform == target.platform, -unshared, other.arch
+
+    known = [TARGETS[arch] for arch in archs if arch in TARGETS and (arch == "cpu") == (target.arch == "cpu")]
+    return [other.arch for other in sorted(known, key=likeness, reverse=True)]
+
+
+def hints(
+    problem: Problem, target: Target, solvers: Iterable[Solver[Any]], examples: Iterable[Example]
+) -> list[tuple[str, Params]]:
+    """Where a search should start: the examples' winners, moved to the nearest configurations valid here."""
+    by_name = {solver.name: solver for solver in solvers}
+    space = cache(lambda name: by_name[name].space(problem, target))
+    usable = [[entry for entry in e.ranking if entry[0] in by_name] for _, e in closest(problem, examples)]
     found: list[tuple[str, Params]] = []
-    for _, example in closest(problem, examples):
-        for name, params, _ in [entry for entry in example.ranking if entry[0] in solvers][:2]:
-            hint = (name, min(space(name), key=partial(gap, params)))
-            if hint not in found:
-                found.append(hint)
-    return found
+    for name, params, _ in (ranking[place] for place in (0, 1) for ranking in usable if ranking[place:]):
+        if (hint := (name, min(space(name), key=partial(gap, params)))) not in found:
+            found.append(hint)
+    return found[:HINTS]
 
 
 def predict(
-    problem: Problem, target: Target, examples: Iterable[Example], allowed: Callable[[Candidate], bool]
+    problem: Problem,
+    target: Target,
+    examples: Iterable[Example],
+    allowed: Callable[[Candidate], bool] = lambda _: True,
+    solvers: Iterable[Solver[Any]] = (),
 ) -> Iterator[Candidate]:
-    """One allowed candidate for each solver that has one, the likeliest winner first.
+    """One allowed candidate for each solver (by default all that apply), the likeliest winner first.
 
     Solvers are ranked by how far behind they were on the nearest examples, the nearer counting for more.
     Each starts from its parameters on the nearest example that it ran on, or else from its default.
@@ -108,7 +125,7 @@ def predict(
         total = sum(weight for weight, _ in lags[name])
         return sum(weight * behind for weight, behind in lags[name]) / total if total else inf
 
-    for solver in sorted(applicable(problem, target), key=lambda solver: lag(solver.name)):
+    for solver in sorted(solvers or applicable(problem, target), key=lambda solver: lag(solver.name)):
         space = solver.space(problem, target)
         if wanted := borrowed.get(solver.name):
             space = sorted(space, key=partial(gap, wanted))

@@ -76,6 +76,7 @@ def upgrade() -> None:
         sa.Column("device_id", ID, nullable=False),
         sa.Column("campaign_id", ID, nullable=False),
         sa.Column("budgets", sa.JSON(), nullable=False),
+        sa.Column("seconds", sa.Double(), nullable=False),
         sa.Column("floor_ms", sa.Double(), nullable=True),
         sa.Column("claim", sa.Text(), nullable=True),
         sa.ForeignKeyConstraint(

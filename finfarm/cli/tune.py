@@ -1,0 +1,78 @@
+"""`finfarm tune`."""
+
+from math import inf
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from finfarm.cli.options import Arch, Db, Json, NumCu, OptionalInputs, Solvers, Strict
+
+app = typer.Typer()
+
+
+@app.command()
+def tune(
+    inputs: OptionalInputs = None,
+    budget: Annotated[
+        float | None, Option(metavar="SECONDS", help="For each problem, earlier runs included. [default: 5]")
+    ] = None,
+    total_budget: Annotated[
+        float | None, Option(metavar="SECONDS", help="For all problems, spent where there is most to gain.")
+    ] = None,
+    exhaustive: Annotated[bool, Option("--exhaustive", help="Try every configuration.")] = False,
+    stale: Annotated[
+        bool, Option("--stale", help="Redo only what a kernel or toolchain change affects. Needs no INPUT.")
+    ] = False,
+    solver: Solvers = None,
+    campaign: Annotated[str, Option(metavar="LABEL", help="Measure afresh, under this label.")] = "",
+    arch: Arch = None,
+    num_cu: NumCu = None,
+    db: Db = None,
+    as_json: Json = False,
+    strict: Strict = False,
+) -> None:
+    """Find the fastest verified kernel for each problem on this machine's device, and store it."""
+    from finfarm.cli import report, tables
+    from finfarm.cli.progress import progress
+    from finfarm.db import Store
+    from finfarm.jobs.batch import aim
+    from finfarm.jobs.solvers import solver_names
+    from finfarm.jobs.tune import DEFAULT_BUDGET, Options, Tuner
+    from finfarm.jobs.workload import Workload
+    from finfarm.problems import RefusedError
+    from finfarm.tuning.compiler import CompilePool
+    from finfarm.tuning.evaluator import Evaluator
+
+    if not inputs and not stale:
+        raise RefusedError("give an INPUT to tune, or --stale")
+    if exhaustive and (budget is not None or total_budget is not None):
+        raise RefusedError("--exhaustive has no budget: give one or the other")
+    if stale and total_budget is not None:
+        raise RefusedError("--stale takes --budget, not --total-budget")
+    if exhaustive or (budget is None and total_budget is not None):
+        budget = inf
+    options = Options(DEFAULT_BUDGET if budget is None else budget, solver_names(solver or ()), campaign)
+    aim([], arch, num_cu)
+    reading = report.read(inputs, strict) if inputs else None
+
+    status = report.DONE
+    with Store(db) as store, CompilePool() as pool, Evaluator() as evaluator:
+        workload = Workload(Tuner(store, pool, evaluator), options)
+        try:
+            workload.tuner.require(arch, num_cu)
+            with progress(len(reading.requests) if reading and not stale else None) as workload.watch:
+                if stale or reading is None:
+                    workload.renew(reading, budget)
+                elif total_budget is None:
+                    workload.tune(reading)
+                else:
+                    workload.share(reading, total_budget)
+        except KeyboardInterrupt:
+            typer.echo(
+                "Interrupted. What was measured is stored; the same command goes on from there.", err=True
+            )
+            status = report.INTERRUPTED
+    if stale and not status and not workload.report.results and not workload.report.errors:
+        typer.echo("Nothing is stale on this device.", err=True)
+    report.finish(workload.report, as_json, tables.tuned, status)

@@ -1,0 +1,102 @@
+"""The functions that the package exports: `finfarm.tune`, `finfarm.find` and `finfarm.run`."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from math import inf
+from typing import Any
+
+from sqlalchemy import URL
+
+from finfarm.backends import open_device
+from finfarm.db import UNLABELLED, Location, Store
+from finfarm.db.connection import locate
+from finfarm.formats import Reading, parse_problem, read_inputs
+from finfarm.jobs import find as finding
+from finfarm.jobs.batch import aim, each
+from finfarm.jobs.find import Limits
+from finfarm.jobs.results import Report, Result
+from finfarm.jobs.run import kernel
+from finfarm.jobs.solvers import solver_names
+from finfarm.jobs.tune import DEFAULT_BUDGET, Options, Tuner
+from finfarm.jobs.workload import Workload
+from finfarm.problems import RefusedError
+from finfarm.problems.tensor import Array
+from finfarm.runtime.arrays import run_arrays
+from finfarm.tuning.compiler import CompilePool
+from finfarm.tuning.evaluator import Evaluator
+
+Input = str | os.PathLike[str]
+
+
+def tune(
+    *inputs: Input,
+    budget: float | None = None,
+    total_budget: float | None = None,
+    solvers: Sequence[str] = (),
+    campaign: str = UNLABELLED,
+    db: Location = None,
+) -> Report[Result]:
+    """Tune the problems in some files or driver commands on the local device, and store the results.
+
+    `budget` is in seconds a problem, and `math.inf` tries everything. `total_budget` is for all together.
+    """
+    if budget is None:
+        budget = DEFAULT_BUDGET if total_budget is None else inf
+    options, reading = Options(budget, solver_names(solvers), campaign), _read(inputs)
+    with CompilePool() as pool, Evaluator() as evaluator:
+        workload = Workload(Tuner(opened(db), pool, evaluator), options)
+        if total_budget is None:
+            workload.tune(reading)
+        else:
+            workload.share(reading, total_budget)
+    return workload.report
+
+
+def find(
+    *inputs: Input,
+    arch: str | None = None,
+    num_cu: int | None = None,
+    max_workspace: int | None = None,
+    deterministic: bool = False,
+    db: Location = None,
+) -> Report[Result]:
+    """The best known kernel for each problem, measured or predicted. Compiles and launches nothing."""
+    store, limits = opened(db), Limits(max_workspace, deterministic)
+    return each(_read(inputs, arch, num_cu), lambda request: finding.find(store, request, limits))
+
+
+def run(
+    command: str,
+    *,
+    max_workspace: int | None = None,
+    deterministic: bool = False,
+    db: Location = None,
+    **inputs: Any,
+) -> dict[str, Array]:
+    """Run the best known kernel for one problem on the given arrays, and return its outputs by name."""
+    request, *others = parse_problem(command)
+    if others:
+        raise RefusedError(
+            f"this command has {1 + len(others)} problems and `run` takes one: give -F 1, 2 or 4"
+        )
+    device, problem = open_device(), request.problem
+    plan, objects = kernel(opened(db), problem, device.info, Limits(max_workspace, deterministic))
+    return run_arrays(device, problem, plan, [code.binary for code in objects], inputs, request.names)
+
+
+def opened(db: Location) -> Store:
+    """A store that stays open between calls."""
+    return _store(locate(db), os.getpid())
+
+
+@lru_cache(maxsize=8)
+def _store(url: URL, _process: int) -> Store:
+    """A forked process must not use its parent's connections."""
+    return Store(url)
+
+
+def _read(inputs: Sequence[Input], arch: str | None = None, num_cu: int | None = None) -> Reading:
+    reading = read_inputs([os.fspath(each) for each in inputs])
+    return replace(reading, requests=aim(reading.requests, arch, num_cu))

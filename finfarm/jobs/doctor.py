@@ -1,0 +1,79 @@
+"""A check of this machine: the database, each compiler, and each device."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from pydantic import BaseModel
+
+from finfarm import backends
+from finfarm.backends.plan import Plan
+from finfarm.db import Location, Store
+from finfarm.jobs.solvers import usable
+from finfarm.kernels import source
+from finfarm.problems import TARGETS, Conv, Direction, DType, RefusedError, Target
+from finfarm.solvers import registry
+from finfarm.tuning.compiler import CompilePool
+from finfarm.tuning.evaluator import Evaluator
+
+PROBE = Conv(Direction.FORWARD, DType.FP32, 1, 3, 5, (6, 6), (3, 3), (6, 6), (1, 1), (1, 1), (1, 1))
+PROBE_TARGETS = ("gfx942", "sm_90", "cpu")
+
+
+class Check(BaseModel):
+    name: str
+    ok: bool
+    detail: str
+
+
+class Checkup(BaseModel):
+    checks: list[Check]
+
+
+def examine(db: Location) -> Iterator[Check]:
+    """Really use each part. A failure of any kind is a finding, and the other checks still run."""
+    yield _check("database", partial(_database, db))
+    yield _check("solvers", lambda: f"{len(registry())} registered")
+    with CompilePool() as pool:
+        for target in (TARGETS[arch] for arch in PROBE_TARGETS):
+            yield _check(f"{target.platform} compiler", partial(_compiler, target))
+        try:
+            names = backends.device_names()
+        except RefusedError as error:
+            yield Check(name="devices", ok=False, detail=str(error))
+            return
+        for name in names:
+            yield _check(f"device {name}", partial(_device, name, pool))
+
+
+def _check(name: str, test: Callable[[], str]) -> Check:
+    try:
+        return Check(name=name, ok=True, detail=test())
+    except Exception as error:
+        return Check(name=name, ok=False, detail=str(error) or type(error).__name__)
+
+
+def _database(db: Location) -> str:
+    with Store(db) as store, store.write():
+        return f"{store}: {sum(campaign.tunings for campaign in store.campaigns.all())} tuned problems"
+
+
+def _plan(target: Target) -> Plan:
+    solver = usable(PROBE, target)[0]
+    return solver.plan(PROBE, target, solver.space(PROBE, target)[0])
+
+
+def _compiler(target: Target) -> str:
+    """Past the cache, which would hide a compiler that has stopped working."""
+    code = backends.compile_source(source(_plan(target).builds[0], target), target)
+    return f"{code.toolchain} built a kernel for {code.arch}"
+
+
+def _device(name: str, pool: CompilePool) -> str:
+    with Evaluator(name) as evaluator:
+        info, target = evaluator.info, evaluator.info.target
+        if failure := evaluator.verify(PROBE, _plan(target), pool.compile(_plan(target), target)):
+            raise RefusedError(f"{info.name}: a test kernel got {failure.verdict}: {failure.evidence}")
+        return (
+            f"{info.name} ({target.id}, {target.num_cu} compute units, {info.memory / 2**30:.0f} GiB) "
+            f"verified a kernel, and copies at {evaluator.bandwidth / 1e9:.0f} GB/s"
+        )
