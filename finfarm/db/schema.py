@@ -147,3 +147,13 @@ builds = Table(
     Column("key", Text, primary_key=True),  # the compile pool's hash of source, target and toolchain
     Column("digest", Text, ForeignKey("code_objects.digest", ondelete="CASCADE"), nullable=False, index=True),
 )
+
+imported = Table(
+    "imported",
+    metadata,
+    _required("arch", Text, primary_key=True),  # any arch, not only a target's
+    _required("key", Text, primary_key=True),  # as the file spells it
+    _required("num_cu", Integer, primary_key=True, autoincrement=False),
+    _required("kind", Text, primary_key=True),  # fdb or perfdb
+    _required("solvers", Text),  # SOLVER:VALUE;SOLVER:VALUE…
+)

@@ -17,6 +17,7 @@ from finfarm.backends.plan import Plan
 from finfarm.db.campaigns import UNLABELLED, Campaigns
 from finfarm.db.claims import claim
 from finfarm.db.connection import Location, connect, describe, insert, locate, writing
+from finfarm.db.imported import Imported
 from finfarm.db.objects import Objects, save_objects
 from finfarm.db.rows import PERF_ROWS, PROBLEM, TUNINGS, PerfRow, Tuning
 from finfarm.db.schema import campaigns, devices, find_db, perf_db, perf_objects, problems, tunings
@@ -65,6 +66,7 @@ class Store:
         self.url = locate(location)
         self.engine = connect(self.url)
         self.objects = Objects(self.engine)
+        self.imported = Imported(self.engine)
         self.campaigns = Campaigns(self.engine)
 
     def __str__(self) -> str:

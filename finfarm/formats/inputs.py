@@ -22,6 +22,7 @@ from finfarm.problems import RefusedError
 
 MAX_JSON = 2**30
 MAX_LINE = 2**20
+OPENERS: dict[str, Any] = {".bz2": bz2.open, ".gz": gzip.open}
 READ_ERRORS = (OSError, EOFError, zlib.error)
 
 _HEAD = 2**16
@@ -72,7 +73,7 @@ def open_text(name: str | Path) -> TextIO:
     """A text file, decompressed if its name ends in .bz2 or .gz; "-" is standard input."""
     if name == "-":
         return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="replace")
-    opener: Any = {".bz2": bz2.open, ".gz": gzip.open}.get(Path(name).suffix.lower(), open)
+    opener = OPENERS.get(Path(name).suffix.lower(), open)
     stream: TextIO = opener(name, "rt", encoding="utf-8-sig", errors="replace")
     return stream
 

@@ -127,6 +127,12 @@ def perf_key(problem: Problem) -> str:
     return "x".join(map(str, parts))
 
 
+def spellings(problem: Problem) -> list[str]:
+    """The keys that a database may hold a problem under, the most exact first."""
+    keys = (problem.key, problem.key.replace("-NCDHW-", "-NCHW-"), perf_key(problem))  # old 3D keys say NCHW
+    return list(dict.fromkeys(each for key in keys for each in (key, key.replace("INT8INT8INT32", "INT8"))))
+
+
 def fin_key(problem: Problem) -> str:
     """The key as Fin writes it, which names an int8 convolution by its input type alone."""
     return problem.key.replace("INT8INT8INT32", "INT8")

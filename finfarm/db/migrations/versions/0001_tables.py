@@ -42,6 +42,15 @@ def upgrade() -> None:
         sa.UniqueConstraint("arch", "num_cu", "name", name="uq_devices_arch"),
     )
     op.create_table(
+        "imported",
+        sa.Column("arch", sa.Text(), nullable=False),
+        sa.Column("key", sa.Text(), nullable=False),
+        sa.Column("num_cu", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("solvers", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("arch", "key", "num_cu", "kind", name="pk_imported"),
+    )
+    op.create_table(
         "problems",
         sa.Column("id", ID, nullable=False),
         sa.Column("key", sa.Text(), nullable=False),

@@ -1,0 +1,94 @@
+"""Rows imported from MIOpen's databases. They have a table of their own, so nothing that runs reads them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, Engine, Row, Select, func, literal, select, text
+
+from finfarm.db.connection import insert, writing
+from finfarm.db.schema import imported
+from finfarm.formats.dbtext import Chip, Kind, Line, join_values, split_values
+
+_IMPORT_LOCK = int.from_bytes(b"imports")
+_LINES = select(*imported.c["kind", "arch", "num_cu", "key", "solvers"])
+
+
+@dataclass(frozen=True)
+class Imported:
+    engine: Engine
+
+    def merge(self, lines: Sequence[Line]) -> int:
+        """Add lines; a solver's new value replaces its old one. Gives the number of keys that changed."""
+        groups: dict[tuple[Kind, Chip], dict[str, dict[str, str]]] = defaultdict(dict)
+        for line in lines:
+            groups[line.kind, line.chip].setdefault(line.key, {}).update(line.values)
+        with writing(self.engine) as connection:
+            if connection.dialect.name == "postgresql":  # two imports must not merge from the same old row
+                connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _IMPORT_LOCK})
+            return sum(_merge(connection, kind, chip, values) for (kind, chip), values in groups.items())
+
+    def chips(self) -> list[Chip]:
+        with self.engine.connect() as connection:
+            return sorted(Chip(*row) for row in connection.execute(select(*imported.c["arch", "num_cu"]).distinct()))
+
+    def under(self, keys: Collection[str], arch: str) -> list[Line]:
+        """The lines with any of these keys, on chips of any size."""
+        with self.engine.connect() as connection:
+            query = _LINES.where(imported.c.key.in_(keys), imported.c.arch == arch)
+            return [_read(row) for row in connection.execute(query)]
+
+    def lines(self, chip: Chip, kind: Kind | None = None) -> Iterator[Line]:
+        """All of a chip's lines as a stream, in the order of their keys."""
+        with self.engine.connect() as connection:
+            rows = connection.execution_options(yield_per=1000).execute(_filtered(kind, *chip))
+            yield from map(_read, rows)
+
+    def page(
+        self,
+        kind: Kind | None = None,
+        arch: str | None = None,
+        num_cu: int | None = None,
+        *,
+        keys: Collection[str] | None = None,
+        solver: str | None = None,
+        limit: int,
+        offset: int = 0,
+    ) -> tuple[int, list[Line]]:
+        """How many lines pass the filters, and some of them."""
+        query = _filtered(kind, arch, num_cu)
+        if keys is not None:
+            query = query.where(imported.c.key.in_(keys))
+        if solver is not None:
+            items = literal(";") + imported.c.solvers
+            query = query.where(func.replace(items, f";{solver}:", "") != items)  # LIKE ignores case on SQLite
+        with self.engine.connect() as connection:
+            total = connection.scalar(select(func.count()).select_from(query.order_by(None).subquery())) or 0
+            return total, [_read(row) for row in connection.execute(query.limit(limit).offset(offset))]
+
+
+def _filtered(kind: Kind | None, arch: str | None, num_cu: int | None) -> Select[Any]:
+    given = {name: value for name, value in {"kind": kind, "arch": arch, "num_cu": num_cu}.items() if value}
+    return _LINES.filter_by(**given).order_by(*imported.primary_key)
+
+
+def _merge(connection: Connection, kind: Kind, chip: Chip, values: dict[str, dict[str, str]]) -> int:
+    place = {"kind": kind, **chip._asdict()}
+    query = select(*imported.c["key", "solvers"]).filter_by(**place).where(imported.c.key.in_(values))
+    before = {key: split_values(solvers) for key, solvers in connection.execute(query)}
+    changed = [
+        {**place, "key": key, "solvers": join_values(old | new)}
+        for key, new in values.items()
+        if not new.items() <= (old := before.get(key, {})).items()
+    ]
+    if changed:
+        upsert = insert(connection, imported)
+        replacing = {"solvers": upsert.excluded.solvers}
+        connection.execute(upsert.on_conflict_do_update(index_elements=imported.primary_key, set_=replacing), changed)
+    return len(changed)
+
+
+def _read(row: Row[Any]) -> Line:
+    kind, arch, num_cu, key, solvers = row
+    return Line(kind, Chip(arch, num_cu), key, split_values(solvers))

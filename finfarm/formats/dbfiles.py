@@ -1,0 +1,129 @@
+"""Reads a find-db, a text or SQLite perf-db, or an exported CSV file, compressed or not."""
+
+import bz2
+import gzip
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing
+from io import BufferedReader
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from finfarm.formats import dbcsv
+from finfarm.formats.dbtext import (
+    Chip,
+    Line,
+    add_value,
+    arch_name,
+    checked_key,
+    chip_for,
+    kind_of,
+    parse_line,
+)
+from finfarm.formats.fields import whole
+from finfarm.formats.inputs import READ_ERRORS, lines_of, open_text
+from finfarm.formats.keys import PERF_COLUMNS
+from finfarm.formats.records import Fault
+from finfarm.problems import RefusedError
+
+MAX_DATABASE = 2**30
+_SAMPLE = 2**16
+
+
+def read_database(
+    stream: BufferedReader, name: str, arch: str | None = None, num_cu: int | None = None
+) -> Iterator[Line | Fault]:
+    """The good lines, and a fault for each bad one. `name` is never opened; it may say what the chip is.
+
+    Raises RefusedError if the file as a whole is unusable.
+    """
+    with TemporaryDirectory(prefix="finfarm-") as folder:
+        path = Path(folder, "database")
+        _unpack(stream, path)
+        with open_text(path) as text:
+            sample = text.read(_SAMPLE)
+            text.seek(0)
+            if sample.startswith("SQLite format 3\0"):
+                yield from _sqlite(path, name, arch, num_cu)
+            elif dbcsv.is_csv(sample):
+                yield from dbcsv.read_csv(lines_of(text), name)
+            elif "=" not in sample:
+                raise RefusedError("this is not a find-db or a perf-db (text is read as UTF-8)")
+            else:
+                yield from _text(lines_of(text), sample, name, arch, num_cu)
+
+
+def _unpack(stream: BufferedReader, path: Path) -> None:
+    magic = stream.peek(3)[:3]
+    source = (
+        bz2.open(stream) if magic == b"BZh" else gzip.open(stream) if magic == b"\x1f\x8b\x08" else stream
+    )
+    try:
+        with path.open("wb") as copy:
+            while block := source.read(2**20):
+                if copy.tell() + len(block) > MAX_DATABASE:
+                    raise RefusedError(f"a database may hold at most {MAX_DATABASE >> 20} MiB, uncompressed")
+                copy.write(block)
+    except READ_ERRORS as error:
+        raise RefusedError(f"cannot be read: {error}") from None
+
+
+def _text(
+    lines: Iterator[str], sample: str, name: str, arch: str | None, num_cu: int | None
+) -> Iterator[Line | Fault]:
+    kind, chip = kind_of(sample), chip_for(Path(name).name, arch, num_cu)
+    for number, text in enumerate(lines, 1):
+        text = text.strip().lstrip("\ufeff")
+        if not text or text.startswith("#"):
+            continue
+        try:
+            line, causes = parse_line(text, kind, chip)
+        except RefusedError as error:
+            yield Fault(f"{name}:{number}", str(error))
+            continue
+        if causes:
+            yield Fault(f"{name}:{number}", "; ".join(causes[:8]))
+        if line.values:
+            yield line
+
+
+def _sqlite(path: Path, name: str, arch: str | None, num_cu: int | None) -> Iterator[Line | Fault]:
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database:
+            database.text_factory = lambda raw: raw.decode(errors="replace")
+            tables = {table for (table,) in database.execute(_TABLES)}
+            if not {"config", "perf_db"} <= tables:
+                held = "MIOpen's compiled kernels" if "kern_db" in tables else "no config and perf_db tables"
+                raise RefusedError(f"this SQLite file is not a perf-db: it holds {held}")
+            columns = {column for _, column, *_ in database.execute("PRAGMA table_info(perf_db)")}
+            per_row = "arch" in columns  # the earliest perf-db was one file for all chips
+            chip = None if per_row else chip_for(Path(name).name, arch, num_cu)
+            wanted = arch and arch_name(arch)
+            for row in database.execute(_ROWS.format("p.arch, p.num_cu" if per_row else "NULL, NULL")):
+                try:
+                    line = _sqlite_line(row, chip)
+                except RefusedError as error:
+                    yield Fault(f"{name}: perf_db row {row[0]}", str(error))
+                    continue
+                if wanted in (None, line.chip.arch) and num_cu in (None, line.chip.num_cu):
+                    yield line
+    except sqlite3.Error as error:
+        raise RefusedError(f"this SQLite file cannot be read as a perf-db: {error}") from None
+
+
+def _sqlite_line(row: tuple[Any, ...], chip: Chip | None) -> Line:
+    _, solver, params, arch, num_cu, *config = row
+    if None in config:
+        raise RefusedError("its config row is missing")
+    chip = chip or chip_for("", str(arch), whole(num_cu, "num_cu"))
+    line = Line("perfdb", chip, checked_key("x".join(map(str, config))), {})
+    add_value(line, str(solver or ""), "" if params is None else str(params))
+    return line
+
+
+_TABLES = "SELECT name FROM sqlite_master WHERE type = 'table' AND rootpage > 0"  # a view could run for ever
+_ROWS = (
+    f"SELECT p.id, p.solver, p.params, {{}}, {', '.join(f'c.{column}' for column in PERF_COLUMNS)} "
+    "FROM perf_db AS p LEFT JOIN config AS c ON c.rowid = p.config"
+)

@@ -1,0 +1,61 @@
+"""Writing files that a crash leaves whole."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
+from uuid import uuid4
+
+from finfarm.formats.inputs import OPENERS
+from finfarm.problems import RefusedError
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[TextIO]:
+    """A text file that takes the place of `path` once it is whole, compressed if the name says so."""
+    opener = OPENERS.get(path.suffix.lower(), open)
+    try:
+        special = path.exists() and not path.is_file()  # a pipe or a device is written, not replaced
+        draft = path if special else path.resolve().with_name(f".finfarm-{uuid4().hex}")
+        try:
+            with opener(draft, "wt", encoding="utf-8", newline="") as file:
+                yield file
+            if not special:
+                with draft.open("rb") as written:
+                    os.fsync(written.fileno())
+                draft.replace(path.resolve())
+        finally:
+            if not special:
+                draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise RefusedError(f"cannot write {path}: {error.strerror}") from None
+
+
+class GrowingList:
+    """A JSON list in a file that is complete after every `append`. In a pipe, it is so after `close`."""
+
+    _END = b"\n]\n"
+
+    def __init__(self, name: str) -> None:
+        """Replaces the file with this name; "-" is standard output."""
+        try:
+            self._file = open(sys.stdout.fileno() if name == "-" else name, "wb", closefd=name != "-")  # noqa: SIM115, PTH123
+        except OSError as error:
+            raise RefusedError(f"cannot write {name}: {error.strerror}") from None
+        self._rewinds = name != "-" and Path(name).is_file()
+        self._separator = b"[\n"
+
+    def append(self, element: object) -> None:
+        text = self._separator + json.dumps(element, indent=2, sort_keys=True).encode()
+        self._separator = b",\n"
+        self._file.write(text + self._END if self._rewinds else text)
+        self._file.flush()
+        if self._rewinds:
+            self._file.seek(-len(self._END), os.SEEK_CUR)
+
+    def close(self) -> None:
+        self._file.write(self._END)
+        self._file.close()

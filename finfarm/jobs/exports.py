@@ -1,0 +1,137 @@
+"""Exporting results as MIOpen's text databases, or as CSV."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, groupby
+from operator import attrgetter
+from pathlib import Path
+from typing import Literal, TextIO
+
+from finfarm.db import PerfRow, Store, Tuning
+from finfarm.formats import command
+from finfarm.formats.dbcsv import write_csv
+from finfarm.formats.dbtext import Chip, Kind, Line, Timing, arch_name, named_chip
+from finfarm.formats.keys import parse_key, perf_key
+from finfarm.formats.output import atomic
+from finfarm.jobs.naming import algorithm, params_text
+from finfarm.jobs.staleness import revive
+from finfarm.problems import RefusedError
+from finfarm.solvers import registry
+
+Format = Literal["fdb", "perfdb", "csv"]
+Source = Literal["measured", "imported"]
+
+
+@dataclass(frozen=True)
+class Export:
+    """The rows that pass some filters: each solver's fastest fresh kernel, and all that was imported."""
+
+    store: Store
+    arch: str | None = None
+    num_cu: int | None = None
+    model: str | None = None
+    source: Source | None = None
+    campaign: str | None = None  # by default, what `find` serves
+
+    @cached_property
+    def chips(self) -> list[Chip]:
+        held = self.store.imported.chips() if self.source != "measured" else []
+        chips = sorted({*filter(self._wanted, held), *map(_chip, self._tunings)})
+        if not chips:
+            raise RefusedError("there are no results to export" + (f" for {self.arch}" if self.arch else ""))
+        return chips
+
+    def only_chip(self) -> Chip:
+        if len(self.chips) > 1:
+            choices = ", ".join(map(str, self.chips))
+            raise RefusedError(f"a text database is for one chip; give the arch and CUs of one of: {choices}")
+        return self.chips[0]
+
+    def write(self, form: Format, out: TextIO, chip: Chip | None = None) -> int:
+        """Write one file, and give the number of its rows. A text database holds one chip's."""
+        if form == "csv":
+            return write_csv(chain.from_iterable(map(self._table, self.chips)), out)
+        rows = 0
+        for line in self._lines(chip or self.only_chip(), form):
+            out.write(f"{line}\n")
+            rows += len(line.values)
+        return rows
+
+    def save(self, form: Format, out: str) -> dict[Path, int]:
+        """Write a file, or into a folder one for each chip, named as MIOpen does. Gives the rows of each."""
+        path = Path(out)
+        if path.is_dir() or out.endswith("/"):
+            names = {"finfarm.csv": None} if form == "csv" else {c.file_name(form): c for c in self.chips}
+            with suppress(OSError):  # writing then says what is wrong
+                path.mkdir(parents=True, exist_ok=True)
+            return {path / name: self._save(form, path / name, chip) for name, chip in names.items()}
+        arch, num_cu = named_chip(path.name)
+        named = replace(self, arch=arch, num_cu=self.num_cu or num_cu) if arch and not self.arch else self
+        return {path: named._save(form, path, None)}
+
+    def _save(self, form: Format, path: Path, chip: Chip | None) -> int:
+        with atomic(path) as file:
+            return self.write(form, file, chip)
+
+    def _wanted(self, chip: Chip) -> bool:
+        return (self.arch is None or arch_name(self.arch) == chip.arch) and self.num_cu in (None, chip.num_cu)
+
+    @cached_property
+    def _tunings(self) -> list[Tuning]:
+        tunings = self.store.tunings(self.campaign) if self.source != "imported" else []
+        return [each for each in tunings if self._wanted(_chip(each)) and self.model in (None, each.card.name)]
+
+    def _measured(self, chip: Chip) -> Iterator[tuple[Tuning, list[PerfRow]]]:
+        for tuning in self._tunings:
+            if _chip(tuning) == chip:
+                leaders: dict[str, PerfRow] = {}
+                for row in self.store.rows(tuning):
+                    timed = row.measurement.time_ms and row.solver not in leaders
+                    if timed and revive(row, tuning.problem, tuning.card.target):
+                        leaders[row.solver] = row
+                yield tuning, list(leaders.values())
+
+    def _imported(self, chip: Chip, kind: Kind | None = None) -> Iterator[Line]:
+        return self.store.imported.lines(chip, kind) if self.source != "measured" else iter(())
+
+    def _lines(self, chip: Chip, kind: Kind) -> Iterator[Line]:
+        if len(models := {each.card.name for each in self._tunings if _chip(each) == chip}) > 1:
+            raise RefusedError(f"{chip} was measured on several models; give one of: {', '.join(sorted(models))}")
+        measured: dict[str, dict[str, str]] = {}
+        for tuning, rows in self._measured(chip):
+            if kind == "fdb":
+                measured[tuning.problem.key] = {row.solver: str(_timing(tuning, row)) for row in rows}
+            else:  # where two problems share a perf-db key, the second takes the older and exact one
+                key = tuning.problem.key if perf_key(tuning.problem) in measured else perf_key(tuning.problem)
+                measured[key] = {row.solver: params_text(row.params) for row in rows if row.params}
+        for line in self._imported(chip, kind):
+            yield line._replace(values=line.values | measured.pop(line.key, {}))
+        yield from (Line(kind, chip, key, values) for key, values in sorted(measured.items()) if values)
+
+    def _table(self, chip: Chip) -> Iterator[dict[str, object]]:
+        for key, lines in groupby(self._imported(chip), attrgetter("key")):
+            shared = {"source": "imported", **chip._asdict(), "key": key}
+            with suppress(RefusedError):  # a key that names no problem of ours has no command
+                shared["command"] = command(parse_key(key))
+            solvers: dict[str, dict[str, object]] = {}
+            for line in lines:
+                for solver, value in line.values.items():
+                    cells = Timing.of(value)._asdict() if line.kind == "fdb" else {"params": value}
+                    solvers.setdefault(solver, {"solver": solver, **shared}).update(cells)
+            yield from solvers.values()
+        for tuning, rows in self._measured(chip):
+            shared = {"source": "measured", **chip._asdict(), "device": tuning.card.name}
+            shared |= {"key": tuning.problem.key, "command": command(tuning.problem)}
+            for row in rows:
+                kernel = {"solver": row.solver, "params": params_text(row.params)}
+                yield {**shared, **kernel, **_timing(tuning, row)._asdict()}
+
+
+def _chip(tuning: Tuning) -> Chip:
+    return Chip(tuning.card.arch, tuning.card.num_cu)
+
+
+def _timing(tuning: Tuning, row: PerfRow) -> Timing:
+    return Timing(row.measurement.time_ms or 0, row.workspace, algorithm(registry()[row.solver], tuning.problem))
