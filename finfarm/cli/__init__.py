@@ -16,6 +16,9 @@ COMMANDS = [
     "compile",
     "campaigns",
     "doctor",
+    "problems",
+    "fin",
+    "exchange",
 ]
 
 app = typer.Typer(

@@ -26,7 +26,9 @@ class Source(StrEnum):
 def import_(
     files: Annotated[
         list[str],
-        typer.Argument(metavar="FILE...", help="A find-db, a text or SQLite perf-db, or exported CSV; .bz2 too."),
+        typer.Argument(
+            metavar="FILE...", help="A find-db, a text or SQLite perf-db, or exported CSV; .bz2 too."
+        ),
     ],
     arch: Annotated[
         str | None, typer.Option("--arch", metavar="ARCH", help="By default the one in the file's name.")
@@ -48,10 +50,12 @@ def import_(
     with Store(db) as store:
         for name in files:
             try:
-                with open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-") as stream:  # noqa: PTH123
+                with open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-") as stream:
                     one = import_database(store, stream, name, arch, num_cu)
             except (RefusedError, OSError) as error:
-                one = Imports(errors=[Error(where=name, message=getattr(error, "strerror", None) or str(error))])
+                one = Imports(
+                    errors=[Error(where=name, message=getattr(error, "strerror", None) or str(error))]
+                )
             whole.results += one.results
             whole.errors += one.errors
 
@@ -76,13 +80,18 @@ def export(
     form: Annotated[Format, typer.Option("--format", case_sensitive=False, help="What to write.")],
     out: Annotated[
         str,
-        typer.Option(metavar="PATH", help="A file (.bz2 compresses), a folder for one file a chip, or - for stdout."),
+        typer.Option(
+            metavar="PATH", help="A file (.bz2 compresses), a folder for one file a chip, or - for stdout."
+        ),
     ],
     arch: Annotated[
-        str | None, typer.Option("--arch", metavar="ARCH", help="By default the one in PATH's name, else all.")
+        str | None,
+        typer.Option("--arch", metavar="ARCH", help="By default the one in PATH's name, else all."),
     ] = None,
     num_cu: NumCu = None,
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Only what was measured on this model.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only what was measured on this model.")
+    ] = None,
     source: Annotated[Source | None, typer.Option(help="Only these rows. By default both kinds.")] = None,
     campaign: Annotated[
         str | None, typer.Option(metavar="LABEL", help="This campaign's results, not those that are served.")
@@ -94,7 +103,7 @@ def export(
     from finfarm.jobs.exports import Export
 
     with Store(db) as store:
-        rows = Export(store, arch, num_cu, model, source and source.value, campaign)
+        rows = Export(store, arch, num_cu, model, source.value if source else None, campaign)
         if out == "-":
             rows.write(form.value, sys.stdout)
         else:

@@ -13,11 +13,17 @@ app = typer.Typer()
 
 @app.command()
 def fin(
-    source: Annotated[str, typer.Option("-i", "--input", metavar="IN", help="Fin jobs; - is standard input.")],
-    out: Annotated[str, typer.Option("-o", "--output", metavar="OUT", help="The results; - is standard output.")],
+    source: Annotated[
+        str, typer.Option("-i", "--input", metavar="IN", help="Fin jobs; - is standard input.")
+    ],
+    out: Annotated[
+        str, typer.Option("-o", "--output", metavar="OUT", help="The results; - is standard output.")
+    ],
     budget: Annotated[
         float,
-        typer.Option(metavar="SECONDS", show_default=False, help="For each evaluate step. By default all is tried."),
+        typer.Option(
+            metavar="SECONDS", show_default=False, help="For each evaluate step. By default all is tried."
+        ),
     ] = inf,
     db: Db = None,
     strict: Strict = False,

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Row, Select, func, literal, select, text
+from sqlalchemy import Connection, Engine, Select, bindparam, func, literal, select, text
 
 from finfarm.db.connection import insert, writing
 from finfarm.db.schema import imported
@@ -13,6 +13,9 @@ from finfarm.formats.dbtext import Chip, Kind, Line, join_values, split_values
 
 _IMPORT_LOCK = int.from_bytes(b"imports")
 _LINES = select(*imported.c["kind", "arch", "num_cu", "key", "solvers"])
+_UNDER = _LINES.filter_by(arch=bindparam("arch"), num_cu=bindparam("num_cu")).where(
+    imported.c.key.in_(bindparam("keys", expanding=True))
+)
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,14 @@ class Imported:
 
     def chips(self) -> list[Chip]:
         with self.engine.connect() as connection:
-            return sorted(Chip(*row) for row in connection.execute(select(*imported.c["arch", "num_cu"]).distinct()))
+            return sorted(
+                Chip(*row) for row in connection.execute(select(*imported.c["arch", "num_cu"]).distinct())
+            )
 
-    def under(self, keys: Collection[str], arch: str) -> list[Line]:
-        """The lines with any of these keys, on chips of any size."""
+    def under(self, keys: Sequence[str], chip: Chip) -> list[Line]:
+        """The lines with any of these keys."""
         with self.engine.connect() as connection:
-            query = _LINES.where(imported.c.key.in_(keys), imported.c.arch == arch)
-            return [_read(row) for row in connection.execute(query)]
+            return [_read(row) for row in connection.execute(_UNDER, {"keys": keys, **chip._asdict()})]
 
     def lines(self, chip: Chip, kind: Kind | None = None) -> Iterator[Line]:
         """All of a chip's lines as a stream, in the order of their keys."""
@@ -62,7 +66,9 @@ class Imported:
             query = query.where(imported.c.key.in_(keys))
         if solver is not None:
             items = literal(";") + imported.c.solvers
-            query = query.where(func.replace(items, f";{solver}:", "") != items)  # LIKE ignores case on SQLite
+            query = query.where(
+                func.replace(items, f";{solver}:", "") != items
+            )  # LIKE ignores case on SQLite
         with self.engine.connect() as connection:
             total = connection.scalar(select(func.count()).select_from(query.order_by(None).subquery())) or 0
             return total, [_read(row) for row in connection.execute(query.limit(limit).offset(offset))]
@@ -85,10 +91,12 @@ def _merge(connection: Connection, kind: Kind, chip: Chip, values: dict[str, dic
     if changed:
         upsert = insert(connection, imported)
         replacing = {"solvers": upsert.excluded.solvers}
-        connection.execute(upsert.on_conflict_do_update(index_elements=imported.primary_key, set_=replacing), changed)
+        connection.execute(
+            upsert.on_conflict_do_update(index_elements=imported.primary_key, set_=replacing), changed
+        )
     return len(changed)
 
 
-def _read(row: Row[Any]) -> Line:
+def _read(row: Sequence[Any]) -> Line:
     kind, arch, num_cu, key, solvers = row
     return Line(kind, Chip(arch, num_cu), key, split_values(solvers))

@@ -21,7 +21,7 @@ _FORMULA = tuple("=+-@\t\r'")
 
 
 def write_csv(rows: Iterable[dict[str, object]], out: TextIO) -> int:
-    """Gives the number of rows. Text that looks like a formula gets a quote in front, which reading removes."""
+    """Gives the number of rows. Text that looks like a formula gets a quote, which reading removes."""
     writer = csv.writer(out)
     writer.writerow(COLUMNS)
     count = 0

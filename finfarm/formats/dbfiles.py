@@ -4,7 +4,7 @@ import bz2
 import gzip
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from io import BufferedReader
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,6 +29,7 @@ from finfarm.problems import RefusedError
 
 MAX_DATABASE = 2**30
 _SAMPLE = 2**16
+_UNPACKERS: dict[bytes, Any] = {b"BZh": bz2.open, b"\x1f\x8b\x08": gzip.open}
 
 
 def read_database(
@@ -55,12 +56,9 @@ def read_database(
 
 
 def _unpack(stream: BufferedReader, path: Path) -> None:
-    magic = stream.peek(3)[:3]
-    source = (
-        bz2.open(stream) if magic == b"BZh" else gzip.open(stream) if magic == b"\x1f\x8b\x08" else stream
-    )
+    opener = _UNPACKERS.get(stream.peek(3)[:3], nullcontext)
     try:
-        with path.open("wb") as copy:
+        with opener(stream) as source, path.open("wb") as copy:
             while block := source.read(2**20):
                 if copy.tell() + len(block) > MAX_DATABASE:
                     raise RefusedError(f"a database may hold at most {MAX_DATABASE >> 20} MiB, uncompressed")

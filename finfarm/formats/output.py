@@ -42,7 +42,7 @@ class GrowingList:
     def __init__(self, name: str) -> None:
         """Replaces the file with this name; "-" is standard output."""
         try:
-            self._file = open(sys.stdout.fileno() if name == "-" else name, "wb", closefd=name != "-")  # noqa: SIM115, PTH123
+            self._file = open(sys.stdout.fileno() if name == "-" else name, "wb", closefd=name != "-")  # noqa: SIM115
         except OSError as error:
             raise RefusedError(f"cannot write {name}: {error.strerror}") from None
         self._rewinds = name != "-" and Path(name).is_file()

@@ -81,7 +81,9 @@ class Export:
     @cached_property
     def _tunings(self) -> list[Tuning]:
         tunings = self.store.tunings(self.campaign) if self.source != "imported" else []
-        return [each for each in tunings if self._wanted(_chip(each)) and self.model in (None, each.card.name)]
+        return [
+            each for each in tunings if self._wanted(_chip(each)) and self.model in (None, each.card.name)
+        ]
 
     def _measured(self, chip: Chip) -> Iterator[tuple[Tuning, list[PerfRow]]]:
         for tuning in self._tunings:
@@ -98,7 +100,9 @@ class Export:
 
     def _lines(self, chip: Chip, kind: Kind) -> Iterator[Line]:
         if len(models := {each.card.name for each in self._tunings if _chip(each) == chip}) > 1:
-            raise RefusedError(f"{chip} was measured on several models; give one of: {', '.join(sorted(models))}")
+            raise RefusedError(
+                f"{chip} was measured on several models; give one of: {', '.join(sorted(models))}"
+            )
         measured: dict[str, dict[str, str]] = {}
         for tuning, rows in self._measured(chip):
             if kind == "fdb":
@@ -134,4 +138,6 @@ def _chip(tuning: Tuning) -> Chip:
 
 
 def _timing(tuning: Tuning, row: PerfRow) -> Timing:
-    return Timing(row.measurement.time_ms or 0, row.workspace, algorithm(registry()[row.solver], tuning.problem))
+    return Timing(
+        row.measurement.time_ms or 0, row.workspace, algorithm(registry()[row.solver], tuning.problem)
+    )

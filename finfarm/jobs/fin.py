@@ -14,8 +14,8 @@ from finfarm.formats.kernel_objects import KernelObject, Label, pack
 from finfarm.formats.keys import fin_key, network_config
 from finfarm.formats.records import Json
 from finfarm.jobs.fin_eval import Offer, Trials, carried
-from finfarm.jobs.find import examples
 from finfarm.jobs.naming import algorithm, params_text, solver_id
+from finfarm.jobs.neighbours import examples
 from finfarm.problems import Conv, Direction, DType, Phase, Problem, RefusedError, Target
 from finfarm.problems.tensor import layout_name
 from finfarm.solvers import Solver, applicable, registry

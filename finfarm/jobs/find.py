@@ -8,6 +8,7 @@ from finfarm.backends import open_device
 from finfarm.db import PerfRow, Store, Tuning
 from finfarm.formats import Request
 from finfarm.jobs import results
+from finfarm.jobs.imports import imported
 from finfarm.jobs.neighbours import examples
 from finfarm.jobs.solvers import usable
 from finfarm.jobs.staleness import revive
@@ -49,6 +50,8 @@ def find(store: Store, request: Request, limits: Limits = NO_LIMITS) -> results.
     choice = choose(store, problem, target, limits, name)
     if choice.tuning:
         return measured(request, choice.tuning, choice.rows, *choice.notes)
+    if not limits.deterministic and (answer := imported(store, request, target, limits.max_workspace)):
+        return answer
     candidates = [
         results.Candidate(
             solver=each.solver,

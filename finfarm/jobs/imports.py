@@ -7,10 +7,10 @@ from pydantic import BaseModel, Field
 from finfarm.db import Store
 from finfarm.formats import Fault, Request
 from finfarm.formats.dbfiles import read_database
-from finfarm.formats.dbtext import Line, Timing, named_chip
+from finfarm.formats.dbtext import Chip, Line, Timing, named_chip
 from finfarm.formats.keys import spellings
 from finfarm.formats.logs import MAX_FAULTS
-from finfarm.jobs import results
+from finfarm.jobs.results import Candidate, Device, Error, Result, entry
 from finfarm.problems import RefusedError, Target
 
 _BATCH = 5000  # lines a transaction, so that other writers never wait for long
@@ -20,15 +20,15 @@ class Import(BaseModel):
     """What one file gave."""
 
     file: str
-    devices: list[results.Device] = []
-    rows: int = Field(0, description="The solver entries that were good")
-    changed: int = Field(0, description="The keys that were new or got new values")
+    devices: list[Device] = []
+    rows: int = Field(default=0, description="The solver entries that were good")
+    changed: int = Field(default=0, description="The keys that were new or got new values")
     notes: list[str] = []
 
 
 class Imports(BaseModel):
     results: list[Import] = []
-    errors: list[results.Error] = []
+    errors: list[Error] = []
 
 
 def import_database(
@@ -38,14 +38,14 @@ def import_database(
     done, chips, bad = Import(file=name), set(), 0
     faults: list[Fault] = []
     batch: list[Line] = []
-    for entry in read_database(stream, name, arch, num_cu):
-        if isinstance(entry, Fault):
+    for each in read_database(stream, name, arch, num_cu):
+        if isinstance(each, Fault):
             bad += 1
-            faults += [entry] if bad <= MAX_FAULTS else []
+            faults += [each] if bad <= MAX_FAULTS else []
             continue
-        batch.append(entry)
-        chips.add(entry.chip)
-        done.rows += len(entry.values)
+        batch.append(each)
+        chips.add(each.chip)
+        done.rows += len(each.values)
         if len(batch) == _BATCH:
             done.changed += store.imported.merge(batch)
             batch.clear()
@@ -54,21 +54,21 @@ def import_database(
         raise RefusedError("the file holds no rows" + (f" for {arch}" if arch else ""))
     if bad > MAX_FAULTS:
         faults.append(Fault(name, f"{bad - MAX_FAULTS} more lines are bad"))
-    done.devices = [results.Device(**chip._asdict()) for chip in sorted(chips)]
+    done.devices = [Device(**chip._asdict()) for chip in sorted(chips)]
     named = named_chip(name)[0]
     if arch and named and all(chip.arch != named for chip in chips):
         done.notes.append(f"imported for {arch}, though the file's name says {named}")
-    return Imports(results=[done] if done.rows else [], errors=results.Error.of(faults))
+    return Imports(results=[done] if done.rows else [], errors=Error.of(faults))
 
 
-def candidates(lines: list[Line]) -> list[results.Candidate]:
-    """One for each solver, with its time from a find-db and its parameters from a perf-db; the fastest first."""
+def candidates(lines: list[Line]) -> list[Candidate]:
+    """Each solver with its time from a find-db and its parameters from a perf-db, the fastest first."""
     values: dict[str, dict[str, str]] = {"fdb": {}, "perfdb": {}}
     for line in lines:
         values[line.kind] = line.values | values[line.kind]
     timings = {solver: Timing.of(value) for solver, value in values["fdb"].items()}
     return [
-        results.Candidate(
+        Candidate(
             solver=solver,
             params=values["perfdb"].get(solver, ""),
             time_ms=timings[solver].time_ms if solver in timings else None,
@@ -78,10 +78,10 @@ def candidates(lines: list[Line]) -> list[results.Candidate]:
     ]
 
 
-def imported(store: Store, request: Request, target: Target, max_workspace: int | None) -> results.Result | None:
+def imported(store: Store, request: Request, target: Target, max_workspace: int | None) -> Result | None:
     """What imported files say of a problem on this very chip, if anything."""
     keys = spellings(request.problem)
-    lines = [line for line in store.imported.under(keys, target.arch) if line.chip.num_cu == target.num_cu]
+    lines = store.imported.under(keys, Chip(target.arch, target.num_cu))
     found = [
         each
         for each in candidates(sorted(lines, key=lambda line: keys.index(line.key)))
@@ -89,10 +89,10 @@ def imported(store: Store, request: Request, target: Target, max_workspace: int 
     ]
     if not found:
         return None
-    return results.Result(
-        **results.entry(request, "imported from a file: finfarm has not verified these rows and cannot run them"),
+    return Result(
+        **entry(request, "imported from a file: finfarm has not verified these rows and cannot run them"),
         source="imported",
-        device=results.Device(arch=target.arch, num_cu=target.num_cu),
+        device=Device(arch=target.arch, num_cu=target.num_cu),
         best=found[0].kernel() if found[0].time_ms else None,
         candidates=found,
         flops=request.problem.flops,
