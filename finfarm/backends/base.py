@@ -78,6 +78,9 @@ class Device(ABC):
     info: DeviceInfo
     stream: int
 
+    def activate(self) -> None:  # noqa: B027
+        """Make this the calling thread's current device."""
+
     @abstractmethod
     def allocate(self, nbytes: int) -> int:
         """Memory aligned to 256 bytes. Raises MemoryError when there is not enough."""

@@ -1,0 +1,180 @@
+"""An NVIDIA GPU, through the driver API in its primary context, which PyTorch and CuPy use too."""
+
+import ctypes
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from finfarm.backends.base import Device, DeviceError, DeviceInfo, Kernel
+from finfarm.backends.plan import Launch, TensorMap
+from finfarm.problems import RefusedError, Target
+
+PORTABLE_CLUSTER = 8
+
+
+def _check(reply: tuple[Any, ...]) -> Any:
+    """Every driver call returns its status first."""
+    if reply[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise MemoryError("the GPU is out of memory")
+    if reply[0]:
+        raise DeviceError(reply[0].name)
+    return reply[-1]
+
+
+class NvidiaDevice(Device):
+    def __init__(self, index: int) -> None:
+        handle = _check(cu.cuDeviceGet(index))
+        self._context = _check(cu.cuDevicePrimaryCtxRetain(handle))
+        self.activate()
+
+        def attribute(name: str) -> int:
+            which = cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+            return int(_check(cu.cuDeviceGetAttribute(which, handle)))
+
+        arch = f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}"
+        self.info = DeviceInfo(
+            target=Target.parse(arch, attribute("MULTIPROCESSOR_COUNT")),
+            name=_check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode(),
+            uuid=str(uuid.UUID(bytes=bytes(_check(cu.cuDeviceGetUuid(handle)).bytes))),
+            memory=_check(cu.cuDeviceTotalMem(handle)),
+            cache_bytes=attribute("L2_CACHE_SIZE"),
+            clock_hz=attribute("CLOCK_RATE") * 1e3,
+        )
+        self.stream = int(_check(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))))
+        self._start, self._stop = (_check(cu.cuEventCreate(0)) for _ in range(2))
+
+    def activate(self) -> None:
+        _check(cu.cuCtxSetCurrent(self._context))
+
+    def allocate(self, nbytes: int) -> int:
+        return int(_check(cu.cuMemAlloc(max(nbytes, 1))))
+
+    def free(self, address: int) -> None:
+        _check(cu.cuMemFree(address))
+
+    def upload(self, address: int, data: bytes) -> None:
+        _check(cu.cuMemcpyHtoDAsync(address, data, len(data), self.stream))
+        _check(cu.cuStreamSynchronize(self.stream))
+
+    def download(self, address: int, nbytes: int) -> bytes:
+        data = bytearray(nbytes)
+        _check(cu.cuMemcpyDtoHAsync(data, address, nbytes, self.stream))
+        _check(cu.cuStreamSynchronize(self.stream))
+        return bytes(data)
+
+    def fill(self, address: int, byte: int, nbytes: int, stream: int) -> None:
+        _check(cu.cuMemsetD8Async(address, byte, nbytes, stream))
+
+    def copy(self, destination: int, source: int, nbytes: int) -> None:
+        _check(cu.cuMemcpyDtoDAsync(destination, source, nbytes, self.stream))
+
+    def load(self, binary: bytes) -> int:
+        return int(_check(cu.cuModuleLoadData(binary)))
+
+    def unload(self, module: int) -> None:
+        _check(cu.cuModuleUnload(module))
+
+    def kernel(self, module: int, launch: Launch) -> Kernel:
+        function = _check(cu.cuModuleGetFunction(module, launch.kernel.encode()))
+        for name, value in {
+            "MAX_DYNAMIC_SHARED_SIZE_BYTES": launch.shared_bytes,
+            "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": int(launch.cluster > PORTABLE_CLUSTER),
+        }.items():
+            if value:
+                which = cu.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"]
+                _check(cu.cuFuncSetAttribute(function, which, value))
+        config = _config(launch)
+
+        def enqueue(arguments: int, stream: int) -> None:
+            config.hStream = stream
+            _check(cu.cuLaunchKernelEx(config, function, arguments, 0))
+
+        return enqueue
+
+    def encode(self, tensor_map: TensorMap, address: int) -> bytes:
+        m = tensor_map
+        element = cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * m.element_bytes}"]
+        shape, strides = ([cu.cuuint64_t(n) for n in sizes] for sizes in (m.shape, m.strides))
+        box, steps = ([cu.cuuint32_t(n) for n in sizes] for sizes in (m.box, m.steps))
+        tensor = (element, len(shape), address, shape, strides)
+        options = (
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{f'{m.swizzle}B' if m.swizzle else 'NONE'}"],
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        if m.corners:
+            reply = cu.cuTensorMapEncodeIm2col(*tensor, *map(list, m.corners), *m.box, steps, *options)
+        else:
+            reply = cu.cuTensorMapEncodeTiled(*tensor, box, steps, *options)
+        return ctypes.string_at(_check(reply).getPtr(), 128)
+
+    @contextmanager
+    def record(self, enqueue: Callable[[], None]) -> Iterator[Callable[[], None]]:
+        _check(cu.cuStreamBeginCapture(self.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            enqueue()
+        finally:
+            graph = _check(cu.cuStreamEndCapture(self.stream))
+        executable = _check(cu.cuGraphInstantiate(graph, 0))
+        try:
+            yield lambda: _check(cu.cuGraphLaunch(executable, self.stream))
+        finally:
+            cu.cuGraphExecDestroy(executable)
+            cu.cuGraphDestroy(graph)
+
+    def time(self, enqueue: Callable[[], None]) -> float:
+        _check(cu.cuEventRecord(self._start, self.stream))
+        enqueue()
+        _check(cu.cuEventRecord(self._stop, self.stream))
+        _check(cu.cuEventSynchronize(self._stop))
+        return float(_check(cu.cuEventElapsedTime(self._start, self._stop)))
+
+
+def _config(launch: Launch) -> Any:
+    attributes = []
+    if launch.cluster > 1:
+        cluster = cu.CUlaunchAttribute()
+        cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = cluster.value.clusterDim
+        size.x, size.y, size.z = launch.cluster, 1, 1
+        attributes.append(cluster)
+    if launch.cooperative:
+        cooperative = cu.CUlaunchAttribute()
+        cooperative.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        cooperative.value.cooperative = 1
+        attributes.append(cooperative)
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+    config.sharedMemBytes = launch.shared_bytes
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+def count() -> int:
+    if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
+        return 0
+    try:
+        reply = cu.cuInit(0)
+        if reply[0] == cu.CUresult.CUDA_ERROR_NO_DEVICE:  # hidden by CUDA_VISIBLE_DEVICES
+            return 0
+        _check(reply)
+        return int(_check(cu.cuDeviceGetCount()))
+    except (RuntimeError, DeviceError) as error:
+        if not Path("/dev/nvidiactl").exists():  # WSL has /dev/dxg for any make of GPU
+            return 0
+        raise RefusedError(
+            f"this machine has an NVIDIA GPU, but its driver does not start ({error}); "
+            "mend the driver, or set FINFARM_DEVICE=cpu"
+        ) from None
+
+
+def create(index: int) -> Device:
+    if index >= count():
+        raise RefusedError(f"there is no device nvidia:{index}: this machine has {count()} NVIDIA GPUs")
+    return NvidiaDevice(index)

@@ -1,0 +1,1 @@
+"""Test data, float64 references and comparisons, all on the device. Runs in the child process."""

@@ -1,0 +1,144 @@
+"""Verify and time candidates on one device, from a safe distance: they run in a child process."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from math import inf
+from typing import Self, TypeVar
+
+from finfarm.backends.base import CodeObject, DeviceError, DeviceInfo
+from finfarm.backends.child import Child, ChildDiedError, DeadlineError
+from finfarm.backends.plan import Plan
+from finfarm.problems import Problem, RefusedError, Target
+from finfarm.tuning import station
+from finfarm.tuning.check import bench, kit
+from finfarm.tuning.check.bench import DamageError, WrongResultError
+from finfarm.tuning.compiler import CompilePool
+from finfarm.tuning.records import Measurement, Verdict
+from finfarm.tuning.station import Entry
+
+R = TypeVar("R")
+GIB = 2**30
+
+
+def floor_ms(problem: Problem, target: Target, clock_hz: float, bandwidth: float) -> float:
+    """The time to move each tensor once, or to do the arithmetic at the peak rate, whichever is longer."""
+    rate = {4: target.fp32_rate, 2: target.fp16_rate, 1: 2 * target.fp16_rate}[problem.dtype.size]
+    return 1e3 * max(problem.traffic / bandwidth, problem.flops / (rate * target.num_cu * clock_hz))
+
+
+class Evaluator:
+    """`patience` is the seconds that a candidate gets on top of a generous multiple of the problem's floor."""
+
+    def __init__(self, device: str | None = None, patience: float = 20.0) -> None:
+        self._device, self._patience = device, patience
+        self._child = Child()
+        self._prepared: Problem | None = None
+
+    @cached_property
+    def info(self) -> DeviceInfo:
+        return self._call(station.describe)
+
+    @cached_property
+    def bandwidth(self) -> float:
+        """The measured copy rate, in bytes a second."""
+        return self._call(station.bandwidth)
+
+    def floor_ms(self, problem: Problem) -> float:
+        return floor_ms(problem, self.info.target, self.info.clock_hz, self.bandwidth)
+
+    def admit(self, problem: Problem, target: Target) -> None:
+        """Refuse what this device cannot time, before anything is compiled."""
+        here = self.info.target
+        if target.arch != here.arch:
+            raise RefusedError(
+                f"cannot time for {target.arch}: this device is {here.arch} ({self.info.name}). Use "
+                f"`finfarm compile --arch {target.arch}` here, or tune on a worker with that GPU"
+            )
+        if (needed := bench.footprint(problem, self.info)) > self.info.memory:
+            raise RefusedError(
+                f"this problem needs {needed / GIB:.1f} GiB with its reference, and "
+                f"{self.info.name} has {self.info.memory / GIB:.1f} GiB"
+            )
+
+    def prepare(self, problem: Problem) -> None:
+        """Set the problem up, unless it is. The other methods do so too; this lets it overlap compiling."""
+        if self._prepared == problem:
+            return
+        with CompilePool(workers=2) as pool:
+            tools = [job.result() for job in [pool.submit(b, self.info.target) for b in kit.builds(problem)]]
+        try:
+            self._call(station.prepare, 60 + 10 * self._deadline(problem), problem, tools)
+        except (MemoryError, DeviceError, ChildDiedError, kit.FaultyReferenceError) as error:
+            raise RefusedError(f"cannot set this problem up on {self.info.name}: {error}") from error
+        self._prepared = problem
+
+    def verify(self, problem: Problem, plan: Plan, objects: Sequence[CodeObject]) -> Measurement | None:
+        """The failure, or None if the plan is right."""
+        return self._attempt(problem, station.verify, self._deadline(problem), self._entry(plan, objects))
+
+    def evaluate(
+        self, problem: Problem, plan: Plan, objects: Sequence[CodeObject], best_ms: float = inf
+    ) -> Measurement:
+        """Verify, then time. A candidate far slower than `best_ms` is cut short."""
+        return self.evaluate_entry(problem, self._entry(plan, objects), best_ms)
+
+    def evaluate_entry(self, problem: Problem, entry: Entry, best_ms: float = inf) -> Measurement:
+        seconds = min(self._deadline(problem), self._patience / 4 + 0.2 * best_ms)
+        return self._attempt(problem, station.evaluate, seconds, entry, best_ms)
+
+    def race(self, problem: Problem, entries: Sequence[Entry]) -> list[Measurement]:
+        """Verify and time finalists again, interleaved."""
+        results = self._attempt(problem, station.race, 3 * len(entries) * self._deadline(problem), entries)
+        if not isinstance(results, Measurement):
+            return results
+        if len(entries) == 1:
+            return [results]
+        return [self.race(problem, [entry])[0] for entry in entries]  # one of them broke the race: find it
+
+    def interrupt(self) -> None:
+        """From any thread: stop the running kernel, and make the call raise InterruptedCallError."""
+        self._child.interrupt()
+
+    def close(self) -> None:
+        self._prepared = None
+        self._child.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _entry(self, plan: Plan, objects: Sequence[CodeObject]) -> Entry:
+        for code in objects:
+            if code.arch != self.info.target.arch:
+                raise RefusedError(
+                    f"the code object is for {code.arch}, and this device is {self.info.target.arch}"
+                )
+        return Entry(plan, objects)
+
+    def _deadline(self, problem: Problem) -> float:
+        return self._patience + 10 * self.floor_ms(problem)
+
+    def _attempt(self, problem: Problem, function: Callable[..., R], *args: object) -> R | Measurement:
+        """Call the station, and turn whatever a candidate can do to it into a verdict."""
+        self.prepare(problem)
+        try:
+            return self._call(function, *args)
+        except WrongResultError as error:
+            return Measurement(Verdict.WRONG_RESULT, evidence=str(error))
+        except DeadlineError as error:
+            return Measurement(Verdict.TIMED_OUT, evidence=str(error))
+        except MemoryError:
+            return Measurement(Verdict.PRUNED, evidence="its workspace does not fit in the device's memory")
+        except (DeviceError, ChildDiedError) as error:
+            return Measurement(Verdict.CRASHED, evidence=str(error))
+
+    def _call(self, function: Callable[..., R], *args: object) -> R:
+        """After anything but a plain wrong result, the child's state is suspect and it is replaced."""
+        try:
+            return self._child.call(function, self._device, *args)
+        except BaseException as error:
+            if isinstance(error, DamageError) or not isinstance(error, WrongResultError):
+                self.close()
+            raise

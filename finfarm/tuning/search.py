@@ -1,0 +1,150 @@
+"""Tune one problem: compile ahead in the pool while the device verifies and times, then race the finalists."""
+
+import time
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, replace
+from math import inf
+
+from finfarm.backends.base import CodeObject, CompileError
+from finfarm.problems import Problem, RefusedError
+from finfarm.solvers import Params, applicable, survey
+from finfarm.tuning.compiler import CompilePool
+from finfarm.tuning.evaluator import Evaluator
+from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
+from finfarm.tuning.station import Entry
+from finfarm.tuning.strategy import Point, Strategy
+from finfarm.tuning.timing import CONTENDER
+
+FINALISTS = 4
+SPILL_LIMIT = 256  # bytes a thread; a kernel that spills more does not win
+
+
+@dataclass(frozen=True)
+class Pending:
+    candidate: Candidate
+    builds: list[Future[CodeObject]]
+    opener: bool  # a default or a hint, which is tried whatever the budget
+
+
+def search(
+    problem: Problem,
+    pool: CompilePool,
+    evaluator: Evaluator,
+    *,
+    budget: float,
+    solvers: Collection[str] | None = None,
+    known: Sequence[Outcome] = (),
+    hints: Sequence[tuple[str, Params]] = (),
+) -> Iterator[Outcome]:
+    """Yield each outcome at once, and the finalists a second time with their final times.
+
+    `known` outcomes are not tried again. The hints and each solver's default come first. The search ends when
+    `budget` seconds have passed and some candidate has verified, or when every one has been tried.
+    """
+    target = evaluator.info.target
+    evaluator.admit(problem, target)
+    chosen = {s.name: s for s in applicable(problem, target) if not solvers or s.name in solvers}
+    if not chosen:
+        reasons = [
+            f"{name}: {why}"
+            for name, why in survey(problem, target).items()
+            if why and name in (solvers or [name])
+        ]
+        raise RefusedError("; ".join(["no solver applies", *reasons]))
+    spaces = {name: list(solver.space(problem, target)) for name, solver in chosen.items()}
+
+    def locate(name: str, params: Params) -> Point | None:
+        return (name, spaces[name].index(params)) if params in spaces.get(name, ()) else None
+
+    def start(point: Point, opener: bool) -> Pending:
+        name, params = point[0], spaces[point[0]][point[1]]
+        plan = chosen[name].plan(problem, target, params)
+        return Pending(Candidate(name, params, plan), [pool.submit(b, target) for b in plan.builds], opener)
+
+    strategy = Strategy(spaces)
+    outcomes = {point: old for old in known if (point := locate(old.candidate.solver, old.candidate.params))}
+    for point, old in outcomes.items():
+        strategy.tell(point, old.measurement.time_ms)
+    openers = [*(locate(*hint) for hint in hints), *((name, 0) for name in spaces)]
+    pending = {point: start(point, True) for point in openers if point and strategy.claim(point)}
+
+    end, settled = time.monotonic() + budget, len(outcomes)
+    while True:
+        best_ms = min(map(_time, outcomes.values()), default=inf)
+        if time.monotonic() < end or best_ms == inf:
+            while len(pending) < pool.workers + 2 and (point := strategy.propose()):
+                pending[point] = start(point, False)
+        else:
+            pending = {point: job for point, job in pending.items() if job.opener}
+        if not pending:
+            break
+        evaluator.prepare(problem)
+        point = _first_compiled(pending)
+        outcomes[point] = _try(problem, evaluator, pending.pop(point), best_ms)
+        strategy.tell(point, outcomes[point].measurement.time_ms)
+        yield outcomes[point]
+    if len(outcomes) > settled:
+        yield from _final(problem, pool, evaluator, outcomes)
+
+
+def _time(outcome: Outcome) -> float:
+    return outcome.measurement.time_ms or inf
+
+
+def _first_compiled(pending: dict[Point, Pending]) -> Point:
+    while True:
+        unfinished = {point: [b for b in job.builds if not b.done()] for point, job in pending.items()}
+        for point, builds in unfinished.items():
+            if not builds:
+                return point
+        wait([build for builds in unfinished.values() for build in builds], return_when=FIRST_COMPLETED)
+
+
+def _try(problem: Problem, evaluator: Evaluator, job: Pending, best_ms: float) -> Outcome:
+    try:
+        objects = tuple(build.result() for build in job.builds)
+    except CompileError as error:
+        return Outcome(job.candidate, Measurement(Verdict.COMPILE_ERROR, evidence=str(error)))
+    spilled = max((used.spill_bytes for code in objects for used in code.kernels), default=0)
+    if spilled > SPILL_LIMIT and not job.opener and best_ms < inf:
+        return Outcome(
+            job.candidate,
+            Measurement(Verdict.PRUNED, evidence=f"it spills {spilled} bytes a thread"),
+            objects,
+        )
+    return Outcome(job.candidate, evaluator.evaluate(problem, job.candidate.plan, objects, best_ms), objects)
+
+
+def _leaders(outcomes: dict[Point, Outcome], count: int) -> set[Point]:
+    """The fastest few, and the fastest for each kind of request: deterministic, without workspace, or both."""
+    ranked = sorted(
+        (point for point in outcomes if _time(outcomes[point]) < inf), key=lambda p: _time(outcomes[p])
+    )
+    steady = [point for point in ranked if outcomes[point].candidate.plan.deterministic]
+
+    def lean(points: Iterable[Point]) -> list[Point]:
+        return [point for point in points if not outcomes[point].candidate.plan.workspace]
+
+    close = [
+        point for point in ranked[:count] if _time(outcomes[point]) < CONTENDER * _time(outcomes[ranked[0]])
+    ]
+    return {*close, *steady[:1], *lean(ranked)[:1], *lean(steady)[:1]}
+
+
+def _final(
+    problem: Problem, pool: CompilePool, evaluator: Evaluator, outcomes: dict[Point, Outcome]
+) -> Iterator[Outcome]:
+    """Race until each leader owes its place to a race, not to a lucky first measurement."""
+    raced: set[Point] = set()
+    while not _leaders(outcomes, 1) <= raced:
+        points = sorted(_leaders(outcomes, FINALISTS))
+        plans = [outcomes[point].candidate.plan for point in points]
+        entries = [
+            Entry(plan, outcomes[point].objects or pool.compile(plan, evaluator.info.target))
+            for point, plan in zip(points, plans, strict=True)
+        ]
+        for point, entry, measurement in zip(points, entries, evaluator.race(problem, entries), strict=True):
+            outcomes[point] = replace(outcomes[point], measurement=measurement, objects=tuple(entry.objects))
+            yield outcomes[point]
+        raced.update(points)

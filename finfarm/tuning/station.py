@@ -1,0 +1,129 @@
+"""The evaluator's side in the child process: the device, its lock, and the problem that is set up on it."""
+
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import cache
+from math import inf
+from pathlib import Path
+
+from finfarm.backends import open_device
+from finfarm.backends.base import CodeObject, DeviceInfo
+from finfarm.backends.child import deadline
+from finfarm.backends.plan import Plan
+from finfarm.problems import Problem
+from finfarm.runtime.program import Program
+from finfarm.tuning import timing
+from finfarm.tuning.check.bench import Bench, DamageError, Launchable, TooSlowError, WrongResultError
+from finfarm.tuning.check.kit import Kit
+from finfarm.tuning.records import Measurement, Verdict
+
+HOPELESS = 8  # a candidate this many times slower than the best is not worth checking
+LAUNCH_MS = 0.1  # what a launch outside a graph may add
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A compiled candidate. Anything with such an `open` can be verified and timed."""
+
+    plan: Plan
+    objects: Sequence[CodeObject]
+
+    @contextmanager
+    def open(self, bench: Bench) -> Iterator[Launchable]:
+        with closing(Program(bench.device, self.plan, [code.binary for code in self.objects])) as program:
+            yield program
+
+
+class Station:
+    bench: Bench
+
+    def __init__(self, name: str | None) -> None:
+        self.device = open_device(name)
+        self.load = cache(self.device.load)
+        lock = Path(tempfile.gettempdir(), f"finfarm-{self.device.info.uuid}.lock")
+        lock.mkdir(exist_ok=True)  # a folder, which every user may open
+        self._lock = os.open(lock, os.O_RDONLY)
+
+    @contextmanager
+    def alone(self, seconds: float) -> Iterator[None]:
+        """Wait until no other finfarm process uses the device. Only then does the deadline start."""
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
+        deadline(seconds)
+        try:
+            yield
+        finally:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+
+
+_station = cache(Station)
+
+
+def describe(name: str | None) -> DeviceInfo:
+    return _station(name).device.info
+
+
+def bandwidth(name: str | None) -> float:
+    """Bytes a second, read and written, in a copy too large for the cache."""
+    station = _station(name)
+    device = station.device
+    nbytes = min(16 * device.info.cache_bytes, device.info.memory // 16)
+    if device.info.target.platform == "cpu":
+        nbytes = min(nbytes, 2**26)
+    with station.alone(60), closing(Kit(device, {})) as kit:
+        source, destination = kit.allocate(nbytes), kit.allocate(nbytes)
+        quickest = min(device.time(lambda: device.copy(destination, source, nbytes)) for _ in range(5))
+    return 2e3 * nbytes / quickest
+
+
+def prepare(name: str | None, seconds: float, problem: Problem, tools: Sequence[CodeObject]) -> None:
+    """Make the problem's test data and references, in place of the last one's."""
+    station = _station(name)
+    with station.alone(seconds):
+        if hasattr(station, "bench"):
+            station.bench.kit.close()
+        modules = {used.kernel: station.load(code.binary) for code in tools for used in code.kernels}
+        station.bench = Bench(Kit(station.device, modules), problem)
+
+
+def verify(name: str | None, seconds: float, entry: Entry) -> None:
+    station = _station(name)
+    with station.alone(seconds), entry.open(station.bench) as launchable:
+        station.bench.verify(launchable)
+
+
+def evaluate(name: str | None, seconds: float, entry: Entry, best_ms: float) -> Measurement:
+    station = _station(name)
+    with station.alone(seconds), entry.open(station.bench) as launchable:
+        try:
+            rough_ms = station.bench.verify(launchable, HOPELESS * best_ms + LAUNCH_MS)
+        except TooSlowError as error:
+            return Measurement(Verdict.PRUNED, evidence=str(error))
+        with station.bench.timer(launchable, rough_ms) as sample:
+            return timing.measure(sample, best_ms)
+
+
+def race(name: str | None, seconds: float, entries: Sequence[Entry]) -> list[Measurement]:
+    """Verify the finalists again, and that they repeat if they say so, then time them in turns."""
+    station = _station(name)
+    bench = station.bench
+    results: dict[int, Measurement] = {}
+    with station.alone(seconds), ExitStack() as stack:
+        passed, rough_ms = {}, inf
+        for index, entry in enumerate(entries):
+            launchable = stack.enter_context(entry.open(bench))
+            try:
+                rough_ms = min(rough_ms, bench.verify(launchable))
+                if launchable.plan.deterministic:
+                    bench.verify_repeatable(launchable)
+                passed[index] = launchable
+            except DamageError:
+                raise
+            except WrongResultError as error:
+                results[index] = Measurement(Verdict.WRONG_RESULT, evidence=str(error))
+        samplers = [stack.enter_context(bench.timer(launchable, rough_ms)) for launchable in passed.values()]
+        results.update(zip(passed, timing.race(samplers), strict=True))
+    return [results[index] for index in range(len(entries))]

@@ -1,0 +1,35 @@
+import os
+import tempfile
+
+import pytest
+
+from finfarm.tuning.compiler import CompilePool
+from finfarm.tuning.evaluator import Evaluator
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_folders(tmp_path_factory):
+    """Keep the tests, and the processes they start, away from the user's data, cache and device locks."""
+    root = tmp_path_factory.mktemp("home")
+    cache = os.environ.get("FINFARM_TEST_CACHE", tmp_path_factory.getbasetemp().parent / "finfarm-objects")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("FINFARM_DB", "FINFARM_SERVER", "FINFARM_TOKEN"):
+            patch.delenv(name, raising=False)
+        patch.setenv("FINFARM_DEVICE", os.environ.get("FINFARM_TEST_DEVICE", "cpu"))
+        patch.setenv("FINFARM_CACHE", str(cache))
+        patch.setenv("XDG_DATA_HOME", str(root))
+        patch.setenv("TMPDIR", str(root))
+        patch.setattr(tempfile, "tempdir", None)
+        yield
+
+
+@pytest.fixture(scope="session")
+def pool(private_folders):
+    with CompilePool() as pool:
+        yield pool
+
+
+@pytest.fixture(scope="session")
+def evaluator(private_folders):
+    with Evaluator() as evaluator:
+        yield evaluator

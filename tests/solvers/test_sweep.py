@@ -1,0 +1,39 @@
+"""Every solver on seeded random shapes, on the CPU with each family's wave size and matrix layout.
+
+SWEEP_SEED and SWEEP_COUNT widen the slow sweep.
+"""
+
+import os
+
+import pytest
+
+from finfarm.problems import TARGETS
+from finfarm.solvers import registry
+from finfarm.tuning.sweep import cases, sweep
+
+SEED, COUNT = int(os.environ.get("SWEEP_SEED", 1)), int(os.environ.get("SWEEP_COUNT", 5))
+
+
+def failures(name, arch, seed, count, pool, evaluator):
+    target = TARGETS[arch].imitated(num_cu=4)
+    todo = list(cases(registry()[name], target, seed, count))
+    if not todo:
+        pytest.skip(f"{name} is not for {arch}")
+    return [
+        f"{case.problem.key} {case.candidate.params}: {failure.verdict} {failure.evidence}"
+        for case, failure in sweep(todo, target, pool, evaluator)
+        if failure
+    ]
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx90a"])
+@pytest.mark.parametrize("name", registry())
+def test_a_few_shapes(name, arch, pool, evaluator):
+    assert not (found := failures(name, arch, 0, 2, pool, evaluator)), "\n".join(found)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_90", "gfx906", "gfx908", "gfx942", "gfx1100", "gfx1201"])
+@pytest.mark.parametrize("name", registry())
+def test_many_shapes(name, arch, pool, evaluator):
+    assert not (found := failures(name, arch, SEED, COUNT, pool, evaluator)), "\n".join(found)
