@@ -1,0 +1,93 @@
+"""Both passes in one kernel, with data kept on chip between them. The solvers differ in who shares a slab."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+
+from finfarm.backends.plan import WORKSPACE, Buffer, Clear, Launch, Plan
+from finfarm.problems import BatchNorm, Phase, Target
+from finfarm.solvers.base import Params, Solver, ceil_div
+from finfarm.solvers.batchnorm.tiling import Tiling, fastest, operands, tilings
+
+
+def _kept(tiling: Tiling, team: int) -> int:
+    return min(tiling.steps(team), tiling.room // tiling.step_bytes)
+
+
+class Fused(Solver[BatchNorm]):
+    kind = BatchNorm
+    pause_us: float
+    clustered = False
+
+    @abstractmethod
+    def teams(self, tiling: Tiling) -> Iterable[int]:
+        """The team sizes worth trying."""
+
+    def why_not(self, problem: BatchNorm, target: Target) -> str | None:
+        if problem.phase is Phase.INFERENCE:
+            return "inference has no statistics to compute"
+        if self.clustered and not target.has("cluster"):
+            return "the target has no thread-block clusters"
+        if not any(team for tiling in tilings(problem, target) for team in self.teams(tiling)):
+            return "a feature has too few values to share among blocks"
+        return None
+
+    def space(self, problem: BatchNorm, target: Target) -> list[Params]:
+        return fastest(
+            [
+                (tiling.estimate_us(team, _kept(tiling, team), self.pause_us), tiling.params(team=team))
+                for tiling in tilings(problem, target)
+                for team in self.teams(tiling)
+            ]
+        )
+
+    def plan(self, problem: BatchNorm, target: Target, params: Params) -> Plan:
+        tiling, team = Tiling.of(problem, target, params), params["team"]
+        kept = _kept(tiling, team)
+        cooperative = team > 1 and not self.clustered
+        teams = min(tiling.slabs, tiling.resident // team) if cooperative else tiling.slabs
+        shares = tiling.shares_bytes(team) if team > 1 else 0
+        arrivals = Buffer(WORKSPACE if cooperative else None, shares)
+        launch = Launch(
+            tiling.build("fused", team, KEPT=kept, CLUSTERED=self.clustered),
+            "fused",
+            (teams * team, 1, 1),
+            tiling.threads,
+            (*operands(problem), Buffer(WORKSPACE if shares else None), arrivals),
+            shared_bytes=kept * tiling.step_bytes,
+            cluster=team if self.clustered else 1,
+            cooperative=cooperative,
+        )
+        if cooperative:
+            return Plan((Clear(arrivals, 4 * tiling.slabs), launch), shares + 4 * tiling.slabs)
+        return Plan((launch,), shares)
+
+
+class BatchNormBlock(Fused):
+    """A block for each channel, or for each few. No workspace."""
+
+    pause_us = 2.0
+
+    def teams(self, tiling: Tiling) -> Iterable[int]:
+        return [1]
+
+
+class BatchNormCluster(Fused):
+    """A thread-block cluster pools its shared memory, and meets at a hardware barrier."""
+
+    pause_us = 3.5
+    clustered = True
+
+    def teams(self, tiling: Tiling) -> Iterable[int]:
+        return [team for team in (2, 4, 8) if team <= tiling.steps(1)]
+
+
+class BatchNormTeam(Fused):
+    """Up to the whole chip holds a slab, so even the largest channels are read only once."""
+
+    pause_us = 5.0
+
+    def teams(self, tiling: Tiling) -> Iterable[int]:
+        """The sizes that use every resident block and need the fewest rounds, from one slab at a time to all."""
+        rounds = {ceil_div(tiling.slabs, teams) for teams in range(1, min(tiling.slabs, tiling.resident) + 1)}
+        sizes = {min(tiling.resident // ceil_div(tiling.slabs, count), tiling.steps(1)) for count in rounds}
+        return sorted(sizes - {1})

@@ -1,0 +1,37 @@
+"""Inference: one pass, with the running statistics."""
+
+from finfarm.backends.plan import Launch, Plan
+from finfarm.problems import BatchNorm, Phase, Target
+from finfarm.solvers.base import Params, Solver, ceil_div
+from finfarm.solvers.batchnorm.tiling import Tiling, fastest, operands, tilings
+
+
+class BatchNormInference(Solver[BatchNorm]):
+    """Many short blocks, in which each thread has `steps` vectors in flight."""
+
+    kind = BatchNorm
+
+    def why_not(self, problem: BatchNorm, target: Target) -> str | None:
+        return None if problem.phase is Phase.INFERENCE else "it computes no statistics"
+
+    def space(self, problem: BatchNorm, target: Target) -> list[Params]:
+        estimates = []
+        for tiling in tilings(problem, target):
+            if tiling.threads * tiling.per_cu < 1024 and target.arch != "cpu":
+                continue  # low occupancy buys registers and shared memory, and this kernel needs neither
+            for steps in {min(steps, tiling.steps(1)) for steps in (2, 4, 8)}:
+                team = ceil_div(tiling.steps(1), steps)
+                coefficients = 1 + 4 * tiling.slab / (steps * tiling.step_bytes)
+                estimate = (
+                    tiling.estimate_us(team, tiling.steps(team), 0)
+                    * coefficients
+                    * (1 + tiling.threads / 1e5)
+                )
+                estimates.append((estimate, tiling.params(steps=steps)))
+        return fastest(estimates)
+
+    def plan(self, problem: BatchNorm, target: Target, params: Params) -> Plan:
+        tiling = Tiling.of(problem, target, params)
+        team = ceil_div(tiling.steps(1), params["steps"])
+        build, grid = tiling.build("inference", team), (tiling.slabs * team, 1, 1)
+        return Plan((Launch(build, "infer", grid, tiling.threads, operands(problem)),))
