@@ -3,7 +3,7 @@
 #define __global__ __attribute__((global))
 #define __device__ __attribute__((device))
 #define __shared__ __attribute__((shared))
-#define DEVICE __device__ inline __attribute__((always_inline))
+#define DEVICE __attribute__((host, device, always_inline)) inline  // constants at file scope count as host code
 
 // The hardware counts waves on each of a compute unit's four SIMDs, not blocks.
 constexpr int waves_per_simd(int threads) { return threads > 32 * WAVE ? 8 : (threads + 4 * WAVE - 1) / (4 * WAVE); }
