@@ -6,10 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from finfarm.jobs.api import find, run, tune
     from finfarm.problems import RefusedError
+    from finfarm.service.client import Client
 
-__all__ = ["RefusedError", "find", "run", "tune"]
+__version__ = "0.1.0"
+__all__ = ["Client", "RefusedError", "find", "run", "tune"]
 
-_HOMES = {"RefusedError": "problems", "find": "jobs.api", "run": "jobs.api", "tune": "jobs.api"}
+_HOMES = {
+    "Client": "service.client",
+    "RefusedError": "problems",
+    "find": "jobs.api",
+    "run": "jobs.api",
+    "tune": "jobs.api",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,8 @@ COMMANDS = [
     "problems",
     "fin",
     "exchange",
+    "service",
+    "jobs",
 ]
 
 app = typer.Typer(

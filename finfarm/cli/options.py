@@ -28,5 +28,9 @@ NumCu = Annotated[int | None, Option("--num-cu", metavar="N", help="The number o
 Solvers = Annotated[
     list[str] | None, Option("--solver", metavar="NAME", help="Use only this solver. May be repeated.")
 ]
+Server = Annotated[
+    str | None,
+    Option("--server", metavar="URL", help="By default FINFARM_SERVER, else http://127.0.0.1:8000."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Strict = Annotated[bool, Option("--strict", help="Refuse any problem that could only be read with a note.")]

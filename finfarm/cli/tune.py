@@ -26,6 +26,10 @@ def tune(
     ] = False,
     solver: Solvers = None,
     campaign: Annotated[str, Option(metavar="LABEL", help="Measure afresh, under this label.")] = "",
+    server: Annotated[
+        str | None, Option("--server", metavar="URL", help="Tune on this farm. FINFARM_TOKEN is its token.")
+    ] = None,
+    priority: Annotated[int, Option(metavar="N", help="With --server: -100 to 100, the highest first.")] = 0,
     arch: Arch = None,
     num_cu: NumCu = None,
     db: Db = None,
@@ -46,6 +50,13 @@ def tune(
 
     if not inputs and not stale:
         raise RefusedError("give an INPUT to tune, or --stale")
+    if server is not None:
+        if exhaustive or stale or campaign or db or total_budget is not None:
+            raise RefusedError("--server takes no --total-budget, --exhaustive, --stale, --campaign or --db")
+        from finfarm.cli.jobs import tune_remotely
+
+        options_there = {"budget": budget, "priority": priority, "solvers": solver or ()}
+        tune_remotely(server, report.read(inputs or (), strict), arch, num_cu, as_json, **options_there)
     if exhaustive and (budget is not None or total_budget is not None):
         raise RefusedError("--exhaustive has no budget: give one or the other")
     if stale and total_budget is not None:

@@ -34,6 +34,15 @@ def document(outputs: Iterable[Json]) -> list[Json]:
     return [{"process_env": []}, *outputs]
 
 
+def failed_output(raw: Json, error: str) -> Json:
+    """The element for a job that never ran."""
+    return _echo(raw) | {"error": error, "input": raw}
+
+
+def _echo(raw: Json) -> Json:
+    return {name: raw.get(name) for name in ("config_tuna_id", "arch", "direction")}
+
+
 @dataclass(frozen=True)
 class Fin:
     """`trusted` lets a job's own code objects run. Otherwise they run only if the pool builds the same bytes.
@@ -52,7 +61,7 @@ class Fin:
 
     def run(self, job: FinJob) -> Json:
         """The job's element of the output. It has `error` if the job failed, and `notes` if there are any."""
-        output = {name: job.raw.get(name) for name in ("config_tuna_id", "arch", "direction")}
+        output = _echo(job.raw)
         notes = list(job.notes)
         try:
             if job.error or not job.steps:

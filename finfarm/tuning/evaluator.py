@@ -1,5 +1,6 @@
 """Verify and time candidates on one device, from a safe distance: they run in a child process."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import inf
@@ -31,6 +32,7 @@ class Evaluator:
 
     def __init__(self, device: str | None = None, patience: float = 20.0) -> None:
         self._device, self._patience = device, patience
+        self.busy_seconds = 0.0  # spent in calls to the device's process
         self._child = Child()
         self._prepared: Problem | None = None
 
@@ -136,9 +138,12 @@ class Evaluator:
 
     def _call(self, function: Callable[..., R], *args: object) -> R:
         """After anything but a plain wrong result, the child's state is suspect and it is replaced."""
+        began = time.monotonic()
         try:
             return self._child.call(function, self._device, *args)
         except BaseException as error:
             if isinstance(error, DamageError) or not isinstance(error, WrongResultError):
                 self.close()
             raise
+        finally:
+            self.busy_seconds += time.monotonic() - began

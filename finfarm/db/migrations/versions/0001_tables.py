@@ -151,3 +151,77 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("perf_id", "position", name="pk_perf_objects"),
     )
     op.create_index("ix_perf_objects_digest", "perf_objects", ["digest"])
+    _farm()
+
+
+def _farm() -> None:
+    op.create_table(
+        "farm",
+        sa.Column("id", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("version", sa.Text(), nullable=True),
+        sa.PrimaryKeyConstraint("id", name="pk_farm"),
+    )
+    op.create_table(
+        "jobs",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("priority", sa.Integer(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("cancelled_at", sa.Double(), nullable=True),
+        sa.Column("idempotency_key", sa.Text(), nullable=True),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("errors", sa.JSON(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name="pk_jobs"),
+        sa.UniqueConstraint("idempotency_key", name="uq_jobs_idempotency_key"),
+    )
+    op.create_index("ix_jobs_created_at", "jobs", ["created_at"])
+    op.create_table(
+        "tasks",
+        sa.Column("id", ID, nullable=False),
+        sa.Column("identity", sa.Text(), nullable=True),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("queue", sa.Text(), nullable=False),
+        sa.Column("priority", sa.Integer(), nullable=False),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("round", sa.Integer(), nullable=False),
+        sa.Column("dispatched", sa.Boolean(), nullable=False),
+        sa.Column("attempts", sa.Integer(), nullable=False),
+        sa.Column("worker", sa.Text(), nullable=True),
+        sa.Column("started_at", sa.Double(), nullable=True),
+        sa.Column("finished_at", sa.Double(), nullable=True),
+        sa.Column("error", sa.Text(), nullable=True),
+        sa.Column("payload", sa.JSON(), nullable=False),
+        sa.Column("result", sa.JSON(), nullable=True),
+        sa.Column("fin_output", sa.JSON(), nullable=True),
+        sa.PrimaryKeyConstraint("id", name="pk_tasks"),
+        sa.UniqueConstraint("identity", name="uq_tasks_identity"),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("ix_tasks_state", "tasks", ["state", "dispatched", "priority"])
+    op.create_table(
+        "job_items",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("position", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("task_id", ID, nullable=False),
+        sa.Column("label", sa.JSON(), nullable=False),
+        sa.ForeignKeyConstraint(["job_id"], ["jobs.id"], name="fk_job_items_job_id", ondelete="CASCADE"),
+        sa.ForeignKeyConstraint(["task_id"], ["tasks.id"], name="fk_job_items_task_id"),
+        sa.PrimaryKeyConstraint("job_id", "position", name="pk_job_items"),
+    )
+    op.create_index("ix_job_items_task_id", "job_items", ["task_id"])
+    op.create_table(
+        "workers",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("incarnation", sa.Text(), nullable=False),
+        sa.Column("host", sa.Text(), nullable=False),
+        sa.Column("pid", sa.Integer(), nullable=False),
+        sa.Column("version", sa.Text(), nullable=False),
+        sa.Column("queue", sa.Text(), nullable=False),
+        sa.Column("device", sa.JSON(), nullable=True),
+        sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("started_at", sa.Double(), nullable=False),
+        sa.Column("seen_at", sa.Double(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.Column("tally", sa.JSON(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name="pk_workers"),
+    )

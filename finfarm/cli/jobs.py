@@ -1,0 +1,138 @@
+"""`finfarm jobs`."""
+
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+from typer import Argument, Option
+
+from finfarm.cli.options import Json, Server
+
+if TYPE_CHECKING:
+    from finfarm.formats import Reading
+    from finfarm.service.models import JobSummary
+
+app = typer.Typer()
+commands = typer.Typer(rich_markup_mode=None)
+app.add_typer(commands, name="jobs")
+
+Id = Annotated[str, Argument(metavar="ID", show_default=False)]
+
+
+@commands.callback(invoke_without_command=True)
+def jobs(
+    context: typer.Context,
+    state: Annotated[
+        str | None,
+        Option("--state", metavar="STATE", help="queued, running, succeeded, failed or cancelled."),
+    ] = None,
+    limit: Annotated[int, Option(metavar="N", help="The newest so many.")] = 100,
+    server: Server = None,
+    as_json: Json = False,
+) -> None:
+    """List a server's jobs; or show, cancel or prune them."""
+    context.obj = (server, as_json)
+    if context.invoked_subcommand:
+        return
+    from finfarm.cli.report import table
+    from finfarm.service.client import Client
+    from finfarm.service.models import JobList
+
+    with Client(server) as client:
+        found = client.jobs(state, limit)
+    if as_json:
+        print(JobList(jobs=found).model_dump_json(indent=2))
+        return
+    rows = (
+        [job.id, f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S}", job.kind, job.priority, status(job)]
+        for job in found
+    )
+    table(["id", "submitted", "kind", ">priority", "state"], rows)
+
+
+@commands.command()
+def show(
+    context: typer.Context,
+    id: Id,
+    wait: Annotated[bool, Option("--wait", help="Follow it until it ends.")] = False,
+    server: Server = None,
+    as_json: Json = False,
+) -> None:
+    """Show a job's state and results."""
+    from finfarm.cli import report, tables
+    from finfarm.jobs.results import Report
+    from finfarm.service.client import Client
+
+    server, as_json = _shared(context, server, as_json)
+    with Client(server) as client:
+        job = client.wait(id, say) if wait else client.job(id)
+    failed = report.FAILED if job.errors or job.state == "cancelled" else report.DONE
+    if as_json:
+        print(job.model_dump_json(indent=2))
+        raise typer.Exit(failed)
+    print(f"job {job.id}: {status(job)}")
+    report.finish(Report(results=job.results, errors=job.errors), False, tables.found, failed)
+
+
+@commands.command()
+def cancel(context: typer.Context, id: Id, server: Server = None, as_json: Json = False) -> None:
+    """Cancel a job. What it has measured stays."""
+    from finfarm.service.client import Client
+
+    server, as_json = _shared(context, server, as_json)
+    with Client(server) as client:
+        job = client.cancel(id)
+    print(job.model_dump_json(indent=2) if as_json else f"job {job.id}: {status(job)}")
+
+
+@commands.command()
+def prune(
+    context: typer.Context,
+    older_than: Annotated[float, Option(metavar="DAYS", help="Keep what is newer.")] = 30,
+    server: Server = None,
+    as_json: Json = False,
+) -> None:
+    """Delete ended jobs, workers that are away, and unused code objects. Results stay."""
+    from finfarm.service.client import Client
+
+    server, as_json = _shared(context, server, as_json)
+    with Client(server) as client:
+        gone = client.prune(older_than)
+    text = f"deleted {gone.jobs} jobs, {gone.workers} workers and {gone.code_objects} code objects"
+    print(gone.model_dump_json(indent=2) if as_json else text)
+
+
+def tune_remotely(
+    server: str, reading: "Reading", arch: str | None, num_cu: int | None, as_json: bool, **options: Any
+) -> NoReturn:
+    """`finfarm tune --server`."""
+    from finfarm.cli import report, tables
+    from finfarm.service.client import Client, RemoteTuning
+
+    exit_status = report.DONE
+    with Client(server) as client:
+        tuning = RemoteTuning(client, reading)
+        try:
+            tuning.run(arch, num_cu, say, **options)
+        except KeyboardInterrupt:
+            typer.echo("Interrupted, so the job is cancelled. What was measured is stored.", err=True)
+            exit_status = report.INTERRUPTED
+    report.finish(tuning.report, as_json, tables.tuned, exit_status)
+
+
+def status(job: "JobSummary") -> str:
+    progress = job.progress
+    text = f"{job.state}, {progress.succeeded + progress.failed}/{progress.total} done"
+    return (
+        text
+        + (f", {progress.failed} failed" if progress.failed else "")
+        + (f": {job.waiting}" if job.waiting else "")
+    )
+
+
+def say(job: "JobSummary") -> None:
+    typer.echo(f"job {job.id}: {status(job)}", err=True)
+
+
+def _shared(context: typer.Context, server: str | None, as_json: bool) -> tuple[str | None, bool]:
+    """These two options may stand before the subcommand or after it."""
+    return server or context.obj[0], as_json or context.obj[1]

@@ -1,0 +1,226 @@
+"""Jobs. A job is a list of items, each pointing at a task that other jobs may share; its state follows theirs."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from hashlib import sha256
+from typing import Any, TypeVar
+from uuid import uuid4
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Engine,
+    Select,
+    case,
+    delete,
+    exists,
+    func,
+    select,
+    update,
+)
+
+from finfarm.db.connection import insert, writing
+from finfarm.db.farm.tables import OPEN, Now, Record, State, farm, job_items, jobs, tasks
+from finfarm.problems import RefusedError
+
+T = TypeVar("T")
+
+
+class QueueFullError(RefusedError):
+    """As many jobs as the farm allows are unfinished."""
+
+
+class KeyReusedError(RefusedError):
+    """An idempotency key came again with another request."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a worker on `queue` is to do. Equal work is done once, however many jobs ask for it."""
+
+    kind: str
+    queue: str
+    payload: dict[str, Any]
+
+    @cached_property
+    def identity(self) -> str:
+        return sha256(json.dumps([self.kind, self.queue, self.payload]).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Item:
+    work: Work
+    label: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Submission:
+    kind: str
+    items: Sequence[Item]
+    errors: list[dict[str, Any]]
+    digest: str
+    priority: int = 0
+    idempotency_key: str | None = None
+
+
+def _has_task(*states: State) -> ColumnElement[bool]:
+    return exists().where(
+        job_items.c.job_id == jobs.c.id, job_items.c.task_id == tasks.c.id, tasks.c.state.in_(states)
+    )
+
+
+_STATE = case(
+    (jobs.c.cancelled_at.is_not(None), State.CANCELLED.value),
+    (~_has_task(State.RUNNING, State.SUCCEEDED, State.FAILED), State.QUEUED.value),
+    (_has_task(*OPEN), State.RUNNING.value),
+    (_has_task(State.FAILED), State.FAILED.value),
+    else_=State.SUCCEEDED.value,
+)
+_JOBS = select(*jobs.c["id", "kind", "priority", "created_at", "cancelled_at"], _STATE.label("state"))
+_UNFINISHED = (
+    select(func.count(jobs.c.id.distinct()))
+    .select_from(tasks.join(job_items).join(jobs))
+    .where(tasks.c.state.in_(OPEN), jobs.c.cancelled_at.is_(None))
+)
+
+
+@dataclass(frozen=True)
+class Jobs:
+    engine: Engine
+
+    def submit(self, submission: Submission, max_unfinished: int) -> str:
+        """Store a job and its tasks in one transaction, and give its id; a retry gets the first one's."""
+        with self._alone() as connection:
+            if earlier := _retried(connection, submission):
+                return earlier
+            if connection.execute(_UNFINISHED).scalar_one() >= max_unfinished:
+                raise QueueFullError(f"{max_unfinished} jobs are unfinished, which is the limit; try later")
+            job = uuid4().hex
+            fields = ("kind", "priority", "idempotency_key", "digest", "errors")
+            facts = {name: getattr(submission, name) for name in fields}
+            connection.execute(jobs.insert().values(id=job, created_at=Now(), **facts))
+            ids = _join_or_add(connection, [item.work for item in submission.items], submission.priority)
+            links = [
+                {"job_id": job, "position": position, "task_id": ids[item.work.identity], "label": item.label}
+                for position, item in enumerate(submission.items)
+            ]
+            connection.execute(job_items.insert(), links)
+            return job
+
+    def cancel(self, job: str) -> Sequence[Record]:
+        """Cancel a job if it is unfinished, with the tasks that no other job wants. Gives their ids and rounds."""
+        with self._alone() as connection:
+            unfinished = (jobs.c.id == job, jobs.c.cancelled_at.is_(None), _has_task(*OPEN))
+            connection.execute(update(jobs).where(*unfinished).values(cancelled_at=Now()))
+            mine = tasks.c.id.in_(select(job_items.c.task_id).where(job_items.c.job_id == job))
+            wanted = exists().where(
+                job_items.c.task_id == tasks.c.id,
+                job_items.c.job_id == jobs.c.id,
+                jobs.c.cancelled_at.is_(None),
+            )
+            change = update(tasks).where(mine, tasks.c.state.in_(OPEN), ~wanted)
+            change = change.values(state=State.CANCELLED, identity=None, finished_at=Now())
+            return connection.execute(change.returning(tasks.c.id, tasks.c.round)).all()
+
+    def prune(self, older_than: float) -> int:
+        """Delete the jobs that ended more than so many seconds ago, and say how many there were."""
+        cutoff = Now() - older_than
+        recent = exists().where(
+            job_items.c.job_id == jobs.c.id,
+            job_items.c.task_id == tasks.c.id,
+            tasks.c.finished_at.is_(None) | (tasks.c.finished_at > cutoff),
+        )
+        old = (jobs.c.cancelled_at <= cutoff) | (jobs.c.cancelled_at.is_(None) & ~recent)
+        with self._alone() as connection:
+            count = connection.execute(delete(jobs).where(old)).rowcount
+            connection.execute(delete(tasks).where(~exists().where(job_items.c.task_id == tasks.c.id)))
+            return count
+
+    def get(self, job: str) -> Record | None:
+        with self.engine.connect() as connection:
+            return connection.execute(_JOBS.where(jobs.c.id == job)).first()
+
+    def newest(self, state: State | None, offset: int, limit: int) -> Sequence[Record]:
+        query = _JOBS.order_by(jobs.c.created_at.desc(), jobs.c.id).offset(offset).limit(limit)
+        with self.engine.connect() as connection:
+            return connection.execute(query.where(_STATE.in_([state])) if state else query).all()
+
+    def counts(self, ids: Sequence[str]) -> Sequence[Record]:
+        """For each job, queue and state: how many items there are, and when the last one ended."""
+        group = (job_items.c.job_id, tasks.c.queue, tasks.c.state)
+        query = select(
+            *group, func.count().label("number"), func.max(tasks.c.finished_at).label("finished_at")
+        )
+        with self.engine.connect() as connection:
+            return connection.execute(
+                query.join_from(job_items, tasks).where(job_items.c.job_id.in_(ids)).group_by(*group)
+            ).all()
+
+    def refused(self, job: str) -> list[dict[str, Any]]:
+        with self.engine.connect() as connection:
+            return connection.scalar(select(jobs.c.errors).where(jobs.c.id == job)) or []
+
+    def results(self, job: str, offset: int, limit: int) -> Sequence[Record]:
+        """Among `limit` items from position `offset` on, the label, result and error of each that has run."""
+        window = job_items.c.position.between(offset, offset + limit - 1)
+        with self.engine.connect() as connection:
+            return connection.execute(_ended(job, "result", "error").where(window)).all()
+
+    def fin_outputs(self, job: str) -> Sequence[Record]:
+        with self.engine.connect() as connection:
+            return connection.execute(_ended(job, "payload", "fin_output", "error")).all()
+
+    @contextmanager
+    def _alone(self) -> Iterator[Connection]:
+        """A transaction that no other submission, cancelling or pruning overlaps. Workers are not held up."""
+        with writing(self.engine) as connection:
+            lock = insert(connection, farm).values(id=1)
+            connection.execute(lock.on_conflict_do_update(index_elements=["id"], set_={"id": 1}))
+            yield connection
+
+
+def _ended(job: str, *columns: str) -> Select[Any]:
+    query = select(job_items.c.label, *tasks.c[columns]).join_from(job_items, tasks)
+    ran = tasks.c.state.in_((State.SUCCEEDED, State.FAILED))
+    return query.where(job_items.c.job_id == job, ran).order_by(job_items.c.position)
+
+
+def _retried(connection: Connection, submission: Submission) -> str | None:
+    if submission.idempotency_key is None:
+        return None
+    same_key = jobs.c.idempotency_key == submission.idempotency_key
+    earlier = connection.execute(select(jobs.c.id, jobs.c.digest).where(same_key)).first()
+    if earlier and earlier.digest != submission.digest:
+        raise KeyReusedError(f"this key was used for another request, job {earlier.id}")
+    return earlier and earlier.id
+
+
+def _join_or_add(connection: Connection, works: Sequence[Work], priority: int) -> dict[str, int]:
+    """The open task for each identity: one that is there, hurried up if need be, or a new one."""
+    wanted = {work.identity: work for work in works}
+    ids: dict[str, int] = {}
+    for batch in _batches(list(wanted)):
+        query = select(tasks.c.identity, tasks.c.id).where(tasks.c.identity.in_(batch))
+        ids.update((row.identity, row.id) for row in connection.execute(query))
+    for shared in _batches(list(ids.values())):
+        slower = (tasks.c.id.in_(shared), tasks.c.state == State.QUEUED, tasks.c.priority < priority)
+        hurried = {"priority": priority, "round": tasks.c.round + 1, "dispatched": False}
+        connection.execute(update(tasks).where(*slower).values(hurried))
+    start = {"priority": priority, "state": State.QUEUED, "round": 0, "dispatched": False, "attempts": 0}
+    new = [
+        {"identity": identity, "kind": work.kind, "queue": work.queue, "payload": work.payload, **start}
+        for identity, work in wanted.items()
+        if identity not in ids
+    ]
+    if new:
+        added = connection.execute(tasks.insert().returning(tasks.c.identity, tasks.c.id), new)
+        ids.update((row.identity, row.id) for row in added)
+    return ids
+
+
+def _batches(values: list[T], size: int = 5000) -> Iterator[list[T]]:
+    """A statement takes only so many parameters."""
+    return (values[start : start + size] for start in range(0, len(values), size))

@@ -1,0 +1,119 @@
+"""Tasks as workers see them.
+
+The engine may start a workflow more than once, even while a frozen worker still believes that it has it.
+So every change names the round and the attempt that it comes from, and one from an older attempt is void.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Engine, func, select, update
+
+from finfarm.db.connection import writing
+from finfarm.db.farm.tables import OPEN, Now, Record, State, tasks
+
+
+@dataclass(frozen=True)
+class Task:
+    """One attempt at a task."""
+
+    id: int
+    round: int
+    attempts: int
+    kind: str
+    payload: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What a task came to. It failed if it has an error, and may have a result all the same."""
+
+    result: dict[str, Any] | None = None
+    fin_output: dict[str, Any] | None = None
+    error: str | None = None
+
+
+_TASK = tasks.c["id", "round", "attempts", "kind", "payload"]
+_UNDISPATCHED = (
+    select(*tasks.c["id", "round", "kind", "queue", "priority"])
+    .where(tasks.c.state == State.QUEUED, tasks.c.dispatched == False)  # noqa: E712, so that the index is used
+    .order_by(tasks.c.priority.desc(), tasks.c.id)
+)
+
+
+@dataclass(frozen=True)
+class Tasks:
+    engine: Engine
+
+    def any_undispatched(self) -> bool:
+        with self.engine.connect() as connection:
+            return connection.execute(_UNDISPATCHED.limit(1)).first() is not None
+
+    def dispatch(self, enqueue: Callable[[Connection, Record], None], limit: int) -> int:
+        """Pass the most urgent new tasks to `enqueue`, inside the transaction that marks them, and count them."""
+        with writing(self.engine) as connection:
+            rows = connection.execute(_UNDISPATCHED.limit(limit).with_for_update(skip_locked=True)).all()
+            for row in rows:
+                enqueue(connection, row)
+            connection.execute(
+                update(tasks).where(tasks.c.id.in_([row.id for row in rows])).values(dispatched=True)
+            )
+            return len(rows)
+
+    def claim(self, task: int, round: int, worker: str) -> Task | None:
+        """Begin an attempt, unless the task has ended or was queued anew."""
+        current = (tasks.c.id == task, tasks.c.round == round, tasks.c.state.in_(OPEN))
+        change = update(tasks).where(*current)
+        change = change.values(
+            state=State.RUNNING, attempts=tasks.c.attempts + 1, worker=worker, started_at=Now()
+        )
+        with writing(self.engine) as connection:
+            row = connection.execute(change.returning(*_TASK)).first()
+        return Task(*row) if row else None
+
+    def waiting(self, task: int) -> Task | None:
+        """The task, if no worker has begun it."""
+        with self.engine.connect() as connection:
+            row = connection.execute(
+                select(*_TASK).where(tasks.c.id == task, tasks.c.state == State.QUEUED)
+            ).first()
+        return Task(*row) if row else None
+
+    def holds(self, task: Task) -> bool:
+        """False once the task is cancelled, or another worker has taken it over."""
+        with self.engine.connect() as connection:
+            return connection.scalar(select(tasks.c.id).where(_held(task))) is not None
+
+    def finish(self, task: Task, ending: Ending) -> None:
+        error = ending.error and ending.error.replace("\0", "")  # PostgreSQL text has no NUL
+        state = State.SUCCEEDED if error is None else State.FAILED
+        self._change(task, **vars(ending) | {"error": error}, state=state, identity=None, finished_at=Now())
+
+    def hand_back(self, task: Task) -> None:
+        """Queue a task anew, without counting this attempt against it."""
+        self._change(
+            task, state=State.QUEUED, round=task.round + 1, dispatched=False, attempts=task.attempts - 1
+        )
+
+    def depths(self) -> Sequence[Record]:
+        """How many tasks are queued and running on each queue."""
+        group = (tasks.c.queue, tasks.c.state)
+        with self.engine.connect() as connection:
+            query = select(*group, func.count()).where(tasks.c.state.in_(OPEN)).group_by(*group)
+            return connection.execute(query).all()
+
+    def running(self) -> Sequence[Record]:
+        """Each running task's worker, kind and payload, in the order that they began."""
+        query = select(*tasks.c["worker", "kind", "payload"]).where(tasks.c.state == State.RUNNING)
+        with self.engine.connect() as connection:
+            return connection.execute(query.order_by(tasks.c.started_at)).all()
+
+    def _change(self, task: Task, **values: Any) -> None:
+        with writing(self.engine) as connection:
+            connection.execute(update(tasks).where(_held(task)).values(values))
+
+
+def _held(task: Task) -> ColumnElement[bool]:
+    same = (tasks.c.id == task.id) & (tasks.c.round == task.round) & (tasks.c.attempts == task.attempts)
+    return same & (tasks.c.state == State.RUNNING)

@@ -1,0 +1,52 @@
+"""The ASGI application."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import FastAPI
+
+from finfarm import __version__
+from finfarm.db import Store
+from finfarm.service.access import OPEN_PATHS, Guard
+from finfarm.service.context import Farm
+from finfarm.service.errors import handle_errors, refusals
+from finfarm.service.routes import ROUTERS
+from finfarm.service.settings import Settings
+
+
+class _Api(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """The guard stands outside the routes, so FastAPI cannot see that they may want a token."""
+        schema = super().openapi()
+        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        for path, operations in schema["paths"].items():
+            for operation in operations.values():
+                if self.state.farm.settings.tokens and path not in OPEN_PATHS:
+                    operation["security"] = [{"token": []}]
+        return schema
+
+
+def create_app(store: Store, settings: Settings) -> FastAPI:
+    farm = Farm(store, settings)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with farm.dispatching():
+            yield
+
+    app = _Api(
+        title="finfarm",
+        summary="Compile, verify, time and store the fastest kernels for convolution and batch norm",
+        version=__version__,
+        lifespan=lifespan,
+        responses=refusals(401, 403, 422, 503),
+        generate_unique_id_function=lambda route: route.name,
+        redoc_url=None,
+    )
+    app.state.farm = farm
+    app.add_middleware(Guard, settings=settings)
+    handle_errors(app)
+    for router in ROUTERS:
+        app.include_router(router)
+    return app

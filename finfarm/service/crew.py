@@ -1,0 +1,176 @@
+"""A host's workers: a process each, started again if it dies, and gone when this process is."""
+
+import fcntl
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from hashlib import sha256
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Self
+
+from finfarm.backends import device_names
+from finfarm.db import Store
+from finfarm.db.connection import locate
+from finfarm.problems import RefusedError
+from finfarm.service.logs import log, start_logging
+from finfarm.service.settings import Settings
+
+DRAINED, DISMISSED = 0, 2  # a worker that exits with any other status is started again
+RESTART_SECONDS = 1.0
+
+_SPAWN = multiprocessing.get_context("spawn")
+
+
+def posts(role: str, devices: Sequence[str] = ()) -> list[str | None]:
+    """The workers that a role stands for: None for the compile worker, and the names of devices."""
+    if role == "compile" and devices:
+        raise RefusedError("a compile worker uses no device")
+    evaluators = [] if role == "compile" else list(dict.fromkeys(devices)) or device_names()
+    return [*evaluators] if role == "evaluate" else [None, *evaluators]
+
+
+def work(database: str | None, name: str | None, devices: Sequence[str | None]) -> bool:
+    """`finfarm worker`: keep a crew until it has drained. False if the farm dismissed any of it."""
+    settings = Settings.read()
+    start_logging(settings, locate(database))
+    with Crew(database, settings, name or socket.gethostname(), devices) as crew:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: crew.stop())
+        crew.wait()
+    return not crew.dismissed
+
+
+class Crew:
+    """On entry every worker has joined the farm, or RefusedError says why not. On exit all have drained."""
+
+    def __init__(
+        self, database: str | None, settings: Settings, host: str, devices: Sequence[str | None]
+    ) -> None:
+        self.dismissed = False
+        self._arguments = (database, settings, host)
+        self._devices = devices
+        self._processes: dict[str | None, BaseProcess] = {}
+        self._keepers: list[threading.Thread] = []
+        self._stopping = threading.Event()
+
+    def __enter__(self) -> Self:
+        try:
+            for answer in [self._start(device) for device in self._devices]:
+                if refusal := _read(answer):
+                    raise RefusedError(refusal)
+        except BaseException:
+            self.__exit__()
+            raise
+        self._keepers = [threading.Thread(target=self._keep, args=[device]) for device in self._devices]
+        for keeper in self._keepers:
+            keeper.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._stopping.is_set():
+            self.stop()
+        self.wait()
+        for process in self._processes.values():
+            process.join()
+
+    def stop(self) -> None:
+        """Let the workers drain. Called again, it makes them hand their tasks back at once."""
+        number = signal.SIGUSR1 if self._stopping.is_set() else signal.SIGTERM
+        self._stopping.set()
+        for process in list(self._processes.values()):
+            if process.pid and process.exitcode is None:
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, number)
+
+    def wait(self) -> None:
+        """Until every worker has drained or been dismissed."""
+        for keeper in self._keepers:
+            keeper.join()
+
+    def _start(self, device: str | None) -> Connection:
+        answer, theirs = _SPAWN.Pipe(duplex=False)
+        process = _SPAWN.Process(target=_work, args=(*self._arguments, device, theirs))
+        with theirs:
+            process.start()
+        self._processes[device] = process
+        if self._stopping.is_set():  # `stop` came too early to see it
+            process.terminate()
+        return answer
+
+    def _keep(self, device: str | None) -> None:
+        while True:
+            self._processes[device].join()
+            status = self._processes[device].exitcode
+            self.dismissed |= status == DISMISSED
+            if status in (DRAINED, DISMISSED) or self._stopping.wait(RESTART_SECONDS):
+                return
+            log.warning("a worker died, and starts again", extra={"device": device, "status": status})
+            if refusal := _read(self._start(device)):
+                log.error(refusal)
+
+
+def _read(answer: Connection) -> str | None:
+    """A new worker's refusal, or None once it has joined."""
+    with answer:
+        try:
+            refusal: str | None = answer.recv()
+        except EOFError:
+            return "a worker died while starting"
+        return refusal
+
+
+def _work(
+    database: str | None, settings: Settings, host: str, device: str | None, answer: Connection
+) -> None:
+    """A worker's process."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+    from finfarm.service.runner import JobRunner
+    from finfarm.service.worker import DismissedError, Worker
+
+    def ready() -> None:
+        with answer:
+            answer.send(None)
+
+    try:
+        with Store(database) as store, closing(JobRunner(store, device)) as runner:
+            name = f"{host}-{runner.post}"
+            if not _lock(f"{store}\0{name}"):
+                raise DismissedError(f"the worker {name} is running already; another needs its own --name")
+            start_logging(settings, store.url, worker=name)
+            worker = Worker(name, store, runner, settings)
+            signal.signal(signal.SIGTERM, lambda *_: worker.stopping.set())
+            signal.signal(signal.SIGUSR1, lambda *_: worker.hurried.set())
+            worker.serve(ready)
+    except RefusedError as error:
+        if answer.closed:
+            log.error(str(error))
+        else:
+            answer.send(str(error))
+        sys.exit(DISMISSED if isinstance(error, DismissedError) else 1)
+
+
+def _lock(identity: str) -> bool:
+    """Hold a worker's id until this process ends: a second process with it would run its task again."""
+    name = f"finfarm-worker-{os.getuid()}-{sha256(identity.encode()).hexdigest()[:16]}.lock"
+    descriptor = os.open(Path(tempfile.gettempdir(), name), os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _die_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

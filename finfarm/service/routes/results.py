@@ -1,0 +1,133 @@
+"""Reading what is known: the best kernel, and the rows behind it."""
+
+from dataclasses import replace
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query
+
+from finfarm.db.listing import Filter, page
+from finfarm.formats import Reading, command, parse_problem
+from finfarm.jobs.batch import each
+from finfarm.jobs.find import Limits, find
+from finfarm.jobs.results import Device, Report, Result
+from finfarm.jobs.staleness import revive
+from finfarm.problems import TARGETS, Conv, RefusedError, Target
+from finfarm.service.context import Farm, TheFarm
+from finfarm.service.errors import blaming
+from finfarm.service.intake import Fleet
+from finfarm.service.models import Row, RowPage, SolverInfo, SolverList, TargetInfo, TargetList
+from finfarm.service.routes.parameters import MAX_INTEGER, Arch, NumCu
+from finfarm.solvers import registry
+from finfarm.tuning.records import Verdict
+
+router = APIRouter(prefix="/v1", tags=["results"])
+
+_PROBLEM = Query(
+    max_length=4000,
+    description="A key or a driver command",
+    examples=["conv -n 8 -c 16 -H 14 -W 14 -k 16 -F 1"],
+)
+After = Annotated[int, Query(ge=0, le=MAX_INTEGER, description="The `next` of the page before")]
+PageSize = Annotated[int, Query(ge=1, le=1000)]
+
+
+@router.get("/find")
+def find_best(
+    farm: TheFarm,
+    problem: Annotated[str, _PROBLEM],
+    arch: Arch = None,
+    num_cu: NumCu = None,
+    max_workspace: Annotated[int | None, Query(ge=0, le=MAX_INTEGER, description="In bytes")] = None,
+    deterministic: bool = False,
+) -> Report[Result]:
+    """The best known kernel for each direction of a problem, at once: measured, or else predicted."""
+    with blaming("problem"):
+        requests = parse_problem(problem)
+    with blaming("arch"):
+        target = _target(farm, arch, num_cu)
+    reading = Reading([replace(request, target=target) for request in requests])
+    limits = Limits(max_workspace, deterministic)
+    return each(reading, lambda request: find(farm.store, request, limits), Report[Result]())
+
+
+def _filter(
+    problem: Annotated[str | None, _PROBLEM] = None,
+    arch: Arch = None,
+    num_cu: NumCu = None,
+    solver: Annotated[str | None, Query(pattern=r"^\w+$", max_length=128)] = None,
+) -> Filter:
+    with blaming("problem"):
+        keys = () if problem is None else tuple(request.problem.key for request in parse_problem(problem))
+    with blaming("arch"):
+        return Filter(keys, None if arch is None else Target.parse(arch).arch, num_cu, solver)
+
+
+@router.get("/find-db")
+def list_find_db(
+    farm: TheFarm, only: Annotated[Filter, Depends(_filter)], after: After = 0, limit: PageSize = 100
+) -> RowPage:
+    """Each solver's best on each problem and device, with its rank."""
+    return _rows(farm, replace(only, ranked=True), after, limit)
+
+
+@router.get("/perf-db")
+def list_perf_db(
+    farm: TheFarm,
+    only: Annotated[Filter, Depends(_filter)],
+    verdict: Verdict | None = None,
+    after: After = 0,
+    limit: PageSize = 100,
+) -> RowPage:
+    """Every candidate that was tried, with its verdict."""
+    return _rows(farm, replace(only, verdict=verdict), after, limit)
+
+
+@router.get("/solvers")
+def list_solvers() -> SolverList:
+    return SolverList(
+        solvers=[
+            SolverInfo(name=name, operation="conv" if s.kind is Conv else "batchnorm", algorithm=s.algorithm)
+            for name, s in registry().items()
+        ]
+    )
+
+
+@router.get("/targets")
+def list_targets() -> TargetList:
+    """The chips that finfarm compiles for."""
+    return TargetList(
+        targets=[
+            TargetInfo.model_validate(vars(t) | {"features": sorted(t.features)}) for t in TARGETS.values()
+        ]
+    )
+
+
+def _target(farm: Farm, arch: str | None, num_cu: int | None) -> Target:
+    """What is left out is taken from the workers, as it is for a job, so that a job's results are found."""
+    named = None if arch is None else Target.parse(arch, num_cu)
+    if named and num_cu:
+        return named
+    kinds = Fleet.of(farm.workers).matching(named.arch if named else None, num_cu)
+    if len(kinds) == 1:
+        return Target.parse(arch or kinds[0].arch, kinds[0].num_cu)
+    if named is None:
+        raise RefusedError("name the arch: it may be left out only where the workers have one kind of device")
+    return named
+
+
+def _rows(farm: Farm, only: Filter, after: int, limit: int) -> RowPage:
+    found = page(farm.store.engine, only, after, limit + 1)
+    rows = [
+        Row(
+            **vars(row),
+            **vars(row.measurement),
+            key=tuning.problem.key,
+            command=command(tuning.problem),
+            device=Device(**tuning.card._asdict()),
+            campaign=tuning.campaign,
+            rank=rank,
+            stale=revive(row, tuning.problem, tuning.card.target) is None,
+        )
+        for tuning, row, rank in found[:limit]
+    ]
+    return RowPage(rows=rows, next=rows[-1].id if len(found) > limit else None)

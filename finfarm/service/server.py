@@ -1,0 +1,55 @@
+"""`finfarm serve`: the API, and this machine's workers beside it."""
+
+import signal
+import socket
+from collections.abc import Sequence
+
+import uvicorn
+
+from finfarm import __version__
+from finfarm.db import Store
+from finfarm.db.farm import Workers
+from finfarm.problems import RefusedError
+from finfarm.service.access import is_loopback
+from finfarm.service.app import create_app
+from finfarm.service.crew import Crew
+from finfarm.service.logs import log, start_logging
+from finfarm.service.settings import Settings
+
+
+def serve(database: str | None, host: str, port: int, devices: Sequence[str | None]) -> None:
+    """Serve until SIGTERM or Ctrl-C. There is a worker for each of `devices`; None is a compile worker."""
+    settings = Settings.read()
+    if not (settings.tokens or is_loopback(host)):
+        raise RefusedError(f"to listen on {host or 'every address'}, beyond loopback, set FINFARM_TOKEN")
+    with _listen(host, port) as listener, Store(database) as store:
+        start_logging(settings, store.url)
+        Workers(store.engine).require_version(__version__)
+        config = uvicorn.Config(
+            create_app(store, settings),
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            ws="none",
+            timeout_graceful_shutdown=3,  # event streams do not end by themselves
+        )
+        server = uvicorn.Server(config)
+        with Crew(database, settings, socket.gethostname(), devices) as crew:
+
+            def stop(*_: object) -> None:  # uvicorn passes the signal on once it has shut down
+                server.should_exit = True
+                crew.stop()
+
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, stop)
+            name = f"[{host}]" if ":" in host else host
+            log.info("listening", extra={"url": f"http://{name}:{listener.getsockname()[1]}", "db": store})
+            server.run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    """Bound first, so that a port in use is refused before anything has started."""
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise RefusedError(f"cannot listen on {host}, port {port}: {error.strerror}") from None

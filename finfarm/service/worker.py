@@ -1,0 +1,247 @@
+"""A worker: one process that serves one queue, a task at a time."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol, TypeVar
+from uuid import uuid4
+
+from sqlalchemy import event
+from sqlalchemy.exc import DBAPIError, OperationalError
+
+from finfarm import __version__
+from finfarm.backends.child import InterruptedCallError
+from finfarm.db import Store
+from finfarm.db.farm import Ending, Task, Tasks, Workers
+from finfarm.jobs.results import Device
+from finfarm.problems import RefusedError
+from finfarm.service.engine import Engine
+from finfarm.service.logs import log
+from finfarm.service.settings import Settings
+from finfarm.service.work import queue_for
+
+MAX_ATTEMPTS = 3
+WATCH_SECONDS = 0.25
+
+T = TypeVar("T")
+
+
+class DismissedError(RefusedError):
+    """The farm will not have this worker, and starting it again cannot help."""
+
+
+class Runner(Protocol):
+    """What does a worker's tasks. It calls `check` often, which raises once the task is to stop."""
+
+    device: Device | None
+
+    def run(self, task: Task, check: Callable[[], None]) -> Ending: ...
+
+    def prepare(self, task: Task, check: Callable[[], None]) -> None:
+        """Compile what a task that is waiting for a device will need first."""
+
+    def interrupt(self) -> None:
+        """From another thread, stop the kernel that is running."""
+
+    def tally(self) -> dict[str, float]: ...
+
+
+class Worker:
+    def __init__(self, name: str, store: Store, runner: Runner, settings: Settings) -> None:
+        self.name = name
+        self.stopping = threading.Event()  # take no more tasks
+        self.hurried = threading.Event()  # and hand back the one that is running
+        self._runner = runner
+        self._settings = settings
+        self._queue = queue_for(runner.device)
+        self._tasks, self._workers = Tasks(store.engine), Workers(store.engine)
+        self._incarnation = uuid4().hex
+        self._state = "running"
+        self._dismissal: str | None = None
+        self._stopwatch: tuple[float, float | None] = (0, None)  # seconds on tasks, and when this one began
+        self._reap_after = time.monotonic() + settings.worker_timeout
+        _release_locks_if_frozen(store, settings.worker_timeout)
+        self._engine = Engine(store)
+
+    def serve(self, ready: Callable[[], None]) -> None:
+        """Work until `stopping` is set, then drain. Raises DismissedError if the farm turns it away."""
+        self._join()
+        done = threading.Event()
+        heart = _every(self._settings.worker_timeout / 6, self._beat, done)
+        self._engine.listen(self.name, self._queue, self._perform, self._prepare)
+        _every(self._settings.worker_timeout / 6, self._upkeep, self.stopping)
+        log.info("worker started", extra={"queue": self._queue})
+        ready()
+        self.stopping.wait()
+
+        log.info("worker draining")
+        self._state = "draining"
+        self._beat()
+        grace = threading.Timer(self._settings.drain_seconds, self.hurried.set)
+        grace.start()
+        self._engine.stop_listening(patience=self._settings.drain_seconds + 15)
+        grace.cancel()
+        done.set()
+        heart.join()
+        self._state = "refused" if self._dismissal else "stopped"
+        self._beat()
+        if self._dismissal:
+            raise DismissedError(self._dismissal)
+        log.info("worker stopped")
+
+    def _join(self) -> None:
+        objection = self._objection()
+        self._workers.join(
+            self._settings.worker_timeout,
+            id=self.name,
+            incarnation=self._incarnation,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            version=__version__,
+            queue=self._queue,
+            device=self._runner.device and self._runner.device.model_dump(),
+            state="refused" if objection else self._state,
+        )
+        if objection:
+            raise DismissedError(objection)
+
+    def _objection(self) -> str | None:
+        required = self._workers.required_version()
+        if required in (None, __version__):
+            return None
+        return (
+            f"this worker is finfarm {__version__}, but the farm's server is {required}: install that version"
+        )
+
+    def _beat(self) -> None:
+        timeout = self._settings.worker_timeout
+        try:
+            if self._workers.beat(self.name, self._incarnation, timeout, self._state, self._tally()):
+                objection = self._objection()
+            else:
+                objection = f"another process has joined as {self.name}; give each host its own --name"
+        except DBAPIError as error:
+            log.warning("no heartbeat: the database is away", extra={"error": error.orig})
+            self._reap_after = time.monotonic() + timeout  # the others could not beat either
+            return
+        if objection:
+            self._dismissal = objection
+            self.hurried.set()
+            self.stopping.set()
+
+    def _tally(self) -> dict[str, float]:
+        seconds, since = self._stopwatch
+        return self._runner.tally() | {"task_seconds": seconds + (time.monotonic() - since if since else 0)}
+
+    def _upkeep(self) -> None:
+        """What any worker does for the whole farm, so that work goes on while the server is away."""
+        with suppress(DBAPIError):  # the heartbeat reports it
+            if time.monotonic() > self._reap_after and (gone := self._engine.recover(self._workers.live)):
+                log.warning("took tasks back from lost workers", extra={"lost": ", ".join(gone)})
+            self._engine.dispatch()
+
+    def _perform(self, number: int, round: int) -> None:
+        task = _patiently(lambda: self._tasks.claim(number, round, self.name))
+        if task is None:
+            return
+        began = time.monotonic()
+        try:
+            ending = self._attempt(task)
+        except InterruptedCallError:
+            _patiently(lambda: self._tasks.hand_back(task))  # void if it was cancelled or taken over
+            log.info("task given up", extra={"task": task.id})
+            return
+        _patiently(lambda: self._tasks.finish(task, ending))
+        seconds = int((time.monotonic() - began) * 1000) / 1000
+        log.info("task ended", extra={"task": task.id, "seconds": seconds, "error": ending.error})
+
+    def _attempt(self, task: Task) -> Ending:
+        if task.attempts > MAX_ATTEMPTS:
+            return Ending(error=f"given up: a worker died or hung on each of {MAX_ATTEMPTS} attempts at it")
+        log.info("task begun", extra={"task": task.id, "kind": task.kind, "attempt": task.attempts})
+        with self._watched(lambda: self._tasks.holds(task)) as check:
+            try:
+                return _patiently(lambda: self._runner.run(task, check), check)
+            except InterruptedCallError:
+                raise
+            except RefusedError as error:
+                return Ending(error=str(error))
+            except Exception as error:
+                log.exception("task raised", extra={"task": task.id})
+                return Ending(error=f"{type(error).__name__} in worker {self.name}; its log has the rest")
+
+    def _prepare(self, number: int, _round: int) -> None:
+        """Only a head start: the worker with the device compiles whatever it finds missing."""
+
+        def wanted() -> bool:
+            return not self.stopping.is_set() and self._tasks.waiting(number) is not None
+
+        with suppress(DBAPIError, InterruptedCallError, RefusedError):
+            if task := self._tasks.waiting(number):
+                with self._watched(wanted) as check:
+                    self._runner.prepare(task, check)
+
+    @contextmanager
+    def _watched(self, wanted: Callable[[], bool]) -> Iterator[Callable[[], None]]:
+        """Stop the runner once its work is no longer wanted. Gives the `check` that it is to call."""
+        unwanted, done = threading.Event(), threading.Event()
+
+        def watch() -> None:
+            with suppress(DBAPIError):
+                if self.hurried.is_set() or not wanted():
+                    unwanted.set()
+                    self._runner.interrupt()
+
+        def check() -> None:
+            if unwanted.is_set():
+                raise InterruptedCallError
+
+        watcher = _every(WATCH_SECONDS, watch, done)
+        self._stopwatch = seconds, began = self._stopwatch[0], time.monotonic()
+        try:
+            yield check
+        finally:
+            self._stopwatch = seconds + time.monotonic() - began, None
+            done.set()
+            watcher.join()  # or a late interrupt could hit the next task
+
+
+def _every(seconds: float, action: Callable[[], None], until: threading.Event) -> threading.Thread:
+    def repeat() -> None:
+        while not until.wait(seconds):
+            try:
+                action()
+            except Exception:
+                log.exception("a periodic duty failed")
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    return thread
+
+
+def _patiently(action: Callable[[], T], check: Callable[[], None] = lambda: None) -> T:
+    """Do something again for as long as the database is away."""
+    while True:
+        try:
+            return action()
+        except DBAPIError as error:
+            if not (error.connection_invalidated or isinstance(error, OperationalError)):
+                raise
+            log.warning("waiting for the database", extra={"error": error.orig})
+        time.sleep(1)
+        check()
+
+
+def _release_locks_if_frozen(store: Store, seconds: float) -> None:
+    """Have PostgreSQL end a transaction in which this process has stalled, so that others can go on."""
+    if store.engine.name == "postgresql":
+
+        @event.listens_for(store.engine, "connect")
+        def limit(connection: Any, _: Any) -> None:
+            connection.execute(f"SET idle_in_transaction_session_timeout = {int(seconds * 1000)}")
+            connection.commit()
+
+        store.engine.dispose()  # the connections that are open have no such limit
