@@ -19,6 +19,7 @@ from finfarm.db.connection import writing
 from finfarm.db.schema import tunings
 
 LEASE_SECONDS = 5.0
+POLL_SECONDS = 0.1
 
 
 @contextmanager
@@ -50,7 +51,7 @@ def claim(engine: Engine, tuning_id: int, waiting: Callable[[], None]) -> Iterat
         if free and replace(tunings.c.claim == current, holder):
             break
         waiting()
-        time.sleep(LEASE_SECONDS / 50)
+        time.sleep(POLL_SECONDS)
 
     threading.Thread(target=renew, daemon=True).start()
     try:

@@ -1,9 +1,9 @@
 """Tuning over the store: only the work that is missing is done, and each verdict is kept as it comes."""
 
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from time import monotonic
 from typing import Any
 
 from finfarm.backends import compiler
@@ -125,7 +125,7 @@ class Tuner:
 
     def _search(self, stock: Stock, solvers: list[Solver[Any]], budget: float, watch: Watch) -> None:
         tuning, problem, target = stock.tuning, stock.tuning.problem, self.evaluator.info.target
-        names, started = [solver.name for solver in solvers], time.monotonic()
+        names, started = [solver.name for solver in solvers], monotonic()
         outdated = {row.solver for row in stock.stale}.intersection(names)
         earlier = 0 if outdated else tuning.seconds
         self.store.set_budgets(tuning, dict.fromkeys(outdated, 0), earlier)
@@ -145,7 +145,7 @@ class Tuner:
             watch(outcome)
         # Stale rows go only now, so that a search that is interrupted still has them as hints next time.
         self.store.forget(tuning, [row for row in stock.stale if row.solver in names])
-        self.store.set_budgets(tuning, dict.fromkeys(names, budget), earlier + time.monotonic() - started)
+        self.store.set_budgets(tuning, dict.fromkeys(names, budget), earlier + monotonic() - started)
 
 
 def _old_winners(stock: Stock, solver: Solver[Any], target: Target) -> list[tuple[str, Params]]:

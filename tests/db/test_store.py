@@ -1,0 +1,126 @@
+from dataclasses import replace
+from datetime import timedelta
+from math import inf, nan
+
+import pytest
+from sqlalchemy import func, select
+from sqlalchemy.exc import IntegrityError
+
+from finfarm.backends.base import CodeObject, DeviceInfo, Resources
+from finfarm.backends.plan import Buffer, Build, Clear, Launch, Plan, Scalar, Setting
+from finfarm.db.schema import code_objects, find_db, perf_db
+from finfarm.db.store import PLAN
+from finfarm.formats import parse_problem
+from finfarm.problems import TARGETS, RefusedError
+from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
+
+DEVICE = DeviceInfo(TARGETS["gfx942"], "MI300X", "0", 2**37, 2**28, 2e9)
+CONV = parse_problem("convfp16 -n 2 -c 16 -H 8 -W 8 -k 8 -F 1")[0].problem
+ARGS = (Buffer("x", 16), Buffer(None), Scalar("i64", 2**40), Scalar("float", 0.5), Setting("epsilon"))
+STEPS = (Clear(Buffer("y"), 64), Launch(Build.of("prelude/common.h", {"A": 1, "T": "half"}), "k", (1, 2, 3), 64, ARGS))
+CODE = CodeObject(b"\x7fELF\0", "gfx942", (Resources("a", 40, 0, 8), Resources("b", 24, 1024, 0)), "cc 1")
+
+
+def outcome(solver, time_ms, verdict=Verdict.OK, objects=(CODE,), evidence="", **params):
+    candidate = Candidate(solver, params, Plan(STEPS, workspace=2**33))
+    return Outcome(candidate, Measurement(verdict, time_ms, evidence=evidence), objects)
+
+
+@pytest.fixture
+def tuning(store):
+    return store.tuning(CONV, DEVICE)
+
+
+def count(store, table):
+    with store.engine.connect() as connection:
+        return connection.scalar(select(func.count()).select_from(table))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "convbfp16 -m trans --spatial_dim 3 -n 4000000000 -c 4 --in_d 2 -H 2 -W 2 -k 4 -g 2 -I NDHWC -F 4",
+        "bnormfp16 -n 2 -c 8 -H 4 -W 4 -m 0 --forw 1 -s 1 -r 1",
+    ],
+)
+def test_a_problem_comes_back_as_it_went_in(store, command):
+    problem = parse_problem(command)[0].problem
+    assert store.tuning(problem, DEVICE) == store.tuning(problem, DEVICE)
+    assert [tuning.problem for tuning in store.served(problem)] == [problem]
+
+
+def test_a_row_names_all_that_produced_it(store, tuning):
+    store.record(tuning, outcome("A", 1.5, tile=2))
+    [row] = store.rows(tuning)
+    assert (row.solver, row.params, row.workspace, row.toolchain) == ("A", {"tile": 2}, 2**33, "cc 1")
+    assert store.objects.of_rows([row.id]) == {row.id: (CODE,)}
+    with store.engine.connect() as connection:
+        assert PLAN.validate_python(connection.scalar(select(perf_db.c.plan))) == Plan(STEPS, workspace=2**33)
+        usage = select(*code_objects.c["arch", "registers", "shared_bytes", "spill_bytes"])
+        assert connection.execute(usage).one() == ("gfx942", 40, 1024, 8)
+
+
+def test_the_find_db_ranks_each_solvers_best(store, tuning):
+    def ranking():
+        return [(row.solver, row.measurement.time_ms) for row in store.ranking(tuning)]
+
+    for each in (outcome("A", 3, a=1, b=1), outcome("A", 1, a=2, b=1), outcome("B", 2)):
+        store.record(tuning, each)
+    assert ranking() == [("A", 1), ("B", 2)]
+    store.record(tuning, outcome("A", None, Verdict.WRONG_RESULT, b=1, a=2))  # the winner fails its final check
+    assert ranking() == [("B", 2), ("A", 3)]
+    assert (count(store, perf_db), count(store, code_objects)) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "time_ms"),
+    [*((Verdict.OK, time_ms) for time_ms in (0, -1, nan, inf, None)), (Verdict.WRONG_RESULT, 1)],
+)
+def test_the_database_itself_refuses_a_time_that_must_not_win(store, tuning, verdict, time_ms):
+    with pytest.raises(IntegrityError):
+        store.record(tuning, outcome("A", time_ms, verdict))
+    assert count(store, find_db) == 0
+
+
+def test_any_compiler_log_can_be_stored(store, tuning):
+    store.record(tuning, outcome("A", None, Verdict.COMPILE_ERROR, (), "it's \0100% wrong\0" + "x" * 10**6))
+    [row] = store.rows(tuning)
+    assert row.measurement.evidence.startswith("it's ") and len(row.measurement.evidence) < 10**5
+
+
+def test_forgetting_spares_a_row_that_was_measured_again(store, tuning):
+    store.record(tuning, outcome("A", 1))
+    store.record(tuning, outcome("B", 2))
+    old = store.rows(tuning)
+    store.record(tuning, outcome("B", 3))
+    store.forget(tuning, old)
+    assert [row.solver for row in store.rows(tuning)] == [row.solver for row in store.ranking(tuning)] == ["B"]
+
+
+def test_objects_are_a_cache_and_only_unused_ones_are_pruned(store, tuning):
+    spare = replace(CODE, binary=b"spare")
+    for key, code in {"a": CODE, "b": CODE, "c": spare}.items():
+        store.objects.put(key, code)
+    store.record(tuning, outcome("A", 1))
+    assert [store.objects.get(key) for key in "abcd"] == [CODE, CODE, spare, None]
+    assert store.objects.prune(timedelta(days=1)) == 0
+    assert store.objects.prune(timedelta()) == 1
+    assert [store.objects.get(key) for key in "ac"] == [CODE, None]
+
+
+def test_campaigns_stack(store, tuning):
+    def served():
+        return [each.campaign for each in store.served(CONV)]
+
+    for label in ("a", "b"):
+        store.tuning(CONV, DEVICE, label)
+    assert served() == [""]
+    store.campaigns.serve("b")
+    store.campaigns.serve("a")
+    assert served() == [each.label for each in store.campaigns.all()] == ["a", "b", ""]
+    store.campaigns.withdraw("a")
+    assert served() == ["b", ""]
+    assert [each.campaign for each in store.tunings()] == ["b"]
+    for label in ("c", ""):
+        with pytest.raises(RefusedError, match="no campaign"):
+            store.campaigns.withdraw(label)

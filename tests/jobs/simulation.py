@@ -1,0 +1,90 @@
+"""Toy solvers on a simulated card, so that the jobs are tested in milliseconds with times that are known."""
+
+from concurrent.futures import Future
+from math import inf, log2
+
+from finfarm.backends.base import CodeObject, DeviceInfo, Resources
+from finfarm.backends.plan import Build, Launch, Plan
+from finfarm.formats import parse_problem
+from finfarm.problems import Conv, Target
+from finfarm.solvers import Solver
+from finfarm.tuning.evaluator import Evaluator
+from finfarm.tuning.records import Measurement, Verdict
+
+TOOLCHAIN = "cc 1"
+GLANCE = 1e-9
+
+
+def conv(c=16, n=2, flags=""):
+    [request] = parse_problem(f"conv -n {n} -c {c} -H 8 -W 8 -k 8 -y 1 -x 1 -F 1 {flags}")
+    return request
+
+
+class Toy(Solver[Conv]):
+    """Fastest with a tile of half the channels. `version` stands for the kernel's source."""
+
+    kind = Conv
+    version, cost, workspace, deterministic = 1, 1.0, 0, True
+
+    def space(self, problem, target):
+        return [{"tile": 2**power} for power in range(8) if 2**power <= problem.c]
+
+    def plan(self, problem, target, params):
+        macros = {"TILE": params["tile"], "SOLVER": self.name, "COST": str(self.cost), "VERSION": self.version}
+        launch = Launch(Build.of("prelude/common.h", macros), "toy", (1, 1, 1), 64, ())
+        return Plan((launch,), self.workspace, self.deterministic)
+
+
+class Plain(Toy):
+    cost = 3.0
+
+
+class Scratch(Toy):
+    cost, workspace = 2.0, 4096
+
+
+class Atomic(Toy):
+    workspace, deterministic = 1024, False
+
+
+class Pool:
+    workers = 1
+
+    def __init__(self, compiler):
+        self.compiler, self.compiled = compiler, []
+
+    def submit(self, build, target):
+        self.compiled.append(build)
+        binary = repr((build, self.compiler.toolchain)).encode()
+        future = Future()
+        future.set_result(CodeObject(binary, target.arch, (Resources("toy", 24, 512, 0),), self.compiler.toolchain))
+        return future
+
+
+class Card(Evaluator):
+    """`tried` lists (channels, solver, tile) for each evaluation. Those that `wrong` accepts fail."""
+
+    bandwidth = 1e12
+
+    def __init__(self, arch="gfx942", num_cu=304, name="Simulated"):
+        super().__init__()
+        self.info = DeviceInfo(Target.parse(arch, num_cu), name, "simulated", 2**36, 2**20, 1e9)
+        self.tried, self.slowdown, self.wrong = [], 1.0, lambda solver, tile: False
+
+    def prepare(self, problem):
+        pass
+
+    def evaluate(self, problem, plan, objects, best_ms=inf):
+        macros = dict(plan.builds[0].defines)
+        self.tried.append((problem.c, macros["SOLVER"], macros["TILE"]))
+        return self._measure(problem, plan)
+
+    def race(self, problem, entries):
+        return [self._measure(problem, entry.plan) for entry in entries]
+
+    def _measure(self, problem, plan):
+        macros = dict(plan.builds[0].defines)
+        if self.wrong(macros["SOLVER"], macros["TILE"]):
+            return Measurement(Verdict.WRONG_RESULT, evidence="y[0] is 1, not 2")
+        misfit = abs(log2(2 * macros["TILE"] / problem.c))
+        return Measurement(Verdict.OK, self.slowdown * float(macros["COST"]) * (1 + misfit / 10), 0.001)
