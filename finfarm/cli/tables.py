@@ -101,12 +101,13 @@ def _kernel(kernel: Kernel | None) -> str:
 
 
 def _speed(result: Result) -> tuple[str | None, str | None]:
-    """The rate that matters, TFLOP/s for work that is heavy in arithmetic, and the share of the floor."""
+    """The rate that matters, FLOP/s for work that is heavy in arithmetic, and the share of the floor."""
     if not (result.best and result.best.time_ms and result.flops and result.bytes):
         return None, None
     time_ms = result.best.time_ms
     if result.flops > 20 * result.bytes:
-        rate = f"{result.flops / time_ms / 1e9:.3g} TFLOP/s"
+        giga = result.flops / time_ms / 1e6
+        rate = f"{giga / 1000:.1f} TFLOP/s" if giga >= 1000 else f"{giga:.1f} GFLOP/s"
     else:
-        rate = f"{result.bytes / time_ms / 1e6:.4g} GB/s"
-    return rate, f"{result.floor_ms / time_ms:.0%}" if result.floor_ms else None
+        rate = f"{result.bytes / time_ms / 1e6:.1f} GB/s"
+    return rate, f"{result.floor_ms / time_ms:.1%}" if result.floor_ms else None

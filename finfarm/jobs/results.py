@@ -76,7 +76,7 @@ class Result(Entry):
 
     source: Literal["measured", "predicted", "imported"]
     device: Device
-    best: Kernel | None = Field(description="Null if there is no kernel that finfarm can run")
+    best: Kernel | None = Field(description="Null if every candidate failed, or none has a time")
     candidates: list[Candidate] = Field(description="The best first")
     floor_ms: float | None = Field(default=None, description="The time at the device's measured peak rates")
     flops: int | None = None
@@ -136,8 +136,9 @@ class Compilation(Entry):
     kernels: list[Compiled]
 
     def failure(self) -> str | None:
-        failed = [kernel for kernel in self.kernels if kernel.error]
-        return "\n".join(f"{kernel.solver} did not compile: {kernel.error}" for kernel in failed) or None
+        """The first line of each log; the whole is in the kernel's `error`."""
+        logs = {kernel.solver: kernel.error.splitlines()[0] for kernel in self.kernels if kernel.error}
+        return "; ".join(f"{solver} did not compile: {line}" for solver, line in logs.items()) or None
 
 
 E = TypeVar("E", bound=Entry)

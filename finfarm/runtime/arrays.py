@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,19 @@ from finfarm.runtime.program import Program
 
 
 def run_arrays(
-    device: Device, problem: Problem, plan: Plan, binaries: Sequence[bytes], inputs: Mapping[str, Any]
+    device: Device,
+    problem: Problem,
+    plan: Plan,
+    binaries: Sequence[bytes],
+    inputs: Mapping[str, Any],
+    names: Mapping[str, str] | None = None,
 ) -> dict[str, Array]:
-    """Copy the inputs in, launch, and return the outputs, updated running statistics included."""
-    arrays = _checked(problem, inputs)
+    """Copy the inputs in, launch, and return the outputs, updated running statistics included.
+
+    `names` maps the caller's names for the tensors to the problem's, where they differ.
+    """
+    theirs = {t.name: t.name for t in problem.tensors} | {ours: name for name, ours in (names or {}).items()}
+    arrays = _checked(problem, inputs, theirs)
     settings = {name: float(inputs.get(name, default)) for name, default in SCALARS.items()}
     with ExitStack() as stack:
         program = stack.enter_context(closing(Program(device, plan, binaries)))
@@ -33,7 +43,7 @@ def run_arrays(
             device.upload(addresses[name], array.tobytes())
         program(addresses, settings)
         return {
-            t.name: t.unpack(
+            theirs[t.name]: t.unpack(
                 np.frombuffer(device.download(addresses[t.name], t.nbytes), t.dtype.numpy).copy()
             )
             for t in problem.tensors
@@ -41,14 +51,14 @@ def run_arrays(
         }
 
 
-def _checked(problem: Problem, inputs: Mapping[str, Any]) -> dict[str, Array]:
-    wanted = {tensor.name: tensor for tensor in problem.tensors if tensor.role is not Role.OUT}
+def _checked(problem: Problem, inputs: Mapping[str, Any], theirs: Mapping[str, str]) -> dict[str, Array]:
+    wanted = {theirs[tensor.name]: tensor for tensor in problem.tensors if tensor.role is not Role.OUT}
     given = inputs.keys() - (SCALARS if isinstance(problem, BatchNorm) else ())
     if given != wanted.keys():
         raise RefusedError(
             f"this problem takes {', '.join(wanted)}; got {', '.join(sorted(given)) or 'none'}"
         )
-    return {name: _packed(tensor, np.asarray(inputs[name])) for name, tensor in wanted.items()}
+    return {t.name: _packed(replace(t, name=name), np.asarray(inputs[name])) for name, t in wanted.items()}
 
 
 def _packed(tensor: Tensor, array: Array) -> Array:

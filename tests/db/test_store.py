@@ -17,7 +17,10 @@ from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
 DEVICE = DeviceInfo(TARGETS["gfx942"], "MI300X", "0", 2**37, 2**28, 2e9)
 CONV = parse_problem("convfp16 -n 2 -c 16 -H 8 -W 8 -k 8 -F 1")[0].problem
 ARGS = (Buffer("x", 16), Buffer(None), Scalar("i64", 2**40), Scalar("float", 0.5), Setting("epsilon"))
-STEPS = (Clear(Buffer("y"), 64), Launch(Build.of("prelude/common.h", {"A": 1, "T": "half"}), "k", (1, 2, 3), 64, ARGS))
+STEPS = (
+    Clear(Buffer("y"), 64),
+    Launch(Build.of("prelude/common.h", {"A": 1, "T": "half"}), "k", (1, 2, 3), 64, ARGS),
+)
 CODE = CodeObject(b"\x7fELF\0", "gfx942", (Resources("a", 40, 0, 8), Resources("b", 24, 1024, 0)), "cc 1")
 
 
@@ -67,7 +70,9 @@ def test_the_find_db_ranks_each_solvers_best(store, tuning):
     for each in (outcome("A", 3, a=1, b=1), outcome("A", 1, a=2, b=1), outcome("B", 2)):
         store.record(tuning, each)
     assert ranking() == [("A", 1), ("B", 2)]
-    store.record(tuning, outcome("A", None, Verdict.WRONG_RESULT, b=1, a=2))  # the winner fails its final check
+    store.record(
+        tuning, outcome("A", None, Verdict.WRONG_RESULT, b=1, a=2)
+    )  # the winner fails its final check
     assert ranking() == [("B", 2), ("A", 3)]
     assert (count(store, perf_db), count(store, code_objects)) == (3, 1)
 
@@ -94,7 +99,9 @@ def test_forgetting_spares_a_row_that_was_measured_again(store, tuning):
     old = store.rows(tuning)
     store.record(tuning, outcome("B", 3))
     store.forget(tuning, old)
-    assert [row.solver for row in store.rows(tuning)] == [row.solver for row in store.ranking(tuning)] == ["B"]
+    assert (
+        [row.solver for row in store.rows(tuning)] == [row.solver for row in store.ranking(tuning)] == ["B"]
+    )
 
 
 def test_objects_are_a_cache_and_only_unused_ones_are_pruned(store, tuning):

@@ -5,7 +5,7 @@ import pytest
 from finfarm.jobs.diff import Side, diff
 from finfarm.jobs.tune import Options
 from finfarm.problems import RefusedError
-from tests.jobs.simulation import conv
+from tests.simulation import conv
 
 
 def test_each_kind_of_change(tuner, toys):

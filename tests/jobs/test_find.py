@@ -9,7 +9,7 @@ from finfarm.jobs import neighbours
 from finfarm.jobs.find import Limits, find
 from finfarm.jobs.tune import Options
 from finfarm.problems import RefusedError, Target
-from tests.jobs.simulation import Card, conv
+from tests.simulation import Card, conv
 
 
 def ask(store, request, arch="gfx942", num_cu=304, **limits):
@@ -84,7 +84,9 @@ def test_stale_rows_are_never_served_as_measured(tuned, toys):
     assert gist(ask(tuned, conv())) == ("measured", "Scratch", 8, 2.0)
     toys["Renamed"] = type("Renamed", (type(toys.pop("Scratch")),), {})()
     assert gist(ask(tuned, conv())) == ("measured", "Plain", 8, 3.0)
-    toys["Plain"].plan = lambda problem, target, params: toys["Atomic"].plan(problem, target, {"tile": params["width"]})
+    toys["Plain"].plan = lambda problem, target, params: toys["Atomic"].plan(
+        problem, target, {"tile": params["width"]}
+    )
     toys["Plain"].space = lambda problem, target: [{"width": 1}]
     result = ask(tuned, conv())
     assert gist(result) == ("predicted", "Atomic", 8, None)

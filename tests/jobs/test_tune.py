@@ -7,7 +7,7 @@ import pytest
 from finfarm.db import Store, claims
 from finfarm.jobs.tune import Options
 from finfarm.problems import RefusedError, Target
-from tests.jobs.simulation import GLANCE, Card, Toy, conv
+from tests.simulation import GLANCE, Card, Toy, conv
 
 EVERYTHING = Options(inf)
 

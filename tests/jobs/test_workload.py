@@ -9,7 +9,7 @@ from finfarm.jobs import tune, workload
 from finfarm.jobs.tune import Options
 from finfarm.jobs.workload import Workload
 from finfarm.problems import Target
-from tests.jobs.simulation import conv
+from tests.simulation import conv
 
 BOTH = Reading([conv(16), conv(32)])
 

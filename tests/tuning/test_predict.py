@@ -7,7 +7,7 @@ from finfarm.formats import parse_problem
 from finfarm.problems import TARGETS
 from finfarm.solvers import applicable
 from finfarm.tuning.predict import Example, hints, kin, predict, shape
-from tests.jobs.simulation import Atomic, Plain, Scratch, conv
+from tests.simulation import Atomic, Plain, Scratch, conv
 
 TARGET = TARGETS["gfx942"]
 
@@ -29,7 +29,10 @@ def test_nearer_examples_count_for_more():
 
 
 def test_a_narrow_win_does_not_outweigh_a_rout():
-    near, far = example(16, ("Atomic", 1, 1), ("Scratch", 1, 1.01)), example(64, ("Scratch", 1, 1), ("Atomic", 1, 3))
+    near, far = (
+        example(16, ("Atomic", 1, 1), ("Scratch", 1, 1.01)),
+        example(64, ("Scratch", 1, 1), ("Atomic", 1, 3)),
+    )
     assert ranked(24, near, far)[0][0] == "Scratch"
 
 
@@ -41,7 +44,9 @@ def test_kin():
 
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
 @given(
-    st.sampled_from(["convfp16 -c 64 -H 14 -W 14 -k 32 -F 1", "conv -c 8 -k 8 -g 8 -F 4", "bnorm -m 1 --forw 1"]),
+    st.sampled_from(
+        ["convfp16 -c 64 -H 14 -W 14 -k 32 -F 1", "conv -c 8 -k 8 -g 8 -F 4", "bnorm -m 1 --forw 1"]
+    ),
     st.sampled_from(["gfx942", "gfx1100", "sm_90"]),
     st.integers(1, 300),
     st.integers(-3, 1000),
@@ -54,4 +59,6 @@ def test_whatever_an_example_holds_the_answer_is_valid(command, arch, n, value):
     examples = [Example(shape(problem), [("Gone", {}, 0.5), *ranking])]
     predicted = [(each.solver, each.params) for each in predict(problem, target, examples)]
     assert {name for name, _ in predicted} == spaces.keys()
-    assert all(params in spaces[name] for name, params in predicted + hints(problem, target, solvers, examples))
+    assert all(
+        params in spaces[name] for name, params in predicted + hints(problem, target, solvers, examples)
+    )

@@ -1,17 +1,21 @@
 """Toy solvers on a simulated card, so that the jobs are tested in milliseconds with times that are known."""
 
 from concurrent.futures import Future
+from contextlib import nullcontext
 from math import inf, log2
+from types import SimpleNamespace
+
+import pytest
 
 from finfarm.backends.base import CodeObject, DeviceInfo, Resources
 from finfarm.backends.plan import Build, Launch, Plan
 from finfarm.formats import parse_problem
+from finfarm.jobs import neighbours, tune
 from finfarm.problems import Conv, Target
-from finfarm.solvers import Solver
+from finfarm.solvers import Solver, registry
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.records import Measurement, Verdict
 
-TOOLCHAIN = "cc 1"
 GLANCE = 1e-9
 
 
@@ -30,7 +34,12 @@ class Toy(Solver[Conv]):
         return [{"tile": 2**power} for power in range(8) if 2**power <= problem.c]
 
     def plan(self, problem, target, params):
-        macros = {"TILE": params["tile"], "SOLVER": self.name, "COST": str(self.cost), "VERSION": self.version}
+        macros = {
+            "TILE": params["tile"],
+            "SOLVER": self.name,
+            "COST": str(self.cost),
+            "VERSION": self.version,
+        }
         launch = Launch(Build.of("prelude/common.h", macros), "toy", (1, 1, 1), 64, ())
         return Plan((launch,), self.workspace, self.deterministic)
 
@@ -47,17 +56,20 @@ class Atomic(Toy):
     workspace, deterministic = 1024, False
 
 
-class Pool:
+class Pool(nullcontext):
     workers = 1
 
     def __init__(self, compiler):
+        super().__init__(self)
         self.compiler, self.compiled = compiler, []
 
     def submit(self, build, target):
         self.compiled.append(build)
         binary = repr((build, self.compiler.toolchain)).encode()
         future = Future()
-        future.set_result(CodeObject(binary, target.arch, (Resources("toy", 24, 512, 0),), self.compiler.toolchain))
+        future.set_result(
+            CodeObject(binary, target.arch, (Resources("toy", 24, 512, 0),), self.compiler.toolchain)
+        )
         return future
 
 
@@ -88,3 +100,28 @@ class Card(Evaluator):
             return Measurement(Verdict.WRONG_RESULT, evidence="y[0] is 1, not 2")
         misfit = abs(log2(2 * macros["TILE"] / problem.c))
         return Measurement(Verdict.OK, self.slowdown * float(macros["COST"]) * (1 + misfit / 10), 0.001)
+
+
+@pytest.fixture
+def toys(monkeypatch, tmp_path):
+    """The registry, holding the toy solvers alone, with no shipped winners."""
+    (tmp_path / "none.jsonl").touch()
+    monkeypatch.setattr(neighbours, "SHIPPED", tmp_path / "none.jsonl")
+    solvers = registry()
+    solvers.clear()
+    solvers.update({toy.__name__: toy() for toy in (Plain, Scratch, Atomic)})
+    yield solvers
+    registry.cache_clear()
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    compiler = SimpleNamespace(toolchain="cc 1")
+    monkeypatch.setattr(tune, "compiler", lambda platform: compiler)
+    return compiler
+
+
+@pytest.fixture
+def tuner(store, toys, compiler):
+    """A tuner on a simulated gfx942."""
+    return tune.Tuner(store, Pool(compiler), Card())
