@@ -1,0 +1,178 @@
+// A convolution's tensors as the operands of a matrix product.
+//
+// An operand's element lies at the sum of two places: a fixed one for its row or column of the target, and a
+// moving one for its term of the sum. NEXT_FIXED and NEXT_MOVING are the distances between neighbouring places
+// of a step, or 0 where they vary. Source and target are as in axis.h.
+//
+//   forward, backward data:  Filters (channel) × Patches (pixel), over the source's channels and the taps
+//   backward weights:        Gradients (channel) × Taps (a filter's element), over the pixels
+
+#include "conv/axis.h"
+
+struct Place {
+    Index offset = 0;
+    int at[3] = {};  // in the source, along depth, height and width
+    bool valid = true;
+};
+
+// Removes and returns the lowest digit.
+DEVICE int take(u32& number, u32 base) {
+    const u32 digit = number % base;
+    number /= base;
+    return digit;
+}
+
+// An axis with its sizes, its strides in the three tensors, and whether any tap reaches into the padding.
+template <int ID, class Base, int SOURCES, int TARGETS, Index SOURCE_STEP, Index FILTER_STEP, Index TARGET_STEP, bool PADDED>
+struct Side : Base {
+    static constexpr int id = ID, sources = SOURCES, targets = TARGETS, steps = (TARGETS + Base::up - 1) / Base::up;
+    static constexpr Index source_step = SOURCE_STEP, filter_step = FILTER_STEP, target_step = TARGET_STEP;
+    static constexpr bool padded = PADDED;
+};
+
+using Width = Side<2, Axis<AXIS_W>, SIDE_W>;
+
+template <class Visit> DEVICE void for_each_axis(Visit visit) {
+    visit(Width()), visit(Side<1, Axis<AXIS_H>, SIDE_H>()), visit(Side<0, Axis<AXIS_D>, SIDE_D>());
+}
+
+// The targets that are alike modulo the stride, in backward data. Only every `period`th tap reaches them, so
+// with a product for each phase no zero is multiplied. The other directions have one phase.
+struct Phase {
+    int remainder[3], first_tap[3], taps[3], first_source[3];
+    u32 inverse[3];  // 2³¹ / taps, rounded up
+
+    DEVICE Phase(u32 index) {
+        for_each_axis([&](auto axis) {
+            const int a = axis.id, stretched = (remainder[a] = take(index, axis.up)) * axis.down + axis.offset;
+            first_tap[a] = axis.taps;
+            UNROLL for (int tap = 0; tap < lesser(axis.period, axis.taps); tap++)
+                if ((stretched + tap * axis.dilation) % axis.up == 0) first_tap[a] = tap;
+            taps[a] = (axis.taps - first_tap[a] + axis.period - 1) / axis.period;
+            first_source[a] = (stretched + first_tap[a] * axis.dilation) / axis.up;
+            inverse[a] = 0x7fffffffu / greater(taps[a], 1) + 1;
+        });
+    }
+
+    DEVICE u32 terms() const {
+        return WEIGHT_GRADIENT ? PIXELS : ceil_div(SOURCE_CHANNELS, CHUNK) * CHUNK * taps[0] * taps[1] * taps[2];
+    }
+
+    template <class A> DEVICE int take_tap(u32& number, A axis) const {
+        if (axis.taps <= axis.period) return 0;
+        if (axis.up == 1) return take(number, axis.taps);
+        const u32 rest = u64(2 * number) * inverse[axis.id] >> 32, digit = number - rest * taps[axis.id];
+        number = rest;
+        return digit;
+    }
+};
+
+DEVICE bool in_source(const Place& one, const Place& other) {
+    bool inside = true;
+    for_each_axis([&](auto axis) { inside &= !axis.padded || u32(one.at[axis.id] + other.at[axis.id]) < axis.sources; });
+    return inside;
+}
+
+// The corner of a pixel's patch in the source.
+DEVICE Place patch(u32 pixel, const Phase& phase) {
+    Place place;
+    if (POINTWISE) place.offset = take(pixel, PLANE) * Width::source_step;
+    else for_each_axis([&](auto axis) {
+        place.at[axis.id] = take(pixel, axis.steps) * axis.down + phase.first_source[axis.id];
+        place.offset += place.at[axis.id] * axis.source_step;
+    });
+    place.offset += Index(pixel) * SOURCE_IMAGE;
+    return place;
+}
+
+DEVICE Place target_pixel(u32 pixel, const Phase& phase) {
+    Place place;
+    if (PHASES == 1) place.offset = take(pixel, PLANE) * Width::target_step;
+    else for_each_axis([&](auto axis) {
+        const int at = take(pixel, axis.steps) * axis.up + phase.remainder[axis.id];
+        place.offset += at * axis.target_step;
+        place.valid &= axis.targets % axis.up == 0 || at < axis.targets;
+    });
+    place.offset += Index(pixel) * TARGET_IMAGE;
+    return place;
+}
+
+// Terms run over CHUNK channels, then the taps, then the chunks. Where a chunk fills a step, a step has one
+// tap and one test for padding; and the next steps find the same channels in the cache.
+struct Term {
+    Place source, filter;
+
+    DEVICE Term(int step, int term, const Phase& phase) {
+        u32 number = CHUNK == DEPTH ? step : u32(step * DEPTH + term) / CHUNK;
+        for_each_axis([&](auto axis) {
+            const int a = axis.id, tap = phase.take_tap(number, axis);
+            source.at[a] = tap * (axis.period * axis.dilation / axis.up);
+            source.offset += source.at[a] * axis.source_step;
+            filter.offset += axis.stored(phase.first_tap[a] + tap * axis.period) * axis.filter_step;
+        });
+        const int channel = int(number) * CHUNK + (CHUNK == DEPTH ? term : u32(term) % CHUNK);
+        source.offset += channel * SOURCE_CHANNEL;
+        filter.offset += channel * FILTER_SOURCE;
+        source.valid = filter.valid = SOURCE_CHANNELS % DEPTH == 0 || channel < SOURCE_CHANNELS;
+    }
+};
+
+constexpr Index EVEN_PATCHES = POINTWISE && SOURCE_IMAGE == PLANE * Width::source_step ? Width::source_step : 0;
+
+struct Filters {
+    static constexpr int SIZE = TARGET_CHANNELS;
+    static constexpr Index GROUP = FILTER_GROUP, NEXT_FIXED = FILTER_TARGET;
+    static constexpr Index NEXT_MOVING = CHUNK == DEPTH ? FILTER_SOURCE : 0;
+    static DEVICE Place fixed(int channel, const Phase&) { return {channel * FILTER_TARGET}; }
+    static DEVICE Place moving(int step, int term, const Phase& phase) { return Term(step, term, phase).filter; }
+    static DEVICE bool inside(const Place&, const Place&) { return true; }
+    static DEVICE Place target(int channel, const Phase&) { return {channel * TARGET_CHANNEL}; }
+};
+
+struct Patches {
+    static constexpr int SIZE = PIXELS;
+    static constexpr Index GROUP = SOURCE_CHANNELS * SOURCE_CHANNEL, NEXT_FIXED = EVEN_PATCHES;
+    static constexpr Index NEXT_MOVING = CHUNK == DEPTH ? SOURCE_CHANNEL : 0;
+    static DEVICE Place fixed(int pixel, const Phase& phase) { return patch(pixel, phase); }
+    static DEVICE Place moving(int step, int term, const Phase& phase) { return Term(step, term, phase).source; }
+    static DEVICE bool inside(const Place& fixed, const Place& moving) { return in_source(fixed, moving); }
+    static DEVICE Place target(int pixel, const Phase& phase) { return target_pixel(pixel, phase); }
+};
+
+DEVICE Place before_end(Place place, int pixel) {
+    place.valid = PIXELS % DEPTH == 0 || pixel < PIXELS;
+    return place;
+}
+
+struct Gradients {
+    static constexpr int SIZE = TARGET_CHANNELS;
+    static constexpr Index GROUP = TARGET_CHANNELS * TARGET_CHANNEL, NEXT_FIXED = TARGET_CHANNEL;
+    static constexpr Index NEXT_MOVING = TARGET_IMAGE == PLANE * Width::target_step ? Width::target_step : 0;
+    static DEVICE Place fixed(int channel, const Phase&) { return {channel * TARGET_CHANNEL}; }
+    static DEVICE Place moving(int step, int term, const Phase& phase) {
+        return before_end(target_pixel(step * DEPTH + term, phase), step * DEPTH + term);
+    }
+    static DEVICE bool inside(const Place&, const Place&) { return true; }
+    static DEVICE Place target(int channel, const Phase&) { return {channel * FILTER_TARGET}; }
+};
+
+// A filter's elements count as they lie in memory.
+struct Taps {
+    static constexpr int SIZE = FILTER_TARGET;
+    static constexpr Index GROUP = SOURCE_CHANNELS * SOURCE_CHANNEL;
+    static constexpr Index NEXT_FIXED = SIZE == SOURCE_CHANNELS ? SOURCE_CHANNEL : 0, NEXT_MOVING = EVEN_PATCHES;
+    static DEVICE Place fixed(int element, const Phase&) {
+        if (SIZE == SOURCE_CHANNELS) return {element * SOURCE_CHANNEL};
+        Place place{int(u32(element) / u32(FILTER_SOURCE) % SOURCE_CHANNELS) * SOURCE_CHANNEL};
+        for_each_axis([&](auto axis) {
+            place.at[axis.id] = u32(element) / u32(axis.filter_step) % axis.taps * axis.dilation;
+            place.offset += place.at[axis.id] * axis.source_step;
+        });
+        return place;
+    }
+    static DEVICE Place moving(int step, int term, const Phase& phase) {
+        return before_end(patch(step * DEPTH + term, phase), step * DEPTH + term);
+    }
+    static DEVICE bool inside(const Place& fixed, const Place& moving) { return in_source(fixed, moving); }
+    static DEVICE Place target(int element, const Phase&) { return {element}; }
+};

@@ -1,0 +1,49 @@
+// A thread's window on a row of the source, and its strip of a row of the target.
+
+#include "conv/axis.h"
+#include "conv/words.h"
+
+// COLUMNS neighbouring pixels of a row that is WIDTH long, each with VEC channels, moved PIECE elements at a
+// time. Neighbouring pixels lie PIXEL elements apart. A piece is wholly inside the row or wholly outside.
+template <int COLUMNS, int WIDTH, int PIECE, Index PIXEL> struct Segment {
+    static constexpr int PIECES = COLUMNS * VEC / PIECE;
+    Words<T, PIECE> pieces[PIECES];
+
+    // `from` points at column `first`. What lies outside the row, and all of a row that is not `inside`, is 0.
+    DEVICE void read(const T* from, int first, bool inside) {
+        UNROLL for (int p = 0; p < PIECES; p++) {
+            const int column = p * PIECE / VEC;
+            pieces[p].read(from + column * PIXEL, inside & (u32(first + column) < WIDTH));
+        }
+    }
+
+    DEVICE void widen(float (&values)[COLUMNS][VEC]) const {
+        UNROLL for (int i = 0; i < COLUMNS * VEC; i++) values[i / VEC][i % VEC] = pieces[i / PIECE][i % PIECE];
+    }
+
+    static DEVICE void write(T* to, int first, const float (&values)[COLUMNS][VEC]) {
+        UNROLL for (int p = 0; p < PIECES; p++) {
+            const int column = p * PIECE / VEC;
+            Vec<float, PIECE> piece;
+            UNROLL for (int i = 0; i < PIECE; i++) piece[i] = values[column + i / VEC][i % VEC];
+            if (WIDTH % COLUMNS == 0 || first + column < WIDTH) store(to + column * PIXEL, narrow<T>(piece));
+        }
+    }
+};
+
+using Across = Axis<AXIS_W>;
+constexpr int TARGETS = STRIP * Across::up;  // columns of a strip
+constexpr int STRIPS = (TARGET_W + TARGETS - 1) / TARGETS;
+using Window = Segment<SPAN, SOURCE_W, SOURCE_PIECE, SOURCE_PIXEL>;
+using Strip = Segment<TARGETS, TARGET_W, TARGET_PIECE, TARGET_PIXEL>;
+
+// Calls product(target column, window column, tap) for every term of one filter row. Where one strip covers
+// the row, the padding is known when compiling and costs nothing.
+template <class Product> DEVICE void for_each_term(Product product) {
+    UNROLL for (int tap = 0; tap < Across::taps; tap++)
+        UNROLL for (int target = 0; target < TARGETS; target++) {
+            const int source = Across::source(target, tap);
+            if (source >= 0 && (STRIPS > 1 || u32(CORNER_W + source) < SOURCE_W))
+                product(target, source, Across::stored(tap));
+        }
+}

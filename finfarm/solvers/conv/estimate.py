@@ -1,0 +1,25 @@
+"""Ordering configurations by a rough estimate of their time, so that a search meets the winners early."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from finfarm.solvers.base import Params
+
+# Of one compute unit of a typical recent GPU.
+BYTES_A_CLOCK = 13
+LATENCY = 1200  # clocks until a load from memory arrives
+REGISTER_FILE = 65536
+
+LONGEST = 20
+DOUBT = 0.1  # how far apart two estimates must be to be believed
+
+
+def shortlist(estimates: Iterable[tuple[float, Params]], family: tuple[str, ...]) -> list[Params]:
+    """The best few. Those that agree in `family` are misjudged together, so each further one is put back."""
+    seen: Counter[tuple[int, ...]] = Counter()
+    handicapped = []
+    for time, params in sorted(estimates, key=lambda estimate: estimate[0]):
+        key = tuple(params[name] for name in family)
+        handicapped.append((time * (1 + DOUBT * seen[key]), params))
+        seen[key] += 1
+    return [params for _, params in sorted(handicapped, key=lambda estimate: estimate[0])[:LONGEST]]

@@ -1,0 +1,138 @@
+"""The geometry of conv/axis.h and conv/window.h: every direction as a filter from a source to a target."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd
+
+from finfarm.problems import Conv, Direction, Tensor
+from finfarm.solvers.base import ceil_div, round_up
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Tap f brings source (t·down + offset + f·dilation) / up to target t, where that is a whole number."""
+
+    source: int
+    target: int
+    taps: int
+    dilation: int
+    up: int
+    down: int
+    offset: int
+
+    @property
+    def steps(self) -> int:
+        """A step is `up` targets, and moves on by `down` sources."""
+        return ceil_div(self.target, self.up)
+
+    @property
+    def first(self) -> int:
+        """The first source that the first step can reach."""
+        return ceil_div(self.offset, self.up)
+
+    @property
+    def period(self) -> int:
+        """Taps that are this far apart reach the same targets."""
+        return self.up // gcd(self.up, self.dilation)
+
+    @property
+    def padded(self) -> bool:
+        return self.first < 0 or self.last(self.steps) >= self.source
+
+    def last(self, steps: int) -> int:
+        """The last source that so many steps can reach."""
+        return ((steps * self.up - 1) * self.down + self.offset + (self.taps - 1) * self.dilation) // self.up
+
+    def arguments(self, corner: int) -> str:
+        """The template arguments of the kernel's Axis, whose sources count from `corner`."""
+        return f"{self.taps}, {self.dilation}, {self.up}, {self.down}, {self.offset - corner * self.up}"
+
+
+def axes(problem: Conv) -> list[Axis]:
+    sizes = zip(
+        problem.image, problem.out, problem.filter, problem.dilation, problem.stride, problem.pad, strict=True
+    )
+    if problem.direction is Direction.BACKWARD_DATA:
+        return [Axis(y, x, f, d, stride, 1, pad - (f - 1) * d) for x, y, f, d, stride, pad in sizes]
+    return [Axis(x, y, f, d, 1, stride, -pad) for x, y, f, d, stride, pad in sizes]
+
+
+def sides(problem: Conv) -> tuple[Tensor, Tensor]:
+    """The source and the target."""
+    backward = problem.direction is Direction.BACKWARD_DATA
+    return (problem.y, problem.x) if backward else (problem.x, problem.y)
+
+
+def index_type(problem: Conv) -> str:
+    """A type that holds every offset, with room for those that point into the padding."""
+    reach = zip(problem.pad, problem.filter, problem.dilation, problem.out, problem.stride, strict=True)
+    overhang = max(pad + taps * dilation + out * stride for pad, taps, dilation, out, stride in reach)
+    widest = max(tensor.size + overhang * sum(tensor.strides[2:]) for tensor in problem.tensors)
+    return "int" if widest < 2**30 else "i64"
+
+
+@dataclass(frozen=True)
+class Strip:
+    """A thread's share of a row: `steps` steps of `vec` channels, and their window of sources."""
+
+    problem: Conv
+    steps: int
+    vec: int
+
+    @cached_property
+    def axis(self) -> Axis:
+        return axes(self.problem)[-1]
+
+    @property
+    def count(self) -> int:
+        """Strips in a row."""
+        return ceil_div(self.axis.steps, self.steps)
+
+    @property
+    def targets(self) -> int:
+        return self.steps * self.axis.up
+
+    @cached_property
+    def grains(self) -> tuple[int, int]:
+        """The columns that one access moves, in the source and in the target."""
+        source, target = sides(self.problem)
+        word = 16 // self.problem.dtype.size
+        return (
+            1 if source.channels_last else gcd(word, self.axis.source, self.steps * self.axis.down),
+            1 if target.channels_last else gcd(word, self.axis.target, self.targets),
+        )
+
+    @property
+    def corner(self) -> int:
+        return self.axis.first // self.grains[0] * self.grains[0]
+
+    @property
+    def span(self) -> int:
+        """The window's columns, in whole accesses."""
+        return round_up(self.axis.last(self.steps) + 1 - self.corner, self.grains[0])
+
+    @property
+    def reached(self) -> int:
+        """The window's columns that hold a term."""
+        axis = self.axis
+        return min(axis.last(self.steps) + 1 - axis.first, self.steps * axis.taps)
+
+    @property
+    def defines(self) -> dict[str, int | str]:
+        source, target = sides(self.problem)
+        return {
+            "T": self.problem.dtype.ctype,
+            "Index": index_type(self.problem),
+            "FLIPPED": self.problem.direction is Direction.BACKWARD_DATA,
+            "VEC": self.vec,
+            "STRIP": self.steps,
+            "SPAN": self.span,
+            "AXIS_W": self.axis.arguments(self.corner),
+            "CORNER_W": self.corner,
+            "SOURCE_W": self.axis.source,
+            "TARGET_W": self.axis.target,
+            "SOURCE_PIECE": self.grains[0] * self.vec,
+            "TARGET_PIECE": self.grains[1] * self.vec,
+            "SOURCE_PIXEL": f"Index({source.strides[-1]})",
+            "TARGET_PIXEL": f"Index({target.strides[-1]})",
+        }
