@@ -1,0 +1,56 @@
+// The matrix instructions imitated on the CPU, each with the lane layout that its maker documents.
+// The layouts are spelled out apart from tile.h's, so that running a kernel here checks those.
+
+// Σ a[i] · b[i] over the elements in WORDS words.
+template <class In, class Sum, int WORDS> DEVICE Sum dot_words(const u32* a, const u32* b) {
+    Sum sum = 0;
+    for (int i = 0; i < WORDS * 4 / sizeof(In); i++) sum += Sum(((const In*)a)[i]) * Sum(((const In*)b)[i]);
+    return sum;
+}
+
+#if HAS_MMA
+// ldmatrix: lane l gets word l % 4 of row l / 4 of each matrix, or of its transpose.
+template <bool TRANSPOSED> DEVICE Fragment load_matrices(const void* row) {
+    const auto* rows = wave_gather(load<8>((const unsigned short*)row));
+    int line = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+    Fragment fragment;
+    for (int m = 0; m < 4; m++) {
+        const auto* matrix = rows + 8 * m;
+        fragment[m] = TRANSPOSED ? matrix[pair][line] | u32(matrix[pair + 1][line]) << 16
+                                 : matrix[line][pair] | u32(matrix[line][pair + 1]) << 16;
+    }
+    return fragment;
+}
+
+// mma.sync m16n8, twice. Four lanes share a row of A and a column of B. A's registers alternate between rows 0 to 7
+// and 8 to 15; the last two are the far half of the depth, as is B's second.
+template <class In, class Sum> DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& a, const Fragment& b) {
+    struct Sides { u32 a[2][2], b[2][2]; };
+    const Sides* lanes = wave_gather(Sides{{{a[0], a[2]}, {a[1], a[3]}}, {{b[0], b[1]}, {b[2], b[3]}}});
+    int line = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
+    for (int i = 0; i < 8; i++)
+        for (int part = 0; part < 4; part++)
+            sums[i] += dot_words<In, Sum, 2>(lanes[4 * line + part].a[i / 2 % 2], lanes[4 * (pair + i % 2) + part].b[i / 4]);
+}
+#else
+// MFMA and WMMA, with the sides swapped as in amd.h. Lane l holds row l % 16 of A and column l % 16 of B and of D.
+// Each sixteen lanes hold a part of the depth, but on gfx11 both halves of the wave hold all of it.
+template <class In, class Sum>
+DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& rows, const Fragment& columns) {
+    struct Sides { Fragment a, b; };
+    const Sides* lanes = wave_gather(Sides{columns, rows});
+    int column = threadIdx.x % 16, sixteen = threadIdx.x % WAVE / 16;
+    for (int i = 0; i < SUMS; i++) {
+#if HAS_WMMA_GFX11
+        sums[i] += dot_words<In, Sum, 8>(lanes[16 * sixteen + 2 * i + sixteen].a.at, lanes[16 * sixteen + column].b.at);
+#else
+        for (int part = 0; part < WAVE; part += 16)
+            sums[i] += dot_words<In, Sum, 4>(lanes[part + SUMS * sixteen + i].a.at, lanes[part + column].b.at);
+#endif
+    }
+}
+#endif
+
+template <int COUNT, class V> DEVICE Vec<V, COUNT> load_or_zero(const V* from, bool valid) {
+    return valid ? load<COUNT>(from) : Vec<V, COUNT>{};
+}

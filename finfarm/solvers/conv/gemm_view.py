@@ -1,0 +1,211 @@
+"""A convolution seen as a matrix product. kernels/conv/gemm_view.h describes the view and uses these macros."""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+from math import gcd, prod
+from typing import NamedTuple
+
+from finfarm.problems import Conv, Direction, DType, Tensor
+from finfarm.solvers.base import ceil_div
+
+
+class Axis(IntEnum):
+    PIXELS = 0
+    TAPS = 1
+    FEATURES = 2
+
+
+class Span(NamedTuple):
+    """One spatial axis."""
+
+    pixels: int  # in a phase
+    taps: int
+    source: int
+    dest: int
+    stride: int
+    pad: int
+    dilation: int
+
+    @property
+    def pointwise(self) -> bool:
+        return (self.taps, self.stride, self.pad, self.source) == (1, 1, 0, self.dest)
+
+
+class Matrix(NamedTuple):
+    """A tensor as a matrix. Aligned runs of `vector` elements lie together along its `inner` axis."""
+
+    tensor: Tensor
+    outer: Axis
+    inner: Axis
+    vector: int
+
+
+def simplified(p: Conv) -> Conv:
+    """The same work on the same bytes, spelled so that its vectors are as long as they can be."""
+    ones, zeros = (1,) * p.dims, (0,) * p.dims
+    if (p.filter, p.out, p.pad, p.dilation) == (p.image, ones, zeros, ones) and (
+        p.x_last == p.w_last and (p.groups == 1 or not p.x_last)
+    ):
+        p = replace(p, c=p.c * prod(p.image), image=ones, filter=ones, stride=ones)  # fully connected
+    return replace(
+        p,
+        x_last=p.x_last or p.image == ones,
+        w_last=p.w_last or p.filter == ones or p.c == p.groups,
+        y_last=p.y_last or p.out == ones,
+    )
+
+
+@dataclass(frozen=True)
+class GemmView:
+    problem: Conv
+
+    @property
+    def backward_data(self) -> bool:
+        return self.problem.direction is Direction.BACKWARD_DATA
+
+    @cached_property
+    def source(self) -> Tensor:
+        return self.problem.y if self.backward_data else self.problem.x
+
+    @cached_property
+    def dest(self) -> Tensor:
+        return self.problem.x if self.backward_data else self.problem.y
+
+    @property
+    def channels(self) -> int:
+        return self.source.shape[1] // self.problem.groups
+
+    @property
+    def features(self) -> int:
+        return self.dest.shape[1] // self.problem.groups
+
+    @cached_property
+    def spans(self) -> tuple[Span, ...]:
+        """Always three: a 2D problem is a 3D one of depth 1."""
+        p = self.problem
+        axes = zip(
+            p.filter, self.source.shape[2:], self.dest.shape[2:], p.stride, p.pad, p.dilation, strict=True
+        )
+        spans = [
+            Span(ceil_div(dest, stride) if self.backward_data else dest, taps, source, dest, stride, pad, gap)
+            for taps, source, dest, stride, pad, gap in axes
+        ]
+        return (Span(1, 1, 1, 1, 1, 0, 1), *spans)[-3:]
+
+    @property
+    def phases(self) -> int:
+        return prod(self.problem.stride) if self.backward_data else 1
+
+    @cached_property
+    def lengths(self) -> tuple[int, int, int]:
+        """By Axis. With phases, TAPS is the sum of theirs."""
+        pixels = self.problem.n * prod(span.pixels for span in self.spans)
+        return pixels, prod(self.problem.filter) * self.channels, self.features
+
+    @property
+    def tap_major(self) -> bool:
+        """Whether the channel varies fastest along TAPS."""
+        return self.source.channels_last or self.problem.w_last or self.backward_data
+
+    @cached_property
+    def matrices(self) -> tuple[Matrix, Matrix, Matrix]:
+        """The source, the filter and the dest."""
+        p, plane = self.problem, prod(self.dest.shape[2:])
+        if self.source.channels_last:
+            source = self._matrix(self.source, Axis.PIXELS, Axis.TAPS, self.channels)
+        elif p.dtype is DType.INT8:  # the matrix cores cannot take bytes transposed
+            source = self._matrix(self.source, Axis.PIXELS, Axis.TAPS, 1)
+        else:
+            run = 1
+            for span in reversed(self.spans):
+                if not span.pointwise:
+                    break
+                run *= span.dest
+            source = self._matrix(self.source, Axis.TAPS, Axis.PIXELS, run)
+        if self.backward_data and p.w_last:
+            filters = self._matrix(p.w, Axis.TAPS, Axis.FEATURES, self.features)
+        else:
+            in_order = self.tap_major == p.w_last and not self.backward_data
+            filters = self._matrix(p.w, Axis.FEATURES, Axis.TAPS, self.lengths[Axis.TAPS] if in_order else 1)
+        if self.dest.channels_last:
+            return source, filters, self._matrix(self.dest, Axis.PIXELS, Axis.FEATURES, self.features)
+        return (
+            source,
+            filters,
+            self._matrix(self.dest, Axis.FEATURES, Axis.PIXELS, 1 if self.phases > 1 else plane),
+        )
+
+    @staticmethod
+    def _matrix(tensor: Tensor, outer: Axis, inner: Axis, run: int) -> Matrix:
+        return Matrix(tensor, outer, inner, gcd(run, 16 // tensor.dtype.size))
+
+    @cached_property
+    def operands(self) -> tuple[Matrix, Matrix, Matrix]:
+        """a, b and out, where a has out's outer axis and b its inner one."""
+        source, filters, dest = self.matrices
+        wrw = self.problem.direction is Direction.BACKWARD_WEIGHTS
+        a, b, out = (source, dest, filters) if wrw else (source, filters, dest)
+        return (a, b, out) if out.outer in (a.outer, a.inner) else (b, a, out)
+
+    @property
+    def depth_axis(self) -> Axis:
+        return Axis.PIXELS if self.problem.direction is Direction.BACKWARD_WEIGHTS else Axis.TAPS
+
+    @cached_property
+    def field_bits(self) -> tuple[int, ...]:
+        """The width of each axis's field in a packed position; 0 where positions never leave the source."""
+        widths = []
+        for span in self.spans:
+            reach = (span.taps - 1) * span.dilation
+            if self.backward_data:
+                low, high = (
+                    (span.pad - reach) // span.stride,
+                    span.pixels - 1 + ceil_div(span.pad, span.stride),
+                )
+            else:
+                low, high = -span.pad, (span.pixels - 1) * span.stride + reach - span.pad
+            leaves = low < 0 or high >= span.source
+            widths.append(max(span.source - min(low, 0), high).bit_length() + 1 if leaves else 0)
+        return tuple(widths)
+
+    @cached_property
+    def macros(self) -> dict[str, int | str]:
+        p = self.problem
+        macros: dict[str, int | str] = {}
+        shift = guards = limits = 0
+        for axis, (span, bits) in enumerate(zip(self.spans, self.field_bits, strict=True)):
+            unit = 1 << shift if bits else 0
+            macros[f"SPAN_{axis}"] = _listed(*span, gcd(span.stride, span.dilation), unit)
+            guards, limits, shift = guards + (unit << bits) // 2, limits + unit * span.source, shift + bits
+        outer, channel, *_, position = p.w.strides
+        filter_strides = (channel, outer) if self.backward_data else (outer, channel)
+        wide = max(*self.lengths, *(tensor.size for tensor in p.tensors)) >= 2**30
+        return macros | {
+            "ELEMENT": p.dtype.ctype,
+            "RESULT": p.y.dtype.ctype,
+            "OFFSET": "i64" if wide else "int",
+            "UNSIGNED_OFFSET": "u64" if wide else "u32",
+            "PACKED": "u64" if shift > 32 else "u32",
+            "GUARDS": f"{guards}ull",
+            "LIMITS": f"{limits}ull",
+            "BACKWARD_DATA": self.backward_data,
+            "POINTWISE": all(span.pointwise for span in self.spans),
+            "TAP_MAJOR": self.tap_major,
+            "IMAGES": p.n,
+            "GROUPS": p.groups,
+            "CHANNELS": self.channels,
+            "FEATURE_COUNT": self.features,
+            "SOURCE_STRIDES": _image_strides(self.source, self.channels),
+            "DEST_STRIDES": _image_strides(self.dest, self.features),
+            "FILTER_STRIDES": _listed(p.w.size // p.groups, *filter_strides, position),
+        }
+
+
+def _image_strides(tensor: Tensor, group_channels: int) -> str:
+    image, channel, *_, position = tensor.strides
+    return _listed(group_channels * channel, image, channel, position)
+
+
+def _listed(*numbers: int) -> str:
+    return ", ".join(map(str, numbers))

@@ -1,0 +1,237 @@
+"""Convolution as one matrix product on the matrix cores of any chip that has them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from itertools import product
+from math import hypot
+
+from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan
+from finfarm.problems import Conv, Target
+from finfarm.solvers.base import Params, Solver, ceil_div
+from finfarm.solvers.conv.gemm_view import GemmView, Matrix, simplified
+from finfarm.solvers.conv.matrix_cores import (
+    BYTES_A_CLOCK,
+    LATENCY,
+    matrix_rate,
+    register_file,
+    shortlist,
+    why_no_matrix_cores,
+)
+
+SIDES = (16, 32, 64, 128, 256)
+MAX_CLUSTER = 8
+MAX_REGISTERS = 250
+REDUCE_THREADS = 256
+
+# In clocks, and in bytes a clock on one compute unit.
+LAUNCH = 3000
+L2_RATE, SHARED_RATE = 28, 128
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """The parameters: a block's tile, its waves, the pipeline's stages, and the blocks that share a tile."""
+
+    rows: int
+    columns: int
+    depth: int
+    waves: int
+    stages: int
+    splits: int
+
+
+@dataclass(frozen=True)
+class Product:
+    """A tiling applied to a problem."""
+
+    view: GemmView
+    target: Target
+    tiling: Tiling
+
+    @property
+    def threads(self) -> int:
+        return self.tiling.waves * self.target.wave
+
+    @cached_property
+    def wave_tile(self) -> tuple[int, int]:
+        """As square as can be, which reads the least from shared memory."""
+        rows, columns = self.tiling.rows, self.tiling.columns
+        for _ in range(self.tiling.waves.bit_length() - 1):
+            rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
+        return rows, columns
+
+    @cached_property
+    def tiles(self) -> int:
+        view, out = self.view, self.view.operands[2]
+        down = ceil_div(view.lengths[out.outer], self.tiling.rows)
+        return (
+            down * ceil_div(view.lengths[out.inner], self.tiling.columns) * view.problem.groups * view.phases
+        )
+
+    @property
+    def steps(self) -> int:
+        """Of an average tile."""
+        return ceil_div(self.view.lengths[self.view.depth_axis], self.view.phases * self.tiling.depth)
+
+    @property
+    def clustered(self) -> bool:
+        """A cluster saves a launch, but larger ones cannot be packed onto the whole chip."""
+        splits, room = self.tiling.splits, self.resident * self.target.num_cu
+        packs = splits == 2 or 4 * self.tiles * splits <= 3 * room
+        return self.target.has("cluster") and 1 < splits <= MAX_CLUSTER and packs
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.tiling.rows + self.tiling.columns) * self.tiling.depth * self.view.problem.dtype.size
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        t = self.tiling
+        staged = t.rows * t.columns * self.view.problem.y.dtype.size if t.splits == 1 else 0
+        return max(t.stages * self.stage_bytes, staged)
+
+    @property
+    def workspace(self) -> int:
+        t = self.tiling
+        return self.tiles * t.splits * t.rows * t.columns * 4 if t.splits > 1 else 0
+
+    def is_async(self, side: Matrix) -> bool:
+        return self.target.has("async_copy") and side.vector * side.tensor.dtype.size >= 4
+
+    @cached_property
+    def copies(self) -> list[tuple[Matrix, int]]:
+        """For a and b, the vectors that a thread copies in a step."""
+        a, b, _ = self.view.operands
+        sides = ((a, self.tiling.rows), (b, self.tiling.columns))
+        return [
+            (side, ceil_div(lines * self.tiling.depth, side.vector * self.threads)) for side, lines in sides
+        ]
+
+    @cached_property
+    def registers(self) -> int:
+        """An estimate of a thread's: sums, fragments, and each copy's address and data."""
+        rows, columns = self.wave_tile
+        fragments = (rows + columns) // (2 if self.target.has("wmma_gfx11") else 4)
+        total = 40 + rows * columns // self.target.wave + fragments
+        for side, copies in self.copies:
+            held = 0 if self.is_async(side) else ceil_div(side.vector * side.tensor.dtype.size, 4)
+            total += copies * (held + (4 if self.view.macros["OFFSET"] == "i64" else 2))
+        return total
+
+    @cached_property
+    def resident(self) -> int:
+        """The blocks that fit on a compute unit."""
+        by_shared = self.target.shared_per_cu // (self.shared_bytes + 1024 * self.target.has("mma"))
+        return min(by_shared, register_file(self.target) // (self.registers * self.threads), 8)
+
+    @property
+    def fits(self) -> bool:
+        return (
+            min(self.wave_tile) >= 16
+            and max(self.wave_tile) <= 64
+            and self.registers <= MAX_REGISTERS
+            and self.shared_bytes <= self.target.shared_per_block
+        )
+
+    def clocks(self) -> float:
+        """A rough time: the compute units' work or their waiting, whichever is longer, beside the memory's."""
+        t, p = self.tiling, self.view.problem
+        multiply = t.rows * t.columns * t.depth / matrix_rate(self.target, p.dtype)
+        shared = (t.waves * sum(self.wave_tile) * t.depth * p.dtype.size + self.stage_bytes) / SHARED_RATE
+        issue = sum(copies * (2 if self.is_async(side) else 4) + 8 for side, copies in self.copies) * t.waves
+        step = _blend(multiply, shared + issue / 2, issue, self.stage_bytes / L2_RATE)
+        ahead = t.stages - 1 if all(self.is_async(side) for side, _ in self.copies) else 1
+        lone_step = hypot(step * max(4 / t.waves, 1) + 120, LATENCY / 1.5 / ahead)
+
+        out = self.view.operands[2]
+        finish = t.rows * t.columns * (4 / L2_RATE if t.splits > 1 else 0.05 + 0.15 / out.vector)
+        steps, turns = ceil_div(self.steps, t.splits), ceil_div(self.tiles * t.splits, self.target.num_cu)
+        working = turns * (steps * step + finish)
+        waiting = ceil_div(turns, self.resident) * (steps * lone_step + finish + 1.5 * LATENCY)
+        memory = p.traffic / (BYTES_A_CLOCK * self.target.num_cu)
+        adding = self.workspace / (L2_RATE * self.target.num_cu) + (LATENCY if self.clustered else LAUNCH)
+        return LAUNCH + _blend(working, waiting, memory) + (adding if t.splits > 1 else 0)
+
+    def plan(self) -> Plan:
+        t, view = self.tiling, self.view
+        a, b, out = view.operands
+        # Each thread of add_partials takes a few splits, and a block stays within a tile.
+        slices = max(min(1 << (t.splits // 8).bit_length(), 32), 4 * REDUCE_THREADS // (t.rows * t.columns))
+        defines: dict[str, int | str] = {
+            **view.macros,
+            "ROW_AXIS": out.outer.name,
+            "COLUMN_AXIS": out.inner.name,
+            "DEPTH_AXIS": view.depth_axis.name,
+            "A_TRANSPOSED": a.inner is not view.depth_axis,
+            "B_TRANSPOSED": b.inner is not view.depth_axis,
+            "A_VECTOR": a.vector,
+            "B_VECTOR": b.vector,
+            "OUT_VECTOR": out.vector,
+            "TILE_ROWS": t.rows,
+            "TILE_COLUMNS": t.columns,
+            "TILE_DEPTH": t.depth,
+            "WAVES_DOWN": t.rows // self.wave_tile[0],
+            "WAVES_ACROSS": t.columns // self.wave_tile[1],
+            "STAGES": t.stages,
+            "SPLITS": t.splits,
+            "SLICES": slices,
+            "CLUSTERED": self.clustered,
+            "ASYNC_COPIES": self.target.has("async_copy"),
+            "BLOCKS_PER_CU": min(self.resident, 4) if self.target.has("mma") else 1,
+        }
+        build = Build.of("conv/implicit_gemm.hip", defines)
+        results = (Buffer(out.tensor.name), Buffer(WORKSPACE if t.splits > 1 else None))
+        args = (Buffer(a.tensor.name), Buffer(b.tensor.name), *results)
+        grid, cluster = (self.tiles * t.splits, 1, 1), t.splits if self.clustered else 1
+        steps = [Launch(build, "implicit_gemm", grid, self.threads, args, self.shared_bytes, cluster)]
+        if t.splits > 1 and not self.clustered:
+            blocks = self.tiles * t.rows * t.columns * slices // (4 * REDUCE_THREADS)
+            steps.append(Launch(build, "add_partials", (blocks, 1, 1), REDUCE_THREADS, results))
+        return Plan(tuple(steps), self.workspace)
+
+
+def _blend(*times: float) -> float:
+    """The time of things that overlap, though not perfectly."""
+    return float(sum(time**3 for time in times) ** (1 / 3))
+
+
+def _products(view: GemmView, target: Target) -> Iterator[Product]:
+    """The tilings that fit, each unsplit and split in the ways that fill the chip evenly."""
+    out, size = view.operands[2], view.problem.dtype.size
+    sides = [[side for side in SIDES if side < 2 * view.lengths[axis] or side == 16] for axis in out[1:3]]
+    depths = [64 // size, 128 // size][: 1 + (view.lengths[view.depth_axis] > 64 // size)]
+    for rows, columns, depth in product(*sides, depths):
+        for waves in {min(rows * columns // 256, most) for most in (4, 8)}:
+            for stages in (2, 3, 4) if target.has("async_copy") else (2,):
+                whole = Product(view, target, Tiling(rows, columns, depth, waves, stages, 1))
+                if not whole.fits or (
+                    stages > 2 and not any(whole.is_async(side) for side, _ in whole.copies)
+                ):
+                    continue
+                filling = {target.num_cu * turns // whole.tiles for turns in {1, 2, whole.resident}}
+                for splits in {1} | filling | ({2, 4, MAX_CLUSTER} if max(filling) > 1 else set()):
+                    if 1 <= splits <= whole.steps and stages <= ceil_div(whole.steps, splits) + 1:
+                        yield Product(view, target, replace(whole.tiling, splits=splits))
+
+
+class ImplicitGemm(Solver[Conv]):
+    kind = Conv
+    algorithm = "ImplicitGEMM"
+
+    def why_not(self, problem: Conv, target: Target) -> str | None:
+        if reason := why_no_matrix_cores(problem, target):
+            return reason
+        view = GemmView(simplified(problem))
+        if problem.groups > 1 and view.channels * view.features < 16:
+            return "groups this small leave the matrix cores idle"
+        if sum(view.field_bits) > 64 or max(view.field_bits) > 31:
+            return "the padded image is too large"
+        return None
+
+    def space(self, problem: Conv, target: Target) -> Sequence[Params]:
+        products = _products(GemmView(simplified(problem)), target)
+        return shortlist(((p.clocks(), asdict(p.tiling)) for p in products), ("rows", "columns"))
+
+    def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
+        return Product(GemmView(simplified(problem)), target, Tiling(**params)).plan()
