@@ -39,7 +39,8 @@ def ship(store: Store, path: Path = SHIPPED) -> int:
         rows = [row for row in store.ranking(tuning) if revive(row, tuning.problem, tuning.card.target)]
         if rows and tuning.card.arch != "cpu":
             ranking = [(row.solver, row.params, float(f"{row.measurement.time_ms:.4g}")) for row in rows]
-            lines.append(json.dumps([tuning.card, tuning.key, ranking], separators=(",", ":")) + "\n")
+            beaten = sorted(tuning.budgets.keys() - {row.solver for row in store.ranking(tuning)})
+            lines.append(json.dumps([tuning.card, tuning.key, ranking, beaten], separators=(",", ":")) + "\n")
     path.write_text("".join(lines), encoding="utf-8")
     return len(lines)
 
@@ -49,10 +50,10 @@ def _shipped(path: Path) -> dict[tuple[str, str], list[Example]]:
     """By arch and family."""
     found = defaultdict(list)
     for line in path.read_text(encoding="utf-8").splitlines():
-        card, key, ranking = json.loads(line)
+        card, key, ranking, beaten = json.loads(line)
         problem = parse_problem(key)[0].problem
         origin = f"the shipped winners for {_origin(key, Card(*card))}"
-        found[card[0], family(problem)].append(Example(shape(problem), ranking, origin))
+        found[card[0], family(problem)].append(Example(shape(problem), ranking, beaten, origin))
     return dict(found)
 
 
@@ -62,7 +63,9 @@ def _example(store: Store, tuning: Tuning, allow: Allow | None) -> Example:
         if row.measurement.time_ms and (not allow or allow(row.workspace, row.deterministic)):
             leaders.setdefault(row.solver, (row, row.measurement.time_ms))
     ranking = [(row.solver, row.params, time_ms) for row, time_ms in leaders.values()]
-    return Example(shape(tuning.problem), ranking, _origin(tuning.key, tuning.card))
+    return Example(
+        shape(tuning.problem), ranking, tuning.budgets.keys() - leaders, _origin(tuning.key, tuning.card)
+    )
 
 
 def _origin(key: str, card: Card) -> str:

@@ -5,7 +5,6 @@ from enum import Enum, StrEnum
 from math import prod
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,7 +22,9 @@ class DType(StrEnum):
 
     @property
     def numpy(self) -> np.dtype[Any]:
-        return _TYPES[self][0]
+        if self is DType.BF16:
+            import ml_dtypes  # noqa: F401  (it teaches NumPy the name, and takes most of a second to load)
+        return np.dtype(_TYPES[self][0])
 
     @property
     def ctype(self) -> str:
@@ -32,15 +33,15 @@ class DType(StrEnum):
 
     @property
     def size(self) -> int:
-        return self.numpy.itemsize
+        return _TYPES[self][2]
 
 
-_TYPES: dict[DType, tuple[np.dtype[Any], str]] = {
-    DType.FP32: (np.dtype(np.float32), "float"),
-    DType.FP16: (np.dtype(np.float16), "half"),
-    DType.BF16: (np.dtype(ml_dtypes.bfloat16), "bfloat16"),
-    DType.INT8: (np.dtype(np.int8), "i8"),
-    DType.INT32: (np.dtype(np.int32), "int"),
+_TYPES = {
+    DType.FP32: ("float32", "float", 4),
+    DType.FP16: ("float16", "half", 2),
+    DType.BF16: ("bfloat16", "bfloat16", 2),
+    DType.INT8: ("int8", "i8", 1),
+    DType.INT32: ("int32", "int", 4),
 }
 
 

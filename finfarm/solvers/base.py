@@ -17,6 +17,7 @@ class Solver(ABC, Generic[P]):
 
     kind: type[P]
     algorithm: ClassVar[Literal["Direct", "ImplicitGEMM", "Winograd"]] = "Direct"
+    precedence: ClassVar[int] = 0  # where nothing similar was measured, the highest is predicted to win
 
     @property
     def name(self) -> str:

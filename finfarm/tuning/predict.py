@@ -1,10 +1,11 @@
 """Which kernel should suit a problem that was never tuned, going by the winners of similar ones."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from math import inf, log, log2, prod
+from math import log, log2, prod
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from finfarm.problems import TARGETS, Conv, Problem, Target
@@ -12,6 +13,8 @@ from finfarm.solvers import Params, Solver, applicable
 from finfarm.tuning.records import Candidate
 
 NEIGHBOURS = 5
+ROUT = 8.0  # a solver counts as at most this many times slower than a winner
+UNSEEN = 1.2  # and as this, if no example tried it
 HINTS = 4  # a search tries them all, whatever its budget
 
 
@@ -33,10 +36,14 @@ WEIGHTS = Shape(batch=0.5, channels=1, filters=1, pixels=0.75, taps=1.5, stride=
 
 @dataclass(frozen=True)
 class Example:
-    """A tuned problem: its solvers' best parameters and times, the fastest first."""
+    """A tuned problem: its solvers' best parameters and times, the fastest first.
+
+    `beaten` are the other solvers that were tried on it: they failed, or were too slow to be timed.
+    """
 
     shape: Shape
     ranking: Sequence[tuple[str, Params, float]]
+    beaten: Collection[str] = ()
     origin: str = ""
 
 
@@ -117,15 +124,18 @@ def predict(
     lags: dict[str, list[tuple[float, float]]] = defaultdict(list)
     borrowed: dict[str, Params] = {}
     for away, example in closest(problem, examples):
+        ratios = dict.fromkeys(example.beaten, ROUT)
         for name, params, time_ms in example.ranking:
-            lags[name].append((1 / (away + 0.01) ** 2, log(time_ms / example.ranking[0][2])))
+            ratios[name] = min(time_ms / example.ranking[0][2], ROUT)
             borrowed.setdefault(name, params)
+        for name, ratio in ratios.items():
+            lags[name].append((1 / (away + 0.01) ** 2, log(ratio)))
 
-    def lag(name: str) -> float:
-        total = sum(weight for weight, _ in lags[name])
-        return sum(weight * behind for weight, behind in lags[name]) / total if total else inf
+    def rank(solver: Solver[Any]) -> tuple[float, int]:
+        seen = lags[solver.name] or [(1, log(UNSEEN if solver.precedence >= 0 else ROUT))]
+        return fmean([lag for _, lag in seen], [weight for weight, _ in seen]), -solver.precedence
 
-    for solver in sorted(solvers or applicable(problem, target), key=lambda solver: lag(solver.name)):
+    for solver in sorted(solvers or applicable(problem, target), key=rank):
         space = solver.space(problem, target)
         if wanted := borrowed.get(solver.name):
             space = sorted(space, key=partial(gap, wanted))

@@ -36,6 +36,18 @@ def test_a_narrow_win_does_not_outweigh_a_rout():
     assert ranked(24, near, far)[0][0] == "Scratch"
 
 
+def test_a_solver_that_was_too_slow_to_time_ranks_below_one_never_tried():
+    near = replace(example(16, ("Scratch", 8, 1)), beaten=["Plain"])
+    far = example(128, ("Plain", 64, 1), ("Scratch", 64, 1.1))
+    assert [name for name, _ in ranked(16, near, far)] == ["Scratch", "Atomic", "Plain"]
+
+
+def test_with_no_examples_precedence_decides(monkeypatch):
+    monkeypatch.setattr(Atomic, "precedence", 1)
+    monkeypatch.setattr(Plain, "precedence", -1)
+    assert ranked(16) == [("Atomic", 1), ("Scratch", 1), ("Plain", 1)]
+
+
 def test_kin():
     archs = ["cpu", "gfx803", "gfx906", "gfx942", "gfx950", "sm_90"]
     assert kin(TARGETS["gfx942"], archs) == ["gfx942", "gfx950", "gfx906", "sm_90"]

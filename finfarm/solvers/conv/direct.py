@@ -15,6 +15,7 @@ class ConvDirect(Solver[Conv]):
     """`lanes` threads share each output element. No workspace, any layout, any size."""
 
     kind = Conv
+    precedence = -1
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
         long_sums = (

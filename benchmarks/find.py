@@ -1,0 +1,115 @@
+"""How long `finfarm.find` takes in process, with a million perf-db rows stored.
+
+python -m benchmarks.find [--rows N] [--db PATH|URL]
+
+The problems are random, and the times in the rows are made up. Each solver's best row has its real plan and
+fingerprint, since `find` checks those; the other rows are copies with other parameters.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from statistics import median, quantiles
+
+from sqlalchemy import func, select
+
+import finfarm
+from finfarm.backends.base import DeviceInfo
+from finfarm.db import Store
+from finfarm.db.schema import perf_db
+from finfarm.formats import parse_problem
+from finfarm.problems import TARGETS
+from finfarm.solvers import applicable
+from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
+
+DEVICE = DeviceInfo(TARGETS["gfx942"], "made-up times", "none", 2**37, 2**28, 2e9)
+ROWS_A_PROBLEM = 200
+QUERIES = 300
+
+
+def commands() -> Iterator[str]:
+    """Distinct problems, convolutions and batch norms by turns, in few families so that each is crowded."""
+    generator, seen = random.Random(0), set()
+    pick = generator.choice
+    while True:
+        n, c, k, side = (
+            pick(range(1, 257)),
+            32 * pick(range(1, 33)),
+            32 * pick(range(1, 33)),
+            pick((7, 14, 28, 56)),
+        )
+        taps, image = pick((1, 3)), f"-n {n} -c {c} -H {side} -W {side}"
+        if len(seen) % 2:
+            command = f"bnormfp16 {image} -m 1 -s 1 " + pick(("--forw 1", "--forw 0 -b 1"))
+        else:
+            command = (
+                f"convfp16 {image} -k {k} -y {taps} -x {taps} -p {taps // 2} -q {taps // 2} -F {pick('124')}"
+            )
+        if command not in seen:
+            seen.add(command)
+            yield command
+
+
+def fill(store: Store, command: str) -> None:
+    problem, generator = parse_problem(command)[0].problem, random.Random(command)
+    tuning = store.tuning(problem, DEVICE)
+    for solver in applicable(problem, DEVICE.target):
+        params = generator.choice(solver.space(problem, DEVICE.target))
+        candidate = Candidate(solver.name, params, solver.plan(problem, DEVICE.target, params))
+        store.record(tuning, Outcome(candidate, Measurement(Verdict.OK, generator.uniform(1, 2), 0.01)))
+    with store.write() as connection:
+        own = select(*list(perf_db.c)[1:]).where(perf_db.c.tuning_id == tuning.id)
+        leaders = connection.execute(own).mappings().all()
+        copies = [
+            {
+                **leaders[n % len(leaders)],
+                "params": json.dumps({"copy": n}),
+                "time_ms": generator.uniform(2, 9),
+            }
+            for n in range(len(leaders), ROWS_A_PROBLEM)
+        ]
+        connection.execute(perf_db.insert(), copies)
+
+
+def measure(label: str, queries: list[str], source: str, db: str) -> None:
+    """Each problem is asked for once, so no cache of answers could help."""
+    times = []
+    for command in queries:
+        start = time.perf_counter()
+        [result] = finfarm.find(command, arch=DEVICE.target.arch, db=db).results
+        times.append(1000 * (time.perf_counter() - start))
+        assert result.source == source, result
+    print(
+        f"{label:<24} median {median(times):6.2f} ms   95th percentile {quantiles(times, n=20)[-1]:6.2f} ms"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--db", help="filled if it is empty, and kept; by default a temporary SQLite file")
+    arguments = parser.parse_args()
+    source = commands()
+    stored = list(islice(source, arguments.rows // ROWS_A_PROBLEM // 2 * 2))
+    unknown = list(islice(source, 2 * QUERIES))
+    with tempfile.TemporaryDirectory() as folder:
+        db = arguments.db or str(Path(folder, "find.db"))
+        with Store(db) as store:
+            for command in [] if store.tunings() else stored:
+                fill(store, command)
+            with store.engine.connect() as connection:
+                print(f"{connection.scalar(select(func.count()).select_from(perf_db)):,} rows in {store}")
+        finfarm.find(next(source), arch=DEVICE.target.arch, db=db)  # imports, and the first connection
+        for offset, operation in enumerate(("convolution", "batch norm")):
+            known = stored[offset::2]
+            measure(f"measured {operation}", random.sample(known, min(QUERIES, len(known))), "measured", db)
+            measure(f"predicted {operation}", unknown[offset::2], "predicted", db)
+
+
+if __name__ == "__main__":
+    main()
