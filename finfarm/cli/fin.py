@@ -29,6 +29,7 @@ def fin(
     strict: Strict = False,
 ) -> None:
     """Stand in for Fin. OUT is valid JSON after every job, and a failed job's element has "error"."""
+    import traceback
     from contextlib import closing
     from dataclasses import replace
 
@@ -36,7 +37,7 @@ def fin(
     from finfarm.db import Store
     from finfarm.formats import read_inputs
     from finfarm.formats.output import GrowingList
-    from finfarm.jobs.fin import Fin, document
+    from finfarm.jobs.fin import Fin, document, failed_output
     from finfarm.problems import RefusedError
     from finfarm.tuning.compiler import CompilePool
     from finfarm.tuning.evaluator import Evaluator
@@ -55,7 +56,11 @@ def fin(
         with closing(GrowingList(out)) as outputs:
             outputs.append(document([])[0])
             for job in reading.jobs:
-                output = runner.run(replace(job, error="; ".join(job.notes)) if strict and job.notes else job)
+                try:
+                    output = runner.run(replace(job, error="; ".join(job.notes)) if strict and job.notes else job)
+                except Exception as error:  # a fault in a solver, say: the other jobs still run
+                    traceback.print_exc()
+                    output = failed_output(job.raw, f"internal error: {error!r}")
                 outputs.append(output)
                 for note in output.get("notes", ()):
                     print(f"note: {job.where}: {note}", file=sys.stderr)

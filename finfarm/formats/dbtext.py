@@ -13,7 +13,7 @@ Kind = Literal["fdb", "perfdb"]
 
 _ARCH = "gfx(?:1[0-9]{2}[0-9a-f]|[6-9][0-9][0-9a-f])|sm_(?:1[0-9]{2}|[2-9][0-9])|cpu"
 _BASE = re.compile(
-    f"(?<![a-z0-9])({_ARCH})(?:_xnack)?(?:_([0-9]{{1,4}})|([0-9a-f]{{2,3}}))?(?![a-z0-9])", re.IGNORECASE
+    f"(?<![a-z0-9])({_ARCH})(?:_xnack)?(?:_([0-9]{{1,4}})|([0-9a-f]{{2,4}}))?(?![a-z0-9])", re.IGNORECASE
 )
 _SOLVER = re.compile(r"\w[\w<>,. -]{0,199}", re.ASCII)
 _ALGORITHM = re.compile(

@@ -93,7 +93,8 @@ def _convs(given: dict[str, str], dtype: DType, logged: bool, call: Direction | 
         fields.unsupported(f"{side}_cast_type", "casting a tensor", plain=-1)
 
     notes = []
-    if fields.number("spatial_dim") == 2 and any(Fields(given, "--").number(d, 1) > 1 for d in _DEPTHS):
+    depth = max(Fields(given, "--").number(name, 1) for name in ("in_d", "fil_d"))
+    if fields.number("spatial_dim") == 2 and depth > 1:
         notes.append("the depth is ignored, because --spatial_dim is not 3")
     if logged and str(values["mode"]).lower().startswith("trans"):
         if (groups := fields.number("group_count")) > 1:
@@ -111,9 +112,6 @@ def _convs(given: dict[str, str], dtype: DType, logged: bool, call: Direction | 
         for direction, bit in DIRECTION_BITS.items()
         if bits & bit
     ]
-
-
-_DEPTHS = ("in_d", "fil_d")
 
 
 def _batch_norm(given: dict[str, str], dtype: DType, logged: bool) -> Request:

@@ -66,7 +66,7 @@ class Fields:
     def choice(self, name: str, choices: Iterable[str], default: str | None = None) -> str:
         value = self.get(name, default)
         for choice in choices:
-            if choice.lower() == str(value).strip().lower():
+            if choice.lower() == str(value).strip().lower().removesuffix(".0"):
                 return choice
         raise RefusedError(f"{self.prefix}{name} must be one of {', '.join(choices)}, not {shown(value)}")
 

@@ -2,7 +2,8 @@
 
 import json
 from dataclasses import replace
-from typing import Any, NoReturn
+from math import isfinite
+from typing import Any
 
 from finfarm.formats.fields import (
     CONV_COMMANDS,
@@ -57,7 +58,7 @@ def read_job(raw: object, where: str) -> FinJob:
 
 def _entries(text: str) -> list[Any]:
     try:
-        document = json.loads(text, parse_constant=_not_finite, parse_float=_float, parse_int=_int)
+        document = json.loads(text, parse_constant=str, parse_float=_float, parse_int=_int)
         too_deep = _deeper(document, MAX_DEPTH)
     except RecursionError:
         too_deep = True
@@ -72,16 +73,13 @@ def _entries(text: str) -> list[Any]:
     return document
 
 
-def _not_finite(text: str) -> NoReturn:
-    raise RefusedError(f"the number {shown(text)} is out of range")
+def _float(text: str) -> float | str:
+    """A number that is out of range stays text, so that only a job that uses it is refused."""
+    return float(text) if isfinite(float(text)) else text
 
 
-def _float(text: str) -> float:
-    return float(text) if abs(float(text)) < float("inf") else _not_finite(text)
-
-
-def _int(text: str) -> int:
-    return int(text) if len(text) <= 40 else _not_finite(text)
+def _int(text: str) -> int | str:
+    return int(text) if len(text) <= 40 else text
 
 
 def _deeper(value: object, levels: int) -> bool:

@@ -1,7 +1,7 @@
 """Finds the commands in a list, a shell script or an application's log, in one pass."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from finfarm.formats import driver, testconv
@@ -28,6 +28,7 @@ _CALLS = dict(zip(("forward", "backwarddata", "backwardweights"), Direction, str
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SHELL = re.compile(r"\s#\s|\s#$|\s#\w|\s[12]?[<>]|[|;&`]|\\n")
 _FLAG = re.compile(r"--?[^\s\d.-]")
+_WRAPPED = re.compile(r"\s*(?:\d+\s+)?(?:-[a-zA-Z]|--[a-z_]+)\s+(?:\d+|conv|trans|N[CDHW]+)(?:\s+-|\s*$)")
 _PLAIN = str.maketrans({"–": "-", "−": "-", "—": "--", **dict.fromkeys("\"'“”‘’\u200b\ufeff")})
 
 Spelling = tuple[str, str, str]
@@ -49,18 +50,15 @@ def read_lines(lines: Iterable[str], origin: str) -> Reading:
 
 
 def _joined(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """Numbered lines, with those that end in a shell's backslash joined to the next."""
+    """Numbered lines. One that follows a shell's backslash, or starts with a flag, continues the last."""
     start, held = 0, ""
     for number, line in enumerate(lines, 1):
-        line = line.rstrip()
-        start = start if held else number
-        if line.endswith("\\") and len(held) < MAX_COMMAND:
-            held += line[:-1] + " "
+        if (held.endswith("\\") or _WRAPPED.match(line)) and held and len(held) <= MAX_COMMAND:
+            held = held.removesuffix("\\") + " " + line.strip()
         else:
-            yield start, held + line
-            held = ""
-    if held:
-        yield start, held
+            yield start, held
+            start, held = number, line.rstrip()
+    yield start, held.removesuffix("\\")
 
 
 def _spellings(line: str) -> list[Spelling]:
@@ -114,6 +112,8 @@ class _Tally:
         if program == "key":
             return [Request(parse_key(text))]
         words = _SHELL.split(text.translate(_PLAIN), maxsplit=1)[0].rstrip(" \t,.])}").split()
+        if len(text) > MAX_COMMAND and any(map(_FLAG.match, words[:2])):
+            raise RefusedError(f"the command is longer than {MAX_COMMAND} characters")
         if program != "miopendriver":
             return _test(words, dims=int(program[-2]))
         name = words[0].lower() if words else ""
@@ -123,9 +123,7 @@ class _Tally:
             return []
         if not ours and not any(map(_FLAG.match, words[1:2])):
             return []  # prose that names the program
-        if len(text) > MAX_COMMAND:
-            raise RefusedError(f"the command is longer than {MAX_COMMAND} characters")
-        words, notes = _without_tail(words)
+        words, notes = _without_tail(words, lambda flag: "=" not in flag)
         requests = driver.parse(words, logged=bool(call), call=_CALLS.get(call))
         return [request.noting(*notes) for request in requests]
 
@@ -140,18 +138,22 @@ class _Tally:
 
 
 def _test(words: list[str], dims: int) -> list[Request]:
-    return testconv.parse(words, dims) if words and words[0].startswith("--") else []
+    if not words or not words[0].startswith("--"):
+        return []  # prose or a build log that names the program
+    words = " ".join(words).replace(",", " ").split()
+    words, notes = _without_tail(words, lambda flag: testconv.arity(flag, dims))
+    return [request.noting(*notes) for request in testconv.parse(words, dims)]
 
 
-def _without_tail(words: list[str]) -> tuple[list[str], list[str]]:
+def _without_tail(words: list[str], arity: Callable[[str], int]) -> tuple[list[str], list[str]]:
     """The command, without other output that follows it on its line, and a note if there was any."""
     last = max((at for at, word in enumerate(words) if _FLAG.match(word)), default=None)
     if last is None:
         return words, []
-    end = last + (1 if "=" in words[last] else 2)
+    end = last + 1 + arity(words[last])
     tail = words[end:]
     if not tail or tail[0][0].isdigit():  # a stray number is a slip in the command itself
         return words, []
-    if len(tail) == 1 and tail[0].endswith("/"):  # the folder of the next command's program
+    if len(tail) == 1 and tail[0].endswith(("/", "\\")):  # the folder of the next command's program
         return words[:end], []
     return words[:end], [f"the text after the flags is ignored: {shown(tail[0])} and what follows"]

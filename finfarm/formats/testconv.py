@@ -69,10 +69,15 @@ def parse(words: Sequence[str], dims: int) -> list[Request]:
     return [conv(fields, dtype, direction, same_rounds_up=True) for direction in directions]
 
 
+def arity(flag: str, dims: int) -> int:
+    """How many values a flag takes."""
+    return len(_names(_FIELDS.get(flag.lower(), ""), dims))
+
+
 def _grouped(words: Sequence[str]) -> dict[str, list[str]]:
     flags: dict[str, list[str]] = {}
     values: list[str] = []
-    for word in " ".join(words).replace(",", " ").split():
+    for word in words:
         if word.startswith("-") and not word[1:].isdigit():
             values = flags[word.lower()] = []
         else:
