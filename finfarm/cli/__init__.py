@@ -7,6 +7,7 @@ A RefusedError that leaves a command makes the request unusable.
 
 import sys
 from importlib import import_module
+from io import TextIOWrapper
 
 import typer
 
@@ -37,6 +38,8 @@ for name in COMMANDS:
 
 def main(arguments: list[str] | None = None) -> None:
     """Run a command, and exit with its status."""
+    if isinstance(sys.stdout, TextIOWrapper):  # JSON is UTF-8, whatever the locale
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         app(arguments, prog_name="finfarm")
     except Exception as error:

@@ -57,7 +57,9 @@ def fin(
             outputs.append(document([])[0])
             for job in reading.jobs:
                 try:
-                    output = runner.run(replace(job, error="; ".join(job.notes)) if strict and job.notes else job)
+                    output = runner.run(
+                        replace(job, error="; ".join(job.notes)) if strict and job.notes else job
+                    )
                 except Exception as error:  # a fault in a solver, say: the other jobs still run
                     traceback.print_exc()
                     output = failed_output(job.raw, f"internal error: {error!r}")

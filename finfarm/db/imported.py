@@ -32,11 +32,10 @@ class Imported:
                 connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _IMPORT_LOCK})
             return sum(_merge(connection, kind, chip, values) for (kind, chip), values in groups.items())
 
-    def chips(self) -> list[Chip]:
+    def chips(self, kind: Kind | None = None) -> list[Chip]:
+        query = _filtered(kind, None, None).with_only_columns(*imported.c["arch", "num_cu"]).order_by(None)
         with self.engine.connect() as connection:
-            return sorted(
-                Chip(*row) for row in connection.execute(select(*imported.c["arch", "num_cu"]).distinct())
-            )
+            return sorted(Chip(*row) for row in connection.execute(query.distinct()))
 
     def under(self, keys: Sequence[str], chip: Chip) -> list[Line]:
         """The lines with any of these keys."""

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import chain, groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import Literal, TextIO
+from typing import Literal, NamedTuple, TextIO
 
 from finfarm.db import PerfRow, Store, Tuning
 from finfarm.formats import command
@@ -24,6 +24,15 @@ Format = Literal["fdb", "perfdb", "csv"]
 Source = Literal["measured", "imported"]
 
 
+class Ranking(NamedTuple):
+    tuning: Tuning
+    rows: list[PerfRow]  # each solver's fastest that is not stale
+
+    @property
+    def chip(self) -> Chip:
+        return Chip(self.tuning.card.arch, self.tuning.card.num_cu)
+
+
 @dataclass(frozen=True)
 class Export:
     """The rows that pass some filters: each solver's fastest fresh kernel, and all that was imported."""
@@ -35,26 +44,26 @@ class Export:
     source: Source | None = None
     campaign: str | None = None  # by default, what `find` serves
 
-    @cached_property
-    def chips(self) -> list[Chip]:
-        held = self.store.imported.chips() if self.source != "measured" else []
-        chips = sorted({*filter(self._wanted, held), *map(_chip, self._tunings)})
+    def chips(self, form: Format) -> list[Chip]:
+        """Those that have rows of this kind."""
+        held = self.store.imported.chips(None if form == "csv" else form) if self.source != "measured" else []
+        chips = sorted({*filter(self._wanted, held), *(each.chip for each in self._measured)})
         if not chips:
             raise RefusedError("there are no results to export" + (f" for {self.arch}" if self.arch else ""))
         return chips
 
-    def only_chip(self) -> Chip:
-        if len(self.chips) > 1:
-            choices = ", ".join(map(str, self.chips))
+    def only_chip(self, kind: Kind) -> Chip:
+        if len(chips := self.chips(kind)) > 1:
+            choices = ", ".join(map(str, chips))
             raise RefusedError(f"a text database is for one chip; give the arch and CUs of one of: {choices}")
-        return self.chips[0]
+        return chips[0]
 
     def write(self, form: Format, out: TextIO, chip: Chip | None = None) -> int:
         """Write one file, and give the number of its rows. A text database holds one chip's."""
         if form == "csv":
-            return write_csv(chain.from_iterable(map(self._table, self.chips)), out)
+            return write_csv(chain.from_iterable(map(self._table, self.chips(form))), out)
         rows = 0
-        for line in self._lines(chip or self.only_chip(), form):
+        for line in self._lines(chip or self.only_chip(form), form):
             out.write(f"{line}\n")
             rows += len(line.values)
         return rows
@@ -63,7 +72,9 @@ class Export:
         """Write a file, or into a folder one for each chip, named as MIOpen does. Gives the rows of each."""
         path = Path(out)
         if path.is_dir() or out.endswith("/"):
-            names = {"finfarm.csv": None} if form == "csv" else {c.file_name(form): c for c in self.chips}
+            names = (
+                {"finfarm.csv": None} if form == "csv" else {c.file_name(form): c for c in self.chips(form)}
+            )
             with suppress(OSError):  # writing then says what is wrong
                 path.mkdir(parents=True, exist_ok=True)
             return {path / name: self._save(form, path / name, chip) for name, chip in names.items()}
@@ -79,32 +90,31 @@ class Export:
         return (self.arch is None or arch_name(self.arch) == chip.arch) and self.num_cu in (None, chip.num_cu)
 
     @cached_property
-    def _tunings(self) -> list[Tuning]:
-        tunings = self.store.tunings(self.campaign) if self.source != "imported" else []
-        return [
-            each for each in tunings if self._wanted(_chip(each)) and self.model in (None, each.card.name)
-        ]
-
-    def _measured(self, chip: Chip) -> Iterator[tuple[Tuning, list[PerfRow]]]:
-        for tuning in self._tunings:
-            if _chip(tuning) == chip:
+    def _measured(self) -> list[Ranking]:
+        found = []
+        for tuning in self.store.tunings(self.campaign) if self.source != "imported" else ():
+            if self._wanted(Chip(*tuning.card[:2])) and self.model in (None, tuning.card.name):
                 leaders: dict[str, PerfRow] = {}
                 for row in self.store.rows(tuning):
                     timed = row.measurement.time_ms and row.solver not in leaders
                     if timed and revive(row, tuning.problem, tuning.card.target):
                         leaders[row.solver] = row
-                yield tuning, list(leaders.values())
+                found += [Ranking(tuning, list(leaders.values()))] if leaders else []
+        return found
+
+    def _rankings(self, chip: Chip) -> list[Ranking]:
+        return [each for each in self._measured if each.chip == chip]
 
     def _imported(self, chip: Chip, kind: Kind | None = None) -> Iterator[Line]:
         return self.store.imported.lines(chip, kind) if self.source != "measured" else iter(())
 
     def _lines(self, chip: Chip, kind: Kind) -> Iterator[Line]:
-        if len(models := {each.card.name for each in self._tunings if _chip(each) == chip}) > 1:
+        if len(models := {each.tuning.card.name for each in self._rankings(chip)}) > 1:
             raise RefusedError(
                 f"{chip} was measured on several models; give one of: {', '.join(sorted(models))}"
             )
         measured: dict[str, dict[str, str]] = {}
-        for tuning, rows in self._measured(chip):
+        for tuning, rows in self._rankings(chip):
             if kind == "fdb":
                 measured[tuning.problem.key] = {row.solver: str(_timing(tuning, row)) for row in rows}
             else:  # where two problems share a perf-db key, the second takes the older and exact one
@@ -125,16 +135,12 @@ class Export:
                     cells = Timing.of(value)._asdict() if line.kind == "fdb" else {"params": value}
                     solvers.setdefault(solver, {"solver": solver, **shared}).update(cells)
             yield from solvers.values()
-        for tuning, rows in self._measured(chip):
+        for tuning, rows in self._rankings(chip):
             shared = {"source": "measured", **chip._asdict(), "device": tuning.card.name}
             shared |= {"key": tuning.problem.key, "command": command(tuning.problem)}
             for row in rows:
                 kernel = {"solver": row.solver, "params": params_text(row.params)}
                 yield {**shared, **kernel, **_timing(tuning, row)._asdict()}
-
-
-def _chip(tuning: Tuning) -> Chip:
-    return Chip(tuning.card.arch, tuning.card.num_cu)
 
 
 def _timing(tuning: Tuning, row: PerfRow) -> Timing:

@@ -1,6 +1,7 @@
 """Runs Fin jobs, and answers as Fin does."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any
@@ -185,27 +186,38 @@ class _Steps:
         chosen = [(item, self._candidates(solver, self.target, every)) for item, solver in items if solver]
         builds = (build for _, candidates in chosen for each in candidates for build in each.plan.builds)
         futures = {build: self.fin.pool.submit(build, self.target) for build in dict.fromkeys(builds)}
-        for item, candidates in chosen:
-            objects: dict[Build, CodeObject] = {}
-            logs = []
-            for candidate in candidates:
-                try:
-                    objects |= {build: futures[build].result() for build in candidate.plan.builds}
-                except CompileError as error:
-                    logs.append(str(error))
-                self.fin.watch(None)
-            if len(logs) == len(candidates):
-                item["reason"] = f"No solutions: {logs[0]}"[:MAX_REASON]
-                continue
-            if logs:
-                item["note"] = f"{len(logs)} of {len(candidates)} configurations did not compile"
-            self.fin.store.objects.add(objects.values())
-            params = None if every else params_text(candidates[0].params)
-            item |= {flag: True, "reason": "Success", "tunable": True}
-            item["kernel_objects"] = _packed(objects.items(), self.target, params)
-            if not every:
-                item |= {"params": params, "workspace": candidates[0].plan.workspace}
+        try:
+            for item, candidates in chosen:
+                item |= self._compiled(candidates, futures, every)
+                item[flag] = item["reason"] == "Success"
+        finally:  # a job that is stopped leaves no builds waiting
+            for future in futures.values():
+                future.cancel()
         self._finish(step, [item for item, _ in items])
+
+    def _compiled(
+        self, candidates: list[Candidate], futures: dict[Build, Future[CodeObject]], every: bool
+    ) -> Json:
+        objects: dict[Build, CodeObject] = {}
+        logs = []
+        for candidate in candidates:
+            try:
+                objects |= {build: futures[build].result() for build in candidate.plan.builds}
+            except CompileError as error:
+                logs.append(str(error))
+            self.fin.watch(None)
+        if len(logs) == len(candidates):
+            return {"reason": f"No solutions: {logs[0]}"[:MAX_REASON]}
+        self.fin.store.objects.add(objects.values())
+        params = None if every else params_text(candidates[0].params)
+        item = {
+            "reason": "Success",
+            "tunable": True,
+            "kernel_objects": _packed(objects.items(), self.target, params),
+        }
+        if logs:
+            item["note"] = f"{len(logs)} of {len(candidates)} configurations did not compile"
+        return item if every else item | {"params": params, "workspace": candidates[0].plan.workspace}
 
     def _evaluate(self, step: str, trials: Trials) -> None:
         target, every = trials.evaluator.info.target, step == "miopen_perf_eval"

@@ -29,7 +29,10 @@ def test_problems(finfarm):
     (result,), (error,) = json.loads(out)["results"], json.loads(out)["errors"]
     assert (status, list(result), result["count"]) == (1, ["key", "command", "count", "notes"], 2)
     assert "unsupported" in error["message"]
-    assert [finfarm("problems", "bnorm -b 1 -r 1", *strict)[0] > 0 for strict in ([], ["--strict"])] == [False, True]
+    assert [finfarm("problems", "bnorm -b 1 -r 1", *strict)[0] > 0 for strict in ([], ["--strict"])] == [
+        False,
+        True,
+    ]
 
 
 def test_a_bad_job_costs_only_itself(finfarm, tmp_path):

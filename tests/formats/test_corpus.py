@@ -41,7 +41,10 @@ def test_keys_equal_those_of_fin():
         outputs = json.loads(path.read_text())[1:]
         for output, job in zip(outputs, read_inputs([str(path)]).jobs, strict=False):
             if "db_key" in output:
-                assert (fin_key(job.problem), network_config(job.problem)) == (output["db_key"], output["network_config"])
+                assert (fin_key(job.problem), network_config(job.problem)) == (
+                    output["db_key"],
+                    output["network_config"],
+                )
                 compared += 1
     assert compared >= 6
 

@@ -62,7 +62,9 @@ def test_bad_rows_are_reported_once_by_line_and_good_ones_kept():
     lines, faults = read("\n".join([*bad, f"{CONV_KEY}=", GOOD, GOOD[:-3]]), "gfx90a6e")
     assert list(map(str, lines)) == [GOOD, GOOD]
     assert [fault.where for fault in faults] == [f"gfx90a6e:{number}" for number in (1, 2, 3, 4, 6)]
-    for fault, cause in zip(faults, ["no key", "malformed key", "time of -1", "no values", "cut off"], strict=True):
+    for fault, cause in zip(
+        faults, ["no key", "malformed key", "time of -1", "no values", "cut off"], strict=True
+    ):
         assert cause in fault.message
 
 

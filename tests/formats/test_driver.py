@@ -109,7 +109,15 @@ def test_refusals_name_the_cause(text, cause):
 @pytest.mark.parametrize(
     "text",
     [
-        *("convfp8 -n 1", "convbfp8 -n 1", "CBAInfer -n 1", "conv -b 1", "conv -Z 1", "conv -L 4", "conv -r 1"),
+        *(
+            "convfp8 -n 1",
+            "convbfp8 -n 1",
+            "CBAInfer -n 1",
+            "conv -b 1",
+            "conv -Z 1",
+            "conv -L 4",
+            "conv -r 1",
+        ),
         *("conv -I NCHWc4", "conv -f CHWN", "conv -U fp8", "convint8 -m trans", "bnormfp16fp32 -n 1"),
         *("bnorm -f 3", "bnorm -A 2", "bnorm -F 2 -I 1", "test_conv2d --double"),
     ],

@@ -95,12 +95,16 @@ def test_a_bad_file(text, cause):
     assert not reading.requests and cause in reading.errors[0].message
 
 
-VALUES = st.sampled_from([None, True, -1, 0, 3, 2.5, 10**30, "", "x", "trans", "NHWC", [], [[]], {}, {"cmd": 1}])
+VALUES = st.sampled_from(
+    [None, True, -1, 0, 3, 2.5, 10**30, "", "x", "trans", "NHWC", [], [[]], {}, {"cmd": 1}]
+)
 
 
 @quick
 @given(st.sampled_from([CONV_CONFIG, BNORM_CONFIG]), st.data())
 def test_any_value_gives_a_job_or_an_error(config, data):
-    changes = data.draw(st.dictionaries(st.sampled_from([*config, *without(job(), "config")]), VALUES, max_size=3))
+    changes = data.draw(
+        st.dictionaries(st.sampled_from([*config, *without(job(), "config")]), VALUES, max_size=3)
+    )
     read = read_job(job(config=config, **changes), "")
     assert (read.error is None) != (read.problem is None)

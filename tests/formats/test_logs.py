@@ -56,7 +56,9 @@ def test_a_log_gives_counts_skipped_operations_and_faults(batch, monkeypatch):
     reading = read_text("\n".join(lines * 3), "log")
     assert [(each.where, each.count) for each in reading.requests] == [("log:2", 6)]
     assert reading.skipped == {"pool": 3, "mha": 3}
-    assert [(e.where, e.message) for e in reading.errors] == [("log:5", "fp8 is unsupported (convfp8) (on 3 lines)")]
+    assert [(e.where, e.message) for e in reading.errors] == [
+        ("log:5", "fp8 is unsupported (convfp8) (on 3 lines)")
+    ]
 
 
 def test_two_processes_on_one_line():
@@ -81,7 +83,7 @@ def test_limits(monkeypatch):
         assert "longer than" in read_text(start + " -n 1" * 2000, "log").errors[0].message
 
 
-WORDS = st.sampled_from([*COMMAND.split(), *"bnorm test_conv3d --input -1 0 trans same -z -_ 3 \n \\ = \0 ²".split(" ")])
+WORDS = st.sampled_from([*f"{COMMAND} bnorm test_conv3d --input -1 0 trans same -z -_ 3".split(), *"\n\\=\0²"])
 
 
 @quick

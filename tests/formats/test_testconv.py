@@ -32,7 +32,9 @@ def test_same_padding_rounds_the_output_up():
 
 
 def test_transposed_weights_hold_one_groups_outputs():
-    flags = "--cmode trans --group-count 2 --input 1 4 5 5 --weights 4 3 2 2 --pads_strides_dilations 0 0 2 2 1 1"
+    flags = (
+        "--cmode trans --group-count 2 --input 1 4 5 5 --weights 4 3 2 2 --pads_strides_dilations 0 0 2 2 1 1"
+    )
     assert parse_problem(f"test_conv2d {flags}")[0].problem.x.shape == (1, 6, 10, 10)
 
 

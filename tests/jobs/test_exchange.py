@@ -77,20 +77,25 @@ def test_export_then_import_loses_nothing(store, evaluator, form, tmp_path):
         done = imports.import_database(other, stream, path.name)
         assert not done.errors and done.results[0].rows >= rows
         for kind in ["fdb", "perfdb"] if form == "csv" else [form]:
-            assert form == "csv" or sorted(dump(other, kind).splitlines()) == sorted(path.read_text().splitlines())
+            assert form == "csv" or sorted(dump(other, kind).splitlines()) == sorted(
+                path.read_text().splitlines()
+            )
         for problem, solver in zip(problems, solvers, strict=True):
             request = Request(problem, target=evaluator.info.target)
             best = find(store, request).best
             (back,) = (each for each in find(other, request).candidates if each.solver == solver.name)
             assert back.time_ms == (None if form == "perfdb" else best.time_ms)
-            assert back.params == ("" if form == "fdb" else ",".join(str(v) for _, v in sorted(best.params.items())))
+            assert back.params == (
+                "" if form == "fdb" else ",".join(str(v) for _, v in sorted(best.params.items()))
+            )
 
 
 def test_stale_rows_are_not_exported(store, evaluator, monkeypatch):
     solver = measure(store, evaluator.info, PROBLEM, 0.5)
     assert solver.name in dump(store, "fdb")
     monkeypatch.delitem(registry(), solver.name)
-    assert dump(store, "fdb") == ""
+    with pytest.raises(RefusedError, match="no results"):
+        dump(store, "fdb")
 
 
 def test_a_spreadsheet_sees_no_formula(store, tmp_path):
@@ -122,8 +127,14 @@ def test_the_corpus_survives_import_and_export(store, tmp_path):
                 with path.open("rb") as stream:
                     assert not imports.import_database(other, stream, path.name).errors
             for chip in store.imported.chips():
-                before, after = ({(e.kind, e.key): e.values for e in s.imported.lines(chip)} for s in (store, other))
+                before, after = (
+                    {(e.kind, e.key): e.values for e in s.imported.lines(chip)} for s in (store, other)
+                )
                 assert before == after
-    exported = {line.partition("=")[0] for path in tmp_path.glob("out/*.txt") for line in path.read_text().splitlines()}
+    exported = {
+        line.partition("=")[0]
+        for path in tmp_path.glob("out/*.txt")
+        for line in path.read_text().splitlines()
+    }
     for path in corpus("*db/*.txt"):
         assert {line.partition("=")[0] for line in path.read_text().splitlines()} <= exported

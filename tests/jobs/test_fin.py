@@ -67,7 +67,9 @@ def test_applicability_ignores_the_filters(fin):
 
 def test_a_batch_norm_compiles_for_a_gpu_that_is_not_here(fin):
     chosen = {"config": BNORM_CONFIG, "direction": 4}
-    output = run(replace(fin, evaluator=None), "miopen_find_compile", solvers=[some_solver(**chosen).name], **chosen)
+    output = run(
+        replace(fin, evaluator=None), "miopen_find_compile", solvers=[some_solver(**chosen).name], **chosen
+    )
     (item,) = output["miopen_find_compile_result"]
     assert (item["find_compiled"], item["reason"]) == (True, "Success")
     assert item["algorithm"] == "miopenBatchNormBackwardPropSpatial"

@@ -41,6 +41,8 @@ class CpuCompiler(Compiler):
     def inspect(self, binary: bytes) -> tuple[str, tuple[Resources, ...]]:
         """The kernels of a file have one block of shared memory between them, and each reports all of it."""
         elf = ELFFile(BytesIO(binary))
+        if elf["e_machine"] != f"EM_{self._machine.upper()}":
+            return elf.get_machine_arch(), ()
         shared = sum(segment["p_memsz"] for segment in elf.iter_segments("PT_TLS"))
         symbols = elf.get_section_by_name(".dynsym")
         assert isinstance(symbols, SymbolTableSection)

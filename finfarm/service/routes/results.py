@@ -66,7 +66,7 @@ def _filter(
 def list_find_db(
     farm: TheFarm, only: Annotated[Filter, Depends(_filter)], after: After = 0, limit: PageSize = 100
 ) -> RowPage:
-    """Each solver's best on each problem and device, with its rank."""
+    """Each solver's best on each problem and device, with its rank. /v1/imported has the imported rows."""
     return _rows(farm, replace(only, ranked=True), after, limit)
 
 

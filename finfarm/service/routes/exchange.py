@@ -1,0 +1,150 @@
+"""Importing MIOpen's databases, reading what was imported, and exporting."""
+
+import threading
+from collections.abc import Iterator
+from io import BufferedReader, BytesIO
+from tempfile import TemporaryFile
+from typing import IO, Annotated
+
+from fastapi import APIRouter, Depends, Query, Request
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, Field
+
+from finfarm.formats import parse_problem
+from finfarm.formats.dbtext import Kind, arch_name
+from finfarm.formats.keys import is_key, spellings
+from finfarm.jobs.exports import Export, Format, Source
+from finfarm.jobs.imports import Imports, candidates, import_database
+from finfarm.jobs.results import Candidate, Device
+from finfarm.problems import RefusedError
+from finfarm.service.context import TheFarm
+from finfarm.service.errors import ApiError, blaming, refusals
+from finfarm.service.routes.parameters import Arch, NumCu, Offset
+
+router = APIRouter(prefix="/v1", tags=["import and export"])
+
+_PRINTABLE = r"^[^\x00-\x1f]*$"
+_BINARY = {"schema": {"type": "string", "format": "binary"}}
+_BODY = {
+    "required": True,
+    "description": "A find-db, a text or SQLite perf-db, or exported CSV. It may be compressed with bzip2.",
+    "content": {"application/octet-stream": _BINARY},
+}
+_importing = threading.Lock()  # one at a time, since each is unpacked on disk
+
+Text = Annotated[str | None, Query(max_length=200, pattern=_PRINTABLE)]
+
+
+class ImportedRow(BaseModel):
+    """One line of an imported file. finfarm has not verified its solvers and cannot run them."""
+
+    source: Source = "imported"
+    kind: Kind
+    key: str = Field(description="As the file spells it")
+    device: Device
+    candidates: list[Candidate]
+
+
+class ImportedPage(BaseModel):
+    total: int
+    rows: list[ImportedRow]
+
+
+async def _body(request: Request) -> bytes:
+    return await request.body()
+
+
+def _arch(arch: Arch = None) -> str | None:
+    with blaming("arch"):
+        return None if arch is None else arch_name(arch)
+
+
+AnyArch = Annotated[str | None, Depends(_arch)]
+
+
+@router.post("/import", responses=refusals(413), openapi_extra={"requestBody": _BODY})
+def import_file(
+    farm: TheFarm,
+    body: Annotated[bytes, Depends(_body)],
+    arch: AnyArch,
+    num_cu: NumCu = None,
+    name: Annotated[
+        str, Query(max_length=255, pattern=_PRINTABLE, description="The file's name, which may give the chip")
+    ] = "body",
+) -> Imports:
+    """Keep a file's good rows. The bad ones are listed in `errors`."""
+    with _importing, blaming("body"):
+        done = import_database(farm.store, BufferedReader(BytesIO(body)), name, arch, num_cu)
+    if not done.results:
+        raise ApiError.of(422, done.errors)
+    return done
+
+
+@router.get("/imported")
+def list_imported(
+    farm: TheFarm,
+    arch: AnyArch,
+    num_cu: NumCu = None,
+    problem: Annotated[str | None, Query(max_length=4000, description="A key or a driver command")] = None,
+    kind: Kind | None = None,
+    solver: Text = None,
+    offset: Offset = 0,
+    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+) -> ImportedPage:
+    """The imported lines, for any arch, be it a target or not."""
+    with blaming("problem"):
+        keys = None if problem is None else _keys(problem)
+    total, lines = farm.store.imported.page(
+        kind, arch, num_cu, keys=keys, solver=solver, limit=limit, offset=offset
+    )
+    rows = [
+        ImportedRow(
+            kind=line.kind, key=line.key, device=Device(**line.chip._asdict()), candidates=candidates([line])
+        )
+        for line in lines
+    ]
+    return ImportedPage(total=total, rows=rows)
+
+
+@router.get(
+    "/export",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"text/plain": _BINARY, "text/csv": _BINARY}}},
+)
+def export_file(
+    farm: TheFarm,
+    format: Format,
+    arch: AnyArch,
+    num_cu: NumCu = None,
+    model: Text = None,
+    source: Source | None = None,
+    campaign: Text = None,
+) -> StreamingResponse:
+    """Each solver's best verified kernel, and the imported rows. `fdb` and `perfdb` hold one chip's."""
+    export = Export(farm.store, arch, num_cu, model, source, campaign)
+    with blaming("arch"):
+        chip = None if format == "csv" else export.only_chip(format)
+    name = "finfarm.csv" if format == "csv" or chip is None else chip.file_name(format)
+    file = TemporaryFile("w+", encoding="utf-8", newline="")  # noqa: SIM115 (the response closes it)
+    export.write(format, file, chip)  # all of it first, so that a slow client holds no transaction open
+    return StreamingResponse(
+        _blocks(file),
+        media_type="text/csv" if format == "csv" else "text/plain",
+        headers={"Content-Disposition": f'attachment; filename="{name}"'},
+    )
+
+
+def _keys(problem: str) -> list[str]:
+    try:
+        return [key for request in parse_problem(problem) for key in spellings(request.problem)]
+    except RefusedError:
+        if not is_key(problem):
+            raise
+        return [problem]  # a file may hold problems that finfarm does not cover
+
+
+def _blocks(file: IO[str]) -> Iterator[str]:
+    with file:
+        file.seek(0)
+        while block := file.read(2**16):
+            yield block
