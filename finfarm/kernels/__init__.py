@@ -19,6 +19,7 @@ def source(build: Build, target: Target) -> str:
             *(f"#define {name} {value}\n" for name, value in chip.items()),
             _expand(__name__, f"prelude/{target.platform}.h", target.platform),
             _expand(__name__, "prelude/common.h", target.platform),
+            '#line 1 "macros"\n',
             *(f"#define {name} {value}\n" for name, value in build.defines),
             _expand(build.package, build.file, target.platform),
         ]

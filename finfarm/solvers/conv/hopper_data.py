@@ -1,0 +1,140 @@
+"""Forward and backward-data convolution with wgmma and TMA."""
+
+from dataclasses import dataclass, replace
+from itertools import product
+from math import gcd, prod
+
+from finfarm.backends.plan import Buffer, Plan
+from finfarm.problems import Conv, Direction, Target
+from finfarm.solvers.base import Params, Solver, ceil_div
+from finfarm.solvers.conv import hopper
+from finfarm.solvers.conv.hopper import Sizes, Tile, Window
+from finfarm.solvers.conv.layout import Staging
+from finfarm.solvers.conv.shape import in_3d
+
+MAX_TAPS = 1024
+
+
+@dataclass(frozen=True)
+class Phases:
+    """The result's pixels, `spacing` apart. For each first pixel: its taps' numbers and shifts in the source."""
+
+    window: Window
+    spacing: Sizes
+    taps: dict[Sizes, list[tuple[int, Sizes]]]
+
+    @staticmethod
+    def of(p: Conv) -> "Phases":
+        reaches = list(
+            enumerate(product(*(range(0, f * d, d) for f, d in zip(p.filter, p.dilation, strict=True))))
+        )
+        if p.direction is Direction.FORWARD:
+            return Phases(Window.forward(p), (1,) * p.dims, {(0,) * p.dims: reaches})
+        # dx[stride · i + first] takes dy[i + shift] where first + pad − reach = stride · shift.
+        found = {
+            number: [
+                divmod(reach - pad, stride) for reach, pad, stride in zip(at, p.pad, p.stride, strict=True)
+            ]
+            for number, at in reaches
+        }
+        shifts = [[-axes[axis][0] for axes in found.values()] for axis in range(p.dims)]
+        lower = tuple(map(min, shifts))
+        taps: dict[Sizes, list[tuple[int, Sizes]]] = {first: [] for first in product(*map(range, p.stride))}
+        for number, axes in found.items():
+            shift = tuple(-back - low for (back, _), low in zip(axes, lower, strict=True))
+            taps[tuple(first for _, first in axes)].append((number, shift))
+        lattice = tuple(map(ceil_div, p.image, p.stride))
+        reach = tuple(max(axis) - min(axis) for axis in shifts)
+        return Phases(Window(p.out, lattice, lower, (1,) * p.dims, reach), p.stride, taps)
+
+    def macros(self) -> dict[str, int | str]:
+        phases, taps = [], list[Sizes]()
+        for first, own in self.taps.items():
+            phases.append((len(taps), len(own), *in_3d(first, 0)[::-1]))
+            taps += [(*in_3d(shift, 0)[::-1], number) for number, shift in own]
+        return {
+            "PHASE_TABLE": _table(phases),
+            "TAP_TABLE": _table(taps),
+            **hopper.per_axis(SPACING=(self.spacing, 1)),
+        }
+
+
+def _table(rows: list[Sizes]) -> str:
+    return ", ".join("{" + ", ".join(map(str, row)) + "}" for row in rows)
+
+
+class ConvHopperData(Solver[Conv]):
+    """Reads channels-first 1×1 layers as they are, and others through a copy. Writes either layout directly."""
+
+    kind = Conv
+    algorithm = "ImplicitGEMM"
+
+    def why_not(self, problem: Conv, target: Target) -> str | None:
+        if problem.direction is Direction.BACKWARD_WEIGHTS:
+            return "it computes y and dx"
+        p = hopper.simplified(problem)
+        if reason := hopper.why_not(p, target):
+            return reason
+        if prod(p.filter) > MAX_TAPS or max(p.stride) > hopper.MAX_STEP:
+            return f"it takes up to {MAX_TAPS} taps, and strides up to {hopper.MAX_STEP}"
+        return Phases.of(p).window.why_not()
+
+    def space(self, problem: Conv, target: Target) -> list[Params]:
+        p = hopper.simplified(problem)
+        phases = Phases.of(p)
+        terms, channels = (p.c, p.k) if p.direction is Direction.FORWARD else (p.k, p.c)
+        chunks = prod(p.filter) * ceil_div(terms, 64) / len(phases.taps)
+
+        def clocks(tile: Tile) -> float:
+            tiles, panels = _tiles(p, phases, tile), tile.height * tile.width
+            unbuffered = 1 - tile.outgoing / (tile.strips * tile.width)
+            each = chunks * tile.chunk_clocks * (1.1 if tile.stages(target) < 4 else 1) + panels * (
+                60 + 300 * unbuffered
+            )
+            memory = p.traffic / hopper.PANEL / tiles * hopper.MEMORY_CLOCKS
+            return ceil_div(tiles, target.num_cu) * (max(each, memory) + 0.1 * each + 300)
+
+        narrow = (tile for tile in Tile.every() if tile.width <= ceil_div(channels, 64))
+        options = {
+            replace(tile, outgoing=count) for tile in narrow for count in (1, 2, tile.strips * tile.width)
+        }
+        fitting = [t for t in options if t.stages(target) >= 3 and t.outgoing <= t.strips * t.width]
+        return [
+            vars(tile).copy()
+            for tile in sorted(fitting, key=lambda t: (clocks(t), str(t)))[: hopper.MAX_SPACE]
+        ]
+
+    def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
+        p, tile, staging = hopper.simplified(problem), Tile.of(params), Staging()
+        phases, planar, forward = Phases.of(p), hopper.is_planar(p), p.direction is Direction.FORWARD
+        source, result = (p.x, p.y) if forward else (p.y, p.x)
+        window, source_map = phases.window.fetch(source, staging, planar)
+        filters = hopper.filters_map(staging.channels_last(p.w), p)
+
+        channels, plane, dense = result.shape[1], prod(result.shape[2:]), len(phases.taps) == 1
+        last = result.channels_last or plane == 1
+        sent = planar or (last and dense and channels % 8 == 0)
+        macros = {
+            **window.macros(p, planar),
+            **phases.macros(),
+            **hopper.per_axis(RESULT=(result.shape[2:], 1)),
+            "TERMS": source.shape[1],
+            "CHANNELS": channels,
+            "A_ALONG_K": not planar,
+            "B_ALONG_K": forward,
+            "RESULT_LAST": last,
+            "SENT": sent,
+            "VECTOR": gcd(channels if last else plane if dense else 1, 8),
+        }
+        out = hopper.plain_map(result, staging, planar) if sent else filters
+        args = (source_map, filters, out, Buffer(result.name))
+        launch = tile.launch(
+            "conv/hopper_data.hip", "convolve", macros, _tiles(p, phases, tile), args, target
+        )
+        return Plan((*staging.steps(), launch), staging.workspace)
+
+
+def _tiles(p: Conv, phases: Phases, tile: Tile) -> int:
+    channels = p.k if p.direction is Direction.FORWARD else p.c
+    rows = ceil_div(hopper.pixel_panels(p, phases.window.lattice), tile.height)
+    return rows * len(phases.taps) * ceil_div(channels, 64 * tile.width)
