@@ -1,6 +1,6 @@
 """How long `finfarm.find` takes in process, with a million perf-db rows stored.
 
-python -m benchmarks.find [--rows N] [--db PATH|URL]
+python -m benchmarks.find [--rows N] [--arch ARCH] [--db PATH|URL]
 
 The problems are random, and the times in the rows are made up. Each solver's best row has its real plan and
 fingerprint, since `find` checks those; the other rows are copies with other parameters.
@@ -23,11 +23,10 @@ from finfarm.backends.base import DeviceInfo
 from finfarm.db import Store
 from finfarm.db.schema import perf_db
 from finfarm.formats import parse_problem
-from finfarm.problems import TARGETS
+from finfarm.problems import TARGETS, Target
 from finfarm.solvers import applicable
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
 
-DEVICE = DeviceInfo(TARGETS["gfx942"], "made-up times", "none", 2**37, 2**28, 2e9)
 ROWS_A_PROBLEM = 200
 QUERIES = 300
 
@@ -55,12 +54,12 @@ def commands() -> Iterator[str]:
             yield command
 
 
-def fill(store: Store, command: str) -> None:
+def fill(store: Store, command: str, target: Target) -> None:
     problem, generator = parse_problem(command)[0].problem, random.Random(command)
-    tuning = store.tuning(problem, DEVICE)
-    for solver in applicable(problem, DEVICE.target):
-        params = generator.choice(solver.space(problem, DEVICE.target))
-        candidate = Candidate(solver.name, params, solver.plan(problem, DEVICE.target, params))
+    tuning = store.tuning(problem, DeviceInfo(target, "made-up times", "none", 2**37, 2**28, 2e9))
+    for solver in applicable(problem, target):
+        params = generator.choice(solver.space(problem, target))
+        candidate = Candidate(solver.name, params, solver.plan(problem, target, params))
         store.record(tuning, Outcome(candidate, Measurement(Verdict.OK, generator.uniform(1, 2), 0.01)))
     with store.write() as connection:
         own = select(*list(perf_db.c)[1:]).where(perf_db.c.tuning_id == tuning.id)
@@ -76,22 +75,23 @@ def fill(store: Store, command: str) -> None:
         connection.execute(perf_db.insert(), copies)
 
 
-def measure(label: str, queries: list[str], source: str, db: str) -> None:
+def measure(label: str, queries: list[str], source: str, arch: str, db: str) -> None:
     """Each problem is asked for once, so no cache of answers could help."""
-    times = []
+    wall, busy = [], []
     for command in queries:
-        start = time.perf_counter()
-        [result] = finfarm.find(command, arch=DEVICE.target.arch, db=db).results
-        times.append(1000 * (time.perf_counter() - start))
+        start, used = time.perf_counter(), time.thread_time()
+        [result] = finfarm.find(command, arch=arch, db=db).results
+        wall.append(1000 * (time.perf_counter() - start))
+        busy.append(1000 * (time.thread_time() - used))
         assert result.source == source, result
-    print(
-        f"{label:<24} median {median(times):6.2f} ms   95th percentile {quantiles(times, n=20)[-1]:6.2f} ms"
-    )
+    figures = (f"median {median(ms):5.2f}, p95 {quantiles(ms, n=20)[-1]:5.2f} ms" for ms in (wall, busy))
+    print("{:<22} elapsed: {}   on the CPU: {}".format(label, *figures))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
+    parser.add_argument("--arch", choices=TARGETS, default="gfx942")
     parser.add_argument("--db", help="filled if it is empty, and kept; by default a temporary SQLite file")
     arguments = parser.parse_args()
     source = commands()
@@ -101,14 +101,20 @@ def main() -> None:
         db = arguments.db or str(Path(folder, "find.db"))
         with Store(db) as store:
             for command in [] if store.tunings() else stored:
-                fill(store, command)
+                fill(store, command, TARGETS[arguments.arch])
             with store.engine.connect() as connection:
                 print(f"{connection.scalar(select(func.count()).select_from(perf_db)):,} rows in {store}")
-        finfarm.find(next(source), arch=DEVICE.target.arch, db=db)  # imports, and the first connection
+        finfarm.find(next(source), arch=arguments.arch, db=db)  # imports, and the first connection
         for offset, operation in enumerate(("convolution", "batch norm")):
             known = stored[offset::2]
-            measure(f"measured {operation}", random.sample(known, min(QUERIES, len(known))), "measured", db)
-            measure(f"predicted {operation}", unknown[offset::2], "predicted", db)
+            measure(
+                f"measured {operation}",
+                random.sample(known, min(QUERIES, len(known))),
+                "measured",
+                arguments.arch,
+                db,
+            )
+            measure(f"predicted {operation}", unknown[offset::2], "predicted", arguments.arch, db)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -54,7 +55,16 @@ class Stock:
         return 0 if any(row.solver == solver for row in self.stale) else self.tuning.budgets.get(solver, 0)
 
     def behind(self, solvers: list[Solver[Any]], budget: float) -> list[Solver[Any]]:
-        return [solver for solver in solvers if self.spent(solver.name) < budget]
+        """Those that have had less than this budget. An exhaustive search goes by their spaces of today."""
+        if budget < inf:
+            return [solver for solver in solvers if self.spent(solver.name) < budget]
+        return [solver for solver in solvers if self.spent(solver.name) < inf or self._untried(solver)]
+
+    def _untried(self, solver: Solver[Any]) -> bool:
+        tried = [row.params for row, _ in self.fresh if row.solver == solver.name]
+        return any(
+            params not in tried for params in solver.space(self.tuning.problem, self.tuning.card.target)
+        )
 
 
 def take_stock(store: Store, tuning: Tuning, toolchain: str | None = None) -> Stock:
@@ -137,7 +147,7 @@ class Tuner:
         known = [Outcome(each, row.measurement, objects.get(row.id, ())) for row, each in stock.fresh]
         first = [hint for solver in solvers for hint in _old_winners(stock, solver, target)]
         first += hints(problem, target, solvers, examples(self.store, problem, target))
-        left = budget - min(map(stock.spent, names))
+        left = budget - min(map(stock.spent, names)) if budget < inf else inf
         for outcome in search(
             problem, self.pool, self.evaluator, budget=left, solvers=names, known=known, hints=first
         ):

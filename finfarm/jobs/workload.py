@@ -62,24 +62,30 @@ class Workload:
         for index, seconds in _shares([_excess(result) for result in self.report.results], end):
             spent = max(stocks[index].tuning.budgets.values())
             options = replace(self.options, budget=min(spent + seconds, self.options.budget))
-            request = glanced[index]
-            try:
-                self.report.results[index] = self.tuner.tune(request, options, self.watch(request))
-                failure = self.report.results[index].failure()
-            except RefusedError as error:
-                failure = str(error)
-            if failure:
-                self.report.errors.append(Error(where=request.where, message=failure))
+            self._improve(index, glanced[index], options)
+
+    def _improve(self, index: int, request: Request, options: Options) -> None:
+        """Tune a problem further, and put the outcome in the place of its earlier result."""
+        try:
+            failure = self.tuner.tune(request, options, self.watch(request)).failure()
+        except RefusedError as error:
+            failure = str(error)
+        finally:
+            self.report.results[index] = self._stored(request, options)
+        if failure:
+            self.report.errors.append(Error(where=request.where, message=failure))
 
     def _tune(self, request: Request, options: Options) -> Result:
         try:
             return self.tuner.tune(request, options, self.watch(request))
         except KeyboardInterrupt:
-            noted = request.noting("interrupted: the same request goes on from here")
-            partial = self.tuner.result(noted, self.tuner.stock(request, options), options)
+            partial = self._stored(request.noting("interrupted before its budget was spent"), options)
             if partial.candidates:
                 self.report.results.append(partial)
             raise
+
+    def _stored(self, request: Request, options: Options) -> Result:
+        return self.tuner.result(request, self.tuner.stock(request, options), options)
 
 
 def _excess(result: Result) -> float:

@@ -45,6 +45,14 @@ def test_a_larger_budget_goes_on_from_the_stored_rows(tuner):
     assert len(tuner.evaluator.tried) == len(set(tuner.evaluator.tried)) == 15
 
 
+def test_an_exhaustive_search_follows_a_space_that_grew(tuner, toys):
+    tuner.tune(conv(), EVERYTHING)
+    toys["Plain"].space = lambda problem, target: [{"tile": 8}, {"tile": 12}]
+    for _ in range(2):
+        tuner.tune(conv(), EVERYTHING)
+    assert tuner.evaluator.tried[15:] == [(16, "Plain", 12)]
+
+
 def test_each_solver_has_its_own_account(tuner, toys):
     assert tuner.tune(conv(), Options(inf, ("Plain",))).best.solver == "Plain"
     assert tuner.tune(conv(), EVERYTHING).best.solver == "Atomic"

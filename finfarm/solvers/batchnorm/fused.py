@@ -88,6 +88,6 @@ class BatchNormTeam(Fused):
 
     def teams(self, tiling: Tiling) -> Iterable[int]:
         """The sizes that use every resident block and need the fewest rounds, from one slab at a time to all."""
-        rounds = {ceil_div(tiling.slabs, teams) for teams in range(1, min(tiling.slabs, tiling.resident) + 1)}
-        sizes = {min(tiling.resident // ceil_div(tiling.slabs, count), tiling.steps(1)) for count in rounds}
-        return sorted(sizes - {1})
+        slabs, resident, steps = tiling.slabs, tiling.resident, tiling.steps(1)
+        rounds = {ceil_div(slabs, teams) for teams in range(1, min(slabs, resident) + 1)}
+        return sorted({min(resident // ceil_div(slabs, count), steps) for count in rounds} - {1})

@@ -10,6 +10,7 @@ class BatchNormSplit(Solver[BatchNorm]):
     """Splits each reduction over enough blocks to fill the chip, and reads the data twice."""
 
     kind = BatchNorm
+    precedence = 1  # it fills the chip whatever the shape
 
     def why_not(self, problem: BatchNorm, target: Target) -> str | None:
         return "inference has no statistics to compute" if problem.phase is Phase.INFERENCE else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from math import gcd, lcm
 
 from finfarm.backends.plan import Argument, Buffer, Build, Setting
@@ -36,11 +37,11 @@ class Tiling:
             **more,
         }
 
-    @property
+    @cached_property
     def slab(self) -> int:
         return self.columns * self.vector // self.problem.plane or 1
 
-    @property
+    @cached_property
     def slabs(self) -> int:
         return ceil_div(self.problem.features, self.slab)
 

@@ -242,6 +242,7 @@ class Depthwise(Solver[Conv]):
     """One filter for each channel, in 2D: every direction, either layout."""
 
     kind = Conv
+    precedence = 2
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if not problem.groups == problem.c == problem.k:
