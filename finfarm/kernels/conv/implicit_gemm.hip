@@ -9,6 +9,7 @@
 
 #include "matrix/tile.h"
 #include "conv/gemm_view.h"
+#include "conv/partial_sums.h"
 
 constexpr int THREADS = WAVES_DOWN * WAVES_ACROSS * WAVE;
 constexpr Count ROW_TILES = ceil_div(length(ROW_AXIS), TILE_ROWS), COLUMN_TILES = ceil_div(length(COLUMN_AXIS), TILE_COLUMNS);
@@ -26,6 +27,7 @@ template <int OUTER, int INNER, int VECTOR> struct Cover {
 // VECTOR elements lie together: along the depth, or along AXIS if TRANSPOSED.
 template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct Feed {
     using Threads = Cover<TRANSPOSED ? TILE_DEPTH : TILE, TRANSPOSED ? TILE : TILE_DEPTH, VECTOR>;
+    using Words = typename Raw<VECTOR * sizeof(In)>::type;
     static constexpr int SIZE = TILE * TILE_DEPTH;
     static constexpr int LINES = TRANSPOSED ? Threads::INNERS : Threads::OUTERS;
     static constexpr int DEPTHS = TRANSPOSED ? Threads::OUTERS : Threads::INNERS;
@@ -33,7 +35,7 @@ template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct Feed {
 
     const In* tensor;
     Place lines[LINES];
-    Vec<In, VECTOR> held[DEPTHS][LINES];
+    Words held[DEPTHS][LINES];
 
     static DEVICE u32 line(int i) { return TRANSPOSED ? Threads::inner(i) : Threads::outer(i); }
     static DEVICE u32 depth(int i) { return TRANSPOSED ? Threads::outer(i) : Threads::inner(i); }
@@ -57,11 +59,10 @@ template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct Feed {
             Place deep = view.place<DEPTH_AXIS, AXIS, TILE_DEPTH>(first, depth(d));
             bool exists = first + (whole ? 0 : depth(d)) < end;
             UNROLL for (int i = 0; i < LINES; i++) {
-                const In* from = tensor + (lines[i].offset + deep.offset);
+                const Words* from = (const Words*)(tensor + (lines[i].offset + deep.offset));
                 bool valid = exists & inside(lines[i].at + deep.at);
-                using Words = typename Raw<VECTOR * sizeof(In)>::type;
-                if constexpr (ASYNC) copy_async((Words*)(tile + slot(line(i), depth(d))), (const Words*)from, valid);
-                else held[d][i] = load_or_zero<VECTOR>(from, valid);
+                if constexpr (ASYNC) copy_async((Words*)(tile + slot(line(i), depth(d))), from, valid);
+                else held[d][i] = load_or_zero(from, valid);
             }
         }
     }
@@ -69,7 +70,7 @@ template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct Feed {
     DEVICE void deliver(In* tile) const {
         if (ASYNC || !Threads::busy()) return;
         UNROLL for (int d = 0; d < DEPTHS; d++)
-            UNROLL for (int i = 0; i < LINES; i++) store(tile + slot(line(i), depth(d)), held[d][i]);
+            UNROLL for (int i = 0; i < LINES; i++) store(tile + slot(line(i), depth(d)), bit_cast<Vec<In, VECTOR>>(held[d][i]));
     }
 };
 
@@ -166,16 +167,6 @@ DEVICE void store_tile(Out* out, const Sums& sums, const OutTile& tile) {
         }
 }
 
-// Partial sums are laid out as [tile][split][row][column]. This adds four neighbours over every STEP-th split.
-template <int STEP> DEVICE Vec<Sum, 4> add_splits(const Sum* partials, u32 tile, u32 at, u32 first) {
-    Vec<Sum, 4> total = {};
-    _Pragma("unroll 8") for (u32 split = first; split < SPLITS; split += STEP) {
-        Vec<Sum, 4> part = load<4>(partials + (u64(tile) * SPLITS + split) * TILE_SIZE + at);
-        UNROLL for (int i = 0; i < 4; i++) total[i] += part[i];
-    }
-    return total;
-}
-
 DEVICE void store_total(Out* out, const OutTile& tile, u32 at, const Vec<Sum, 4>& total) {
     constexpr int COUNT = lesser(OUT_VECTOR, 4);
     UNROLL for (int first = 0; first < 4; first += COUNT) {
@@ -199,24 +190,14 @@ KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) implicit_gemm(const In* __restrict__ a, co
 #if CLUSTERED
     cluster_sync();
     _Pragma("unroll 2") for (u32 at = (split * THREADS + threadIdx.x) * 4; at < TILE_SIZE; at += SPLITS * THREADS * 4)
-        store_total(out, tile, at, add_splits<1>(partials, index, at, 0));
+        store_total(out, tile, at, add_splits<TILE_SIZE, 1>(partials, index, at, 0));
 #endif
 }
 
 #if SPLITS > 1 && !CLUSTERED
-// SLICES threads share the splits of four outputs, which keeps the chip busy when the output is small.
-KERNEL BOUNDS(256, 1) add_partials(Out* out, const Sum* __restrict__ partials) {
-    constexpr u32 LANES = 256 / SLICES, BLOCKS = TILE_SIZE / (4 * LANES);
-    u32 index = blockIdx.x / BLOCKS, at = (blockIdx.x % BLOCKS * LANES + threadIdx.x % LANES) * 4;
-    Vec<Sum, 4> total = add_splits<SLICES>(partials, index, at, threadIdx.x / LANES);
-    if constexpr (SLICES > 1) {
-        __shared__ Vec<Sum, 4> slices[256];
-        store(slices[threadIdx.x].at, total);
-        __syncthreads();
-        if (threadIdx.x >= LANES) return;
-        UNROLL for (int slice = 1; slice < SLICES; slice++)
-            UNROLL for (int i = 0; i < 4; i++) total[i] += slices[slice * LANES + threadIdx.x][i];
-    }
-    store_total(out, OutTile(index), at, total);
+KERNEL BOUNDS(ADDING_THREADS, 1) add_partials(Out* out, const Sum* __restrict__ partials) {
+    add_partial_sums<TILE_SIZE>(partials, [&](u32 index, u32 at, const Vec<Sum, 4>& total) {
+        store_total(out, OutTile(index), at, total);
+    });
 }
 #endif

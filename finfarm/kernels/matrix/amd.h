@@ -45,7 +45,7 @@ MULTIPLY(i8, int, mfma_i32_16x16x16i8(a, b, c, 0, 0, 0), int)
 #endif
 #undef MULTIPLY
 
-template <int COUNT, class V> DEVICE Vec<V, COUNT> load_or_zero(const V* from, bool valid) {
-    using Words = typename Native<COUNT * sizeof(V)>::type;
-    return __builtin_bit_cast(Vec<V, COUNT>, *(valid ? (const Words*)from : (const Words*)&zero_words));
+template <class V> DEVICE V load_or_zero(const V* from, bool valid) {
+    using Words = typename Native<sizeof(V)>::type;
+    return __builtin_bit_cast(V, *(valid ? (const Words*)from : (const Words*)&zero_words));
 }

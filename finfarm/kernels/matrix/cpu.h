@@ -51,6 +51,4 @@ DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& rows, const F
 }
 #endif
 
-template <int COUNT, class V> DEVICE Vec<V, COUNT> load_or_zero(const V* from, bool valid) {
-    return valid ? load<COUNT>(from) : Vec<V, COUNT>{};
-}
+template <class V> DEVICE V load_or_zero(const V* from, bool valid) { return valid ? *from : V{}; }

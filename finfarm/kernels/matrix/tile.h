@@ -28,7 +28,7 @@ template <class In, int COUNT, bool TRANSPOSED, bool IS_B> struct Fragments {
     Fragment of[COUNT];
 
 #if HAS_MMA
-    static constexpr bool IN_ORDER = true;
+    static constexpr int SHARERS = 1;
 
     // B's quarters come in another order than A's, which makes each instruction's pair of registers adjacent.
     template <class At> DEVICE void load_from(At at) {
@@ -38,19 +38,19 @@ template <class In, int COUNT, bool TRANSPOSED, bool IS_B> struct Fragments {
         UNROLL for (int f = 0; f < COUNT; f++) of[f] = load_matrices<TRANSPOSED>(at(16 * f + line, depth));
     }
 #else
-    // There is no transposing load, so a lane reads COUNT neighbouring lines at once and gives one to each fragment.
-    static constexpr bool IN_ORDER = !TRANSPOSED;
+    // There is no transposing load, so a lane reads SHARERS neighbouring lines at once, one for each fragment.
+    static constexpr int SHARERS = TRANSPOSED ? lesser(COUNT & -COUNT, 8) : 1;
 
     template <class At> DEVICE void load_from(At at) {
         constexpr int DEPTH = sizeof(Fragment) / sizeof(In);
         u32 line = threadIdx.x % 16, depth = threadIdx.x % WAVE / 16 * DEPTH % (FRAGMENT_BYTES / sizeof(In));
         if constexpr (TRANSPOSED) {
-            static_assert(8 % COUNT == 0);
-            UNROLL for (int word = 0; word < FRAGMENT_WORDS; word++) {
-                auto low = load<COUNT>(at(line * COUNT, depth + 2 * word));
-                auto high = load<COUNT>(at(line * COUNT, depth + 2 * word + 1));
-                UNROLL for (int f = 0; f < COUNT; f++) of[f][word] = low[f].bits | u32(high[f].bits) << 16;
-            }
+            UNROLL for (int f = 0; f < COUNT; f += SHARERS)
+                UNROLL for (int word = 0; word < FRAGMENT_WORDS; word++) {
+                    auto low = load<SHARERS>(at(16 * f + line * SHARERS, depth + 2 * word));
+                    auto high = load<SHARERS>(at(16 * f + line * SHARERS, depth + 2 * word + 1));
+                    UNROLL for (int i = 0; i < SHARERS; i++) of[f + i][word] = low[i].bits | u32(high[i].bits) << 16;
+                }
         } else {
             UNROLL for (int f = 0; f < COUNT; f++)
                 UNROLL for (int word = 0; word < FRAGMENT_WORDS; word += 4) {
@@ -61,7 +61,7 @@ template <class In, int COUNT, bool TRANSPOSED, bool IS_B> struct Fragments {
     }
 #endif
 
-    static DEVICE u32 line(int f, u32 i) { return IN_ORDER ? 16 * f + i : i * COUNT + f; }
+    static DEVICE u32 line(int f, u32 i) { return (f / SHARERS * 16 + i) * SHARERS + f % SHARERS; }
 };
 
 // Where a lane's sum i lies in a 16 × 16 tile. Each SUM_RUN of them are neighbours in a row.
@@ -84,7 +84,7 @@ template <class In, int DOWN, int ACROSS, bool TRANSPOSED_A, bool TRANSPOSED_B> 
     using Sum = typename SumOf<In>::type;
     using A = Fragments<In, DOWN, TRANSPOSED_A, false>;
     using B = Fragments<In, ACROSS, TRANSPOSED_B, true>;
-    static constexpr int DEPTH = FRAGMENT_BYTES / sizeof(In), RUN = B::IN_ORDER ? SUM_RUN : 1;
+    static constexpr int DEPTH = FRAGMENT_BYTES / sizeof(In), RUN = B::SHARERS == 1 ? SUM_RUN : 1;
     Vec<Sum, SUMS> sums[DOWN][ACROSS] = {};
 
     DEVICE void add(const A& a, const B& b) {

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from finfarm.problems import Conv, Direction, DType, Tensor
 from finfarm.solvers.base import ceil_div
+from finfarm.solvers.conv.matrix_cores import listed
 
 
 class Axis(IntEnum):
@@ -176,7 +177,7 @@ class GemmView:
         shift = guards = limits = 0
         for axis, (span, bits) in enumerate(zip(self.spans, self.field_bits, strict=True)):
             unit = 1 << shift if bits else 0
-            macros[f"SPAN_{axis}"] = _listed(*span, gcd(span.stride, span.dilation), unit)
+            macros[f"SPAN_{axis}"] = listed(*span, gcd(span.stride, span.dilation), unit)
             guards, limits, shift = guards + (unit << bits) // 2, limits + unit * span.source, shift + bits
         outer, channel, *_, position = p.w.strides
         filter_strides = (channel, outer) if self.backward_data else (outer, channel)
@@ -198,14 +199,10 @@ class GemmView:
             "FEATURE_COUNT": self.features,
             "SOURCE_STRIDES": _image_strides(self.source, self.channels),
             "DEST_STRIDES": _image_strides(self.dest, self.features),
-            "FILTER_STRIDES": _listed(p.w.size // p.groups, *filter_strides, position),
+            "FILTER_STRIDES": listed(p.w.size // p.groups, *filter_strides, position),
         }
 
 
 def _image_strides(tensor: Tensor, group_channels: int) -> str:
     image, channel, *_, position = tensor.strides
-    return _listed(group_channels * channel, image, channel, position)
-
-
-def _listed(*numbers: int) -> str:
-    return ", ".join(map(str, numbers))
+    return listed(group_channels * channel, image, channel, position)

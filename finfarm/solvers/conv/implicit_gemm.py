@@ -9,24 +9,13 @@ from math import hypot
 from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan
 from finfarm.problems import Conv, Target
 from finfarm.solvers.base import Params, Solver, ceil_div
+from finfarm.solvers.conv import matrix_cores as cores
+from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, shortlist
 from finfarm.solvers.conv.gemm_view import GemmView, Matrix, simplified
-from finfarm.solvers.conv.matrix_cores import (
-    BYTES_A_CLOCK,
-    LATENCY,
-    matrix_rate,
-    register_file,
-    shortlist,
-    why_no_matrix_cores,
-)
 
 SIDES = (16, 32, 64, 128, 256)
 MAX_CLUSTER = 8
-MAX_REGISTERS = 250
-REDUCE_THREADS = 256
-
-# In clocks, and in bytes a clock on one compute unit.
-LAUNCH = 3000
-L2_RATE, SHARED_RATE = 28, 128
+LAUNCH = 3000  # clocks
 
 
 @dataclass(frozen=True)
@@ -121,43 +110,43 @@ class Product:
 
     @cached_property
     def resident(self) -> int:
-        """The blocks that fit on a compute unit."""
-        by_shared = self.target.shared_per_cu // (self.shared_bytes + 1024 * self.target.has("mma"))
-        return min(by_shared, register_file(self.target) // (self.registers * self.threads), 8)
+        return cores.resident_blocks(self.target, self.threads, self.registers, self.shared_bytes)
 
     @property
     def fits(self) -> bool:
         return (
             min(self.wave_tile) >= 16
             and max(self.wave_tile) <= 64
-            and self.registers <= MAX_REGISTERS
+            and self.registers <= cores.MAX_REGISTERS
             and self.shared_bytes <= self.target.shared_per_block
         )
 
     def clocks(self) -> float:
         """A rough time: the compute units' work or their waiting, whichever is longer, beside the memory's."""
         t, p = self.tiling, self.view.problem
-        multiply = t.rows * t.columns * t.depth / matrix_rate(self.target, p.dtype)
-        shared = (t.waves * sum(self.wave_tile) * t.depth * p.dtype.size + self.stage_bytes) / SHARED_RATE
+        multiply = t.rows * t.columns * t.depth / cores.matrix_rate(self.target, p.dtype)
+        shared = (
+            t.waves * sum(self.wave_tile) * t.depth * p.dtype.size + self.stage_bytes
+        ) / cores.SHARED_RATE
         issue = sum(copies * (2 if self.is_async(side) else 4) + 8 for side, copies in self.copies) * t.waves
-        step = _blend(multiply, shared + issue / 2, issue, self.stage_bytes / L2_RATE)
+        step = cores.blend(multiply, shared + issue / 2, issue, self.stage_bytes / cores.L2_RATE)
         ahead = t.stages - 1 if all(self.is_async(side) for side, _ in self.copies) else 1
         lone_step = hypot(step * max(4 / t.waves, 1) + 120, LATENCY / 1.5 / ahead)
 
         out = self.view.operands[2]
-        finish = t.rows * t.columns * (4 / L2_RATE if t.splits > 1 else 0.05 + 0.15 / out.vector)
+        finish = t.rows * t.columns * (4 / cores.L2_RATE if t.splits > 1 else 0.05 + 0.15 / out.vector)
         steps, turns = ceil_div(self.steps, t.splits), ceil_div(self.tiles * t.splits, self.target.num_cu)
         working = turns * (steps * step + finish)
         waiting = ceil_div(turns, self.resident) * (steps * lone_step + finish + 1.5 * LATENCY)
         memory = p.traffic / (BYTES_A_CLOCK * self.target.num_cu)
-        adding = self.workspace / (L2_RATE * self.target.num_cu) + (LATENCY if self.clustered else LAUNCH)
-        return LAUNCH + _blend(working, waiting, memory) + (adding if t.splits > 1 else 0)
+        adding = self.workspace / (cores.L2_RATE * self.target.num_cu) + (
+            LATENCY if self.clustered else LAUNCH
+        )
+        return LAUNCH + cores.blend(working, waiting, memory) + (adding if t.splits > 1 else 0)
 
     def plan(self) -> Plan:
         t, view = self.tiling, self.view
         a, b, out = view.operands
-        # Each thread of add_partials takes a few splits, and a block stays within a tile.
-        slices = max(min(1 << (t.splits // 8).bit_length(), 32), 4 * REDUCE_THREADS // (t.rows * t.columns))
         defines: dict[str, int | str] = {
             **view.macros,
             "ROW_AXIS": out.outer.name,
@@ -175,10 +164,10 @@ class Product:
             "WAVES_ACROSS": t.columns // self.wave_tile[1],
             "STAGES": t.stages,
             "SPLITS": t.splits,
-            "SLICES": slices,
+            "SLICES": cores.slices(t.splits),
             "CLUSTERED": self.clustered,
             "ASYNC_COPIES": self.target.has("async_copy"),
-            "BLOCKS_PER_CU": min(self.resident, 4) if self.target.has("mma") else 1,
+            "BLOCKS_PER_CU": cores.blocks_to_ask(self.target, self.resident),
         }
         build = Build.of("conv/implicit_gemm.hip", defines)
         results = (Buffer(out.tensor.name), Buffer(WORKSPACE if t.splits > 1 else None))
@@ -186,14 +175,10 @@ class Product:
         grid, cluster = (self.tiles * t.splits, 1, 1), t.splits if self.clustered else 1
         steps = [Launch(build, "implicit_gemm", grid, self.threads, args, self.shared_bytes, cluster)]
         if t.splits > 1 and not self.clustered:
-            blocks = self.tiles * t.rows * t.columns * slices // (4 * REDUCE_THREADS)
-            steps.append(Launch(build, "add_partials", (blocks, 1, 1), REDUCE_THREADS, results))
+            steps.append(
+                cores.adding(build, "add_partials", self.tiles, t.splits, t.rows * t.columns, results)
+            )
         return Plan(tuple(steps), self.workspace)
-
-
-def _blend(*times: float) -> float:
-    """The time of things that overlap, though not perfectly."""
-    return float(sum(time**3 for time in times) ** (1 / 3))
 
 
 def _products(view: GemmView, target: Target) -> Iterator[Product]:
@@ -220,11 +205,9 @@ class ImplicitGemm(Solver[Conv]):
     algorithm = "ImplicitGEMM"
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
-        if reason := why_no_matrix_cores(problem, target):
+        if reason := cores.why_not(problem, target):
             return reason
         view = GemmView(simplified(problem))
-        if problem.groups > 1 and view.channels * view.features < 16:
-            return "groups this small leave the matrix cores idle"
         if sum(view.field_bits) > 64 or max(view.field_bits) > 31:
             return "the padded image is too large"
         return None

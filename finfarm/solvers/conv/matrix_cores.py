@@ -1,29 +1,22 @@
-"""What the solvers that use kernels/matrix/tile.h know about a target."""
+"""What the solvers that use kernels/matrix/tile.h have in common."""
 
-from collections import Counter
-from collections.abc import Iterable
-
+from finfarm.backends.plan import Argument, Build, Launch
 from finfarm.problems import Conv, DType, Target
-from finfarm.solvers.base import Params
+from finfarm.solvers.base import ceil_div
+from finfarm.solvers.conv.estimate import REGISTER_FILE
 
-BYTES_A_CLOCK = 13
-LATENCY = 1200
-
-
-def shortlist(estimates: Iterable[tuple[float, Params]], family: tuple[str, ...]) -> list[Params]:
-    seen: Counter[tuple[int, ...]] = Counter()
-    ranked = []
-    for time, params in sorted(estimates, key=lambda estimate: estimate[0]):
-        seen[key := tuple(params[name] for name in family)] += 1
-        ranked.append((time * (1 + seen[key] / 10), params))
-    return [params for _, params in sorted(ranked, key=lambda estimate: estimate[0])[:20]]
+MAX_REGISTERS = 250
+ADDING_THREADS = 256
+L2_RATE, SHARED_RATE = 28, 128  # bytes a clock on one compute unit
 
 
-def why_no_matrix_cores(problem: Conv, target: Target) -> str | None:
+def why_not(problem: Conv, target: Target) -> str | None:
     if not target.features & {"mma", "mfma", "wmma_gfx11", "wmma_gfx12"}:
         return f"{target.arch} has no matrix cores"
     if problem.dtype is DType.FP32:
         return "the matrix cores take fp16, bf16 and int8"
+    if problem.groups > 1 and problem.c * problem.k < 16 * problem.groups**2:
+        return "groups this small leave the matrix cores idle"
     return None
 
 
@@ -33,11 +26,41 @@ def fragment_bytes(target: Target) -> int:
 
 
 def matrix_rate(target: Target, dtype: DType) -> float:
-    """Multiply-adds a clock on one compute unit. Hopper and later reach their peak only with other instructions."""
+    """Multiply-adds a clock on one compute unit. Hopper and later reach their peak only by other means."""
     share = 0.62 if target.has("tma") else 0.9
     return share * target.fp16_rate / dtype.size
 
 
-def register_file(target: Target) -> int:
-    """The 4-byte registers of one compute unit that any chip of the target's kind has."""
-    return 65536 if target.has("mma") else 131072
+def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:
+    """How many fit on a compute unit. NVIDIA keeps 1 KiB for each; AMD has at least twice the registers."""
+    reserve, file = (1024, REGISTER_FILE) if target.has("mma") else (0, 2 * REGISTER_FILE)
+    by_size = min(target.shared_per_cu // (shared_bytes + reserve), file // (registers * threads))
+    return min(by_size, target.threads_per_cu // threads, 8)
+
+
+def blocks_to_ask(target: Target, resident: int) -> int:
+    """For BOUNDS. NVIDIA's compiler takes all the registers that it may; AMD's saves them unasked."""
+    return min(resident, 4) if target.has("mma") else 1
+
+
+def blend(*times: float) -> float:
+    """The time of things that overlap, though not perfectly."""
+    return float(sum(time**3 for time in times) ** (1 / 3))
+
+
+def slices(splits: int) -> int:
+    """The threads that share one sum in kernels/conv/partial_sums.h, so that each adds up to 8 parts."""
+    return min(1 << (splits // 8).bit_length(), 32)
+
+
+def adding(
+    build: Build, kernel: str, pieces: int, splits: int, size: int, args: tuple[Argument, ...]
+) -> Launch:
+    """The launch of a kernel that calls add_partial_sums."""
+    blocks = pieces * ceil_div(size * slices(splits), 4 * ADDING_THREADS)
+    return Launch(build, kernel, (blocks, 1, 1), ADDING_THREADS, args)
+
+
+def listed(*numbers: int) -> str:
+    """A macro that fills a structure."""
+    return ", ".join(map(str, numbers))
