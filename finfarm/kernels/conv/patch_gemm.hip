@@ -13,7 +13,7 @@ using Patch = Box<Source, true, CHUNKS, PATCH_PIXELS>;
 // The depth runs over taps and then chunks, a fragment at a time.
 constexpr u32 FRAGMENT_CHUNKS = FRAGMENT_BYTES / 16, STEPS = ceil_div(TAPS * CHUNKS, FRAGMENT_CHUNKS);
 constexpr u32 ROUNDS = ceil_div(Source::CHANNELS, CHUNKS * CHUNK), FEATURE_TILES = ceil_div(Dest::CHANNELS, FEATURES);
-constexpr u32 FILTER_CHUNKS = STEPS * FRAGMENT_CHUNKS * FEATURES, STEPS_AT_ONCE = UNROLLED;
+constexpr u32 FILTER_CHUNKS = STEPS * FRAGMENT_CHUNKS * FEATURES;
 
 // Lays the filters out as blocks want them: [group][feature tile][round][tap][chunk][feature][channel].
 KERNEL BOUNDS(256, 1) pack_filters(const In* __restrict__ w, In* packed) {
@@ -35,17 +35,22 @@ constexpr bool PIXELS_DOWN = Dest::LAST;
 constexpr u32 WAVE_PIXELS = ceil_div(TILE_PIXELS, 16 * WAVES_DOWN) * 16, WAVE_FEATURES = FEATURES / WAVES_ACROSS;
 using Sums = WaveTile<In, (PIXELS_DOWN ? WAVE_PIXELS : WAVE_FEATURES) / 16, (PIXELS_DOWN ? WAVE_FEATURES : WAVE_PIXELS) / 16, false, false>;
 
-DEVICE void multiply_patch(Sums& sums, Patch patch, const Chunk* filters) {
-    _Pragma("unroll STEPS_AT_ONCE") for (u32 step = 0; step < STEPS; step++) {
+// Where a lane's chunk lies in the patch, from its pixel at the first tap.
+DEVICE int chunk_distance(u32 deep) { return tap_distance(lesser(deep / CHUNKS, TAPS - 1)) + int(deep % CHUNKS) * Patch::PITCH; }
+
+// UNROLLED steps from `first` on. If no fragment spans two taps, they are whole rows or planes of the filter, so
+// the distance is a sum of three parts, and the one that changes from step to step is a constant.
+DEVICE void multiply_steps(Sums& sums, Patch patch, const Chunk* filters, u32 first) {
+    UNROLL for (u32 step = 0; step < UNROLLED; step++) {
         auto pixel_at = [&](u32 line, u32 depth) {
-            constexpr bool one_tap = CHUNKS % FRAGMENT_CHUNKS == 0;  // then all lanes add the same constant
-            u32 deep = step * FRAGMENT_CHUNKS + (one_tap ? 0 : depth / CHUNK);
-            const In* first = patch.at(patch_pixel(wave_down() * WAVE_PIXELS + line), one_tap ? depth : 0);
-            return first + (tap_distance(lesser(deep / CHUNKS, TAPS - 1)) + int(deep % CHUNKS) * Patch::PITCH) * CHUNK;
+            const Chunk* pixel = patch.chunks + patch_pixel(wave_down() * WAVE_PIXELS + line);
+            if (CHUNKS % FRAGMENT_CHUNKS) return (const In*)(pixel + chunk_distance((first + step) * FRAGMENT_CHUNKS + depth / CHUNK));
+            pixel += depth / CHUNK * Patch::PITCH + chunk_distance(first * FRAGMENT_CHUNKS);
+            return (const In*)(pixel + chunk_distance(step * FRAGMENT_CHUNKS));
         };
         auto filter_at = [&](u32 line, u32 depth) {
-            const Chunk* first = filters + (depth / CHUNK * FEATURES + wave_across() * WAVE_FEATURES + line);
-            return (const In*)(first + step * (FRAGMENT_CHUNKS * FEATURES));
+            const Chunk* feature = filters + ((first * FRAGMENT_CHUNKS + depth / CHUNK) * FEATURES + wave_across() * WAVE_FEATURES + line);
+            return (const In*)(feature + step * (FRAGMENT_CHUNKS * FEATURES));
         };
         Sums::A a;
         Sums::B b;
@@ -84,7 +89,7 @@ KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) patch_gemm(const In* __restrict__ source, 
         copy_commit();
         copy_wait<0>();
         __syncthreads();
-        multiply_patch(sums, patch, filters);
+        _Pragma("unroll 1") for (u32 first = 0; first < STEPS; first += UNROLLED) multiply_steps(sums, patch, filters, first);
         __syncthreads();
     }
     store_tile(out, sums, group, tile, piece % FEATURE_TILES * FEATURES);

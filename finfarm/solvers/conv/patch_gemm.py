@@ -181,15 +181,24 @@ class ImageBlock(Block):
             self.blocks, self.channel_tiles[0], filters, prod(self.cut.tile) * self.features * cost
         )
 
+    @property
+    def unrolled(self) -> int:
+        """The steps of the whole filter, or of a plane, a row or a tap of it: the most that are not too many."""
+        taps, shortest = (
+            [span.taps for span in self.cut.folded.spans],
+            self.chunks * 16 // cores.fragment_bytes(self.target),
+        )
+        choices = [shortest * prod(taps[first:]) for first in range(1, 5)] if shortest else [self.steps, 1]
+        return next((steps for steps in choices if steps * prod(self.fragments) <= MAX_UNROLLED), choices[-1])
+
     def plan(self) -> Plan:
         source, dest = self.cut.folded.sides
-        # Whole rows or planes of taps, so that most of an address is a constant.
-        taps = [span.taps for span in self.cut.folded.spans]
-        choices = (self.steps * prod(taps[first:]) // prod(taps) for first in (1, 2, 3))
-        unrolled = next((steps for steps in choices if 0 < steps * prod(self.fragments) <= MAX_UNROLLED), 2)
         pixel_waves = self.waves // self.feature_waves
         build = self._build(
-            "conv/patch_gemm.hip", WAVES_DOWN=pixel_waves, WAVES_ACROSS=self.feature_waves, UNROLLED=unrolled
+            "conv/patch_gemm.hip",
+            WAVES_DOWN=pixel_waves,
+            WAVES_ACROSS=self.feature_waves,
+            UNROLLED=self.unrolled,
         )
         packed = self.problem.groups * prod(self.channel_tiles) * self.filter_bytes
         pack = Launch(
