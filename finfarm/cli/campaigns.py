@@ -27,7 +27,7 @@ def campaigns(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """List the labelled tuning campaigns, serve one, or stop serving one."""
+    """List the tuning campaigns, serve one, or withdraw one."""
     from finfarm.cli import report
     from finfarm.db import Store
 

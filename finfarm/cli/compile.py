@@ -19,7 +19,7 @@ def solvers(
     as_json: Json = False,
     strict: Strict = False,
 ) -> None:
-    """List the solvers, or say which apply to each problem and why the others don't."""
+    """List the solvers, or say which apply and why the others don't."""
     from finfarm.cli import report, tables
     from finfarm.jobs.batch import aim, each
     from finfarm.jobs.solvers import applicability, catalogue
@@ -50,7 +50,7 @@ def compile(
     as_json: Json = False,
     strict: Strict = False,
 ) -> None:
-    """Compile each solver's best known kernel for any arch, and show what it uses. Needs no GPU."""
+    """Compile for any arch, with no GPU. Builds each solver's best known kernel, and shows what it uses."""
     from finfarm.cli import report, tables
     from finfarm.db import Store
     from finfarm.jobs.batch import each

@@ -9,7 +9,7 @@ app = typer.Typer()
 
 @app.command()
 def doctor(db: Db = None, as_json: Json = False) -> None:
-    """Check this machine's database, compilers and devices by using them."""
+    """Check this machine's database, compilers and devices."""
     from finfarm.cli import report
     from finfarm.jobs.doctor import Checkup, examine
 

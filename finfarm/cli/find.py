@@ -24,7 +24,7 @@ def find(
     as_json: Json = False,
     strict: Strict = False,
 ) -> None:
-    """Give the best known kernel at once: measured, or else predicted."""
+    """Give the best known kernel at once, measured or predicted."""
     from finfarm.cli import report, tables
     from finfarm.db import Store
     from finfarm.jobs.batch import each

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 _INPUTS = Argument(
-    metavar="INPUT...",
+    metavar="INPUT",
     help="A file (Fin JSON, driver commands or a log), - for standard input, or a driver command in quotes.",
     show_default=False,
 )

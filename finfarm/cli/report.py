@@ -90,6 +90,8 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         )
     for row in rows:
         grid.add_row(*("" if cell is None else str(cell) for cell in row))
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000).print(
-        grid
-    )
+    width = None if sys.stdout.isatty() else 10_000  # a pipe gets each row on one line
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
+    with console.capture() as text:
+        console.print(grid)
+    print("\n".join(line.rstrip() for line in text.get().splitlines()))

@@ -16,7 +16,7 @@ def tuned(results: list[Result]) -> None:
         (
             [
                 result.key,
-                _kernel(result.best),
+                result.best.solver if result.best else "none",
                 duration(result.best.time_ms if result.best else None),
                 *_speed(result),
                 len(result.candidates),

@@ -36,7 +36,7 @@ def tune(
     as_json: Json = False,
     strict: Strict = False,
 ) -> None:
-    """Find the fastest verified kernel for each problem on this machine's device, and store it."""
+    """Find and store the fastest verified kernel for each problem."""
     from finfarm.cli import report, tables
     from finfarm.cli.progress import progress
     from finfarm.db import Store

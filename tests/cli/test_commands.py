@@ -46,17 +46,7 @@ def test_tune_shows_progress_and_a_table(finfarm, card):
     card.wrong = lambda solver, tile: tile == 1
     status, out, err = finfarm("tune", CONV, "--exhaustive")
     assert (status, err) == (0, "[1/1] tuning 16-8-8-1x1-8-8-8-2-0x0-1x1-1x1-0-NCHW-FP32-F\n")
-    assert out.splitlines()[-1].split()[1:] == [
-        "Atomic",
-        "tile=8",
-        "1.00",
-        "ms",
-        "0.0",
-        "GB/s",
-        "0.0%",
-        "15",
-        "3",
-    ]
+    assert " ".join(out.splitlines()[-1].split()[1:]) == "Atomic 1.00 ms 0.0 GB/s 0.0% 15 3"
 
 
 def test_the_json_has_the_promised_fields(finfarm, card):

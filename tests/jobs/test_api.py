@@ -1,7 +1,10 @@
 """The package's exports, with the real solvers on the real device."""
 
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,6 +44,20 @@ def test_an_untuned_transposed_convolution_runs_under_the_callers_names(db):
     np.testing.assert_array_equal(y, np.einsum("nchw,ck->nkhw", x, w[:, :, 0, 0]))
     with pytest.raises(finfarm.RefusedError, match=r"^x must have the shape \(2, 3, 4, 5\)"):
         finfarm.run(command, x=w, w=w, db=db)
+
+
+@pytest.mark.slow
+def test_the_manuals_examples(db, monkeypatch):
+    def block(page, language):
+        return (
+            (Path(__file__).parents[2] / "docs" / page).read_text().split(f"```{language}")[1].split("```")[0]
+        )
+
+    monkeypatch.setenv("FINFARM_DB", str(db))
+    exec(block("python.md", "python"), variables := {})
+    with closing(sqlite3.connect(db)) as connection:
+        [winner] = connection.execute(block("database.md", "sql"))
+    assert winner[-1] == variables["best"].time_ms
 
 
 def test_run_takes_one_direction(db):

@@ -68,6 +68,7 @@ class ConvHopperData(Solver[Conv]):
 
     kind = Conv
     algorithm = "ImplicitGEMM"
+    precedence = 1
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if problem.direction is Direction.BACKWARD_WEIGHTS:

@@ -19,6 +19,7 @@ class ConvHopperWeights(Solver[Conv]):
 
     kind = Conv
     algorithm = "ImplicitGEMM"
+    precedence = 1
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if problem.direction is not Direction.BACKWARD_WEIGHTS:
