@@ -17,6 +17,7 @@ COMMANDS = [
     "compile",
     "campaigns",
     "doctor",
+    "qualify",
     "problems",
     "fin",
     "exchange",

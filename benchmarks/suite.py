@@ -1,0 +1,120 @@
+"""Tune benchmark suites on the local GPU, then time the winners beside PyTorch and the floor.
+
+    python -m benchmarks.suite benchmarks/suites/bench-bnorm.txt [--budget SECONDS] [--db PATH] [--out DIR]
+
+With a database that already has the winners, nothing is searched and they are only timed again.
+"""
+
+import argparse
+import csv
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing, suppress
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import geometric_mean
+
+import psutil
+import torch
+
+from benchmarks import peers
+from finfarm.backends import open_device
+from finfarm.db import Store
+from finfarm.formats import command, read_inputs
+from finfarm.jobs.find import choose
+from finfarm.jobs.run import kernel
+from finfarm.problems import BatchNorm
+from finfarm.runtime.program import Program
+
+
+def tune(suite: Path, db: Path, budget: float) -> str:
+    """Run `finfarm tune` from an empty cache, and say what it took."""
+    began, peak = time.monotonic(), 0
+    with tempfile.TemporaryDirectory() as cache:
+        arguments = [sys.executable, "-m", "finfarm", "tune", suite, "--db", db, "--budget", str(budget)]
+        tuner = psutil.Popen(arguments, env={**os.environ, "FINFARM_CACHE": cache}, stdout=subprocess.DEVNULL)
+        while tuner.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_info().rss for p in [tuner, *tuner.children(recursive=True)]))
+            time.sleep(0.25)
+    if tuner.returncode:
+        sys.exit(f"finfarm tune ended with status {tuner.returncode}")
+    return f"tuned in {time.monotonic() - began:.0f} s and {peak / 1e9:.1f} GB of host memory"
+
+
+def measure(suite: Path, db: Path) -> list[dict]:
+    problems = [request.problem for request in read_inputs([str(suite)]).requests]
+    if compiled := [problem for problem in problems if isinstance(problem, BatchNorm)]:
+        with ProcessPoolExecutor(min(os.cpu_count(), 12), get_context("spawn")) as pool:
+            list(pool.map(peers.warm_compile_cache, compiled))
+    bandwidth, rates = peers.ceilings()
+    device, rows = open_device(), []
+    with Store(db) as store:
+        for problem in problems:
+            choice = choose(store, problem, device.info.target, name=device.info.name)
+            if not choice.rows:
+                sys.exit(f"{problem.key} has no verified winner")
+            plan, objects = kernel(store, problem, device.info)
+            with closing(Program(device, plan, [code.binary for code in objects])) as program:
+                times = peers.race(problem, {"finfarm": peers.ours(problem, program), **peers.peers(problem)})
+            torch.cuda.empty_cache()
+            own, best = times.pop("finfarm"), min(times, key=times.get)
+            floor = max(problem.traffic / bandwidth, problem.flops / rates[problem.dtype.size])
+            rows.append(
+                {
+                    "command": command(problem),
+                    "solver": choice.candidates[0].solver,
+                    "workspace": plan.workspace,
+                    "finfarm_us": round(own, 2),
+                    "best_peer": best,
+                    "best_peer_us": round(times[best], 2),
+                    "eager_us": round(min(us for name, us in times.items() if name != "inductor"), 2),
+                    "floor_us": round(floor, 2),
+                    "card": device.info.name,
+                }
+            )
+    return rows
+
+
+def summary(rows: list[dict]) -> str:
+    def ratios(column: str) -> list[float]:
+        return [float(row[column]) / float(row["finfarm_us"]) for row in rows]
+
+    best = ratios("best_peer_us")
+    return (
+        f"{len(rows)} problems on {rows[0]['card']}: {geometric_mean(best):.2f}× the best peer "
+        f"(from {min(best):.2f}× to {max(best):.2f}×), {geometric_mean(ratios('eager_us')):.2f}× eager PyTorch, "
+        f"{1 / geometric_mean(ratios('floor_us')):.2f}× the floor"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("suites", nargs="+", type=Path)
+    parser.add_argument("--budget", type=float, default=2.0, help="seconds of search a problem")
+    parser.add_argument("--db", type=Path, help="keep the results here; by default they are thrown away")
+    parser.add_argument(
+        "--out", type=Path, default=Path(__file__).parent / "results", help="for a CSV file a suite"
+    )
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        db = options.db or Path(scratch, "results.db")
+        for suite in options.suites:
+            print(f"{suite.stem}: {tune(suite, db, options.budget)}", flush=True)
+            rows = measure(suite, db)
+            with (options.out / f"{suite.stem}.csv").open("w", newline="") as file:
+                writer = csv.DictWriter(file, rows[0], lineterminator="\n")
+                writer.writeheader()
+                writer.writerows(rows)
+            print(f"{suite.stem}: {summary(rows)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
