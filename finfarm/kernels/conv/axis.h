@@ -5,6 +5,13 @@
 
 DEVICE constexpr int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }
 
+// Removes and returns the lowest digit.
+DEVICE int take(u32& number, u32 base) {
+    const u32 digit = number % base;
+    number /= base;
+    return digit;
+}
+
 // Tap f brings source (t·DOWN + OFFSET + f·DILATION) / UP to target t, where that is a whole number. So a
 // step of UP targets moves on by DOWN sources, and every `period`th tap reaches the same targets.
 template <int TAPS, int DILATION, int UP, int DOWN, int OFFSET> struct Axis {

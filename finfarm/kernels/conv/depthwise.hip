@@ -8,6 +8,7 @@
 // the block moves whole planes, or a band of one, through shared memory in 16-byte words: the source's if
 // STAGED is 1, and the target's as well if it is 2.
 
+#include "conv/lanes.h"
 #include "conv/window.h"
 
 using Down = Axis<AXIS_H>;
@@ -141,31 +142,8 @@ template <int HEIGHT, int WIDTH> DEVICE auto band(T* tensor, T* shared, Index pl
     return Mirror<Index(N) * C * HEIGHT * WIDTH>{tensor, shared, (plane * HEIGHT + top) * WIDTH, (bottom - top) * WIDTH};
 }
 
-DEVICE int thread_of(int lane, int part) { return CHANNELS_LAST ? part * LANES + lane : lane * PARTS + part; }
-
-// Adds the block's sums over its parts, a filter row at a time, with a team of threads for each weight.
-DEVICE void add_parts(const Filter& sums, Weight* filters, int channels) {
-    constexpr int PITCH = THREADS + 1, WEIGHTS = LANES * VEC * Across::taps;
-    float* shared = (float*)dynamic_shared();
-    UNROLL for (int r = 0; r < Down::taps; r++) {
-        __syncthreads();
-        UNROLL for (int i = 0; i < Across::taps * VEC; i++) shared[i * PITCH + threadIdx.x] = sums[r][i / VEC][i % VEC];
-        __syncthreads();
-        _Pragma("unroll 1") for (int first = 0; first < WEIGHTS; first += THREADS / TEAM) {
-            const u32 weight = first + threadIdx.x / TEAM, channel = weight / Across::taps, s = weight % Across::taps;
-            const float* column = shared + (s * VEC + channel % VEC) * PITCH;
-            float total = 0;
-            if (channel < channels)
-                for (int part = threadIdx.x % TEAM; part < PARTS; part += TEAM) total += column[thread_of(channel / VEC, part)];
-            UNROLL for (int mask = TEAM / 2; mask; mask /= 2) total += shuffle_xor(total, mask);
-            if (channel < channels && threadIdx.x % TEAM == 0) filters[channel * TAPS + r * Across::taps + s] = total;
-        }
-    }
-}
-
 KERNEL BOUNDS(THREADS, RESIDENT) depthwise(T* __restrict__ sources, Weight* __restrict__ filters, T* __restrict__ targets) {
-    const int lane = CHANNELS_LAST ? threadIdx.x % LANES : threadIdx.x / PARTS;
-    const int part = CHANNELS_LAST ? threadIdx.x / LANES : threadIdx.x % PARTS;
+    const int lane = own_lane(), part = own_part();
     const int first_channel = blockIdx.x % CHUNKS * (LANES * VEC), split = blockIdx.x / CHUNKS;
     const int channels = lesser(LANES * VEC, C - first_channel), channel = first_channel + lane * VEC;
     const bool working = part < PARTS && lane * VEC < channels;
@@ -231,6 +209,10 @@ KERNEL BOUNDS(THREADS, RESIDENT) depthwise(T* __restrict__ sources, Weight* __re
 #endif
     }
 #if WEIGHT_GRADIENT
-    add_parts(filter, filters + (Index(split) * C + first_channel) * TAPS, channels);
+    filters += (Index(split) * C + first_channel) * TAPS;
+    UNROLL for (int r = 0; r < Down::taps; r++)
+        add_parts(filter[r], [&](int lane, int s, int v, float total) {
+            if (lane * VEC < channels) filters[(lane * VEC + v) * TAPS + r * Across::taps + s] = total;
+        });
 #endif
 }

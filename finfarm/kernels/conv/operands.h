@@ -15,13 +15,6 @@ struct Place {
     bool valid = true;
 };
 
-// Removes and returns the lowest digit.
-DEVICE int take(u32& number, u32 base) {
-    const u32 digit = number % base;
-    number /= base;
-    return digit;
-}
-
 // An axis with its sizes, its strides in the three tensors, and whether any tap reaches into the padding.
 template <int ID, class Base, int SOURCES, int TARGETS, Index SOURCE_STEP, Index FILTER_STEP, Index TARGET_STEP, bool PADDED>
 struct Side : Base {

@@ -68,10 +68,11 @@ template <class Operand, int EXTENT, bool DEEP, int WIDTH, int LANES, bool INTER
                 Vec<Sum, WIDTH> values;
                 UNROLL for (int e = 0; e < WIDTH; e++) values[e] = Sum(loaded[i][j][e]);
                 Sum* first = to + j * TERM_GAP * PITCH + slot(i * POSITION_GAP);
-                if constexpr (DEEP || INTERLEAVE)
+                if constexpr (DEEP || INTERLEAVE) {
                     UNROLL for (int e = 0; e < WIDTH; e++) first[DEEP ? e * PITCH : slot(e)] = values[e];
-                else
+                } else {
                     store(first, values);
+                }
             }
     }
 };
@@ -141,7 +142,7 @@ KERNEL BOUNDS(THREADS, RESIDENT) tiled(const T* __restrict__ lefts, const T* __r
         }
     }
 
-    targets += split * i64(TARGET_SIZE) + group * TARGET_GROUP;
+    targets += split * i64(TARGET_SIZE) + group * (WEIGHT_GRADIENT ? Filters::GROUP : Gradients::GROUP);
     Place columns[OWN_COLUMNS / STORE];
     UNROLL for (int j = 0; j < OWN_COLUMNS; j += STORE) {
         const int column = column_tile * COLUMNS + (INTERLEAVED ? j * ACROSS + across : b[0].position(across, j));

@@ -3,29 +3,29 @@
 #include "conv/axis.h"
 #include "conv/words.h"
 
-// COLUMNS neighbouring pixels of a row that is WIDTH long, each with VEC channels, moved PIECE elements at a
+// COLUMNS neighbouring pixels of a row that is WIDTH long, each with CHANNELS channels, moved PIECE elements at a
 // time. Neighbouring pixels lie PIXEL elements apart. A piece is wholly inside the row or wholly outside.
-template <int COLUMNS, int WIDTH, int PIECE, Index PIXEL> struct Segment {
-    static constexpr int PIECES = COLUMNS * VEC / PIECE;
+template <int COLUMNS, int WIDTH, int CHANNELS, int PIECE, Index PIXEL> struct Segment {
+    static constexpr int PIECES = COLUMNS * CHANNELS / PIECE;
     Words<T, PIECE> pieces[PIECES];
 
     // `from` points at column `first`. What lies outside the row, and all of a row that is not `inside`, is 0.
     DEVICE void read(const T* from, int first, bool inside) {
         UNROLL for (int p = 0; p < PIECES; p++) {
-            const int column = p * PIECE / VEC;
+            const int column = p * PIECE / CHANNELS;
             pieces[p].read(from + column * PIXEL, inside & (u32(first + column) < WIDTH));
         }
     }
 
-    DEVICE void widen(float (&values)[COLUMNS][VEC]) const {
-        UNROLL for (int i = 0; i < COLUMNS * VEC; i++) values[i / VEC][i % VEC] = pieces[i / PIECE][i % PIECE];
+    DEVICE void widen(float (&values)[COLUMNS][CHANNELS]) const {
+        UNROLL for (int i = 0; i < COLUMNS * CHANNELS; i++) values[i / CHANNELS][i % CHANNELS] = pieces[i / PIECE][i % PIECE];
     }
 
-    static DEVICE void write(T* to, int first, const float (&values)[COLUMNS][VEC]) {
+    static DEVICE void write(T* to, int first, const float (&values)[COLUMNS][CHANNELS]) {
         UNROLL for (int p = 0; p < PIECES; p++) {
-            const int column = p * PIECE / VEC;
+            const int column = p * PIECE / CHANNELS;
             Vec<float, PIECE> piece;
-            UNROLL for (int i = 0; i < PIECE; i++) piece[i] = values[column + i / VEC][i % VEC];
+            UNROLL for (int i = 0; i < PIECE; i++) piece[i] = values[column + i / CHANNELS][i % CHANNELS];
             if (WIDTH % COLUMNS == 0 || first + column < WIDTH) store(to + column * PIXEL, narrow<T>(piece));
         }
     }
@@ -34,8 +34,8 @@ template <int COLUMNS, int WIDTH, int PIECE, Index PIXEL> struct Segment {
 using Across = Axis<AXIS_W>;
 constexpr int TARGETS = STRIP * Across::up;  // columns of a strip
 constexpr int STRIPS = (TARGET_W + TARGETS - 1) / TARGETS;
-using Window = Segment<SPAN, SOURCE_W, SOURCE_PIECE, SOURCE_PIXEL>;
-using Strip = Segment<TARGETS, TARGET_W, TARGET_PIECE, TARGET_PIXEL>;
+using Window = Segment<SPAN, SOURCE_W, VEC, SOURCE_PIECE, SOURCE_PIXEL>;
+using Strip = Segment<TARGETS, TARGET_W, TARGET_VEC, TARGET_PIECE, TARGET_PIXEL>;
 
 // Calls product(target column, window column, tap) for every term of one filter row. Where one strip covers
 // the row, the padding is known when compiling and costs nothing.

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import hypot, lcm
 
-from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan
+from finfarm.backends.plan import Plan
 from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, combinations, round_up
-from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, REGISTER_FILE, shortlist
-from finfarm.solvers.conv.splits import sum_splits
-from finfarm.solvers.conv.window import Axis, Strip, axes, sides
+from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, REGISTER_FILE, even_lengths, shortlist
+from finfarm.solvers.conv.splits import filtering_plan
+from finfarm.solvers.conv.window import Axis, Strip, axes
 
 MAX_REGISTERS = 240
 MAX_SPAN = 64
@@ -32,7 +32,7 @@ class Schedule:
 
     @cached_property
     def across(self) -> Strip:
-        return Strip(self.problem, self.strip, self.vec)
+        return Strip(self.problem, self.strip, self.vec, self.vec)
 
     @cached_property
     def down(self) -> Axis:
@@ -89,9 +89,9 @@ class Schedule:
         units = problem.n * runs * strips
         if problem.x_last:
             fewest = 64 // (self.vec * problem.dtype.size)
-            wide = [lanes for lanes in _lengths(vectors, (16, 32, 64)) if lanes >= min(fewest, vectors)] or [
-                fewest
-            ]
+            wide = [
+                lanes for lanes in even_lengths(vectors, (16, 32, 64)) if lanes >= min(fewest, vectors)
+            ] or [fewest]
             shapes = [
                 (lanes, min(units, self.threads // lanes), 1) for lanes in wide[:: 1 if self.gradient else -1]
             ]
@@ -209,23 +209,18 @@ class Schedule:
         return hypot(issue, memory, (waiting + in_turn) / resident)
 
 
-def _lengths(total: int, longest: tuple[int, ...]) -> list[int]:
-    """For each limit, the length that cuts `total` into the fewest equal pieces."""
-    return sorted({ceil_div(total, ceil_div(total, limit)) for limit in longest})
-
-
 def _candidates(problem: Conv) -> Iterator[Params]:
     down, across = axes(problem)
-    runs = _lengths(down.steps, (2, 4, 8, 16, 32, 64))
+    runs = even_lengths(down.steps, (2, 4, 8, 16, 32, 64))
     if problem.x_last:
         vecs = [vec for vec in (1, 2, 4, 8) if problem.c % vec == 0 and vec * problem.dtype.size <= 16]
-        strips = _lengths(across.steps, (1, 2, 4, 8))
+        strips = even_lengths(across.steps, (1, 2, 4, 8))
         yield from combinations(
             vec=vecs[-3:], strip=strips, run=runs, staged=[0], threads=(128, 256), ahead=(1, 2, 3)
         )
         yield from combinations(vec=[1], strip=[1], run=runs[-1:], staged=[0], threads=[128], ahead=[1])
         return
-    strips = sorted({*(s for s in (1, 2, 4, 8) if s <= across.steps), *_lengths(across.steps, (8, 16))})
+    strips = sorted({*(s for s in (1, 2, 4, 8) if s <= across.steps), *even_lengths(across.steps, (8, 16))})
     yield from combinations(vec=[1], strip=strips, run=runs, staged=(1, 2), threads=(64, 128, 256), ahead=[1])
     yield from combinations(vec=[1], strip=strips, run=runs, staged=(0, 1), threads=[128], ahead=(2, 4))
     yield from combinations(vec=[1], strip=strips, run=runs, staged=[0], threads=[128], ahead=[1])
@@ -264,14 +259,11 @@ class Depthwise(Solver[Conv]):
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
         schedule = Schedule(problem, target, **params)
-        down, threads = schedule.down, schedule.block_threads
+        down = schedule.down
         lanes, parts, bands = schedule.block
         chunks, splits, repeat = schedule.grid
-        partial = schedule.gradient and splits > 1
-        row_weights = lanes * schedule.vec * problem.filter[1]
-        defines = schedule.across.defines | {
+        defines: dict[str, int | str] = schedule.across.defines | {
             "WEIGHT_GRADIENT": schedule.gradient,
-            "Weight": "float" if partial else "T",
             "CHANNELS_LAST": problem.x_last,
             "STAGED": schedule.staged,
             "N": problem.n,
@@ -290,17 +282,16 @@ class Depthwise(Solver[Conv]):
             "PARTS": parts,
             "BANDS": bands,
             "REPEAT": repeat,
-            "TEAM": min(target.wave, 1 << max(0, (threads // row_weights).bit_length() - 1)),
-            "THREADS": threads,
             "RESIDENT": schedule.resident if target.platform == "nvidia" else 1,
             "TARGET_AT": schedule.mirrors[0],
             "FILTER_AT": sum(schedule.mirrors[:2]),
         }
-        source, result = sides(problem)
-        args = (Buffer(source.name), Buffer(WORKSPACE if partial else problem.w.name), Buffer(result.name))
-        build = Build.of("conv/depthwise.hip", defines)
-        launch = Launch(build, "depthwise", (chunks * splits, 1, 1), threads, args, schedule.shared_bytes)
-        if not partial:
-            return Plan((launch,))
-        finish = sum_splits(Buffer(WORKSPACE), splits, problem.w, target)
-        return Plan((launch, finish), workspace=4 * splits * problem.w.size)
+        return filtering_plan(
+            problem,
+            target,
+            "depthwise",
+            defines,
+            (chunks, splits),
+            schedule.block_threads,
+            schedule.shared_bytes,
+        )

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from finfarm.solvers.base import Params
+from finfarm.solvers.base import Params, ceil_div
 
 # Of one compute unit of a typical recent GPU.
 BYTES_A_CLOCK = 13
@@ -12,6 +12,11 @@ REGISTER_FILE = 65536
 
 LONGEST = 20
 DOUBT = 0.1  # how far apart two estimates must be to be believed
+
+
+def even_lengths(total: int, longest: tuple[int, ...]) -> list[int]:
+    """For each limit, the length that cuts `total` into the fewest equal pieces."""
+    return sorted({ceil_div(total, ceil_div(total, limit)) for limit in longest})
 
 
 def shortlist(estimates: Iterable[tuple[float, Params]], family: tuple[str, ...]) -> list[Params]:

@@ -9,7 +9,7 @@ from finfarm.backends.plan import Buffer, Build, Launch
 from finfarm.problems import Conv, Direction, DType, Target, Tensor
 from finfarm.solvers.base import Params, ceil_div, round_up
 from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, REGISTER_FILE
-from finfarm.solvers.conv.window import Axis, axes, index_type, sides
+from finfarm.solvers.conv.window import axes_3d, index_type, sides, stride_macros
 
 # A block's rows and columns, and a thread's.
 TILES = (
@@ -56,7 +56,7 @@ class Product:
         self.problem = problem
         self.gradient = problem.direction is Direction.BACKWARD_WEIGHTS
         self.source, self.target = source, target = sides(problem)
-        self.axes = [Axis(1, 1, 1, 1, 1, 1, 0)] * (3 - problem.dims) + axes(problem)
+        self.axes = axes_3d(problem)
         self.plane = prod(axis.steps for axis in self.axes)
         self.pixels = problem.n * self.plane
         self.phases = prod(axis.up for axis in self.axes)
@@ -99,19 +99,7 @@ class Product:
     @cached_property
     def defines(self) -> dict[str, int | str]:
         problem, source, target, w = self.problem, self.source, self.target, self.problem.w
-        flipped = problem.direction is Direction.BACKWARD_DATA
-        filter_source, filter_target = w.strides[:2] if flipped else w.strides[1::-1]
-        strides = {
-            "SOURCE_IMAGE": source.strides[0],
-            "SOURCE_CHANNEL": source.strides[1],
-            "TARGET_IMAGE": target.strides[0],
-            "TARGET_CHANNEL": target.strides[1],
-            "FILTER_SOURCE": filter_source,
-            "FILTER_TARGET": filter_target,
-            "FILTER_GROUP": w.size // problem.groups,
-            "TARGET_GROUP": w.size // problem.groups if self.gradient else self.targets * target.strides[1],
-        }
-        defines: dict[str, int | str] = {name: f"Index({stride})" for name, stride in strides.items()}
+        defines = stride_macros(problem)
         steps = ((1,) * (3 - problem.dims) + tensor.strides[2:] for tensor in (source, w, target))
         for letter, axis, *step in zip("DHW", self.axes, *steps, strict=True):
             defines[f"AXIS_{letter}"] = axis.arguments(0)
@@ -124,15 +112,12 @@ class Product:
             "Index": index_type(problem),
             "Left": self.left.name,
             "Right": self.right.name,
-            "FLIPPED": flipped,
+            "FLIPPED": problem.direction is Direction.BACKWARD_DATA,
             "WEIGHT_GRADIENT": self.gradient,
             "POINTWISE": self.pointwise,
-            "GROUPS": problem.groups,
             "PHASES": self.phases,
             "PLANE": self.plane,
             "PIXELS": self.pixels,
-            "SOURCE_CHANNELS": self.sources,
-            "TARGET_CHANNELS": self.targets,
             "TARGET_SIZE": self.result.size,
         }
 

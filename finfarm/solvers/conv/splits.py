@@ -1,10 +1,12 @@
 """Finishing a sum that blocks have split among themselves, in a fixed order."""
 
+from collections.abc import Mapping
 from math import gcd
 
-from finfarm.backends.plan import Buffer, Build, Launch
-from finfarm.problems import DType, Target, Tensor
+from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan
+from finfarm.problems import Conv, Direction, DType, Target, Tensor
 from finfarm.solvers.base import ceil_div
+from finfarm.solvers.conv.window import sides
 
 THREADS = 256
 
@@ -29,4 +31,32 @@ def sum_splits(partials: Buffer, splits: int, out: Tensor, target: Target) -> La
     build = Build.of("conv/sum_splits.hip", defines)
     return Launch(
         build, "sum_splits", (ceil_div(vectors, lanes), 1, 1), THREADS, (partials, Buffer(out.name))
+    )
+
+
+def filtering_plan(
+    problem: Conv,
+    target: Target,
+    kernel: str,
+    defines: Mapping[str, int | str],
+    grid: tuple[int, int],
+    threads: int,
+    shared_bytes: int,
+) -> Plan:
+    """The plan of a kernel that takes the source, the filters and the target, and whose file has its name.
+
+    `grid` is the blocks of a split and the splits. In backward weights, each split makes its own filters.
+    """
+    blocks, splits = grid
+    partial = problem.direction is Direction.BACKWARD_WEIGHTS and splits > 1
+    build = Build.of(
+        f"conv/{kernel}.hip", {**defines, "THREADS": threads, "Weight": "float" if partial else "T"}
+    )
+    source, result = sides(problem)
+    args = (Buffer(source.name), Buffer(WORKSPACE if partial else problem.w.name), Buffer(result.name))
+    launch = Launch(build, kernel, (blocks * splits, 1, 1), threads, args, shared_bytes)
+    if not partial:
+        return Plan((launch,))
+    return Plan(
+        (launch, sum_splits(Buffer(WORKSPACE), splits, problem.w, target)), 4 * splits * problem.w.size
     )

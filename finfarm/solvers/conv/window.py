@@ -57,10 +57,35 @@ def axes(problem: Conv) -> list[Axis]:
     return [Axis(x, y, f, d, 1, stride, -pad) for x, y, f, d, stride, pad in sizes]
 
 
+def axes_3d(problem: Conv) -> list[Axis]:
+    return [Axis(1, 1, 1, 1, 1, 1, 0), *axes(problem)][-3:]
+
+
 def sides(problem: Conv) -> tuple[Tensor, Tensor]:
     """The source and the target."""
     backward = problem.direction is Direction.BACKWARD_DATA
     return (problem.y, problem.x) if backward else (problem.x, problem.y)
+
+
+def stride_macros(problem: Conv) -> dict[str, int | str]:
+    """A group's channels, and the distances between images, channels and groups."""
+    (source, target), w = sides(problem), problem.w
+    flipped = problem.direction is Direction.BACKWARD_DATA
+    strides = {
+        "SOURCE_IMAGE": source.strides[0],
+        "SOURCE_CHANNEL": source.strides[1],
+        "TARGET_IMAGE": target.strides[0],
+        "TARGET_CHANNEL": target.strides[1],
+        "FILTER_SOURCE": w.strides[0 if flipped else 1],
+        "FILTER_TARGET": w.strides[1 if flipped else 0],
+        "FILTER_GROUP": w.size // problem.groups,
+    }
+    return {
+        **{name: f"Index({stride})" for name, stride in strides.items()},
+        "GROUPS": problem.groups,
+        "SOURCE_CHANNELS": source.shape[1] // problem.groups,
+        "TARGET_CHANNELS": target.shape[1] // problem.groups,
+    }
 
 
 def index_type(problem: Conv) -> str:
@@ -73,11 +98,12 @@ def index_type(problem: Conv) -> str:
 
 @dataclass(frozen=True)
 class Strip:
-    """A thread's share of a row: `steps` steps of `vec` channels, and their window of sources."""
+    """A thread's share of a row: `steps` steps of `target_vec` channels, and its window of `vec`."""
 
     problem: Conv
     steps: int
     vec: int
+    target_vec: int
 
     @cached_property
     def axis(self) -> Axis:
@@ -125,6 +151,7 @@ class Strip:
             "Index": index_type(self.problem),
             "FLIPPED": self.problem.direction is Direction.BACKWARD_DATA,
             "VEC": self.vec,
+            "TARGET_VEC": self.target_vec,
             "STRIP": self.steps,
             "SPAN": self.span,
             "AXIS_W": self.axis.arguments(self.corner),
@@ -132,7 +159,7 @@ class Strip:
             "SOURCE_W": self.axis.source,
             "TARGET_W": self.axis.target,
             "SOURCE_PIECE": self.grains[0] * self.vec,
-            "TARGET_PIECE": self.grains[1] * self.vec,
+            "TARGET_PIECE": self.grains[1] * self.target_vec,
             "SOURCE_PIXEL": f"Index({source.strides[-1]})",
             "TARGET_PIXEL": f"Index({target.strides[-1]})",
         }
