@@ -84,6 +84,8 @@ struct View {
             constexpr bool dense = TAP_MAJOR ? filter.channel == 1 && filter.position == CHANNELS
                                              : filter.position == 1 && filter.channel == FILTER_SIZE;
             if (OTHER == FEATURES && PHASES == 1 && dense) place.offset = index;
+            // The source's channels may be padded where the filter's are not.
+            place.valid = OTHER == PIXELS || CHANNELS <= FILTER_CHANNELS || channel < FILTER_CHANNELS;
             return place;
         }
     }

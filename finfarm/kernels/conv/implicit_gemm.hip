@@ -57,7 +57,7 @@ template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct Feed {
         if (!Threads::busy()) return;
         UNROLL for (int d = 0; d < DEPTHS; d++) {
             Place deep = view.place<DEPTH_AXIS, AXIS, TILE_DEPTH>(first, depth(d));
-            bool exists = first + (whole ? 0 : depth(d)) < end;
+            bool exists = deep.valid & (first + (whole ? 0 : depth(d)) < end);
             UNROLL for (int i = 0; i < LINES; i++) {
                 const Words* from = (const Words*)(tensor + (lines[i].offset + deep.offset));
                 bool valid = exists & inside(lines[i].at + deep.at);

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import cached_property
+from itertools import takewhile
 from math import gcd, prod
 from typing import NamedTuple
 
-from finfarm.problems import Conv, Direction, DType, Tensor
-from finfarm.solvers.base import ceil_div
+from finfarm.problems import Conv, Direction, DType, Role, Tensor
+from finfarm.solvers.base import ceil_div, round_up
 from finfarm.solvers.conv.matrix_cores import listed
 
 
@@ -59,27 +60,47 @@ def simplified(p: Conv) -> Conv:
 
 @dataclass(frozen=True)
 class GemmView:
+    """With `staged`, the inputs are copies as layout.py makes them: channels last, in whole vectors."""
+
     problem: Conv
+    staged: bool = False
 
     @property
     def backward_data(self) -> bool:
         return self.problem.direction is Direction.BACKWARD_DATA
 
+    def _stored(self, tensor: Tensor) -> Tensor:
+        if not self.staged or tensor.role is Role.OUT:
+            return tensor
+        outer, channels, *size = tensor.shape
+        return replace(
+            tensor, shape=(outer, round_up(channels, 16 // tensor.dtype.size), *size), channels_last=True
+        )
+
     @cached_property
     def source(self) -> Tensor:
-        return self.problem.y if self.backward_data else self.problem.x
+        return self._stored(self.problem.y if self.backward_data else self.problem.x)
+
+    @cached_property
+    def filters(self) -> Tensor:
+        return self._stored(self.problem.w)
 
     @cached_property
     def dest(self) -> Tensor:
-        return self.problem.x if self.backward_data else self.problem.y
+        return self._stored(self.problem.x if self.backward_data else self.problem.y)
+
+    @property
+    def real_channels(self) -> int:
+        return (self.problem.k if self.backward_data else self.problem.c) // self.problem.groups
 
     @property
     def channels(self) -> int:
-        return self.source.shape[1] // self.problem.groups
+        """Of one group in the source. A lone group takes in the zeros that pad it."""
+        return self.source.shape[1] if self.problem.groups == 1 else self.real_channels
 
     @property
     def features(self) -> int:
-        return self.dest.shape[1] // self.problem.groups
+        return (self.problem.c if self.backward_data else self.problem.k) // self.problem.groups
 
     @cached_property
     def spans(self) -> tuple[Span, ...]:
@@ -107,34 +128,34 @@ class GemmView:
     @property
     def tap_major(self) -> bool:
         """Whether the channel varies fastest along TAPS."""
-        return self.source.channels_last or self.problem.w_last or self.backward_data
+        return self.source.channels_last or self.filters.channels_last or self.backward_data
 
-    @cached_property
-    def matrices(self) -> tuple[Matrix, Matrix, Matrix]:
-        """The source, the filter and the dest."""
-        p, plane = self.problem, prod(self.dest.shape[2:])
+    @property
+    def _source_matrix(self) -> Matrix:
         if self.source.channels_last:
-            source = self._matrix(self.source, Axis.PIXELS, Axis.TAPS, self.channels)
-        elif p.dtype is DType.INT8:  # the matrix cores cannot take bytes transposed
-            source = self._matrix(self.source, Axis.PIXELS, Axis.TAPS, 1)
-        else:
-            run = 1
-            for span in reversed(self.spans):
-                if not span.pointwise:
-                    break
-                run *= span.dest
-            source = self._matrix(self.source, Axis.TAPS, Axis.PIXELS, run)
-        if self.backward_data and p.w_last:
-            filters = self._matrix(p.w, Axis.TAPS, Axis.FEATURES, self.features)
-        else:
-            in_order = self.tap_major == p.w_last and not self.backward_data
-            filters = self._matrix(p.w, Axis.FEATURES, Axis.TAPS, self.lengths[Axis.TAPS] if in_order else 1)
+            return self._matrix(self.source, Axis.PIXELS, Axis.TAPS, self.channels)
+        if self.source.dtype is DType.INT8:  # the matrix cores cannot take bytes transposed
+            return self._matrix(self.source, Axis.PIXELS, Axis.TAPS, 1)
+        untouched = takewhile(lambda span: span.pointwise, reversed(self.spans))
+        return self._matrix(self.source, Axis.TAPS, Axis.PIXELS, prod(span.dest for span in untouched))
+
+    @property
+    def _filter_matrix(self) -> Matrix:
+        w, width = self.filters, self.filters.shape[1]
+        if self.backward_data and w.channels_last:
+            return self._matrix(w, Axis.TAPS, Axis.FEATURES, width)
+        if self.backward_data or self.tap_major != w.channels_last:
+            return self._matrix(w, Axis.FEATURES, Axis.TAPS, 1)
+        run = self.lengths[Axis.TAPS] if width == self.channels else gcd(width, self.channels)
+        return self._matrix(w, Axis.FEATURES, Axis.TAPS, run)
+
+    @property
+    def _dest_matrix(self) -> Matrix:
         if self.dest.channels_last:
-            return source, filters, self._matrix(self.dest, Axis.PIXELS, Axis.FEATURES, self.features)
-        return (
-            source,
-            filters,
-            self._matrix(self.dest, Axis.FEATURES, Axis.PIXELS, 1 if self.phases > 1 else plane),
+            run = self.dest.shape[1] if self.problem.groups == 1 else self.features
+            return self._matrix(self.dest, Axis.PIXELS, Axis.FEATURES, run)
+        return self._matrix(
+            self.dest, Axis.FEATURES, Axis.PIXELS, 1 if self.phases > 1 else prod(self.dest.shape[2:])
         )
 
     @staticmethod
@@ -144,7 +165,7 @@ class GemmView:
     @cached_property
     def operands(self) -> tuple[Matrix, Matrix, Matrix]:
         """a, b and out, where a has out's outer axis and b its inner one."""
-        source, filters, dest = self.matrices
+        source, filters, dest = self._source_matrix, self._filter_matrix, self._dest_matrix
         wrw = self.problem.direction is Direction.BACKWARD_WEIGHTS
         a, b, out = (source, dest, filters) if wrw else (source, filters, dest)
         return (a, b, out) if out.outer in (a.outer, a.inner) else (b, a, out)
@@ -179,9 +200,11 @@ class GemmView:
             unit = 1 << shift if bits else 0
             macros[f"SPAN_{axis}"] = listed(*span, gcd(span.stride, span.dilation), unit)
             guards, limits, shift = guards + (unit << bits) // 2, limits + unit * span.source, shift + bits
-        outer, channel, *_, position = p.w.strides
+        outer, channel, *_, position = self.filters.strides
         filter_strides = (channel, outer) if self.backward_data else (outer, channel)
-        wide = max(*self.lengths, *(tensor.size for tensor in p.tensors)) >= 2**30
+        wide = (
+            max(*self.lengths, *(tensor.size for tensor in (self.source, self.filters, self.dest))) >= 2**30
+        )
         return macros | {
             "ELEMENT": p.dtype.ctype,
             "RESULT": p.y.dtype.ctype,
@@ -196,10 +219,11 @@ class GemmView:
             "IMAGES": p.n,
             "GROUPS": p.groups,
             "CHANNELS": self.channels,
+            "FILTER_CHANNELS": self.real_channels if self.backward_data else self.filters.shape[1],
             "FEATURE_COUNT": self.features,
-            "SOURCE_STRIDES": _image_strides(self.source, self.channels),
+            "SOURCE_STRIDES": _image_strides(self.source, self.real_channels),
             "DEST_STRIDES": _image_strides(self.dest, self.features),
-            "FILTER_STRIDES": listed(p.w.size // p.groups, *filter_strides, position),
+            "FILTER_STRIDES": listed(self.filters.size // p.groups, *filter_strides, position),
         }
 
 

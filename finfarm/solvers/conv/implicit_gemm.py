@@ -1,17 +1,18 @@
 """Convolution as one matrix product on the matrix cores of any chip that has them."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from math import hypot
+from math import hypot, prod
 
-from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan
-from finfarm.problems import Conv, Target
+from finfarm.backends.plan import Buffer, Build, Launch, Plan
+from finfarm.problems import Conv, Direction, Role, Target
 from finfarm.solvers.base import Params, Solver, ceil_div
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, shortlist
 from finfarm.solvers.conv.gemm_view import GemmView, Matrix, simplified
+from finfarm.solvers.conv.layout import MAX_PIXELS, Staging
 
 SIDES = (16, 32, 64, 128, 256)
 MAX_CLUSTER = 8
@@ -144,7 +145,7 @@ class Product:
         )
         return LAUNCH + cores.blend(working, waiting, memory) + (adding if t.splits > 1 else 0)
 
-    def plan(self) -> Plan:
+    def launches(self, inputs: Mapping[str, Buffer], staging: Staging) -> list[Launch]:
         t, view = self.tiling, self.view
         a, b, out = view.operands
         defines: dict[str, int | str] = {
@@ -170,19 +171,18 @@ class Product:
             "BLOCKS_PER_CU": cores.blocks_to_ask(self.target, self.resident),
         }
         build = Build.of("conv/implicit_gemm.hip", defines)
-        results = (Buffer(out.tensor.name), Buffer(WORKSPACE if t.splits > 1 else None))
-        args = (Buffer(a.tensor.name), Buffer(b.tensor.name), *results)
+        results = (Buffer(out.tensor.name), staging.reserve(self.workspace) if t.splits > 1 else Buffer(None))
+        args = (inputs[a.tensor.name], inputs[b.tensor.name], *results)
         grid, cluster = (self.tiles * t.splits, 1, 1), t.splits if self.clustered else 1
         steps = [Launch(build, "implicit_gemm", grid, self.threads, args, self.shared_bytes, cluster)]
         if t.splits > 1 and not self.clustered:
             steps.append(
                 cores.adding(build, "add_partials", self.tiles, t.splits, t.rows * t.columns, results)
             )
-        return Plan(tuple(steps), self.workspace)
+        return steps
 
 
 def _products(view: GemmView, target: Target) -> Iterator[Product]:
-    """The tilings that fit, each unsplit and split in the ways that fill the chip evenly."""
     out, size = view.operands[2], view.problem.dtype.size
     sides = [[side for side in SIDES if side < 2 * view.lengths[axis] or side == 16] for axis in out[1:3]]
     depths = [64 // size, 128 // size][: 1 + (view.lengths[view.depth_axis] > 64 // size)]
@@ -194,13 +194,48 @@ def _products(view: GemmView, target: Target) -> Iterator[Product]:
                     stages > 2 and not any(whole.is_async(side) for side, _ in whole.copies)
                 ):
                     continue
-                filling = {target.num_cu * turns // whole.tiles for turns in {1, 2, whole.resident}}
-                for splits in {1} | filling | ({2, 4, MAX_CLUSTER} if max(filling) > 1 else set()):
-                    if 1 <= splits <= whole.steps and stages <= ceil_div(whole.steps, splits) + 1:
+                for splits in _splits(whole):
+                    if stages <= ceil_div(whole.steps, splits) + 1:
                         yield Product(view, target, replace(whole.tiling, splits=splits))
 
 
-class ImplicitGemm(Solver[Conv]):
+def _splits(whole: Product) -> set[int]:
+    """None, and the counts that fill the chip evenly."""
+    filling = {whole.target.num_cu * turns // whole.tiles for turns in {1, 2, whole.resident}}
+    counts = {1, *filling, *((2, 4, MAX_CLUSTER) if max(filling) > 1 else ())}
+    fewest = ceil_div(whole.steps * whole.tiling.depth, cores.LONGEST_SUM)
+    return {max(count, fewest) for count in counts if count <= whole.steps}
+
+
+def _prepare(problem: Conv, staged: bool) -> tuple[GemmView, dict[str, Buffer], Staging]:
+    """The view that the kernel takes, where its inputs are, and the copies that put them there."""
+    p, staging = simplified(problem), Staging()
+    tensors = [tensor for tensor in p.tensors if tensor.role is Role.IN]
+    if not staged:
+        return GemmView(p), {tensor.name: Buffer(tensor.name) for tensor in tensors}, staging
+    inputs = {}
+    if _only_samples(p):
+        inputs["x"] = staging.channels_last(tensors.pop(0), p.out, p.stride).buffer
+        p = replace(p, image=p.out, stride=(1,) * p.dims)
+    inputs |= {tensor.name: staging.channels_last(tensor).buffer for tensor in tensors}
+    return GemmView(p, staged=True), inputs, staging
+
+
+def _only_samples(p: Conv) -> bool:
+    """Whether a copy of x that is needed anyway can leave out the pixels that the stride skips."""
+    within = all(
+        (out - 1) * stride < size for out, stride, size in zip(p.out, p.stride, p.image, strict=True)
+    )
+    return (
+        p.direction is not Direction.BACKWARD_DATA
+        and not p.x_last
+        and prod(p.filter) == 1
+        and not any(p.pad)
+        and within
+    )
+
+
+class ConvImplicitGemm(Solver[Conv]):
     kind = Conv
     algorithm = "ImplicitGEMM"
 
@@ -213,8 +248,21 @@ class ImplicitGemm(Solver[Conv]):
         return None
 
     def space(self, problem: Conv, target: Target) -> Sequence[Params]:
-        products = _products(GemmView(simplified(problem)), target)
-        return shortlist(((p.clocks(), asdict(p.tiling)) for p in products), ("rows", "columns"))
+        estimates: list[tuple[float, Params]] = []
+        for staged in (0, 1):
+            view, _, staging = _prepare(problem, bool(staged))
+            if staged and (
+                not staging.workspace or problem.n * max(prod(problem.image), prod(problem.out)) >= MAX_PIXELS
+            ):
+                continue
+            copying = staged * LAUNCH + 2.5 * staging.workspace / (BYTES_A_CLOCK * target.num_cu)
+            estimates += (
+                (p.clocks() + copying, {**vars(p.tiling), "staged": staged}) for p in _products(view, target)
+            )
+        return shortlist(estimates, ("rows", "columns", "staged"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        return Product(GemmView(simplified(problem)), target, Tiling(**params)).plan()
+        view, inputs, staging = _prepare(problem, bool(params["staged"]))
+        tiling = Tiling(**{name: value for name, value in params.items() if name != "staged"})
+        launches = Product(view, target, tiling).launches(inputs, staging)
+        return Plan((*staging.steps(), *launches), staging.workspace)

@@ -6,6 +6,7 @@ from finfarm.solvers.base import ceil_div
 from finfarm.solvers.conv.estimate import REGISTER_FILE
 
 MAX_REGISTERS = 250
+LONGEST_SUM = 32768  # matrix cores may truncate as they add, and over more terms the bias would show
 ADDING_THREADS = 256
 L2_RATE, SHARED_RATE = 28, 128  # bytes a clock on one compute unit
 

@@ -240,7 +240,8 @@ class FilterBlock(Block):
     @cached_property
     def splits(self) -> int:
         """As many as can be resident, or fewer where the rounds are then no more."""
-        most = max(self.resident * self.target.num_cu // self.pieces, 1)
+        fewest = ceil_div(self.cut.tiles * prod(self.cut.tile), cores.LONGEST_SUM)
+        most = max(self.resident * self.target.num_cu // self.pieces, fewest)
         return ceil_div(self.cut.tiles, ceil_div(self.cut.tiles, most))
 
     def clocks(self) -> float:
@@ -281,7 +282,7 @@ def _blocks(problem: Conv, target: Target) -> Iterator[Block]:
                 yield block
 
 
-class PatchGemm(Solver[Conv]):
+class ConvPatchGemm(Solver[Conv]):
     kind = Conv
     algorithm = "ImplicitGEMM"
 
