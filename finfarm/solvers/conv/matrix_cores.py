@@ -11,8 +11,12 @@ ADDING_THREADS = 256
 L2_RATE, SHARED_RATE = 28, 128  # bytes a clock on one compute unit
 
 
+def present(target: Target) -> bool:
+    return bool(target.features & {"mma", "mfma", "wmma_gfx11", "wmma_gfx12"})
+
+
 def why_not(problem: Conv, target: Target) -> str | None:
-    if not target.features & {"mma", "mfma", "wmma_gfx11", "wmma_gfx12"}:
+    if not present(target):
         return f"{target.arch} has no matrix cores"
     if problem.dtype is DType.FP32:
         return "the matrix cores take fp16, bf16 and int8"

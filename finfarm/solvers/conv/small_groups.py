@@ -8,7 +8,7 @@ from finfarm.backends.plan import Plan
 from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, combinations, round_up
 from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, REGISTER_FILE, even_lengths, shortlist
-from finfarm.solvers.conv.matrix_cores import fragment_bytes, why_no_matrix_cores
+from finfarm.solvers.conv.matrix_cores import fragment_bytes, present
 from finfarm.solvers.conv.splits import filtering_plan
 from finfarm.solvers.conv.window import axes, index_type
 
@@ -180,8 +180,8 @@ class SmallGroups(Solver[Conv]):
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if problem.dtype not in (DType.FP16, DType.BF16):
             return "it is for fp16 and bf16"
-        if reason := why_no_matrix_cores(problem, target):
-            return reason
+        if not present(target):
+            return f"{target.arch} has no matrix cores"
         if problem.c != problem.k or problem.c // problem.groups not in (2, 4, 8, 16):
             return "it needs 2, 4, 8 or 16 channels in a group, as many out as in"
         if problem.c % SLAB:
