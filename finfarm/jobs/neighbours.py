@@ -26,7 +26,7 @@ def examples(store: Store, problem: Problem, target: Target, allow: Allow | None
     shipped = _shipped(SHIPPED)
     for arch in kin(target, store.archs() | {arch for arch, _ in shipped}):
         tunings = store.neighbours(problem, arch, target.num_cu, NEIGHBOURS)
-        found = [_example(store, tuning, allow) for tuning in tunings]
+        found = [example(store, tuning, allow) for tuning in tunings]
         if found := found + shipped.get((arch, family(problem)), []):
             return found
     return []
@@ -57,7 +57,7 @@ def _shipped(path: Path) -> dict[tuple[str, str], list[Example]]:
     return dict(found)
 
 
-def _example(store: Store, tuning: Tuning, allow: Allow | None) -> Example:
+def example(store: Store, tuning: Tuning, allow: Allow | None = None) -> Example:
     leaders: dict[str, tuple[PerfRow, float]] = {}
     for row in store.rows(tuning) if allow else store.ranking(tuning):
         if row.measurement.time_ms and (not allow or allow(row.workspace, row.deterministic)):
