@@ -32,7 +32,7 @@ class NvidiaDevice(Device):
         self.activate()
 
         def attribute(name: str) -> int:
-            which = cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+            which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(_check(cu.cuDeviceGetAttribute(which, handle)))
 
         arch = f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}"
@@ -85,7 +85,7 @@ class NvidiaDevice(Device):
             "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": int(launch.cluster > PORTABLE_CLUSTER),
         }.items():
             if value:
-                which = cu.CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name}"]
+                which = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
                 _check(cu.cuFuncSetAttribute(function, which, value))
         config = _config(launch)
 
@@ -97,13 +97,13 @@ class NvidiaDevice(Device):
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         m = tensor_map
-        element = cu.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * m.element_bytes}"]
+        element = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * m.element_bytes}")
         shape, strides = ([cu.cuuint64_t(n) for n in sizes] for sizes in (m.shape, m.strides))
         box, steps = ([cu.cuuint32_t(n) for n in sizes] for sizes in (m.box, m.steps))
         tensor = (element, len(shape), address, shape, strides)
         options = (
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cu.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{f'{m.swizzle}B' if m.swizzle else 'NONE'}"],
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{m.swizzle}B' if m.swizzle else 'NONE'}"),
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

@@ -1,0 +1,38 @@
+// A double of libcuda that succeeds at everything, and prints the calls whose arguments matter.
+
+extern "C" {
+int printf(const char*, ...), strcmp(const char*, const char*);
+
+static int succeed() { return 0; }
+static int version(int* value) { return *value = 13000, 0; }
+static int attribute(int* value, int which) { return *value = which == 75 ? 9 : which == 76 ? 0 : 132, 0; }
+static int name(char* text) { return text[0] = 'H', text[1] = 0, 0; }
+
+struct Attribute { int id, pad, value[16]; };
+struct Config { unsigned grid[3], block[3], shared; long stream; Attribute* attributes; unsigned count; };
+
+static int launch(const Config* c, void*, long** arguments) {
+    printf("launch %u %u %u shared %u stream %ld", c->grid[0], c->grid[1], c->block[0], c->shared, c->stream);
+    for (unsigned i = 0; i < c->count; i++) printf(" attribute %d=%d", c->attributes[i].id, c->attributes[i].value[0]);
+    return printf(" first %ld\n", *arguments[0]), 0;
+}
+
+static int tiled(long* map, int, unsigned rank, long address, long* shape, long* strides, unsigned* box) {
+    return *map = address, printf("tiled %u %ld %ld %u\n", rank, shape[1], strides[0], box[1]), 0;
+}
+
+static int im2col(long* map, int, unsigned rank, long address, long*, long*, int* lower, int* upper, unsigned, unsigned pixels) {
+    return *map = address, printf("im2col %u %d %d %u\n", rank, lower[0], upper[1], pixels), 0;
+}
+
+[[gnu::visibility("default")]] int cuGetProcAddress_v2(const char* symbol, void** function) {
+    *function = !strcmp(symbol, "cuDeviceGetAttribute")      ? (void*)attribute
+                : !strcmp(symbol, "cuDriverGetVersion")      ? (void*)version
+                : !strcmp(symbol, "cuDeviceGetName")         ? (void*)name
+                : !strcmp(symbol, "cuLaunchKernelEx")        ? (void*)launch
+                : !strcmp(symbol, "cuTensorMapEncodeTiled")  ? (void*)tiled
+                : !strcmp(symbol, "cuTensorMapEncodeIm2col") ? (void*)im2col
+                                                             : (void*)succeed;
+    return 0;
+}
+}

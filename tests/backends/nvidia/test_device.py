@@ -1,0 +1,50 @@
+"""The device's calls, through the real binding, against a double of the driver."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from finfarm.backends.cpu import compiler
+from finfarm.backends.plan import Buffer, Build, Clear, Launch, Plan, TensorMap
+from finfarm.runtime.program import Program
+
+
+def exercise():
+    from finfarm.backends.nvidia.device import NvidiaDevice
+
+    device = NvidiaDevice(0)
+    assert (device.info.target.arch, device.info.target.num_cu, device.info.name) == ("sm_90", 132, "H")
+    tiled = TensorMap(Buffer("x", 16), 2, (64, 7, 1), (128, 896), (64, 32, 1), (1, 1, 1), 128)
+    im2col = TensorMap(Buffer("x"), 2, (8, 5, 5, 1), (16, 80, 400), (64, 48), (1,) * 4, 128, ((-1, -2), (-3, -4)))
+    steps = (
+        Clear(Buffer("x"), 4),
+        Launch(Build("a"), "a", (32, 2, 1), 128, (Buffer("x", 8),), shared_bytes=99_000, cluster=16),
+        Launch(Build("a"), "b", (3, 1, 1), 64, (tiled, im2col), cooperative=True),
+    )
+    program = Program(device, Plan(steps), [b"cubin"])
+    with device.record(lambda: program({"x": 4096}, stream=7)) as replay:
+        device.time(replay)
+    device.upload(device.allocate(4), b"1234")
+    device.copy(8, 16, 4)
+    assert len(device.download(8, 4)) == 4
+    device.free(8)
+    program.close()
+
+
+def test_launches_reach_the_driver_as_planned(tmp_path):
+    double = compiler.create().compile_runtime(Path(__file__).with_name("driver.cpp").read_text())
+    (tmp_path / "libcuda.so.1").write_bytes(double)
+    env = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
+    assert done.stdout.splitlines() == [
+        "launch 32 2 128 shared 99000 stream 7 attribute 4=16 first 4104",
+        "tiled 3 7 128 32",
+        "im2col 4 -1 -4 48",
+        "launch 3 1 64 shared 0 stream 7 attribute 2=1 first 4112",
+    ], done.stderr
+    assert done.returncode == 0, done.stderr
+
+
+if __name__ == "__main__":
+    exercise()
