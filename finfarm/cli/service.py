@@ -43,10 +43,15 @@ def worker(
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="Unique in the farm. By default the host's name.")
     ] = None,
+    check: Annotated[
+        bool, Option("--check", help="Start nothing; exit 0 if this host has a live worker and no lost one.")
+    ] = False,
     db: Db = None,
 ) -> None:
     """Join a farm through its database. SIGTERM or Ctrl-C drains; a second one hands the tasks back."""
-    from finfarm.service.crew import posts, work
+    from finfarm.service.crew import healthy, posts, work
 
+    if check:
+        raise typer.Exit(0 if healthy(db) else 1)
     if not work(db, name, posts(role, device or ())):
         raise typer.Exit(2)

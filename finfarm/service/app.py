@@ -2,15 +2,16 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import cached_property
 from typing import Any
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI, Request
 
 from finfarm import __version__
 from finfarm.db import Store
 from finfarm.service.access import OPEN_PATHS, Guard
 from finfarm.service.context import Farm
-from finfarm.service.errors import handle_errors, refusals
+from finfarm.service.errors import ApiError, handle_errors, refusals
 from finfarm.service.routes import ROUTERS
 from finfarm.service.settings import Settings
 
@@ -26,6 +27,25 @@ class _Api(FastAPI):
                     operation["security"] = [{"token": []}]
         return schema
 
+    @cached_property
+    def query_names(self) -> dict[str, list[str]]:
+        """The query parameters of each route in the schema, by the route's name."""
+        operations = (each for path in self.openapi()["paths"].values() for each in path.values())
+        return {
+            each["operationId"]: [p["name"] for p in each.get("parameters", ()) if p["in"] == "query"]
+            for each in operations
+        }
+
+
+async def _refuse_unknown_parameters(request: Request) -> None:
+    """Or a misspelt `deterministic` would be answered, in silence, with a kernel that is not."""
+    known = request.app.query_names.get(request.scope["route"].name)
+    for name in request.query_params:
+        if known is not None and name not in known:
+            raise ApiError(
+                422, name[:80], f"no such parameter; this route takes {', '.join(known) or 'none'}"
+            )
+
 
 def create_app(store: Store, settings: Settings) -> FastAPI:
     farm = Farm(store, settings)
@@ -40,6 +60,7 @@ def create_app(store: Store, settings: Settings) -> FastAPI:
         summary="Compile, verify, time and store the fastest kernels for convolution and batch norm",
         version=__version__,
         lifespan=lifespan,
+        dependencies=[Depends(_refuse_unknown_parameters)],
         responses=refusals(401, 403, 422, 503),
         generate_unique_id_function=lambda route: route.name,
         redoc_url=None,

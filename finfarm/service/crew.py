@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import socket
-import sys
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -19,6 +18,7 @@ from typing import Self
 from finfarm.backends import device_names
 from finfarm.db import Store
 from finfarm.db.connection import locate
+from finfarm.db.farm import Workers
 from finfarm.problems import RefusedError
 from finfarm.service.logs import log, start_logging
 from finfarm.service.settings import Settings
@@ -46,6 +46,13 @@ def work(database: str | None, name: str | None, devices: Sequence[str | None]) 
             signal.signal(number, lambda *_: crew.stop())
         crew.wait()
     return not crew.dismissed
+
+
+def healthy(database: str | None) -> bool:
+    """Whether the farm hears this host's workers."""
+    with Store(database) as store:
+        states = {row.status for row in Workers(store.engine).all() if row.host == socket.gethostname()}
+    return "running" in states and "lost" not in states
 
 
 class Crew:
@@ -156,7 +163,8 @@ def _work(
             log.error(str(error))
         else:
             answer.send(str(error))
-        sys.exit(DISMISSED if isinstance(error, DismissedError) else 1)
+        os._exit(DISMISSED if isinstance(error, DismissedError) else 1)
+    os._exit(DRAINED)  # a plain exit would wait for the engine's threads, which may wait for the database
 
 
 def _lock(identity: str) -> bool:

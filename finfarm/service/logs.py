@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Iterable
 from datetime import UTC, datetime
 
@@ -41,7 +42,8 @@ class JsonFormatter(logging.Formatter):
 
 
 def start_logging(settings: Settings, database: URL, **constants: str) -> None:
-    passwords = [str(secret) for secret in (database.password, database.query.get("password")) if secret]
+    given = (database.password, database.query.get("password"), os.environ.get("PGPASSWORD"))
+    passwords = [str(password) for password in given if password]
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter([*settings.tokens, *passwords], **constants))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)

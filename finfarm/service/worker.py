@@ -147,31 +147,27 @@ class Worker:
         task = _patiently(lambda: self._tasks.claim(number, round, self.name))
         if task is None:
             return
-        began = time.monotonic()
         try:
-            ending = self._attempt(task)
+            self._finish(task, self._attempt(task))
         except InterruptedCallError:
             _patiently(lambda: self._tasks.hand_back(task))  # void if it was cancelled or taken over
             log.info("task given up", extra={"task": task.id})
-            return
-        _patiently(lambda: self._tasks.finish(task, ending))
-        seconds = int((time.monotonic() - began) * 1000) / 1000
-        log.info("task ended", extra={"task": task.id, "seconds": seconds, "error": ending.error})
+        except RefusedError as error:
+            self._finish(task, Ending(error=str(error)))
+        except Exception as error:
+            log.exception("task raised", extra={"task": task.id})
+            self._finish(task, Ending(error=f"{type(error).__name__} in {self.name}, whose log has the rest"))
 
     def _attempt(self, task: Task) -> Ending:
         if task.attempts > MAX_ATTEMPTS:
-            return Ending(error=f"given up: a worker died or hung on each of {MAX_ATTEMPTS} attempts at it")
+            raise RefusedError(f"given up: a worker died or hung on each of {MAX_ATTEMPTS} attempts at it")
         log.info("task begun", extra={"task": task.id, "kind": task.kind, "attempt": task.attempts})
         with self._watched(lambda: self._tasks.holds(task)) as check:
-            try:
-                return _patiently(lambda: self._runner.run(task, check), check)
-            except InterruptedCallError:
-                raise
-            except RefusedError as error:
-                return Ending(error=str(error))
-            except Exception as error:
-                log.exception("task raised", extra={"task": task.id})
-                return Ending(error=f"{type(error).__name__} in worker {self.name}; its log has the rest")
+            return _patiently(lambda: self._runner.run(task, check), check)
+
+    def _finish(self, task: Task, ending: Ending) -> None:
+        if _patiently(lambda: self._tasks.finish(task, ending)):
+            log.info("task ended", extra={"task": task.id, "error": ending.error})
 
     def _prepare(self, number: int, _round: int) -> None:
         """Only a head start: the worker with the device compiles whatever it finds missing."""

@@ -85,10 +85,13 @@ class Tasks:
         with self.engine.connect() as connection:
             return connection.scalar(select(tasks.c.id).where(_held(task))) is not None
 
-    def finish(self, task: Task, ending: Ending) -> None:
+    def finish(self, task: Task, ending: Ending) -> bool:
+        """End a task. False, and nothing changes, if this attempt no longer holds it."""
         error = ending.error and ending.error.replace("\0", "")  # PostgreSQL text has no NUL
         state = State.SUCCEEDED if error is None else State.FAILED
-        self._change(task, **vars(ending) | {"error": error}, state=state, identity=None, finished_at=Now())
+        return self._change(
+            task, **vars(ending) | {"error": error}, state=state, identity=None, finished_at=Now()
+        )
 
     def hand_back(self, task: Task) -> None:
         """Queue a task anew, without counting this attempt against it."""
@@ -109,9 +112,9 @@ class Tasks:
         with self.engine.connect() as connection:
             return connection.execute(query.order_by(tasks.c.started_at)).all()
 
-    def _change(self, task: Task, **values: Any) -> None:
+    def _change(self, task: Task, **values: Any) -> bool:
         with writing(self.engine) as connection:
-            connection.execute(update(tasks).where(_held(task)).values(values))
+            return connection.execute(update(tasks).where(_held(task)).values(values)).rowcount == 1
 
 
 def _held(task: Task) -> ColumnElement[bool]:

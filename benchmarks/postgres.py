@@ -1,0 +1,69 @@
+"""A throwaway PostgreSQL on loopback, for runs that restart their database or choose its password."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Self
+
+
+def programs() -> Path | None:
+    """The folder with PostgreSQL's server programs: on the PATH, or where Debian keeps them."""
+    found = shutil.which("pg_ctl") or max(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"), default=None)
+    return Path(found).resolve().parent if found else None
+
+
+class Postgres:
+    """The user and the database are both `finfarm`. With no password, anyone on this machine is let in."""
+
+    def __init__(self, password: str | None = None) -> None:
+        self._password = password
+        self._user = "postgres" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
+        self._folder = Path(tempfile.mkdtemp(prefix="finfarm-postgres-", dir="/tmp" if self._user else None))
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.url = f"postgresql://finfarm@127.0.0.1:{self.port}/finfarm"
+
+    def __enter__(self) -> Self:
+        (self._folder / "password").write_text(self._password or "unused")
+        if self._user:
+            shutil.chown(self._folder, self._user)
+        method = "scram-sha-256" if self._password else "trust"
+        try:
+            self._run(
+                "initdb", "-D", "data", "-U", "finfarm", "-A", method, "--pwfile=password", "-E", "UTF8", "-N"
+            )
+            self.start()
+            self._run("createdb", "-h", "127.0.0.1", "-p", str(self.port), "-U", "finfarm", "finfarm")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if (self._folder / "data/postmaster.pid").exists():
+            self.crash()
+        shutil.rmtree(self._folder)
+
+    def start(self) -> None:
+        options = f"-h 127.0.0.1 -p {self.port} -k '' -c max_connections=300"
+        self._run("pg_ctl", "-D", "data", "-l", "log", "-o", options, "-w", "start")
+
+    def crash(self) -> None:
+        """Stop with no checkpoint and no goodbye, so that the next start has to recover."""
+        self._run("pg_ctl", "-D", "data", "-m", "immediate", "-w", "stop")
+
+    def _run(self, program: str, *arguments: str) -> None:
+        folder = programs()
+        if folder is None:
+            raise RuntimeError("PostgreSQL's server programs are not installed")
+        subprocess.run(
+            [folder / program, *arguments],
+            cwd=self._folder,
+            env={**os.environ, "PGPASSWORD": self._password or ""},
+            user=self._user,
+            stdout=subprocess.DEVNULL,
+            check=True,
+        )

@@ -1,0 +1,99 @@
+from contextlib import ExitStack, closing
+
+import pytest
+from fastapi.testclient import TestClient
+from sqlalchemy import select
+
+from benchmarks.farm import Farm
+from finfarm import __version__
+from finfarm.db import Store
+from finfarm.db.farm import Tasks, Workers
+from finfarm.db.farm.tables import tasks
+from finfarm.jobs.results import Device
+from finfarm.service.app import create_app
+from finfarm.service.runner import JobRunner
+from finfarm.service.settings import Settings
+from finfarm.service.work import queue_for
+
+
+class Api(TestClient):
+    """The application in this process, where the test plays the workers' part."""
+
+    def __init__(self, store, **settings):
+        super().__init__(create_app(store, Settings(**settings)), base_url="http://127.0.0.1:8000")
+        self.store = store
+
+    def submit(self, body, **query):
+        return self.post("/v1/jobs", params=query, **{"json" if isinstance(body, list) else "content": body})
+
+    def add_worker(self, arch, num_cu, timeout=3600, state="running"):
+        device = Device(arch=arch, num_cu=num_cu)
+        facts = {"incarnation": "", "host": "host", "pid": 1, "version": __version__, "state": state}
+        queue = queue_for(device)
+        Workers(self.store.engine).join(timeout, id=queue, queue=queue, device=device.model_dump(), **facts)
+
+    def queued(self):
+        with self.store.engine.connect() as connection:
+            return connection.execute(
+                select(tasks).where(tasks.c.state == "queued").order_by(tasks.c.id)
+            ).all()
+
+    def run_tasks(self, device=None):
+        ledger = Tasks(self.store.engine)
+        with closing(JobRunner(self.store, device)) as runner:
+            for row in self.queued():
+                if row.queue == queue_for(runner.device):
+                    task = ledger.claim(row.id, row.round, row.queue)
+                    ledger.finish(task, runner.run(task, lambda: None))
+
+
+@pytest.fixture
+def make_api(tmp_path):
+    with ExitStack() as stack:
+        store = stack.enter_context(Store(tmp_path / "finfarm.db"))
+        yield lambda **settings: stack.enter_context(Api(store, **settings))
+
+
+@pytest.fixture
+def api(make_api):
+    return make_api()
+
+
+@pytest.fixture
+def any_api(store):
+    """On SQLite, and among the slow tests on PostgreSQL too."""
+    with Api(store) as api:
+        yield api
+
+
+@pytest.fixture
+def farm(tmp_path):
+    """Real processes on SQLite."""
+    with Farm(tmp_path, worker_timeout=6) as farm:
+        yield farm
+
+
+@pytest.fixture
+def fin_job():
+    """A job that Tuna sent, and that Fin compiled with an empty -mcpu."""
+    sizes = {"batchsize": 256, "in_channels": 64, "in_d": 1, "in_h": 56, "in_w": 56}
+    flags = {
+        "forw": 1,
+        "back": 0,
+        "mode": 1,
+        "run": 1,
+        "save": 1,
+        "verify": 1,
+        "alpha": 1,
+        "beta": 0,
+        "bias": 0,
+    }
+    return {
+        "steps": ["miopen_find_compile"],
+        "arch": "gfx908:sram-ecc+:xnack-",
+        "num_cu": 120,
+        "config_tuna_id": 28,
+        "direction": 4,
+        "dynamic_only": False,
+        "config": {"cmd": "bnormfp16", "id": 28, "in_layout": "NCHW", "out_layout": "NCHW", **sizes, **flags},
+    }
