@@ -22,7 +22,13 @@ class Nvrtc(Compiler):
 
     def compile(self, source: str, target: Target) -> bytes:
         arch = target.arch + ("a" if target.has("wgmma") else "")
-        options = [f"--gpu-architecture={arch}".encode(), b"--std=c++20", b"--minimal", b"--no-cache"]
+        options = [
+            f"--gpu-architecture={arch}".encode(),
+            b"--std=c++20",
+            b"--minimal",
+            b"--no-cache",
+            b"-default-device",
+        ]
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
         try:
             (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
