@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 from finfarm.formats import driver, testconv
 from finfarm.formats.fields import UNSUPPORTED_COMMANDS, shown
@@ -12,7 +13,7 @@ from finfarm.problems import Direction, Problem, RefusedError
 
 MAX_COMMAND = 4096
 MAX_FAULTS = 10_000
-_BATCH = 20_000  # distinct spellings held at once
+_BATCH = 8000  # distinct spellings held at once
 
 _OTHER_OPERATIONS = (
     *("pool", "gemm", "activ", "softmax", "lrn", "rnn", "ctc", "dropout", "tensorop", "reduce", "layernorm"),
@@ -62,19 +63,28 @@ def _joined(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
 
 
 def _spellings(line: str) -> list[Spelling]:
+    """This runs for every line of a log, so it leans on string methods, which are far quicker than patterns."""
     if "\x1b" in line:
         line = _COLOUR.sub("", line)
-    lower = line.lower()
+    lower = line.replace("İ", "I").lower()  # the one letter whose lower case is longer
     logged = "command [" in lower
-    if line.lstrip().startswith(("#", "//")) and not logged:
+    if not logged and line.lstrip().startswith(("#", "//")):
         return []
-    if "miopendriver" not in lower and "test_conv" not in lower:
+    first = 0 if "test_conv" in lower else lower.find("miopendriver")
+    if first < 0:
         if bare := _BARE.match(line):
             return [("miopendriver", line[bare.end() :][: MAX_COMMAND + 1], "")]
         return [("key", line.strip(), "")] if is_key(line.strip()) else []
     call = "logged" if logged else match[1] if (match := _CALL.search(lower)) else ""
-    parts = _PROGRAM.split(line)
+    return (_split_again if len(line) <= MAX_COMMAND else _split)(line[first:], call)
+
+
+def _split(text: str, call: str) -> list[Spelling]:
+    parts = _PROGRAM.split(text)
     return [(parts[at].lower(), parts[at + 1][: MAX_COMMAND + 1], call) for at in range(1, len(parts), 2)]
+
+
+_split_again = lru_cache(maxsize=_BATCH)(_split)
 
 
 class _Tally:
