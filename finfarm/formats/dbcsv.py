@@ -40,7 +40,7 @@ def read_csv(lines: Iterable[str], name: str) -> Iterator[Line | Fault]:
     numbered = dropwhile(lambda pair: not is_csv(pair[1]), enumerate(lines, 1))
     start, header = next(numbered)
     delimiter = max(",;\t", key=header.count)
-    columns = [column.strip().lower() for column in next(csv.reader([header], delimiter=delimiter))]
+    columns = [column.strip().lower() for column in next(csv.reader([header[:4096]], delimiter=delimiter))]
     if missing := [column for column in _NEEDED if column not in columns]:
         raise RefusedError(f"the CSV file has no column {', '.join(missing)}")
     reader = csv.reader((text for _, text in numbered), delimiter=delimiter)

@@ -22,7 +22,7 @@ from finfarm.formats.dbtext import (
     parse_line,
 )
 from finfarm.formats.fields import whole
-from finfarm.formats.inputs import READ_ERRORS, lines_of, open_text
+from finfarm.formats.inputs import MAX_LINE, READ_ERRORS, lines_of, open_text
 from finfarm.formats.keys import PERF_COLUMNS
 from finfarm.formats.records import Fault
 from finfarm.problems import RefusedError
@@ -89,6 +89,7 @@ def _text(
 def _sqlite(path: Path, name: str, arch: str | None, num_cu: int | None) -> Iterator[Line | Fault]:
     try:
         with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1", uri=True)) as database:
+            database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, MAX_LINE)
             database.text_factory = lambda raw: raw.decode(errors="replace")
             tables = {table for (table,) in database.execute(_TABLES)}
             if not {"config", "perf_db"} <= tables:
@@ -106,7 +107,7 @@ def _sqlite(path: Path, name: str, arch: str | None, num_cu: int | None) -> Iter
                     continue
                 if wanted in (None, line.chip.arch) and num_cu in (None, line.chip.num_cu):
                     yield line
-    except sqlite3.Error as error:
+    except (sqlite3.Error, UnicodeDecodeError) as error:  # SQLite's message may quote a damaged schema
         raise RefusedError(f"this SQLite file cannot be read as a perf-db: {error}") from None
 
 

@@ -16,6 +16,7 @@ _BASE = re.compile(
     f"(?<![a-z0-9])({_ARCH})(?:_xnack)?(?:_([0-9]{{1,4}})|([0-9a-f]{{2,4}}))?(?![a-z0-9])", re.IGNORECASE
 )
 _SOLVER = re.compile(r"\w[\w<>,. -]{0,199}", re.ASCII)
+_PARAMS = re.compile("[ -:<-~]{1,4096}")  # printable, with no semicolon
 _ALGORITHM = re.compile(
     "miopenConvolution(?:Fwd|BwdData|BwdWeights)Algo(?:GEMM|Direct|FFT|Winograd|ImplicitGEMM|StaticCompiledGEMM)"
     "|miopenBatchNorm(?:(?:ForwardTraining|BackwardProp)(?:Spatial|PerActivation)|alizationForwardInference)"
@@ -137,8 +138,8 @@ def add_value(line: Line, solver: str, value: str) -> None:
         time_ms = _time(solver, value)
         if solver in line.values and Timing.of(line.values[solver]).time_ms <= time_ms:
             return
-    elif not (value and value.isascii() and value.isprintable()) or ";" in value:
-        raise RefusedError(f"the parameters of {solver} are missing or malformed")
+    elif not _PARAMS.fullmatch(value):
+        raise RefusedError(f"the parameters of {solver} are missing, malformed or over 4096 characters")
     line.values[solver] = value
 
 

@@ -159,7 +159,7 @@ class _Steps:
         self.output[f"{step}_result"] = items
         if not any(item["reason"] == "Success" for item in items):
             reasons = ", ".join(
-                f"{item['solver_name'][:128]} ({item['reason'][:200]})" for item in items[:20]
+                f"{shown(item['solver_name'])} ({item['reason'][:200]})" for item in items[:20]
             )
             self.failures.append(f"{step}: no solver succeeded: {reasons}")
 

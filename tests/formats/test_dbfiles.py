@@ -91,11 +91,12 @@ def test_the_earliest_perf_db_names_the_chip_in_each_row():
         (sqlite_file("CREATE TABLE kern_db (id)"), "compiled kernels"),
         (sqlite_file(f"{CONFIG} CREATE VIEW perf_db AS SELECT 1"), "not a perf-db"),
         (sqlite_file(f"{CONFIG} CREATE TABLE perf_db (id)"), "no such column"),
+        (sqlite_file(CONFIG).replace(b"CREATE TABLE", b"CREATE T\xd1BLE"), "cannot be read"),
         (bz2.compress(GOOD.encode())[:-5], "cannot be read"),
         (bz2.compress(b"=" * 200_000), "at most"),
         (b"MIOpenDriver conv -n 1", "not a find-db"),
     ],
-    ids=["kernels", "view", "columns", "cut", "large", "commands"],
+    ids=["kernels", "view", "columns", "schema", "cut", "large", "commands"],
 )
 def test_an_unusable_file(data, cause, monkeypatch):
     monkeypatch.setattr(dbfiles, "MAX_DATABASE", 100_000)
