@@ -8,7 +8,7 @@ from typing import Any
 
 from finfarm.backends.base import CodeObject, CompileError
 from finfarm.backends.plan import Build
-from finfarm.db import UNLABELLED, Store
+from finfarm.db import Store
 from finfarm.formats import FinJob
 from finfarm.formats.fields import shown
 from finfarm.formats.kernel_objects import KernelObject, Label, pack
@@ -57,7 +57,6 @@ class Fin:
     evaluator: Evaluator | None = None
     trusted: bool = False
     budget: float = inf
-    campaign: str = UNLABELLED
     watch: Callable[[Outcome | None], None] = lambda _: None
 
     def run(self, job: FinJob) -> Json:
@@ -128,7 +127,7 @@ class _Steps:
         fin.evaluator.admit(self.problem, self.target)
         if (here := fin.evaluator.info.target.num_cu) != self.target.num_cu:
             self.notes.append(f"timed on a device with {here} compute units, not {self.target.num_cu}")
-        return Trials(fin.store, fin.pool, fin.evaluator, self.problem, fin.campaign, fin.watch)
+        return Trials(fin.store, fin.pool, fin.evaluator, self.problem, fin.watch)
 
     def _names(self) -> Iterable[str]:
         return self.job.solvers or [
@@ -158,9 +157,8 @@ class _Steps:
     def _finish(self, step: str, items: list[Json]) -> None:
         self.output[f"{step}_result"] = items
         if not any(item["reason"] == "Success" for item in items):
-            reasons = ", ".join(
-                f"{shown(item['solver_name'])} ({item['reason'][:200]})" for item in items[:20]
-            )
+            telling = [item for item in items if item["reason"] != "Not Applicable"] or items
+            reasons = ", ".join(f"{shown(i['solver_name'])} ({i['reason'][:200]})" for i in telling[:20])
             self.failures.append(f"{step}: no solver succeeded: {reasons}")
 
     def _candidates(self, solver: Solver[Any], target: Target, every: bool) -> list[Candidate]:

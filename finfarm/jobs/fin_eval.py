@@ -98,7 +98,6 @@ class Trials:
     pool: CompilePool
     evaluator: Evaluator
     problem: Problem
-    campaign: str
     watch: Callable[[Outcome | None], None]
 
     def best(self, offers: Sequence[Offer], seconds: float) -> Outcome:
@@ -138,7 +137,7 @@ class Trials:
         return min(raced, key=_time)
 
     def _keep(self, outcome: Outcome) -> Outcome:
-        self.store.record(self.store.tuning(self.problem, self.evaluator.info, self.campaign), outcome)
+        self.store.record(self.store.tuning(self.problem, self.evaluator.info), outcome)
         self.watch(outcome)
         return outcome
 

@@ -83,7 +83,9 @@ def test_limits(monkeypatch):
         assert "longer than" in read_text(start + " -n 1" * 2000, "log").errors[0].message
 
 
-WORDS = st.sampled_from([*f"{COMMAND} bnorm test_conv3d --input -1 0 trans same -z -_ 3".split(), *"\n\\=\0²"])
+WORDS = st.sampled_from(
+    [*f"{COMMAND} bnorm test_conv3d --input -1 0 trans same -z -_ 3".split(), *"\n\\=\0²"]
+)
 
 
 @quick

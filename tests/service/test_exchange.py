@@ -24,7 +24,9 @@ def test_import_query_and_export(any_api):
     body = bz2.compress((LINE + "junk\n").encode())
     done = any_api.post("/v1/import", params={"name": "gfx803_36.HIP.fdb.txt.bz2"}, content=body).json()
     assert (done["results"][0]["rows"], done["errors"][0]["where"]) == (1, "gfx803_36.HIP.fdb.txt.bz2:2")
-    page = any_api.get("/v1/imported", params={"arch": "gfx803", "problem": CONV_KEY, "solver": "Gemm"}).json()
+    page = any_api.get(
+        "/v1/imported", params={"arch": "gfx803", "problem": CONV_KEY, "solver": "Gemm"}
+    ).json()
     assert (page["total"], page["rows"][0]["source"], page["rows"][0]["key"]) == (1, "imported", CONV_KEY)
     assert any_api.get("/v1/imported", params={"kind": "perfdb"}).json() == {"total": 0, "rows": []}
     exported = any_api.get("/v1/export", params={"format": "fdb"})
@@ -66,7 +68,10 @@ def test_the_service_runs_only_the_bytes_that_it_built(api, kind):
     steps = ("alloc_buf", "fill_buf", f"miopen_{kind}_eval", "copy_buf_from_device")
     honest, altered, old = outputs(
         api,
-        *(job(*steps, **CPU, **{key: [{"solver_name": name, "kernel_objects": each}]}) for each in (objects, [changed])),
+        *(
+            job(*steps, **CPU, **{key: [{"solver_name": name, "kernel_objects": each}]})
+            for each in (objects, [changed])
+        ),
         job("miopen_find", solvers=[name], **CPU),
     )
     assert honest[f"miopen_{kind}_eval_result"][0]["time"] > 0 and old["miopen_find_result"][0]["time"] > 0
