@@ -13,9 +13,13 @@ def problems(inputs: Inputs, as_json: Json = False, strict: Strict = False) -> N
     from finfarm.cli import report
     from finfarm.jobs.results import Entry, Error, Report, entry
 
+    class Problems(Report[Entry]):
+        skipped: dict[str, int]  # the calls of other operations
+
     def show(results: list[Entry]) -> None:
         report.table([">count", "key", "command"], ((each.count, each.key, each.command) for each in results))
 
     reading = report.read(inputs, strict)
     results = [Entry(**entry(request)) for request in reading.requests]
-    report.finish(Report[Entry](results=results, errors=Error.of(reading.errors)), as_json, show)
+    found = Problems(results=results, errors=Error.of(reading.errors), skipped=reading.skipped)
+    report.finish(found, as_json, show)

@@ -25,7 +25,10 @@ def finfarm(tmp_path, monkeypatch, capfd):
 
 
 def test_problems(finfarm):
-    status, out, _ = finfarm("problems", "--json", CONV_KEY, CONV_KEY, "convfp8 -n 1")
+    status, out, _ = finfarm(
+        "problems", "--json", CONV_KEY, CONV_KEY, "convfp8 -n 1", "MIOpenDriver pool -n 1"
+    )
+    assert json.loads(out)["skipped"] == {"pool": 1}
     (result,), (error,) = json.loads(out)["results"], json.loads(out)["errors"]
     assert (status, list(result), result["count"]) == (1, ["key", "command", "count", "notes"], 2)
     assert "unsupported" in error["message"]
