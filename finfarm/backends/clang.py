@@ -35,6 +35,9 @@ class Clang:
     def version(self) -> str:
         return _run([*self.compiler, "--version"]).splitlines()[0].split(" (")[0]
 
+    def assembly(self, source: str, flags: Sequence[str]) -> str:
+        return _run([*self.compiler, *_FLAGS, *flags, "-S", "-", "-o", "-"], source)
+
     def library(self, source: str, flags: Sequence[str], link_flags: Sequence[str] = ()) -> bytes:
         """Compile and link a shared library, which is also the form of an AMD code object."""
         with TemporaryDirectory(prefix="finfarm-") as folder:

@@ -12,22 +12,14 @@ from finfarm.backends.base import Compiler, Resources
 from finfarm.backends.clang import Clang
 from finfarm.problems import RefusedError, Target
 
-_FLAGS = (
-    *(
-        "-x",
-        "hip",
-        "--cuda-device-only",
-        "--no-gpu-bundle-output",
-        "-nogpuinc",
-        "-nogpulib",
-        "-fdeclspec",
-        "-O3",
-    ),
+FLAGS = (
+    *("-x", "hip", "--cuda-device-only", "--no-gpu-bundle-output"),
+    *("-nogpuinc", "-nogpulib", "-fdeclspec", "-O3"),
     "-mcode-object-version=5",  # version 6 needs ROCm 6.3
     "-fuse-cuid=none",  # the same source gives the same bytes
     "-munsafe-fp-atomics",  # the hardware's float adds, which are right for hipMalloc's memory
-    *("-S", "-Xclang", "-emit-obj"),  # with -c, clang would look for a linker of its own
 )
+_OBJECT = ("-S", "-Xclang", "-emit-obj")  # with -c, clang would look for a linker of its own
 _METADATA_NOTE = ("AMDGPU", 32)
 
 
@@ -43,7 +35,8 @@ class AmdCompiler(Compiler):
         # An empty arch would build for gfx906 in silence.
         if Target.parse(target.id).platform != "amd":
             raise RefusedError(f"{target.id} is not an AMD target")
-        return self._clang.library(source, (*_FLAGS, f"--offload-arch={target.id}"), ("--no-undefined",))
+        flags = (*FLAGS, *_OBJECT, f"--offload-arch={target.id}")
+        return self._clang.library(source, flags, ("--no-undefined",))
 
     def inspect(self, binary: bytes) -> tuple[str, tuple[Resources, ...]]:
         (metadata,) = (

@@ -25,8 +25,14 @@ struct Piece {
           channel(index % CHANNEL_TILES * CHANNELS) {}
 };
 
+#if HAS_MMA
+constexpr int AT_ONCE = 2;
+#else
+constexpr int AT_ONCE = 1;  // a fragment takes an address for each of its pixels, which leaves no registers
+#endif
+
 DEVICE void multiply_patch(Sums& sums, Tile tile, Patch patch) {
-    _Pragma("unroll 2") for (u32 first = 0; first < SLOTS; first += Sums::DEPTH) {
+    _Pragma("unroll AT_ONCE") for (u32 first = 0; first < SLOTS; first += Sums::DEPTH) {
         Sums::A a;
         Sums::B b;
         a.load_from([&](u32 line, u32 depth) { return tile.at(depth, wave_down() * WAVE_FEATURES + line) + first * CHUNK; });

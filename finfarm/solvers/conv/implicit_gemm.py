@@ -104,9 +104,10 @@ class Product:
         rows, columns = self.wave_tile
         fragments = (rows + columns) // (2 if self.target.has("wmma_gfx11") else 4)
         total = 40 + rows * columns // self.target.wave + fragments
+        address = 2 if self.target.has("mma") and self.view.macros["OFFSET"] == "int" else 4
         for side, copies in self.copies:
             held = 0 if self.is_async(side) else ceil_div(side.vector * side.tensor.dtype.size, 4)
-            total += copies * (held + (4 if self.view.macros["OFFSET"] == "i64" else 2))
+            total += copies * (held + address)
         return total
 
     @cached_property

@@ -79,6 +79,8 @@ class Block(ABC):
             0 if all(self.cut.is_copied(s) for s in self.cut.folded.sides if s.role is Role.IN) else 48
         )
         passing = max(gathering, sum(self.fragments) * (8 if self.target.has("wmma_gfx11") else 4))
+        # On RDNA the compiler reads far ahead, and has no second register file to spill to.
+        passing += 60 * (self.target.wave == 32 and not self.target.has("mma"))
         return 36 + prod(self.fragments) * 256 // self.target.wave + self.fragments[1] + passing
 
     @cached_property

@@ -1,0 +1,126 @@
+"""The two portable matrix-core solvers: each compile-time branch on the CPU, and what the GPUs' compilers make."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from finfarm import kernels
+from finfarm.backends.amd.compiler import FLAGS
+from finfarm.backends.clang import Clang
+from finfarm.formats import parse_problem
+from finfarm.problems import TARGETS
+from finfarm.solvers.conv.implicit_gemm import ConvImplicitGemm
+from finfarm.solvers.conv.patch_gemm import ConvPatchGemm
+
+GEMM, PATCH = ConvImplicitGemm(), ConvPatchGemm()
+SLOW = pytest.mark.slow
+
+
+def conv(flags, last=False):
+    (request,) = parse_problem(flags if flags.startswith("conv") else f"convfp16 {flags}")
+    return replace(request.problem, x_last=last, w_last=last, y_last=last)
+
+
+def tiling(rows=32, columns=32, depth=32, waves=2, stages=2, splits=1, staged=0):
+    return locals()
+
+
+def box(images=1, depth=1, height=4, width=8, features=16, chunks=2, waves=4):
+    return locals()
+
+
+ODD = "-n 3 -c 12 -H 9 -W 7 -k 21 -p 1 -q 1"
+EVEN = "-n 2 -c 32 -H 8 -W 12 -k 48 -p 1 -q 1"
+VOLUME = "--spatial_dim 3 -n 1 -c 16 --in_d 5 -H 6 -W 8 -k 24 --pad_d 1 -p 1 -q 1"
+STEM = "-n 2 -c 3 -H 21 -W 22 -k 24 -y 7 -x 7 -p 3 -q 3 -u 2 -v 2"
+QUICK = [
+    (GEMM, "sm_90", conv(f"{EVEN} -u 2 -v 2 -F 2", last=True), tiling(stages=3, splits=3)),
+    (GEMM, "gfx942", conv(f"{ODD} -F 4"), tiling(64, 64, splits=2, staged=1)),
+    (GEMM, "gfx1100", conv(f"convint8 {EVEN} -F 1", last=True), tiling(depth=64)),
+    (PATCH, "gfx1201", conv(f"{STEM} -F 4"), box(features=32)),
+    (PATCH, "sm_80", conv(f"{VOLUME} -F 2"), box(depth=3)),
+]
+BRANCHES = [
+    (GEMM, conv(f"{ODD} -F 1"), tiling(16, 256, waves=4)),
+    (GEMM, conv(f"{ODD} -u 3 -v 2 -l 2 -j 2 -F 2"), tiling(staged=1)),
+    (GEMM, conv(f"{EVEN} -F 4", last=True), tiling(64, 128, waves=4, stages=4, splits=9)),
+    (GEMM, conv("-n 3 -c 24 -H 9 -W 9 -k 20 -y 1 -x 1 -u 2 -v 2 -F 1"), tiling(staged=1)),
+    (GEMM, conv("convbfp16 -n 3 -c 48 -H 6 -W 6 -k 32 -y 3 -x 1 -p 1 -g 2 -F 1"), tiling()),
+    (GEMM, conv("-n 9 -c 8 -H 3 -W 3 -k 40 -g 2 -F 4"), tiling()),  # fully connected
+    (PATCH, conv(f"{STEM} -F 2", last=True), box()),
+    (PATCH, conv(f"convint8 {STEM} -F 1"), box(chunks=1)),
+    (PATCH, conv(f"{EVEN} -l 2 -F 1", last=True), box(2, features=32, chunks=4)),
+    (PATCH, conv(f"{VOLUME} -F 4", last=True), box(depth=2, height=3, width=7)),
+]
+LAYOUTS = ("sm_80", "gfx942", "gfx1100", "gfx1201")
+
+
+@pytest.mark.parametrize(
+    ("solver", "arch", "problem", "params"),
+    QUICK + [pytest.param(solver, arch, *case, marks=SLOW) for solver, *case in BRANCHES for arch in LAYOUTS],
+)
+def test_verifies(solver, arch, problem, params, pool, evaluator):
+    target = TARGETS[arch].imitated(num_cu=16)
+    plan = solver.plan(problem, target, params)
+    assert evaluator.verify(problem, plan, pool.compile(plan, target)) is None
+
+
+@pytest.mark.parametrize("solver", [GEMM, PATCH])
+@pytest.mark.parametrize(
+    ("arch", "flags", "reason"),
+    [
+        ("gfx906", f"{EVEN} -F 1", "no matrix cores"),
+        ("gfx942", f"conv {EVEN} -F 1", "fp16, bf16 and int8"),
+        ("sm_90", "-c 32 -k 32 -g 32 -F 1", "groups this small"),
+    ],
+)
+def test_declines_with_the_reason(solver, arch, flags, reason):
+    assert reason in solver.why_not(conv(flags), TARGETS[arch])
+
+
+@pytest.mark.parametrize("solver", [GEMM, PATCH])
+def test_a_tensor_past_32_bits_gets_wide_offsets_and_short_sums(solver):
+    problem, target = conv("-n 240 -c 1024 -H 162 -W 92 -k 1024 -p 1 -q 1 -F 4", last=True), TARGETS["gfx942"]
+    for params in solver.space(problem, target):
+        (build,) = solver.plan(problem, target, params).builds
+        macros = dict(build.defines)
+        assert macros["OFFSET"] == "i64"
+        assert 240 * 162 * 92 / macros["SPLITS"] <= 32768
+
+
+INSTRUCTIONS = {
+    "gfx908": ("v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x8bf16", "v_mfma_i32_16x16x16i8"),
+    "gfx90a": ("v_mfma_f32_16x16x16f16", "v_mfma_f32_16x16x16bf16_1k", "v_mfma_i32_16x16x16i8"),
+    "gfx942": ("v_mfma_f32_16x16x16_f16", "v_mfma_f32_16x16x16_bf16", "v_mfma_i32_16x16x32_i8"),
+    "gfx950": ("v_mfma_f32_16x16x32_f16", "v_mfma_f32_16x16x32_bf16", "v_mfma_i32_16x16x64_i8"),
+    "gfx1100": ("v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16", "v_wmma_i32_16x16x16_iu8"),
+    "gfx1201": ("v_wmma_f32_16x16x16_f16", "v_wmma_f32_16x16x16_bf16", "v_wmma_i32_16x16x16_iu8"),
+}
+LAYER = "-n 64 -c 128 -H 28 -W 28 -k 128 -p 1 -q 1"
+PASSES = [f"convfp16 {LAYER} -F 2", f"convbfp16 {LAYER} -F 4", f"convint8 {LAYER} -F 1"]
+
+
+@SLOW
+@pytest.mark.parametrize("solver", [GEMM, PATCH])
+@pytest.mark.parametrize("kind", range(len(PASSES)))
+@pytest.mark.parametrize("arch", INSTRUCTIONS)
+def test_amd_defaults_use_the_matrix_cores_and_wide_loads_and_do_not_spill(arch, kind, solver):
+    problem, target = conv(PASSES[kind], last=True), TARGETS[arch]
+    (build,) = solver.plan(problem, target, solver.space(problem, target)[0]).builds
+    assembly = Clang.bundled().assembly(kernels.source(build, target), (*FLAGS, f"--offload-arch={arch}"))
+    assert INSTRUCTIONS[arch][kind] in assembly
+    assert re.search(r"global_load_(dwordx4|b128)", assembly)
+    assert not re.search(r"flat_load", assembly)
+    assert set(re.findall(r"\.private_segment_fixed_size: +(\d+)", assembly)) == {"0"}
+    assert set(re.findall(r"\.vgpr_spill_count: +(\d+)", assembly)) == {"0"}
+
+
+@SLOW
+@pytest.mark.parametrize("solver", [GEMM, PATCH])
+@pytest.mark.parametrize("flags", PASSES)
+@pytest.mark.parametrize("last", [False, True])
+def test_nvidia_defaults_do_not_spill(last, flags, solver, pool):
+    problem, target = conv(flags, last), TARGETS["sm_90" if last else "sm_80"]
+    objects = pool.compile(solver.plan(problem, target, solver.space(problem, target)[0]), target)
+    assert {kernel.spill_bytes for code in objects for kernel in code.kernels} == {0}
