@@ -86,6 +86,7 @@ def insert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.I
 def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
     connection.execute("PRAGMA synchronous = NORMAL")
     connection.execute("PRAGMA foreign_keys = ON")
+    connection.execute("PRAGMA cache_size = -32768")  # KiB: enough for the problems that a prediction scans
 
 
 def _use_wal(connection: Connection) -> None:

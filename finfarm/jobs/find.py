@@ -16,7 +16,7 @@ from finfarm.problems import Problem, RefusedError, Target
 from finfarm.tuning.predict import closest, predict
 from finfarm.tuning.records import Candidate, Verdict
 
-PREDICTIONS = 3
+PREDICTIONS = 2  # the winner and the runner-up: each costs building a solver's space, some milliseconds
 
 
 @dataclass(frozen=True)
