@@ -16,7 +16,7 @@ COLUMNS = (
     *("solver", "params", "time_ms", "workspace", "algorithm"),
 )
 _NEEDED = ("arch", "num_cu", "key", "solver")
-_HEADER = re.compile(r"^[^=\n]{0,200}\bnum_cu\b.{0,200}\bsolver\b", re.IGNORECASE | re.MULTILINE)
+_HEADER = re.compile(r"^(?=.{0,200}\bnum[_ ]cu\b)(?=.{0,200}\bsolver\b)", re.IGNORECASE | re.MULTILINE)
 _FORMULA = tuple("=+-@\t\r'")
 
 
@@ -40,7 +40,10 @@ def read_csv(lines: Iterable[str], name: str) -> Iterator[Line | Fault]:
     numbered = dropwhile(lambda pair: not is_csv(pair[1]), enumerate(lines, 1))
     start, header = next(numbered)
     delimiter = max(",;\t", key=header.count)
-    columns = [column.strip().lower() for column in next(csv.reader([header[:4096]], delimiter=delimiter))]
+    columns = [
+        column.strip().lower().replace(" ", "_")
+        for column in next(csv.reader([header[:4096]], delimiter=delimiter))
+    ]
     if missing := [column for column in _NEEDED if column not in columns]:
         raise RefusedError(f"the CSV file has no column {', '.join(missing)}")
     reader = csv.reader((text for _, text in numbered), delimiter=delimiter)
@@ -66,7 +69,8 @@ def _lines(columns: list[str], cells: list[str]) -> Iterator[Line]:
         raise RefusedError("the row has neither a time nor parameters")
     if row["time_ms"]:
         line = Line("fdb", chip, key, {})
-        add_value(line, row["solver"], f"{row['time_ms']},{row['workspace']},{row['algorithm']}")
+        workspace = whole(row["workspace"], "workspace")
+        add_value(line, row["solver"], f"{row['time_ms']},{workspace},{row['algorithm']}")
         yield line
     if row["params"]:
         line = Line("perfdb", chip, key, {})

@@ -68,6 +68,11 @@ def test_bad_rows_are_reported_once_by_line_and_good_ones_kept():
         assert cause in fault.message
 
 
+def test_a_csv_file_that_another_program_saved():
+    text = f"Solver,Key,Time Ms,Workspace,Algorithm,Num Cu,Arch\nGemm<3-2>,{CONV_KEY},0.5,16.0,{GEMM},110,gfx90a\n"
+    assert read(text) == read(GOOD)
+
+
 def test_an_sqlite_perf_db():
     data = sqlite_file(f"""{CONFIG}
         CREATE TABLE perf_db (id INTEGER PRIMARY KEY, solver, config, params);
