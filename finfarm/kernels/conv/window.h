@@ -13,7 +13,8 @@ template <int COLUMNS, int WIDTH, int CHANNELS, int PIECE, Index PIXEL> struct S
     DEVICE void read(const T* from, int first, bool inside) {
         UNROLL for (int p = 0; p < PIECES; p++) {
             const int column = p * PIECE / CHANNELS;
-            pieces[p].read(from + column * PIXEL, inside & (u32(first + column) < WIDTH));
+            pieces[p] = {};
+            if (inside & (u32(first + column) < WIDTH)) pieces[p].read(from + column * PIXEL);
         }
     }
 

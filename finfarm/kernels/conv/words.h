@@ -4,14 +4,10 @@ template <class V, int COUNT> struct Words {
     static constexpr int PER_WORD = 4 / sizeof(V), WORDS = (COUNT + PER_WORD - 1) / PER_WORD;
     Vec<u32, WORDS> words;
 
-    // Zeros unless `valid`, and then nothing is read.
+    // Only a read from global memory may be other than `valid`, which gives zeros.
     DEVICE void read(const V* from, bool valid = true) {
-        words = {};
-        if constexpr (COUNT < PER_WORD) {
-            if (valid) words[0] = *(const typename Raw<sizeof(V) * COUNT>::type*)from;
-        } else {
-            if (valid) words = *(const Vec<u32, WORDS>*)from;
-        }
+        if constexpr (COUNT < PER_WORD) words[0] = load_or_zero((const typename Raw<sizeof(V) * COUNT>::type*)from, valid);
+        else words = load_or_zero((const Vec<u32, WORDS>*)from, valid);
     }
 
     DEVICE V operator[](int i) const {

@@ -44,8 +44,3 @@ MULTIPLY(i8, int, mfma_i32_16x16x16i8(a, b, c, 0, 0, 0), int)
 #endif
 #endif
 #undef MULTIPLY
-
-template <class V> DEVICE V load_or_zero(const V* from, bool valid) {
-    using Words = typename Native<sizeof(V)>::type;
-    return __builtin_bit_cast(V, *(valid ? (const Words*)from : (const Words*)&zero_words));
-}

@@ -50,5 +50,3 @@ DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& rows, const F
     }
 }
 #endif
-
-template <class V> DEVICE V load_or_zero(const V* from, bool valid) { return valid ? *from : V{}; }

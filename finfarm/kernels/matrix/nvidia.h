@@ -24,5 +24,3 @@ MULTIPLY(half, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
 MULTIPLY(bfloat16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
 MULTIPLY(i8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 #undef MULTIPLY
-
-template <class V> DEVICE V load_or_zero(const V* from, bool valid) { return valid ? *from : V{}; }

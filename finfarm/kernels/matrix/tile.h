@@ -1,7 +1,7 @@
 // A wave's part of a matrix product on the matrix cores: sums[row, column] += Σ A[row, depth] · B[column, depth].
 //
 // A fragment is 16 lines of A or B, FRAGMENT_BYTES deep, spread over the lanes. The platform's header gives
-// multiply_add(In(), sums, a, b) for one 16 × 16 tile, and load_or_zero, a guarded load that stays in flight.
+// multiply_add(In(), sums, a, b) for one 16 × 16 tile.
 
 #if HAS_MFMA
 constexpr int FRAGMENT_BYTES = 64, FRAGMENT_WORDS = 4;

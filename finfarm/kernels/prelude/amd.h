@@ -74,6 +74,11 @@ template <class V> DEVICE void store_streaming(V* address, V value) {
 // Reading these in place of invalid data needs no branch, so the loads of several copies are in flight together.
 __device__ Native<16>::type zero_words;
 
+template <class V> DEVICE V load_or_zero(const V* from, bool valid) {
+    using Words = typename Native<sizeof(V)>::type;
+    return __builtin_bit_cast(V, *(valid ? (const Words*)from : (const Words*)&zero_words));
+}
+
 // The copy goes through registers, and is done on return.
 template <class V> DEVICE void copy_async(V* to, const V* from, bool valid = true) {
     using Words = typename Native<sizeof(V)>::type;

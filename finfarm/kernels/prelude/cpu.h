@@ -57,6 +57,8 @@ DEVICE void wait_for(const unsigned* counter, unsigned count) {
 
 template <class V> DEVICE void store_streaming(V* address, V value) { *address = value; }
 
+template <class V> DEVICE V load_or_zero(const V* from, bool valid) { return valid ? *from : V{}; }
+
 template <class V> DEVICE void copy_async(V* to, const V* from, bool valid = true) {
     if (((unsigned long)to | (valid ? (unsigned long)from : 0)) % sizeof(V)) fiber_fail("misaligned address");
     V value = valid ? *from : V{};

@@ -62,6 +62,9 @@ template <class V> DEVICE void store_streaming(V* address, V value) {
     else *address = value;
 }
 
+// *from, or zeros where `valid` is false (then nothing is read there). The load stays in flight.
+template <class V> DEVICE V load_or_zero(const V* from, bool valid) { return valid ? *from : V{}; }
+
 // Start copying one V from global to shared memory, or zeros where `valid` is false (then nothing is read).
 // copy_commit closes a group of copies; copy_wait<N> returns when at most N of this thread's groups remain.
 template <class V> DEVICE void copy_async(V* to, const V* from, bool valid = true) {

@@ -114,7 +114,7 @@ class Jobs:
         )
         words = [4 if self.problem.x_last else 8 * ceil_div(patch.grain, 2) for patch in (source, target)]
         loaded = self._items(source) * (words[0] + 2) + self._items(target) * (self.gradient * words[1] + 2)
-        return held + loaded + 24
+        return held + loaded + 24 + 12 * (fragment - 4)  # compilers read a dozen fragments ahead
 
     @cached_property
     def resident(self) -> int:

@@ -5,7 +5,7 @@ from functools import lru_cache
 from math import prod
 
 from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan
-from finfarm.problems import Conv, Direction, Target
+from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 from finfarm.solvers.conv import matrix_cores
 from finfarm.solvers.conv.estimate import shortlist
@@ -41,7 +41,7 @@ class RegisterTiled(Solver[Conv]):
     algorithm = "ImplicitGEMM"
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
-        if not matrix_cores.why_not(problem, target):
+        if problem.dtype is not DType.FP32 and matrix_cores.present(target):
             return "this type runs faster on the target's matrix cores"
         return Product(problem).why_not()
 

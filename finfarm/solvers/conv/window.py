@@ -7,6 +7,8 @@ from math import gcd
 from finfarm.problems import Conv, Direction, Tensor
 from finfarm.solvers.base import ceil_div, round_up
 
+NARROW_LIMIT = 2**30  # two offsets below this add up in 32 bits
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -93,7 +95,7 @@ def index_type(problem: Conv) -> str:
     reach = zip(problem.pad, problem.filter, problem.dilation, problem.out, problem.stride, strict=True)
     overhang = max(pad + taps * dilation + out * stride for pad, taps, dilation, out, stride in reach)
     widest = max(tensor.size + overhang * sum(tensor.strides[2:]) for tensor in problem.tensors)
-    return "int" if widest < 2**30 else "i64"
+    return "int" if widest < NARROW_LIMIT else "i64"
 
 
 @dataclass(frozen=True)

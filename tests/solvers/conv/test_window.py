@@ -1,0 +1,102 @@
+"""The solvers that share window.py, on what the random sweep does not reach."""
+
+from dataclasses import replace
+
+import pytest
+
+from finfarm.formats import read_text
+from finfarm.problems import TARGETS
+from finfarm.solvers import registry
+from finfarm.solvers.conv import window
+
+DIRECTIONS = ["-F 1", "-F 2", "-F 4"]
+LAST = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
+# For each solver, a small problem and a layer of a real network.
+USUAL = {
+    "Depthwise": (
+        "convfp16 -n 3 -c 12 -H 9 -W 10 -k 12 -g 12 -p 1 -q 1",
+        "convfp16 -n 64 -c 192 -H 28 -W 28 -k 192 -g 192 -y 5 -x 5 -p 2 -q 2",
+    ),
+    "SmallGroups": (
+        "convfp16 -n 3 -c 32 -H 9 -W 10 -k 32 -g 8 -p 1 -q 1",
+        "convfp16 -n 64 -c 256 -H 28 -W 28 -k 256 -g 32 -p 1 -q 1",
+    ),
+    "FewChannels": (
+        "conv -n 3 -c 3 -H 9 -W 10 -k 8 -p 1 -q 1 -u 2 -v 2",
+        "conv -n 64 -c 3 -H 224 -W 224 -k 32 -p 1 -q 1 -u 2 -v 2",
+    ),
+    "RegisterTiled": (
+        "conv -n 3 -c 16 -H 9 -W 10 -k 20 -p 1 -q 1 -u 2 -v 2",
+        "conv -n 64 -c 128 -H 56 -W 56 -k 256 -p 1 -q 1",
+    ),
+}
+
+
+def parsed(command):
+    (request,) = read_text(command, "test").requests
+    return request.problem
+
+
+@pytest.fixture
+def verify(pool, evaluator):
+    def run(name, command, arch="sm_90", **wanted):
+        """The default, with the wanted parameters changed, must pass."""
+        solver, problem, target = registry()[name], parsed(command), TARGETS[arch].imitated()
+        assert solver.why_not(problem, target) is None
+        plan = solver.plan(problem, target, solver.space(problem, target)[0] | wanted)
+        assert evaluator.verify(problem, plan, pool.compile(plan, target)) is None
+        return plan
+
+    return run
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("staged", [1, 2])
+def test_depthwise_stages_an_odd_plane_in_bands(verify, direction, staged):
+    command = f"convfp16 -n 3 -c 3 -H 61 -W 75 -k 3 -g 3 -y 5 -x 5 -p 2 -q 2 -u 2 -v 2 {direction}"
+    plan = verify("Depthwise", command, strip=2, run=2, staged=staged, threads=64, ahead=1)
+    assert dict(plan.builds[0].defines)["BANDS"] > 1
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("layout", ["", pytest.param(LAST, marks=pytest.mark.slow)])
+def test_small_groups_cut_a_wide_row_into_patches(verify, direction, layout):
+    command = f"convbfp16 -n 1 -c 16 -H 5 -W 140 -k 16 -g 2 -p 1 -q 1 -u 2 -v 2 {direction} {layout}"
+    assert dict(verify("SmallGroups", command, columns=32).builds[0].defines)["PATCHES_W"] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("layout", ["", LAST])
+@pytest.mark.parametrize("filters", ["-y 31 -x 31 -p 15 -q 15", "-p 24 -q 24 -l 24 -j 24"])
+def test_few_channels_takes_the_widest_depthwise_filters(verify, direction, layout, filters):
+    verify("FewChannels", f"convfp16 -n 2 -c 6 -H 33 -W 36 -k 6 -g 6 {filters} {direction} {layout}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("name", USUAL)
+def test_wide_indices_compute_the_same(verify, monkeypatch, name, direction):
+    monkeypatch.setattr(window, "NARROW_LIMIT", 0)
+    plan = verify(name, f"{USUAL[name][0]} {direction}")
+    assert any(("Index", "i64") in build.defines for build in plan.builds)
+
+
+def test_indices_widen_before_an_offset_could_overflow():
+    problem = parsed("convfp16 -n 4097 -c 2 -H 512 -W 512 -k 2 -y 8 -x 8 -u 8 -v 8 -F 1")
+    assert window.index_type(problem) == "i64"
+    assert window.index_type(replace(problem, n=1024)) == "int"
+    assert window.index_type(replace(problem, n=1, pad=(2**23, 0))) == "i64"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", ["sm_90", "gfx906", "gfx942", "gfx1100"])
+@pytest.mark.parametrize("name", USUAL)
+def test_defaults_do_not_spill(pool, name, arch):
+    solver, target = registry()[name], TARGETS[arch]
+    problems = [parsed(f"{USUAL[name][1]} {one} {layout}") for one in DIRECTIONS for layout in ("", LAST)]
+    if reason := solver.why_not(problems[0], target):
+        pytest.skip(reason)
+    for problem in problems:
+        objects = pool.compile(solver.plan(problem, target, solver.space(problem, target)[0]), target)
+        assert [k for code in objects for k in code.kernels if k.spill_bytes] == [], problem.key
