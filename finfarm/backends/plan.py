@@ -75,6 +75,7 @@ class Launch:
     shared_bytes: int = 0  # what dynamic_shared() gives
     cluster: int = 1  # blocks a cluster, along x
     cooperative: bool = False  # all blocks are resident at once, so they may wait for each other
+    early: bool = False  # it calls await_earlier() before it touches memory, so it may start before its turn
 
 
 @dataclass(frozen=True)

@@ -65,9 +65,7 @@ class Conv:
         if min(self.out) < 1:
             raise RefusedError(f"the output is empty ({_by(self.out)})")
         if self.c % self.groups or self.k % self.groups:
-            raise RefusedError(
-                f"{self.groups} groups don't divide the channels ({self.c} in, {self.k} out)"
-            )
+            raise RefusedError(f"{self.groups} groups don't divide the channels ({self.c} in, {self.k} out)")
         if self.dtype is DType.INT32:
             raise RefusedError("int32 inputs are unsupported")
         if self.dtype is DType.INT8 and self.direction is not Direction.FORWARD:

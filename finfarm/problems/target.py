@@ -97,8 +97,8 @@ TARGETS = {
         _nvidia("sm_80", 108, 164, 2048, 128, 2048),
         _nvidia("sm_86", 84, 100, 1536, 256, 1024),
         _nvidia("sm_89", 128, 100, 1536, 256, 1024),
-        _nvidia("sm_90", 132, 228, 2048, 256, 4096, "cluster tma wgmma"),
-        _nvidia("sm_100", 148, 228, 2048, 256, 8192, "cluster tma"),
+        _nvidia("sm_90", 132, 228, 2048, 256, 4096, "cluster early_start tma wgmma"),
+        _nvidia("sm_100", 148, 228, 2048, 256, 8192, "cluster early_start tma"),
         _nvidia("sm_120", 170, 100, 1536, 256, 1024),
         Target("cpu", "cpu", os.cpu_count() or 1, 32, 64 * KIB, 64 * KIB, 1024, 32, 32),
     )

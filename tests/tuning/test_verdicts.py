@@ -109,7 +109,7 @@ def test_the_search_outlives_every_fault(pool, monkeypatch):
 @pytest.mark.parametrize(
     ("phase", "right", "wrong", "trial"),
     [
-        (Phase.TRAINING, "given.center = typical_value(o.x, feature)", "given.center = 0", "large-mean"),
+        (Phase.TRAINING, "greater(lesser(a, b), lesser(greater(a, b), c))", "0", "large-mean"),
         (Phase.TRAINING, "variance * UNBIAS", "variance", "running_var"),
         (Phase.BACKWARD, "-gain * inv_std * (dscale * SHARE)", "0", "dx"),
         (Phase.BACKWARD, "-gain * (dbias * SHARE)", "0", "dx"),

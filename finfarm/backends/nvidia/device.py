@@ -87,7 +87,7 @@ class NvidiaDevice(Device):
             if value:
                 which = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
                 _check(cu.cuFuncSetAttribute(function, which, value))
-        config = _config(launch)
+        config = _config(launch, self.info.target)
 
         def enqueue(arguments: int, stream: int) -> None:
             config.hStream = stream
@@ -137,7 +137,7 @@ class NvidiaDevice(Device):
         return float(_check(cu.cuEventElapsedTime(self._start, self._stop)))
 
 
-def _config(launch: Launch) -> Any:
+def _config(launch: Launch, target: Target) -> Any:
     attributes = []
     if launch.cluster > 1:
         cluster = cu.CUlaunchAttribute()
@@ -150,6 +150,11 @@ def _config(launch: Launch) -> Any:
         cooperative.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
         cooperative.value.cooperative = 1
         attributes.append(cooperative)
+    if launch.early and target.has("early_start"):
+        early = cu.CUlaunchAttribute()
+        early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(early)
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
     config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1

@@ -13,12 +13,13 @@ constexpr int STREAMS = BACKWARD ? 2 : 1;  // x, and dy
 constexpr float SHARE = 1.0 / (double(ROWS) * PLANE);
 
 // Every kernel takes the same arguments; those that the problem lacks are null.
-#define OPERANDS                                                                                         \
-    const T *__restrict__ x, const T *__restrict__ dy, T *__restrict__ out, const float *scale,          \
-        const float *bias, float *saved_mean, float *saved_inv_std, float *running_mean, float *running_var, \
-        float *dscale, float *dbias, float epsilon, float momentum
-#define GATHER_OPERANDS \
-    Operands{x, dy, out, scale, bias, saved_mean, saved_inv_std, running_mean, running_var, dscale, dbias, epsilon, momentum}
+#define OPERANDS                                                                                            \
+    const T *x, const T *dy, T *out, const float *scale, const float *bias, float *saved_mean,              \
+        float *saved_inv_std, float *running_mean, float *running_var, float *dscale, float *dbias, float epsilon, \
+        float momentum
+#define GATHER_OPERANDS                                                                                     \
+    Operands{x, dy, out, scale, bias, saved_mean, saved_inv_std, running_mean, running_var, dscale, dbias,  \
+             epsilon, momentum}
 
 struct Operands {
     const T *x, *dy;
@@ -30,7 +31,14 @@ struct Operands {
 
 // What is known of a feature before the first pass. It is fetched early, so that nothing waits for it later.
 struct Given {
-    float center, scale, bias, inv_std, running_mean, running_var;
+    T samples[3];  // of x, from scattered places
+    float scale, bias, mean, inv_std, running_mean, running_var;
+
+    // Unlike any one sample, their median is almost never an outlier.
+    DEVICE float center() const {
+        float a = samples[0], b = samples[1], c = samples[2];
+        return MOMENTS ? greater(lesser(a, b), lesser(greater(a, b), c)) : INFERENCE ? running_mean : mean;
+    }
 };
 
 // out = per_x · x + per_dy · dy + constant
@@ -38,20 +46,14 @@ struct Affine {
     float per_x, per_dy, constant;
 };
 
-// The median of three scattered values: unlike any one of them, it is almost never an outlier.
-DEVICE float typical_value(const T* x, Index feature) {
-    auto sample = [&](int sixths) {
-        Index row = i64(ROWS) * sixths / 6, column = i64(PLANE) * (sixths * 7 % 10) / 10;
-        return float(x[(row * FEATURES + feature) * PLANE + column]);
-    };
-    float a = sample(1), b = sample(3), c = sample(5);
-    return greater(lesser(a, b), lesser(greater(a, b), c));
-}
-
 DEVICE Given fetch(const Operands& o, Index feature) {
-    Given given = {0, o.scale[feature]};
-    if (MOMENTS) given.center = typical_value(o.x, feature);
-    if (BACKWARD && SAVED) given.center = o.saved_mean[feature], given.inv_std = o.saved_inv_std[feature];
+    Given given = {};
+    if (MOMENTS) UNROLL for (int i = 0; i < 3; i++) {
+        Index row = i64(ROWS) * (2 * i + 1) / 6, column = i64(PLANE) * (7 - 3 * i) / 10;
+        given.samples[i] = o.x[(row * FEATURES + feature) * PLANE + column];
+    }
+    given.scale = o.scale[feature];
+    if (BACKWARD && SAVED) given.mean = o.saved_mean[feature], given.inv_std = o.saved_inv_std[feature];
     if (!BACKWARD) given.bias = o.bias[feature];
     if (RUNNING || INFERENCE) given.running_mean = o.running_mean[feature], given.running_var = o.running_var[feature];
     return given;
@@ -65,7 +67,7 @@ DEVICE void accumulate(float* sums, float deviation, float dy) {
 // Turn a feature's sums into its affine form. Where `publish` is set, also write its own outputs.
 DEVICE Affine conclude(const Operands& o, Index feature, const Given& given, const float* sums, bool publish) {
     float shift = MOMENTS ? sums[0] * SHARE : 0;
-    float mean = INFERENCE ? given.running_mean : given.center + shift;
+    float mean = given.center() + shift;
     float variance = MOMENTS ? greater(sums[1] * SHARE - shift * shift, 0.0f) : given.running_var;
     float inv_std = BACKWARD && SAVED ? given.inv_std : 1 / square_root(variance + o.epsilon);
     float gain = given.scale * inv_std;

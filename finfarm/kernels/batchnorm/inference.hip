@@ -7,16 +7,14 @@ KERNEL BOUNDS(THREADS, PER_CU) infer(OPERANDS) {
     const Operands o = GATHER_OPERANDS;
     const Index slab = blockIdx.x % SLABS, member = blockIdx.x / SLABS;
 
+    await_earlier();
+    Keeper keeper(o, slab);
     Item items[STEPS];
     UNROLL for (int step = 0; step < STEPS; step++)
         if (Spot spot = locate(slab, member, step); spot.live) items[step] = read(o, spot);
+    keeper.post_affine(state, o, member);
 
-    for_features(slab, [&](int local, Index feature) {
-        state.affine[local] = conclude(o, feature, fetch(o, feature), nullptr, false);
-    });
-    __syncthreads();
-
-    Writer writer(state);
+    Writer writer(state, out);
     UNROLL for (int step = 0; step < STEPS; step++)
-        if (Spot spot = locate(slab, member, step); spot.live) writer.write(o, spot, items[step]);
+        if (Spot spot = locate(slab, member, step); spot.live) writer(spot, items[step]);
 }

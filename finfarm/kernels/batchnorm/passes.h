@@ -9,27 +9,31 @@ constexpr int TOTALS = SLAB * greater(SUMS, 1);
 
 // What a block knows of its slab's features. It lives in shared memory.
 struct Slab {
-    Given given[SLAB];
+    float centers[SLAB], totals[TOTALS];
     Affine affine[SLAB];
-    float totals[TOTALS];
 };
 
-template <class Visit> DEVICE void for_features(Index slab, Visit visit) {
-    for (int local = threadIdx.x; local < SLAB && slab * SLAB + local < FEATURES; local += THREADS)
-        visit(local, slab * SLAB + local);
-}
+// Thread i of a block looks after feature i of its slab, if there is one.
+struct Keeper {
+    Index feature;
+    bool active;
+    Given given;
 
-DEVICE void fetch_slab(Slab& state, const Operands& o, Index slab) {
-    for_features(slab, [&](int local, Index feature) { state.given[local] = fetch(o, feature); });
-    __syncthreads();
-}
+    DEVICE Keeper(const Operands& o, Index slab) : feature(slab * SLAB + threadIdx.x) {
+        active = threadIdx.x < SLAB && feature < FEATURES;
+        if (active) given = fetch(o, feature);
+    }
 
-DEVICE void conclude_slab(Slab& state, const Operands& o, Index slab, int member) {
-    for_features(slab, [&](int local, Index feature) {
-        state.affine[local] = conclude(o, feature, state.given[local], state.totals + local * SUMS, member == 0);
-    });
-    __syncthreads();
-}
+    DEVICE void post_center(Slab& state) const {
+        if (active) state.centers[threadIdx.x] = given.center();
+        __syncthreads();
+    }
+
+    DEVICE void post_affine(Slab& state, const Operands& o, int member) const {
+        if (active) state.affine[threadIdx.x] = conclude(o, feature, given, state.totals + threadIdx.x * SUMS, member == 0);
+        __syncthreads();
+    }
+};
 
 DEVICE Item read(const Operands& o, Spot spot) {
     Item item;
@@ -38,19 +42,26 @@ DEVICE Item read(const Operands& o, Spot spot) {
     return item;
 }
 
-// Visit the steps from FIRST on, in either order. The loads of UNROLLED steps are issued before any is used.
-template <int FIRST, bool BACKWARDS, class Visit>
-DEVICE void stream(const Operands& o, Index slab, int member, Visit visit) {
-    _Pragma("unroll 1") for (int done = 0; done < STEPS - FIRST; done += UNROLLED) {
-        Spot spots[UNROLLED];
-        Item items[UNROLLED];
-        UNROLL for (int i = 0; i < UNROLLED; i++) {
-            spots[i] = locate(slab, member, BACKWARDS ? STEPS - 1 - done - i : FIRST + done + i);
-            spots[i].live &= done + i < STEPS - FIRST;
-            if (spots[i].live) items[i] = read(o, spots[i]);
+// Visit `count` steps from `first` on, or down from it. BATCH of them are fetched before any is used.
+template <int BATCH, int DIRECTION = 1, class Fetch, class Visit>
+DEVICE void in_batches(Index slab, int member, int first, int count, Fetch get, Visit visit) {
+    _Pragma("unroll 1") for (int done = 0; done < count; done += BATCH) {
+        Spot spots[BATCH];
+        Item items[BATCH];
+        UNROLL for (int i = 0; i < BATCH; i++) {
+            spots[i] = locate(slab, member, first + DIRECTION * (done + i));
+            spots[i].live &= done + i < count;
+            if (spots[i].live) items[i] = get(spots[i], first + DIRECTION * (done + i));
         }
-        UNROLL for (int i = 0; i < UNROLLED; i++) if (spots[i].live) visit(spots[i], items[i]);
+        UNROLL for (int i = 0; i < BATCH; i++) if (spots[i].live) visit(spots[i], items[i]);
     }
+}
+
+// Visit the steps from `first` on, from memory: forwards, or with a DIRECTION of -1 backwards.
+template <int DIRECTION, class Visit> DEVICE void stream(const Operands& o, Index slab, int member, int first, Visit& visit) {
+    in_batches<UNROLLED, DIRECTION>(
+        slab, member, DIRECTION > 0 ? first : STEPS - 1, STEPS - first, [&](Spot spot, int) { return read(o, spot); },
+        [&](Spot spot, const Item& item) { visit(spot, item); });
 }
 
 // totals[i] = Σ term(i, j) for j < TERMS, in a fixed order. As many lanes share each total as the block can spare.
@@ -73,10 +84,10 @@ struct Summer {
     float centers[LANES], sums[LANES][SUMS] = {};
 
     DEVICE Summer(const Slab& state) {
-        UNROLL for (int lane = 0; lane < LANES; lane++) centers[lane] = state.given[feature_of(lane)].center;
+        UNROLL for (int lane = 0; lane < LANES; lane++) centers[lane] = state.centers[feature_of(lane)];
     }
 
-    DEVICE void add(Spot spot, const Item& item) {
+    DEVICE void operator()(Spot spot, const Item& item) {
         UNROLL for (int e = 0; e < VECTOR; e++)
             if (spot.has(e)) accumulate(sums[e % LANES], float(item[0][e]) - centers[e % LANES], item[STREAMS - 1][e]);
     }
@@ -97,31 +108,38 @@ struct Summer {
     }
 };
 
-// A team's members exchange their totals through the workspace, which is [SLABS][TEAM][TOTALS].
+// A team's members exchange their totals through the workspace, which is [SLABS][TEAM][TOTALS]. For a large team
+// it is quicker to add them up there, in no fixed order; with ATOMIC it is [SLABS][TOTALS], and starts as zeros.
+constexpr int SHARES = ATOMIC ? 1 : TEAM;
+
 DEVICE void share_totals(const Slab& state, float* shares, Index slab, int member) {
-    for (int i = threadIdx.x; i < TOTALS; i += THREADS) shares[(i64(slab) * TEAM + member) * TOTALS + i] = state.totals[i];
+    shares += (i64(slab) * SHARES + member % SHARES) * TOTALS;
+    for (int i = threadIdx.x; i < TOTALS; i += THREADS)
+        if (ATOMIC) atomic_add(shares + i, state.totals[i]);
+        else shares[i] = state.totals[i];
 }
 DEVICE void collect_totals(Slab& state, const float* shares, Index slab) {
-    add_up<TEAM>(state.totals, [&](int i, int member) { return shares[(i64(slab) * TEAM + member) * TOTALS + i]; });
+    add_up<SHARES>(state.totals, [&](int i, int member) { return shares[(i64(slab) * SHARES + member) * TOTALS + i]; });
 }
 #endif
 
 // The second pass, for one thread.
 struct Writer {
+    T* out;
     Affine forms[LANES];
 
-    DEVICE Writer(const Slab& state) {
+    DEVICE Writer(const Slab& state, T* out) : out(out) {
         UNROLL for (int lane = 0; lane < LANES; lane++) forms[lane] = state.affine[feature_of(lane)];
     }
 
-    DEVICE void write(const Operands& o, Spot spot, const Item& item) const {
+    DEVICE void operator()(Spot spot, const Item& item) const {
         Vec<float, VECTOR> wide;
         UNROLL for (int e = 0; e < VECTOR; e++) {
             wide[e] = forms[e % LANES].per_x * float(item[0][e]) + forms[e % LANES].constant;
             if (BACKWARD) wide[e] += forms[e % LANES].per_dy * float(item[STREAMS - 1][e]);
         }
         Values values = narrow<T>(wide);
-        if (spot.first == 0 && spot.end == VECTOR) store_streaming((Values*)(o.out + spot.offset), values);
-        else UNROLL for (int e = 0; e < VECTOR; e++) if (spot.has(e)) o.out[spot.offset + e] = values[e];
+        if (spot.first == 0 && spot.end == VECTOR) store_streaming((Values*)(out + spot.offset), values);
+        else UNROLL for (int e = 0; e < VECTOR; e++) if (spot.has(e)) out[spot.offset + e] = values[e];
     }
 };

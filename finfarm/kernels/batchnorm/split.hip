@@ -6,9 +6,10 @@ KERNEL BOUNDS(THREADS, PER_CU) sum(OPERANDS, float* shares) {
     __shared__ Slab state;
     const Operands o = GATHER_OPERANDS;
     const Index slab = blockIdx.x % SLABS, member = blockIdx.x / SLABS;
-    fetch_slab(state, o, slab);
+    await_earlier();
+    Keeper(o, slab).post_center(state);
     Summer summer(state);
-    stream<0, false>(o, slab, member, [&](Spot spot, const Item& item) { summer.add(spot, item); });
+    stream<1>(o, slab, member, 0, summer);
     summer.reduce(state.totals);
     share_totals(state, shares, slab, member);
 }
@@ -18,9 +19,10 @@ KERNEL BOUNDS(THREADS, PER_CU) apply(OPERANDS, const float* shares) {
     __shared__ Slab state;
     const Operands o = GATHER_OPERANDS;
     const Index block = gridDim.x - 1 - blockIdx.x, slab = block % SLABS, member = block / SLABS;
-    fetch_slab(state, o, slab);
+    await_earlier();
+    Keeper keeper(o, slab);
     collect_totals(state, shares, slab);
-    conclude_slab(state, o, slab, member);
-    Writer writer(state);
-    stream<0, true>(o, slab, member, [&](Spot spot, const Item& item) { writer.write(o, spot, item); });
+    keeper.post_affine(state, o, member);
+    Writer writer(state, out);
+    stream<-1>(o, slab, member, 0, writer);
 }

@@ -38,9 +38,10 @@ constexpr int STEPS = ceil_div(i64(ROWS) * PER_PLANE, THREADS * TEAM);
 DEVICE Spot locate(Index slab, int member, int step) {
     Index vector = (Index(step) * TEAM + member) * THREADS + threadIdx.x, row = vector / PER_PLANE;
     Index start = (row * FEATURES + slab) * PLANE, along = vector % PER_PLANE * VECTOR;
-    if (!RAGGED) return {start + along, row < ROWS, 0, VECTOR};
+    bool inside = vector < Index(ROWS) * PER_PLANE;
+    if (!RAGGED) return {start + along, inside, 0, VECTOR};
     int early = start % VECTOR, end = lesser<i64>(i64(PLANE) + early - i64(along), VECTOR);
-    return {start - early + along, row < ROWS && end > 0, along ? 0 : early, end};
+    return {start - early + along, inside && end > 0, along ? 0 : early, end};
 }
 #endif
 

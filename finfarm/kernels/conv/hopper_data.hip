@@ -16,6 +16,16 @@ constexpr u32 PHASES = sizeof(phases) / sizeof(Phase), CHUNKS_PER_TAP = ceil_div
 constexpr u32 TILES_N = ceil_div(CHANNELS, 64 * TILE_N);
 constexpr i64 RESULT_PLANE = i64(RESULT_D) * RESULT_H * RESULT_W;
 
+// With SPREAD, only the first phase has any taps, and it writes the others' zeros too, in whole vectors.
+DEVICE void put(T* to, Vec<T, VECTOR> values) {
+    if constexpr (SPREAD) {
+        Vec<T, SPREAD ? VECTOR * SPACING_W : 1> zeros = {}, spaced = {};
+        UNROLL for (int i = 0; i < VECTOR; i++) spaced[i * SPACING_W] = values[i];
+        UNROLL for (int row = 0; row < SPACING_D * SPACING_H; row++)
+            store(to + (row / SPACING_H * RESULT_H + row % SPACING_H) * RESULT_W, row ? zeros : spaced);
+    } else store(to, values);
+}
+
 struct Job {
     static constexpr u32 TILES = ceil_div(PIXEL_PANELS, TILE_M) * PHASES * TILES_N;
     u32 first_panel;
@@ -60,7 +70,7 @@ struct Job {
             else outbox.scatter<VECTOR>(panel, [&](int row, int column, Vec<T, VECTOR> values) {
                 i64 at = offset(pixels * 64 + (RESULT_LAST ? row : column));
                 int channel = channels + (RESULT_LAST ? column : row);
-                if (at >= 0 && channel < CHANNELS) store((T*)maps.result + at + channel * (RESULT_LAST ? 1 : RESULT_PLANE), values);
+                if (at >= 0 && channel < CHANNELS) put((T*)maps.result + at + channel * (RESULT_LAST ? 1 : RESULT_PLANE), values);
             });
         }
     }

@@ -62,7 +62,7 @@ KERNEL BOUNDS(THREADS, 1) correlate(TENSOR_MAP a, TENSOR_MAP b, TENSOR_MAP out, 
 }
 
 // A thread adds four channels of every SHARERS-th split, and the first of each SHARERS collects the others' sums.
-KERNEL BOUNDS(256, 4) reduce(const float* __restrict__ partials, T* __restrict__ dw) {
+KERNEL BOUNDS(256, 4) reduce(const float* partials, T* dw) {
     constexpr int QUADS = 256 / SHARERS;
     constexpr i64 SIZE = i64(FILTERS) * PITCH;
     __shared__ Vec<float, 4> parts[256];
@@ -70,6 +70,7 @@ KERNEL BOUNDS(256, 4) reduce(const float* __restrict__ partials, T* __restrict__
     Vec<float, 4> sum = {};
     auto add = [&](Vec<float, 4> more) { UNROLL for (int i = 0; i < 4; i++) sum[i] += more[i]; };
 
+    await_earlier();
     if (first < SIZE) _Pragma("unroll 8") for (int split = threadIdx.x / QUADS; split < SPLITS; split += SHARERS)
         add(load<4>(partials + split * SIZE + first));
     if (SHARERS > 1) {

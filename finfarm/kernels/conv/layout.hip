@@ -15,7 +15,7 @@ struct Copy {
     static constexpr int RUNS = THREADS / ACROSS, COLUMNS = ceil_div(PADDED, ACROSS * PACK);
     static constexpr u32 BLOCKS = ceil_div(PIXELS, RUNS * RUN) * COLUMNS;
 
-    static DEVICE void run(u32 block, const T* __restrict__ from, T* __restrict__ to) {
+    static DEVICE void run(u32 block, const T* from, T* to) {
         int vector = threadIdx.x / (LANES * RUNS) * LANES + threadIdx.x % LANES;
         int channel = (block % COLUMNS * ACROSS + vector) * PACK;
         u32 pixel = (block / COLUMNS * RUNS + threadIdx.x / LANES % RUNS) * RUN;
@@ -36,6 +36,7 @@ struct Copy {
 
 // The grid goes backwards, so that the start of the last copy is in the cache when the next kernel begins there.
 KERNEL BOUNDS(THREADS, 4) to_channels_last(const T* first, T* first_copy, const T* second, T* second_copy) {
+    await_earlier();
     u32 block = gridDim.x - 1 - blockIdx.x;
     if (block < Copy<FIRST>::BLOCKS) Copy<FIRST>::run(block, first, first_copy);
 #ifdef SECOND

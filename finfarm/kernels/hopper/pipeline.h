@@ -130,6 +130,7 @@ template <class Job> DEVICE void run(const Maps& maps) {
     }
     if (threadIdx.x == 32) prefetch(maps.a), prefetch(maps.b);
     __syncthreads();
+    await_earlier();
 
     const int wave = shuffle(int(threadIdx.x) / 32, 0);  // tells the compiler that it is the same in all lanes
     if (wave >= 4 * GROUPS) {

@@ -23,3 +23,5 @@ template <class V> DEVICE unsigned pack_pair(V, float low, float high) {
 
 DEVICE float square_root(float value) { return __builtin_sqrtf(value); }
 DEVICE double square_root(double value) { return __builtin_sqrt(value); }
+
+DEVICE void await_earlier() {}

@@ -80,6 +80,14 @@ template <class V> DEVICE void copy_async(V* to, const V* from, bool valid = tru
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int N> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory"); }
 
+// A launch that is marked `early` may start while the kernel before it drains. This waits for that one's writes.
+// Such a kernel's pointers must not be __restrict__, which would let a load move up past the wait.
+DEVICE void await_earlier() {
+#if HAS_EARLY_START
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 #if HAS_CLUSTER
 // A barrier for all threads of a cluster, which also orders their writes to global memory.
 DEVICE void cluster_sync() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }

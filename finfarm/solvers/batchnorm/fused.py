@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from finfarm.backends.plan import WORKSPACE, Buffer, Clear, Launch, Plan
 from finfarm.problems import BatchNorm, Phase, Target
-from finfarm.solvers.base import Params, Solver, ceil_div
+from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 from finfarm.solvers.batchnorm.tiling import Tiling, fastest, operands, tilings
 
 
@@ -34,32 +34,40 @@ class Fused(Solver[BatchNorm]):
     def space(self, problem: BatchNorm, target: Target) -> list[Params]:
         return fastest(
             [
-                (tiling.estimate_us(team, _kept(tiling, team), self.pause_us), tiling.params(team=team))
+                (
+                    tiling.estimate_us(team, _kept(tiling, team), self.pause_us, atomic),
+                    tiling.params(team=team, atomic=atomic),
+                )
                 for tiling in tilings(problem, target)
                 for team in self.teams(tiling)
+                for atomic in ((0,) if self.clustered else tiling.exchanges(team))
             ]
         )
 
     def plan(self, problem: BatchNorm, target: Target, params: Params) -> Plan:
-        tiling, team = Tiling.of(problem, target, params), params["team"]
+        tiling, team, atomic = Tiling.of(problem, target, params), params["team"], params["atomic"]
         kept = _kept(tiling, team)
         cooperative = team > 1 and not self.clustered
-        teams = min(tiling.slabs, tiling.resident // team) if cooperative else tiling.slabs
-        shares = tiling.shares_bytes(team) if team > 1 else 0
-        arrivals = Buffer(WORKSPACE if cooperative else None, shares)
+        teams = tiling.slabs if self.clustered else min(tiling.slabs, tiling.resident // team)
+        counters = round_up(4 * tiling.slabs, 256) if cooperative else 0
+        shares = tiling.shares_bytes(team, atomic) if team > 1 else 0
         launch = Launch(
-            tiling.build("fused", team, KEPT=kept, CLUSTERED=self.clustered),
+            tiling.build("fused", team, TEAMS=teams, KEPT=kept, CLUSTERED=self.clustered, ATOMIC=atomic),
             "fused",
             (teams * team, 1, 1),
             tiling.threads,
-            (*operands(problem), Buffer(WORKSPACE if shares else None), arrivals),
+            (
+                *operands(problem),
+                Buffer(WORKSPACE if shares else None, counters),
+                Buffer(WORKSPACE if counters else None),
+            ),
             shared_bytes=kept * tiling.step_bytes,
             cluster=team if self.clustered else 1,
             cooperative=cooperative,
+            early=not cooperative,
         )
-        if cooperative:
-            return Plan((Clear(arrivals, 4 * tiling.slabs), launch), shares + 4 * tiling.slabs)
-        return Plan((launch,), shares)
+        clears = [Clear(Buffer(WORKSPACE), counters + atomic * shares)] if cooperative else []
+        return Plan((*clears, launch), counters + shares, deterministic=not atomic)
 
 
 class BatchNormBlock(Fused):

@@ -21,17 +21,19 @@ class BatchNormInference(Solver[BatchNorm]):
                 continue  # low occupancy buys registers and shared memory, and this kernel needs neither
             for steps in {min(steps, tiling.steps(1)) for steps in (2, 4, 8)}:
                 team = ceil_div(tiling.steps(1), steps)
-                coefficients = 1 + 4 * tiling.slab / (steps * tiling.step_bytes)
-                estimate = (
-                    tiling.estimate_us(team, tiling.steps(team), 0)
-                    * coefficients
-                    * (1 + tiling.threads / 1e5)
+                # Small blocks keep the access order closest to linear, but each works out its own coefficients.
+                overhead = (
+                    1
+                    + (16 * tiling.slab + 300) / (steps * tiling.step_bytes)
+                    + steps * tiling.step_bytes / 3e5
                 )
-                estimates.append((estimate, tiling.params(steps=steps)))
+                estimates.append(
+                    (overhead * tiling.estimate_us(team, tiling.steps(team), 0), tiling.params(steps=steps))
+                )
         return fastest(estimates)
 
     def plan(self, problem: BatchNorm, target: Target, params: Params) -> Plan:
         tiling = Tiling.of(problem, target, params)
         team = ceil_div(tiling.steps(1), params["steps"])
         build, grid = tiling.build("inference", team), (tiling.slabs * team, 1, 1)
-        return Plan((Launch(build, "infer", grid, tiling.threads, operands(problem)),))
+        return Plan((Launch(build, "infer", grid, tiling.threads, operands(problem), early=True),))

@@ -1,6 +1,6 @@
 """A kernel for each pass."""
 
-from finfarm.backends.plan import WORKSPACE, Buffer, Launch, Plan
+from finfarm.backends.plan import WORKSPACE, Buffer, Clear, Launch, Plan
 from finfarm.problems import BatchNorm, Phase, Target
 from finfarm.solvers.base import Params, Solver
 from finfarm.solvers.batchnorm.tiling import Tiling, fastest, operands, tilings
@@ -18,17 +18,21 @@ class BatchNormSplit(Solver[BatchNorm]):
     def space(self, problem: BatchNorm, target: Target) -> list[Params]:
         return fastest(
             [
-                (tiling.estimate_us(team, 0, pause_us=4), tiling.params(team=team))
+                (tiling.estimate_us(team, 0, 4 + 2 * atomic, atomic), tiling.params(team=team, atomic=atomic))
                 for tiling in tilings(problem, target)
                 for team in {
-                    max(1, min(waves * tiling.resident // tiling.slabs, tiling.steps(1))) for waves in (1, 4)
+                    max(1, min(n * tiling.resident // tiling.slabs, tiling.steps(1))) for n in (1, 4)
                 }
+                for atomic in tiling.exchanges(team)
             ]
         )
 
     def plan(self, problem: BatchNorm, target: Target, params: Params) -> Plan:
-        tiling, team = Tiling.of(problem, target, params), params["team"]
-        build, grid = tiling.build("split", team), (tiling.slabs * team, 1, 1)
-        args = (*operands(problem), Buffer(WORKSPACE))
-        launches = (Launch(build, kernel, grid, tiling.threads, args) for kernel in ("sum", "apply"))
-        return Plan(tuple(launches), tiling.shares_bytes(team))
+        tiling, team, atomic = Tiling.of(problem, target, params), params["team"], params["atomic"]
+        build, grid = tiling.build("split", team, ATOMIC=atomic), (tiling.slabs * team, 1, 1)
+        args, shares = (*operands(problem), Buffer(WORKSPACE)), tiling.shares_bytes(team, atomic)
+        clears = [Clear(Buffer(WORKSPACE), shares)] if atomic else []
+        launches = [
+            Launch(build, kernel, grid, tiling.threads, args, early=True) for kernel in ("sum", "apply")
+        ]
+        return Plan((*clears, *launches), shares, deterministic=not atomic)

@@ -10,7 +10,7 @@ from finfarm.problems import BatchNorm, Phase, Target
 from finfarm.solvers.base import Params, ceil_div
 
 MAX_STATIC_BYTES = 40 * 1024
-MAX_SPACE = 32  # configurations a solver offers: the ones estimated to be fastest
+MAX_SPACE = 80  # configurations a solver offers: the ones estimated to be fastest
 BYTES_PER_US = 22_000  # what one compute unit moves when all are busy; only for putting guesses in order
 BLOCK_SHAPES = ((256, 2), (512, 1), (256, 4), (512, 2), (1024, 1), (128, 8))  # threads, blocks a compute unit
 
@@ -67,7 +67,7 @@ class Tiling:
         """The Slab struct, and the array in Summer::reduce."""
         period, lanes = (self.columns, self.vector) if self.columns else (1, 1)
         parts = self.threads // (period if self.target.wave % period else self.target.wave)
-        return 4 * (self.slab * (9 + self.sums) + self.sums * parts * (period * lanes + 1))
+        return 4 * (self.slab * (4 + self.sums) + self.sums * parts * (period * lanes + 1))
 
     @property
     def room(self) -> int:
@@ -82,21 +82,31 @@ class Tiling:
         per_plane = (p.plane + (2 * self.vector - 2 if p.plane % self.vector else 0)) // self.vector
         return ceil_div(p.rows * per_plane, self.threads * team)
 
-    def shares_bytes(self, team: int) -> int:
-        return 4 * self.slabs * team * self.slab * self.sums
+    def shares_bytes(self, team: int, atomic: int) -> int:
+        return 4 * self.slabs * (1 if atomic else team) * self.slab * self.sums
 
-    def estimate_us(self, team: int, kept: int, pause_us: float) -> float:
+    def exchanges(self, team: int) -> tuple[int, ...]:
+        """The values of `atomic` worth trying: it pays where each thread would add up many shares."""
+        return (0, 1) if team > 4 and team * self.slab * self.sums >= 8 * self.threads else (0,)
+
+    def estimate_us(self, team: int, kept: int, pause_us: float, atomic: int = 0) -> float:
         """A rough time, if `kept` steps stay on chip and each block spends `pause_us` between its passes."""
-        p, steps, blocks = self.problem, self.steps(team), self.slabs * team
+        p, steps, blocks, units = self.problem, self.steps(team), self.slabs * team, self.target.num_cu
+        rounds = ceil_div(blocks, self.resident)
         moved = self.step_bytes * (2 * steps - kept + steps / self.streams)
+        # Short runs waste memory bandwidth, most of all when their neighbours are read at another time.
         run = (self.columns * self.vector or p.plane) * p.dtype.size
-        whole_rows = self.slabs == 1
-        waste = (1 if whole_rows else 1 + (24 / run) ** 2 + 4 / run) * (
-            1 + 0.4 / (self.vector * p.dtype.size)
+        scattered = (
+            1 if self.slabs == 1 else 1 + ((56 if rounds > 1 and pause_us else 20) / run) ** 2 + 4 / run
         )
-        busiest = max(ceil_div(blocks, self.target.num_cu) * 0.7, blocks / self.target.num_cu)
-        pauses = ceil_div(blocks, self.resident) * pause_us * (1 + team * self.slab * self.sums / 32000)
-        return moved * busiest * waste / BYTES_PER_US + pauses / min(self.per_cu, 2)
+        narrow = 1 + 4 / (self.vector * p.dtype.size) ** 2
+        cramped = (
+            1.1 if self.columns and self.vector > 4 and self.threads * self.per_cu > 512 and pause_us else 1
+        )
+        busiest = max(ceil_div(blocks, units) * 0.7, blocks / units)
+        collecting = 0 if atomic or not pause_us else team * self.slab * self.sums * self.per_cu / 10_000
+        pauses = rounds * (pause_us + collecting) / self.per_cu**0.5
+        return moved * busiest * scattered * narrow * cramped / BYTES_PER_US + pauses
 
     def build(self, file: str, team: int, **more: int) -> Build:
         p = self.problem
@@ -126,7 +136,7 @@ def tilings(p: BatchNorm, target: Target) -> Iterator[Tiling]:
     for columns, vector in _cuts(p):
         for threads, per_cu in shapes:
             tiling = Tiling(p, target, columns, vector, threads, per_cu)
-            fits = columns <= threads and threads * per_cu <= target.threads_per_cu
+            fits = max(columns, tiling.slab) <= threads and threads * per_cu <= target.threads_per_cu
             if fits and tiling.static_bytes <= MAX_STATIC_BYTES and tiling.room >= 0 and tiling.slabs < 2**31:
                 yield tiling
 

@@ -208,4 +208,5 @@ class Tile:
             128 * (self.groups + 1),
             args,
             shared_bytes=panels * PANEL + 16 * stages,
+            early=True,
         )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from itertools import product
 from math import gcd, prod
+from operator import mod
 
 from finfarm.backends.plan import Buffer, Plan
 from finfarm.problems import Conv, Direction, Target
@@ -22,6 +23,7 @@ class Phases:
     window: Window
     spacing: Sizes
     taps: dict[Sizes, list[tuple[int, Sizes]]]
+    spread: bool = False  # see the kernel's SPREAD
 
     @staticmethod
     def of(p: Conv) -> "Phases":
@@ -45,7 +47,11 @@ class Phases:
             taps[tuple(first for _, first in axes)].append((number, shift))
         lattice = tuple(map(ceil_div, p.image, p.stride))
         reach = tuple(max(axis) - min(axis) for axis in shifts)
-        return Phases(Window(p.out, lattice, lower, (1,) * p.dims, reach), p.stride, taps)
+        window, origin = Window(p.out, lattice, lower, (1,) * p.dims, reach), (0,) * p.dims
+        even = not any(map(mod, p.image, p.stride)) and p.stride[-1] in (2, 4, 8)
+        if even and not p.x_last and len(taps[origin]) == len(reaches):
+            return Phases(window, p.stride, {origin: taps[origin]}, spread=True)
+        return Phases(window, p.stride, taps)
 
     def macros(self) -> dict[str, int | str]:
         phases, taps = [], list[Sizes]()
@@ -112,9 +118,10 @@ class ConvHopperData(Solver[Conv]):
         window, source_map = phases.window.fetch(source, staging, planar)
         filters = hopper.filters_map(staging.channels_last(p.w), p)
 
-        channels, plane, dense = result.shape[1], prod(result.shape[2:]), len(phases.taps) == 1
+        channels, plane, dense = result.shape[1], prod(result.shape[2:]), max(phases.spacing) == 1
         last = result.channels_last or plane == 1
         sent = planar or (last and dense and channels % 8 == 0)
+        run = channels if last else plane if dense else 1
         macros = {
             **window.macros(p, planar),
             **phases.macros(),
@@ -125,7 +132,8 @@ class ConvHopperData(Solver[Conv]):
             "B_ALONG_K": forward,
             "RESULT_LAST": last,
             "SENT": sent,
-            "VECTOR": gcd(channels if last else plane if dense else 1, 8),
+            "SPREAD": phases.spread,
+            "VECTOR": gcd(window.lattice[-1], 8 // p.stride[-1]) if phases.spread else gcd(run, 8),
         }
         out = hopper.plain_map(result, staging, planar) if sent else filters
         args = (source_map, filters, out, Buffer(result.name))

@@ -50,7 +50,7 @@ class ConvHopperWeights(Solver[Conv]):
                         * hopper.MEMORY_CLOCKS
                     )
                     partials = 2 * splits * prod(_panels(p)) / target.num_cu * hopper.MEMORY_CLOCKS
-                    adding = 0 if _sent(p, splits) else 1.5 * partials + REDUCE_CLOCKS
+                    adding = 0 if _sent(p, splits) else (2 if swapped else 3) * partials + REDUCE_CLOCKS
                     shape = {"groups": tile.groups, "strips": tile.strips, "width": tile.width}
                     estimates.append(
                         (
@@ -90,7 +90,9 @@ class ConvHopperWeights(Solver[Conv]):
         if not sent:
             grid = (ceil_div(size // 4 * sharers, REDUCE_THREADS), 1, 1)
             launches.append(
-                Launch(launches[0].build, "reduce", grid, REDUCE_THREADS, (partials, Buffer("dw")))
+                Launch(
+                    launches[0].build, "reduce", grid, REDUCE_THREADS, (partials, Buffer("dw")), early=True
+                )
             )
         return Plan((*staging.steps(), *launches), staging.workspace)
 

@@ -57,7 +57,12 @@ class Staging:
             blocks += count
         return (
             Launch(
-                Build.of("conv/layout.hip", macros), "to_channels_last", (blocks, 1, 1), THREADS, tuple(args)
+                Build.of("conv/layout.hip", macros),
+                "to_channels_last",
+                (blocks, 1, 1),
+                THREADS,
+                tuple(args),
+                early=True,
             ),
         )
 

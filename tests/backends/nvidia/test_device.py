@@ -16,10 +16,14 @@ def exercise():
     device = NvidiaDevice(0)
     assert (device.info.target.arch, device.info.target.num_cu, device.info.name) == ("sm_90", 132, "H")
     tiled = TensorMap(Buffer("x", 16), 2, (64, 7, 1), (128, 896), (64, 32, 1), (1, 1, 1), 128)
-    im2col = TensorMap(Buffer("x"), 2, (8, 5, 5, 1), (16, 80, 400), (64, 48), (1,) * 4, 128, ((-1, -2), (-3, -4)))
+    im2col = TensorMap(
+        Buffer("x"), 2, (8, 5, 5, 1), (16, 80, 400), (64, 48), (1,) * 4, 128, ((-1, -2), (-3, -4))
+    )
     steps = (
         Clear(Buffer("x"), 4),
-        Launch(Build("a"), "a", (32, 2, 1), 128, (Buffer("x", 8),), shared_bytes=99_000, cluster=16),
+        Launch(
+            Build("a"), "a", (32, 2, 1), 128, (Buffer("x", 8),), shared_bytes=99_000, cluster=16, early=True
+        ),
         Launch(Build("a"), "b", (3, 1, 1), 64, (tiled, im2col), cooperative=True),
     )
     program = Program(device, Plan(steps), [b"cubin"])
@@ -38,7 +42,7 @@ def test_launches_reach_the_driver_as_planned(tmp_path):
     env = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
     assert done.stdout.splitlines() == [
-        "launch 32 2 128 shared 99000 stream 7 attribute 4=16 first 4104",
+        "launch 32 2 128 shared 99000 stream 7 attribute 4=16 attribute 6=1 first 4104",
         "tiled 3 7 128 32",
         "im2col 4 -1 -4 48",
         "launch 3 1 64 shared 0 stream 7 attribute 2=1 first 4112",
