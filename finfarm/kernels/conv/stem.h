@@ -1,0 +1,65 @@
+// What the three directions of a stem share. A stem is a 2D convolution whose x has only a few channels.
+
+#include "matrix/lanes.h"
+
+using In = ELEMENT;
+using Bits = unsigned short;
+constexpr u32 THREADS = WAVES * WAVE, DEPTH = FRAGMENT_BYTES / sizeof(In);
+
+// An image of x is PLANES planes, with PIXEL elements to a pixel.
+constexpr int PIXEL = X_LAST ? GROUP_C : 1, PLANES = GROUP_C / PIXEL, X_ROW = IMAGE_W * PIXEL;
+constexpr u32 X_IMAGE = PLANES * IMAGE_H * X_ROW, Y_IMAGE = GROUP_K * OUT_H * OUT_W;
+
+DEVICE u32 wave() { return threadIdx.x / WAVE % WAVES; }
+DEVICE u32 y_offset(u32 k, u32 row, u32 column) {
+    return Y_LAST ? (row * OUT_W + column) * GROUP_K + k : (k * OUT_H + row) * OUT_W + column;
+}
+
+// An element's offset in a tensor, and whether it is there.
+struct Place { u32 offset; bool valid; };
+
+// The weight for the element that lies `along` elements into a row of the filter, in one of x's planes.
+DEVICE Place weight_place(u32 k, u32 plane, u32 row, u32 along) {
+    u32 c = plane + along % PIXEL, tap = row * FILTER_W + along / PIXEL;
+    u32 within = W_LAST ? tap * GROUP_C + c : c * (FILTER_H * FILTER_W) + tap;
+    return {k * (GROUP_C * FILTER_H * FILTER_W) + within, k < GROUP_K && row < FILTER_H && along < FILTER_W * PIXEL};
+}
+
+// Lays COUNT fragments of weights out as [fragment][lane]. place(fragment, line, depth) finds each weight.
+template <u32 COUNT, bool IS_B, class Find> DEVICE void stage_weights(Fragment* to, const In* w, Find place) {
+    _Pragma("unroll 4") for (u32 f = wave(); f < COUNT; f += WAVES)
+        store(to[f * WAVE + lane()].at, gather_fragment<IS_B>([&](u32 h, u32 j) {
+            Place low = place(f, lane_line(h), 2 * depth_word(j)), high = place(f, lane_line(h), 2 * depth_word(j) + 1);
+            return load_or_zero((const Bits*)w + low.offset, low.valid) | u32(load_or_zero((const Bits*)w + high.offset, high.valid)) << 16;
+        }));
+}
+
+template <int COUNT> DEVICE void copy_run(In* to, const In* from, bool valid) {
+    using Run = typename Raw<sizeof(In) * COUNT>::type;
+    copy_async((Run*)to, (const Run*)from, valid);
+}
+
+// Calls copy(row, column) for each place of a table, spread over the block with the columns fastest. A thread keeps
+// its column where that leaves few threads idle, so that only what depends on the row is computed again.
+template <u32 ROWS, u32 COLUMNS, class Copy> DEVICE void spread(Copy copy) {
+    constexpr u32 TOGETHER = THREADS / COLUMNS;
+    if constexpr (4 * TOGETHER * COLUMNS >= 3 * THREADS) {
+        u32 first = threadIdx.x / COLUMNS, column = threadIdx.x % COLUMNS;
+        if (first < TOGETHER)
+            _Pragma("unroll 8") for (u32 row = 0; row < ROWS; row += TOGETHER)
+                if (ROWS % TOGETHER == 0 || first + row < ROWS) copy(first + row, column);
+    } else {
+        _Pragma("unroll 4") for (u32 i = threadIdx.x; i < ROWS * COLUMNS; i += THREADS) copy(i / COLUMNS, i % COLUMNS);
+    }
+}
+
+// Calls work(i, stage) for i from 0 to count - 1, while fill(i, stage) runs STAGES - 1 ahead of it.
+template <class Fill, class Work> DEVICE void pipeline(int count, Fill fill, Work work) {
+    _Pragma("unroll 1") for (int i = 1 - STAGES; i < count; i++) {
+        copy_wait<STAGES - 2>();
+        __syncthreads();
+        if (i + STAGES - 1 < count) fill(i + STAGES - 1, u32(i + STAGES - 1) % STAGES);
+        copy_commit();
+        if (i >= 0) work(i, u32(i) % STAGES);
+    }
+}
