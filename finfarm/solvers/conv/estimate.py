@@ -10,7 +10,7 @@ BYTES_A_CLOCK = 13
 LATENCY = 1200  # clocks until a load from memory arrives
 REGISTER_FILE = 65536
 
-LONGEST = 20
+LONGEST = 96
 DOUBT = 0.1  # how far apart two estimates must be to be believed
 
 
