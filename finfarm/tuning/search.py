@@ -3,7 +3,7 @@
 import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from finfarm.backends.base import CodeObject, CompileError
@@ -13,7 +13,7 @@ from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
 from finfarm.tuning.station import Entry
-from finfarm.tuning.strategy import Point, Strategy
+from finfarm.tuning.strategy import Point, Strategy, handicaps
 from finfarm.tuning.timing import CONTENDER
 
 FINALISTS = 4
@@ -25,6 +25,7 @@ class Pending:
     candidate: Candidate
     builds: list[Future[CodeObject]]
     opener: bool  # a default or a hint, which is tried whatever the budget
+    started: float = field(default_factory=time.monotonic)
 
 
 def search(
@@ -62,7 +63,7 @@ def search(
         plan = chosen[name].plan(problem, target, params)
         return Pending(Candidate(name, params, plan), [pool.submit(b, target) for b in plan.builds], opener)
 
-    strategy = Strategy(spaces)
+    strategy = Strategy(spaces, handicaps({n: s.precedence for n, s in chosen.items()}, dict(hints)))
     outcomes = {point: old for old in known if (point := locate(old.candidate.solver, old.candidate.params))}
     for point, old in outcomes.items():
         strategy.tell(point, old.measurement.time_ms)
@@ -70,18 +71,21 @@ def search(
     pending = {point: start(point, True) for point in openers if point and strategy.claim(point)}
 
     end, settled = time.monotonic() + budget, len(outcomes)
+    latency = 0.0  # from proposal to verdict; proposals stop early enough for their compiles to be used
     while True:
         best_ms = min(map(_time, outcomes.values()), default=inf)
-        if time.monotonic() < end or best_ms == inf:
+        if time.monotonic() + latency / 2 < end or best_ms == inf:
             while len(pending) < pool.workers + 2 and (point := strategy.propose()):
                 pending[point] = start(point, False)
-        else:
+        elif time.monotonic() > end + min(latency, budget) / 2:
             pending = {point: job for point, job in pending.items() if job.opener}
         if not pending:
             break
         evaluator.prepare(problem)
         point = _first_compiled(pending)
-        outcomes[point] = _try(problem, evaluator, pending.pop(point), best_ms)
+        job = pending.pop(point)
+        outcomes[point] = _try(problem, evaluator, job, best_ms)
+        latency = time.monotonic() - job.started
         strategy.tell(point, outcomes[point].measurement.time_ms)
         yield outcomes[point]
     if len(outcomes) > settled:

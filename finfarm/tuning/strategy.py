@@ -1,6 +1,6 @@
 """Which configuration to try next. A strategy proposes and is told; it touches no device and no compiler."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from math import log
 
 import numpy as np
@@ -14,7 +14,7 @@ Point = tuple[str, int]
 DEVIATION = 0.3  # of the log time among a solver's configurations, before any is measured
 NOISE = 0.02
 OPTIMISM = 1.0  # deviations by which an untried configuration gets the benefit of the doubt
-PRIOR_SLOPE = 0.3  # how much slower, in log time, a solver expects its last configuration than its first
+PRIOR_SLOPE = 0.08  # how much slower, in log time, a configuration is expected for each e-fold down the list
 CEILING = 0.7  # how slow is beside the point, beyond this much above a solver's best
 
 
@@ -27,7 +27,7 @@ class Model:
         ]
         columns = [rank / rank.max() for rank in ranks if rank.max()]
         self._points = np.stack(columns, axis=1) if columns else np.zeros((len(space), 1))
-        self._prior = PRIOR_SLOPE * np.linspace(0, 1, len(space)) ** 0.5
+        self._prior = PRIOR_SLOPE * np.log1p(np.arange(len(space)))
         self.proposed: list[int] = []
         self.times: dict[int, float | None] = {}
 
@@ -61,10 +61,21 @@ class Model:
         return hope
 
 
+def handicaps(precedences: Mapping[str, int], hinted: Collection[str]) -> dict[str, float]:
+    """Solvers that won on similar problems come first, then specialists, and last of all the fallbacks."""
+    top = max(precedences.values())
+    return {
+        name: 0 if name in hinted else 0.05 * (top - precedence) + 0.2 * bool(hinted) + (precedence < 0)
+        for name, precedence in precedences.items()
+    }
+
+
 class Strategy:
     """Races the solvers under one budget: the next try goes to whichever holds the most promise."""
 
-    def __init__(self, spaces: Mapping[str, Sequence[Params]]) -> None:
+    def __init__(self, spaces: Mapping[str, Sequence[Params]], handicaps: Mapping[str, float]) -> None:
+        """A handicap is how much slower than the best, in log time, a solver is expected until it has a time."""
+        self._handicaps = handicaps
         self._models = {name: Model(space) for name, space in spaces.items()}
 
     def claim(self, point: Point) -> bool:
@@ -77,7 +88,8 @@ class Strategy:
     def propose(self) -> Point | None:
         """The next point, or None when all have been proposed."""
         times = [time for model in self._models.values() for time in model.times.values() if time]
-        promises = {name: model.promise(log(min(times, default=1))) for name, model in self._models.items()}
+        best = log(min(times, default=1))
+        promises = {name: model.promise(best + self._handicaps[name]) for name, model in self._models.items()}
         name = min(promises, key=lambda name: promises[name].min())
         point = name, int(promises[name].argmin())
         return point if self.claim(point) else None
