@@ -35,11 +35,16 @@ def device_names() -> list[str]:
     """This machine's GPUs, such as "amd:0", or ["cpu"] if it has none. FINFARM_DEVICE names one instead."""
     if chosen := os.environ.get("FINFARM_DEVICE"):
         return [chosen]
-    gpus = [
-        f"{platform}:{index}"
-        for platform in ("amd", "nvidia")
-        for index in range(import_module(f"finfarm.backends.{platform}.device").count())
-    ]
+    gpus: list[str] = []
+    unusable = None
+    for platform in ("amd", "nvidia"):
+        try:
+            count = import_module(f"finfarm.backends.{platform}.device").count()
+            gpus += (f"{platform}:{index}" for index in range(count))
+        except RefusedError as error:  # such as a processor's own graphics, beside a card that works
+            unusable = error
+    if unusable and not gpus:
+        raise unusable
     return gpus or ["cpu"]
 
 

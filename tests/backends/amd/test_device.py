@@ -106,6 +106,19 @@ def test_without_the_binding_only_a_gpu_that_is_there_is_an_error(tmp_path, monk
         amd.count()
 
 
+def test_an_unusable_gpu_is_passed_over_for_another_but_never_for_the_cpu(monkeypatch):
+    def refuse():
+        raise RefusedError("no runtime")
+
+    monkeypatch.delenv("FINFARM_DEVICE")
+    monkeypatch.setattr(amd, "count", refuse)
+    monkeypatch.setattr("finfarm.backends.nvidia.device.count", lambda: 1)
+    assert backends.device_names() == ["nvidia:0"]
+    monkeypatch.setattr("finfarm.backends.nvidia.device.count", lambda: 0)
+    with pytest.raises(RefusedError, match="no runtime"):
+        backends.device_names()
+
+
 if __name__ == "__main__":
     amd._TOPOLOGY, amd._DRIVER = (Path(os.environ["ROCM_PATH"], name) for name in ("nodes", "kfd"))
     globals()[sys.argv[1]]()
