@@ -1,0 +1,38 @@
+"""A real worker with a SIMULATED device: it sleeps for each task's budget, and measures nothing."""
+
+import sys
+import time
+from collections.abc import Callable
+
+from finfarm.db import Store
+from finfarm.db.farm import Ending, Task
+from finfarm.jobs.results import Device
+from finfarm.problems import TARGETS
+from finfarm.service.logs import start_logging
+from finfarm.service.settings import Settings
+from finfarm.service.worker import Worker
+
+
+class Sleeper:
+    def __init__(self, arch: str) -> None:
+        self.device: Device | None = Device(arch=arch, num_cu=TARGETS[arch].num_cu, name="simulated")
+
+    def run(self, task: Task, check: Callable[[], None]) -> Ending:
+        time.sleep(task.payload["budget"])
+        return Ending()
+
+    def prepare(self, task: Task, check: Callable[[], None]) -> None:
+        pass
+
+    def interrupt(self) -> None:
+        pass
+
+    def tally(self) -> dict[str, float]:
+        return {}
+
+
+if __name__ == "__main__":
+    name, arch = sys.argv[1:]
+    with Store() as store:
+        start_logging(Settings.read(), store.url, worker=name)
+        Worker(name, store, Sleeper(arch), Settings.read()).serve(lambda: None)
