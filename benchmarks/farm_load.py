@@ -47,28 +47,36 @@ def find(farm: Farm, options: argparse.Namespace) -> None:
             connection.exec_driver_sql("ANALYZE")
             rows = connection.scalar(select(func.count()).select_from(perf_db))
     farm.serve("--no-worker")
-    uvloop.run(_ask(farm.url, stored, rate=50, seconds=1))  # opens the database's connections
+    uvloop.run(_ask(farm.url, [f"{command} -t 1" for command in stored[:20]], 20))  # the first imports
+    print(f"/v1/find over {rows:,} perf rows of {len(stored):,} problems")
+    random.Random(0).shuffle(stored)
+    _time_finds(farm, "each asked for the first time", stored, options.rate)
+    drawn = random.Random(1).choices(stored, k=int(options.rate * options.seconds))
+    _time_finds(farm, "asked again at random", drawn, options.rate)
+
+
+def _time_finds(farm: Farm, label: str, problems: list[str], rate: float) -> None:
     before = _cpu_seconds(farm.nodes[0])
-    waits, seconds = uvloop.run(_ask(farm.url, stored, options.rate, options.seconds))
+    waits, seconds = uvloop.run(_ask(farm.url, problems, rate))
     cpu_ms = 1000 * (_cpu_seconds(farm.nodes[0]) - before) / len(waits)
     cuts = quantiles(waits, n=100)
     print(
-        f"/v1/find over {rows:,} perf rows of {len(stored):,} problems: {len(waits) / seconds:.0f} requests a "
+        f"  {label}: {len(waits) / seconds:.0f} requests a "
         f"second, p50 {cuts[49]:.1f} ms, p99 {cuts[98]:.1f} ms; {cpu_ms:.2f} ms of the server's CPU each"
     )
 
 
-async def _ask(url: str, problems: list[str], rate: float, seconds: float) -> tuple[list[float], float]:
-    """Ask for random problems on a fixed schedule. A wait counts from when its request was due."""
-    address, pick = urlsplit(url), random.Random(rate).choice
+async def _ask(url: str, problems: list[str], rate: float) -> tuple[list[float], float]:
+    """Ask for the problems on a fixed schedule. A wait counts from when its request was due."""
+    address = urlsplit(url)
     streams = [await asyncio.open_connection(address.hostname, address.port) for _ in range(CONNECTIONS)]
     waits, began = [], time.perf_counter()
-    due = (began + number / rate for number in range(int(rate * seconds)))
+    due = ((began + number / rate, problem) for number, problem in enumerate(problems))
 
     async def visit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        for moment in due:
+        for moment, problem in due:
             await asyncio.sleep(moment - time.perf_counter())
-            query = urlencode({"problem": pick(problems), "arch": ARCH, "num_cu": TARGETS[ARCH].num_cu})
+            query = urlencode({"problem": problem, "arch": ARCH, "num_cu": TARGETS[ARCH].num_cu})
             writer.write(f"GET /v1/find?{query} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
             head = await reader.readuntil(b"\r\n\r\n")
             body = await reader.readexactly(int(re.findall(rb"content-length: (\d+)", head)[0]))
@@ -86,14 +94,15 @@ def accept(farm: Farm, options: argparse.Namespace) -> None:
     _simulate(farm, 1)[0].kill()  # so that the farm knows the device
     text = "\n".join(islice(commands(), problems))
     with Client(farm.url) as client, Store(farm.database) as store:
-        began = time.perf_counter()
+        began, before = time.perf_counter(), _cpu_seconds(farm.nodes[0])
         job = client.submit(text)
-        accepted = time.perf_counter() - began
+        accepted, cpu = time.perf_counter() - began, _cpu_seconds(farm.nodes[0]) - before
         assert (job.progress.total, job.errors) == (problems, [])
         until(lambda: not Tasks(store.engine).any_undispatched(), 600, 0.5)
         queued = time.perf_counter() - began
     print(
-        f"{problems:,} problems accepted in {accepted:.2f} s; the last was on its queue after {queued:.0f} s"
+        f"{problems:,} problems accepted in {accepted:.2f} s ({cpu:.2f} s of the server's CPU); "
+        f"the last was on its queue after {queued:.0f} s"
     )
 
 

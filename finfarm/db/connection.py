@@ -69,6 +69,12 @@ def connect(url: URL) -> Engine:
     return engine
 
 
+def connect_reader(url: URL) -> Engine:
+    """An engine for quick reads of a database that is open already: no transactions, and no ping before each."""
+    waiting = {"timeout": BUSY_SECONDS} if url.get_backend_name() == "sqlite" else {"connect_timeout": 2}
+    return create_engine(url, connect_args=waiting, isolation_level="AUTOCOMMIT")
+
+
 @contextmanager
 def writing(engine: Engine) -> Iterator[Connection]:
     """A transaction that may read before it writes. On SQLite it first waits for the write lock."""

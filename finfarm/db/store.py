@@ -16,7 +16,7 @@ from finfarm.backends.base import DeviceInfo
 from finfarm.backends.plan import Plan
 from finfarm.db.campaigns import UNLABELLED, Campaigns
 from finfarm.db.claims import claim
-from finfarm.db.connection import Location, connect, describe, insert, locate, writing
+from finfarm.db.connection import Location, connect, connect_reader, describe, insert, locate, writing
 from finfarm.db.imported import Imported
 from finfarm.db.objects import Objects, save_objects
 from finfarm.db.rows import PERF_ROWS, PROBLEM, TUNINGS, PerfRow, Tuning
@@ -34,6 +34,12 @@ PLAN = TypeAdapter(Plan)
 _SERVED = TUNINGS.where(campaigns.c.precedence.is_not(None))
 _ANSWERS = _SERVED.where(problems.c.key == bindparam("key")).order_by(
     campaigns.c.precedence.desc(), tunings.c.id.desc()
+)
+_STAMP = (
+    select(tunings.c.id, tunings.c.revision, tunings.c.floor_ms, campaigns.c.precedence)
+    .select_from(tunings.join(problems).join(campaigns))
+    .where(problems.c.key == bindparam("key"))
+    .order_by(tunings.c.id)
 )
 _ROWS = PERF_ROWS.where(perf_db.c.tuning_id == bindparam("tuning")).order_by(
     perf_db.c.time_ms.nulls_last(), perf_db.c.id
@@ -62,9 +68,9 @@ _NEIGHBOURS = (
 class Store:
     """The results database at a path or a URL, created or migrated if need be. Threads may share one."""
 
-    def __init__(self, location: Location = None) -> None:
+    def __init__(self, location: Location = None, *, reader: bool = False) -> None:
         self.url = locate(location)
-        self.engine = connect(self.url)
+        self.engine = connect_reader(self.url) if reader else connect(self.url)
         self.objects = Objects(self.engine)
         self.imported = Imported(self.engine)
         self.campaigns = Campaigns(self.engine)
@@ -176,6 +182,11 @@ class Store:
         with self.engine.connect() as connection:
             return [Tuning.read(row) for row in connection.execute(_ANSWERS, {"key": problem.key})]
 
+    def stamp(self, key: str) -> tuple[object, ...]:
+        """A value that changes whenever the measured answers for a problem might."""
+        with self.engine.connect() as connection:
+            return tuple(map(tuple, connection.execute(_STAMP, {"key": key})))
+
     def archs(self) -> set[str]:
         with self.engine.connect() as connection:
             return set(connection.scalars(_ARCHS))
@@ -219,3 +230,6 @@ def _rank(connection: Connection, tuning: Tuning) -> None:
     leaders = select(rows.c.tuning_id, rank, rows.c.id).where(rows.c.place == 1)
     connection.execute(delete(find_db).where(find_db.c.tuning_id == tuning.id))
     connection.execute(find_db.insert().from_select(["tuning_id", "rank", "perf_id"], leaders))
+    connection.execute(
+        update(tunings).where(tunings.c.id == tuning.id).values(revision=tunings.c.revision + 1)
+    )

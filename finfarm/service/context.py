@@ -11,6 +11,7 @@ from sqlalchemy.exc import DBAPIError
 
 from finfarm.db import Store
 from finfarm.db.farm import Jobs, Tasks, Workers
+from finfarm.service.answers import Answers
 from finfarm.service.engine import Engine
 from finfarm.service.logs import log
 from finfarm.service.settings import Settings
@@ -23,6 +24,7 @@ class Farm:
         self.store, self.settings = store, settings
         self.jobs, self.tasks, self.workers = Jobs(store.engine), Tasks(store.engine), Workers(store.engine)
         self.engine = Engine(store)
+        self.answers = Answers(store)
         self.new_tasks = threading.Event()
 
     @contextmanager

@@ -80,7 +80,10 @@ def test_a_tuned_problem_is_found_and_listed(any_api):
     with api.store.write() as connection:
         connection.execute(update(perf_db).values(fingerprint="of an older kernel"))
     assert rows("find-db")[0]["stale"]
-    assert api.get("/v1/find", params={"problem": CONV}).json()["results"][0]["source"] == "predicted"
+    with type(api)(api.store) as upgraded:
+        assert (
+            upgraded.get("/v1/find", params={"problem": CONV}).json()["results"][0]["source"] == "predicted"
+        )
 
 
 def test_find_answers_for_any_target_with_no_worker(api):

@@ -3,18 +3,16 @@
 from dataclasses import replace
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query
+from fastapi import APIRouter, Depends, Query, Response
 
 from finfarm.db.listing import Filter, page
-from finfarm.formats import Reading, command, parse_problem
-from finfarm.jobs.batch import each
-from finfarm.jobs.find import Limits, find
+from finfarm.formats import command, parse_problem
+from finfarm.jobs.find import Limits
 from finfarm.jobs.results import Device, Report, Result
 from finfarm.jobs.staleness import revive
-from finfarm.problems import TARGETS, Conv, RefusedError, Target
+from finfarm.problems import TARGETS, Conv, Target
 from finfarm.service.context import Farm, TheFarm
 from finfarm.service.errors import blaming
-from finfarm.service.intake import Fleet
 from finfarm.service.models import Row, RowPage, SolverInfo, SolverList, TargetInfo, TargetList
 from finfarm.service.routes.parameters import MAX_INTEGER, Arch, NumCu
 from finfarm.solvers import registry
@@ -31,23 +29,18 @@ After = Annotated[int, Query(ge=0, le=MAX_INTEGER, description="The `next` of th
 PageSize = Annotated[int, Query(ge=1, le=1000)]
 
 
-@router.get("/find")
-def find_best(
+@router.get("/find", response_model=Report[Result])
+async def find_best(
     farm: TheFarm,
     problem: Annotated[str, _PROBLEM],
     arch: Arch = None,
     num_cu: NumCu = None,
     max_workspace: Annotated[int | None, Query(ge=0, le=MAX_INTEGER, description="In bytes")] = None,
     deterministic: bool = False,
-) -> Report[Result]:
+) -> Response:
     """The best known kernel for each direction of a problem, at once: measured, or else predicted."""
-    with blaming("problem"):
-        requests = parse_problem(problem)
-    with blaming("arch"):
-        target = _target(farm, arch, num_cu)
-    reading = Reading([replace(request, target=target) for request in requests])
-    limits = Limits(max_workspace, deterministic)
-    return each(reading, lambda request: find(farm.store, request, limits), Report[Result]())
+    body = farm.answers.find(problem, arch, num_cu, Limits(max_workspace, deterministic))
+    return Response(body, media_type="application/json")
 
 
 def _filter(
@@ -100,19 +93,6 @@ def list_targets() -> TargetList:
             TargetInfo.model_validate(vars(t) | {"features": sorted(t.features)}) for t in TARGETS.values()
         ]
     )
-
-
-def _target(farm: Farm, arch: str | None, num_cu: int | None) -> Target:
-    """What is left out is taken from the workers, as it is for a job, so that a job's results are found."""
-    named = None if arch is None else Target.parse(arch, num_cu)
-    if named and num_cu:
-        return named
-    kinds = Fleet.of(farm.workers).matching(named.arch if named else None, num_cu)
-    if len(kinds) == 1:
-        return Target.parse(arch or kinds[0].arch, kinds[0].num_cu)
-    if named is None:
-        raise RefusedError("name the arch: it may be left out only where the workers have one kind of device")
-    return named
 
 
 def _rows(farm: Farm, only: Filter, after: int, limit: int) -> RowPage:

@@ -1,0 +1,81 @@
+"""`find` at the rate that many applications ask for it.
+
+Most of an answer's cost is planning each solver's winner again, to see that it is not stale, and that cannot
+come out otherwise while this process runs. So a measured answer is kept, and given again for as long as one
+indexed read shows that the rows behind it are the same. It is never out of date, even for a moment.
+"""
+
+from collections import OrderedDict
+from dataclasses import dataclass, replace
+
+from sqlalchemy.exc import DBAPIError
+
+from finfarm.db import Store
+from finfarm.db.farm import Workers
+from finfarm.formats import Reading, parse_problem
+from finfarm.jobs.batch import each
+from finfarm.jobs.find import Limits, find
+from finfarm.jobs.results import Report, Result
+from finfarm.problems import RefusedError, Target
+from finfarm.service.errors import blaming
+from finfarm.service.intake import Fleet
+
+KEPT = 30_000  # answers, of about 2 KB each
+
+
+@dataclass(frozen=True)
+class _Answer:
+    stamps: dict[str, tuple[object, ...]]  # by each problem's key
+    body: bytes
+
+
+class Answers:
+    """For the event loop's thread alone: handing a request to another would cost more than answering it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = Store(store.url, reader=True)
+        self._kept = OrderedDict[tuple[str, Target, Limits], _Answer]()
+
+    def find(self, problem: str, arch: str | None, num_cu: int | None, limits: Limits) -> bytes:
+        """A Report as JSON."""
+        try:
+            return self._find(problem, self._target(arch, num_cu), limits)
+        except DBAPIError as error:
+            if not error.connection_invalidated:
+                raise
+            return self._find(problem, self._target(arch, num_cu), limits)  # the database has restarted
+
+    def close(self) -> None:
+        self._store.close()
+
+    def _find(self, problem: str, target: Target, limits: Limits) -> bytes:
+        question = (problem, target, limits)
+        answer = self._kept.pop(question, None)
+        if answer is None or any(self._store.stamp(key) != stamp for key, stamp in answer.stamps.items()):
+            with blaming("problem"):
+                requests = [replace(request, target=target) for request in parse_problem(problem)]
+            keys = [request.problem.key for request in requests]
+            stamps = {key: self._store.stamp(key) for key in keys}  # first, in case a row changes meanwhile
+            report = each(Reading(requests), lambda one: find(self._store, one, limits), Report[Result]())
+            answer = _Answer(stamps, report.model_dump_json().encode())
+            if report.errors or any(result.source != "measured" for result in report.results):
+                return answer.body  # a prediction depends on other problems' rows too
+        self._kept[question] = answer
+        if len(self._kept) > KEPT:
+            self._kept.popitem(last=False)
+        return answer.body
+
+    def _target(self, arch: str | None, num_cu: int | None) -> Target:
+        """What is left out is taken from the workers, as it is for a job, so that a job's results are found."""
+        with blaming("arch"):
+            named = None if arch is None else Target.parse(arch, num_cu)
+            if named and num_cu:
+                return named
+            kinds = Fleet.of(Workers(self._store.engine)).matching(named.arch if named else None, num_cu)
+            if len(kinds) == 1:
+                return Target.parse(arch or kinds[0].arch, kinds[0].num_cu)
+            if named is None:
+                raise RefusedError(
+                    "name the arch: it may be left out only where the workers have one kind of device"
+                )
+            return named

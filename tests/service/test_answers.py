@@ -1,0 +1,46 @@
+import json
+from contextlib import closing
+
+from finfarm.backends.base import DeviceInfo
+from finfarm.formats import parse_problem
+from finfarm.jobs.find import Limits
+from finfarm.problems import TARGETS
+from finfarm.service import answers
+from finfarm.solvers import registry
+from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
+
+CONV = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -F 1"
+TARGET = TARGETS["gfx942"]
+
+
+def record(store, time_ms, campaign=""):
+    problem, solver = parse_problem(CONV)[0].problem, registry()["ConvDirect"]
+    params = solver.space(problem, TARGET)[0]
+    candidate = Candidate(solver.name, params, solver.plan(problem, TARGET, params))
+    tuning = store.tuning(problem, DeviceInfo(TARGET, "made up", "", 1, 1, 1), campaign)
+    measurement = Measurement(Verdict.OK if time_ms else Verdict.WRONG_RESULT, time_ms)
+    store.record(tuning, Outcome(candidate, measurement))
+
+
+def test_a_kept_answer_is_never_out_of_date(store, monkeypatch):
+    computed, find = [], answers.find
+    monkeypatch.setattr(answers, "find", lambda *arguments: computed.append(1) or find(*arguments))
+    with closing(answers.Answers(store)) as kept:
+
+        def best_ms(num_cu=304):
+            return json.loads(kept.find(CONV, "gfx942", num_cu, Limits()))["results"][0]["best"]["time_ms"]
+
+        assert best_ms() is None
+        record(store, 2)
+        assert (best_ms(), best_ms(), len(computed)) == (2, 2, 2)
+        assert best_ms(num_cu=228) is None
+        record(store, 3)
+        assert best_ms() == 3
+        record(store, 4, "trial")
+        assert best_ms() == 3
+        store.campaigns.serve("trial")
+        assert best_ms() == 4
+        store.campaigns.withdraw("trial")
+        assert best_ms() == 3
+        record(store, None)
+        assert best_ms() is None
