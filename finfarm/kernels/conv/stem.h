@@ -8,21 +8,23 @@ constexpr u32 THREADS = WAVES * WAVE, DEPTH = FRAGMENT_BYTES / sizeof(In);
 
 // An image of x is PLANES planes, with PIXEL elements to a pixel.
 constexpr int PIXEL = X_LAST ? GROUP_C : 1, PLANES = GROUP_C / PIXEL, X_ROW = IMAGE_W * PIXEL;
-constexpr u32 X_IMAGE = PLANES * IMAGE_H * X_ROW, Y_IMAGE = GROUP_K * OUT_H * OUT_W;
+constexpr int X_IMAGE = PLANES * IMAGE_H * X_ROW, Y_IMAGE = GROUP_K * OUT_H * OUT_W;
 
 DEVICE u32 wave() { return threadIdx.x / WAVE % WAVES; }
-DEVICE u32 y_offset(u32 k, u32 row, u32 column) {
+
+// Offsets are signed, which lets a compiler move their constant parts into the instructions.
+DEVICE int y_offset(int k, int row, int column) {
     return Y_LAST ? (row * OUT_W + column) * GROUP_K + k : (k * OUT_H + row) * OUT_W + column;
 }
 
 // An element's offset in a tensor, and whether it is there.
-struct Place { u32 offset; bool valid; };
+struct Place { int offset; bool valid; };
 
 // The weight for the element that lies `along` elements into a row of the filter, in one of x's planes.
 DEVICE Place weight_place(u32 k, u32 plane, u32 row, u32 along) {
     u32 c = plane + along % PIXEL, tap = row * FILTER_W + along / PIXEL;
     u32 within = W_LAST ? tap * GROUP_C + c : c * (FILTER_H * FILTER_W) + tap;
-    return {k * (GROUP_C * FILTER_H * FILTER_W) + within, k < GROUP_K && row < FILTER_H && along < FILTER_W * PIXEL};
+    return {int(k * (GROUP_C * FILTER_H * FILTER_W) + within), k < GROUP_K && row < FILTER_H && along < FILTER_W * PIXEL};
 }
 
 // Lays COUNT fragments of weights out as [fragment][lane]. place(fragment, line, depth) finds each weight.
@@ -42,11 +44,11 @@ template <int COUNT> DEVICE void copy_run(In* to, const In* from, bool valid) {
 // Calls copy(row, column) for each place of a table, spread over the block with the columns fastest. A thread keeps
 // its column where that leaves few threads idle, so that only what depends on the row is computed again.
 template <u32 ROWS, u32 COLUMNS, class Copy> DEVICE void spread(Copy copy) {
-    constexpr u32 TOGETHER = THREADS / COLUMNS;
+    constexpr int TOGETHER = THREADS / COLUMNS;
     if constexpr (4 * TOGETHER * COLUMNS >= 3 * THREADS) {
-        u32 first = threadIdx.x / COLUMNS, column = threadIdx.x % COLUMNS;
+        int first = threadIdx.x / COLUMNS, column = threadIdx.x % COLUMNS;
         if (first < TOGETHER)
-            _Pragma("unroll 8") for (u32 row = 0; row < ROWS; row += TOGETHER)
+            _Pragma("unroll 16") for (int row = 0; row < ROWS; row += TOGETHER)
                 if (ROWS % TOGETHER == 0 || first + row < ROWS) copy(first + row, column);
     } else {
         _Pragma("unroll 4") for (u32 i = threadIdx.x; i < ROWS * COLUMNS; i += THREADS) copy(i / COLUMNS, i % COLUMNS);

@@ -28,12 +28,12 @@ constexpr u32 PITCH = Y_LAST ? CHANNELS + 8 : SLOTS | 8, STAGE_SIZE = (Y_LAST ? 
 DEVICE u32 stored_at(u32 line, u32 f) { return (f % SPAN * (SLOTS / SPAN) + line + f / SPAN) * PITCH; }
 
 DEVICE void fill(In* stage, const In* dy, u32 strip, u32 row) {
-    spread<Y_LAST ? SLOTS : CHANNELS, (Y_LAST ? CHANNELS : SLOTS) / Y_RUN>([&](u32 line, u32 run) {
-        u32 slot = Y_LAST ? line : run * Y_RUN, k = Y_LAST ? run * Y_RUN : line;
+    spread<Y_LAST ? SLOTS : CHANNELS, (Y_LAST ? CHANNELS : SLOTS) / Y_RUN>([&](int line, int run) {
+        int slot = Y_LAST ? line : run * Y_RUN, k = Y_LAST ? run * Y_RUN : line;
         u32 position = strip * STRIP + ORIGIN + slot, image = position / PERIOD_W, column = position % PERIOD_W;
-        In* to = stage + (Y_LAST ? stored_at(slot / SPAN, slot % SPAN) + k : k * PITCH + slot);
+        In* to = stage + (Y_LAST ? stored_at(u32(slot) / SPAN, u32(slot) % SPAN) + k : k * PITCH + slot);
         bool valid = image < BATCH && column < OUT_W && (GROUP_K == CHANNELS || k < GROUP_K);
-        copy_run<Y_RUN>(to, dy + (OFFSET(image) * Y_IMAGE + y_offset(k, row, column)), valid);
+        copy_run<Y_RUN>(to, dy + u64(image) * Y_IMAGE + y_offset(k, row, column), valid);
     });
 }
 
@@ -87,7 +87,7 @@ DEVICE void store_cells(In* dx, const In* complete, u32 strip, u32 cell_row) {
         u32 i = first + lane() * X_RUN, position = strip * STRIP + ORIGIN + TAPS_W - 1 - AHEAD_W + wave() * WAVE_CELLS + i / CELL_RUN;
         u32 image = position / PERIOD_W, along = position % PERIOD_W * CELL_RUN + i % CELL_RUN;
         if (i >= WAVE_CELLS * CELL_RUN || image >= BATCH || along >= X_ROW) continue;
-        In* to = dx + (OFFSET(image) * X_IMAGE + cell_row * (STRIDE_H * X_ROW) + along);
+        In* to = dx + (u64(image) * X_IMAGE + cell_row * (STRIDE_H * X_ROW) + along);
         UNROLL for (u32 line = 0; line < CELL_LINES; line++)
             if (IMAGE_H % STRIDE_H == 0 || cell_row * STRIDE_H + line % STRIDE_H < IMAGE_H)
                 store(to + (line / STRIDE_H * IMAGE_H + line % STRIDE_H) * X_ROW, load<X_RUN>(complete + line * WAVE_CELLS * CELL_RUN + i));

@@ -21,7 +21,7 @@ DEVICE void multiply(Sums& sums, Tile tile, const In* window, const Fragment* we
     UNROLL for (u32 f = 0; f < PIXEL_FRAGMENTS; f++)
         UNROLL for (u32 h = 0; h < LANE_LINES; h++)
             pixels[f][h] = (const char*)(window + tile.window_offset<WAVE_PIXELS>(wave(), line_at(!Y_LAST, f, lane_line(h))));
-    constexpr u32 UNROLLED = STEPS <= 12 ? STEPS : 2;
+    constexpr u32 UNROLLED = STEPS <= 12 && LANE_LINES > 1 ? STEPS : 2;  // clang would hoist every load, and spill
     _Pragma("unroll UNROLLED") for (u32 step = 0; step < STEPS; step++) {
         Sums::A a;
         Sums::B b;
@@ -44,8 +44,8 @@ DEVICE void store_tile(In* y, Tile tile, const Sums& sums) {
             Vec<float, Y_RUN> run;
             UNROLL for (u32 nth = first; nth < first + Y_RUN; nth++)
                 run[nth - first] = sums.sums[i / LANE_LINES][nth / LANE_COLUMNS][sum_index(i % LANE_LINES, nth % LANE_COLUMNS)];
-            u32 row = line_at(false, i / LANE_LINES, lane_line(i % LANE_LINES)), column = dealt(owner(), first);
-            Place place = tile.y_place(first_feature() + (Y_LAST ? column : row), wave() * WAVE_PIXELS + (Y_LAST ? row : column));
+            int row = line_at(false, i / LANE_LINES, lane_line(i % LANE_LINES)), column = dealt(owner(), first);
+            Place place = tile.y_place(first_feature() + (Y_LAST ? column : row), int(wave() * WAVE_PIXELS) + (Y_LAST ? row : column));
             if (place.valid) store(y + place.offset, narrow<In>(run));
         }
 }

@@ -23,7 +23,7 @@ DEVICE u32 term_at(u32 f, u32 line) {
 
 DEVICE void fill_dy(In* to, const In* dy, Tile tile) {
     dy += u64(tile.image) * Y_IMAGE;
-    spread<DY_LINES, DY_LINE / Y_RUN>([&](u32 line, u32 run) {
+    spread<DY_LINES, DY_LINE / Y_RUN>([&](int line, int run) {
         Place place = tile.y_place(first_feature() + (Y_LAST ? run * Y_RUN : line), Y_LAST ? line : run * Y_RUN);
         copy_run<Y_RUN>(to + line * DY_PITCH + run * Y_RUN, dy + place.offset, place.valid);
     });

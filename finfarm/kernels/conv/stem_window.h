@@ -25,7 +25,7 @@ DEVICE Place term_place(u32 k, u32 term) {
 }
 
 struct Tile {
-    u32 image, top, left, skipped;  // it begins `skipped` pixels into its first row
+    int image, top, left, skipped;  // it begins `skipped` pixels into its first row
 
     DEVICE Tile(u32 index)
         : image(index / (BANDS * BAND_TILES)),
@@ -41,26 +41,26 @@ struct Tile {
     }
 
     // Within the image.
-    DEVICE Place y_place(u32 k, u32 pixel) const {
+    DEVICE Place y_place(int k, int pixel) const {
         bool whole = OUT_H * BAND % TILE == 0;
-        u32 row = top + (skipped + pixel) / BAND, column = left + (skipped + pixel) % BAND;
-        u32 offset = BAND == OUT_W ? y_offset(k, top, skipped + pixel) : y_offset(k, row, column);
+        int row = top + int(u32(skipped + pixel) / BAND), column = left + int(u32(skipped + pixel) % BAND);
+        int offset = BAND == OUT_W ? y_offset(k, top, skipped + pixel) : y_offset(k, row, column);
         return {offset, (GROUP_K % FEATURES == 0 || k < GROUP_K) && (whole || row < OUT_H) && (OUT_W % BAND == 0 || column < OUT_W)};
     }
 
     DEVICE void fill(In* window, const In* x) const {
         x += u64(image) * X_IMAGE;
-        spread<WINDOW_ROWS, PLANES * LINE_RUNS>([&](u32 row, u32 run) {
-            u32 plane = run / LINE_RUNS, along = run % LINE_RUNS * X_RUN;
-            u32 x_row = top * STRIDE_H - PAD_H + row, x_along = (left * STRIDE_W - PAD_W) * PIXEL - SKEW + along;
+        spread<WINDOW_ROWS, PLANES * LINE_RUNS>([&](int row, u32 run) {
+            int plane = run / LINE_RUNS, along = run % LINE_RUNS * X_RUN;
+            int x_row = top * STRIDE_H - PAD_H + row, x_along = (left * STRIDE_W - PAD_W) * PIXEL - SKEW + along;
             copy_run<X_RUN>(window + (row * PLANES + plane) * PITCH + along, x + ((plane * IMAGE_H + x_row) * X_ROW + x_along),
-                            x_row < IMAGE_H && x_along < X_ROW);
+                            u32(x_row) < IMAGE_H && u32(x_along) < X_ROW);
         });
     }
 };
 
 // A block takes FEATURES of y's channels, for every SPLITS-th tile.
-DEVICE u32 first_feature() { return blockIdx.x % FEATURE_TILES * FEATURES; }
+DEVICE int first_feature() { return blockIdx.x % FEATURE_TILES * FEATURES; }
 DEVICE u32 split() { return blockIdx.x / FEATURE_TILES; }
 DEVICE int tile_count() { return (TILES - split() + SPLITS - 1) / SPLITS; }
 DEVICE Tile nth_tile(u32 i) { return Tile(split() + i * SPLITS); }

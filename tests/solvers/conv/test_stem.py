@@ -6,7 +6,7 @@ import pytest
 
 from finfarm.formats import parse_problem
 from finfarm.problems import TARGETS
-from finfarm.solvers.conv.stem import Stem
+from finfarm.solvers.conv.stem.solver import Stem
 from finfarm.tuning.records import Candidate
 from finfarm.tuning.sweep import Case, sweep
 
@@ -51,7 +51,6 @@ def test_a_batch_past_32_bits_is_planned_and_such_an_image_is_declined():
     target = TARGETS["sm_90"]
     for problem in problems("convfp16 -n 8000 -c 3 -H 224 -W 224 -k 64 -y 7 -x 7 -p 3 -q 3 -u 2 -v 2"):
         assert Stem().why_not(problem, target) is None
-        [build] = Stem().plan(problem, target, Stem().space(problem, target)[0]).builds
-        assert dict(build.defines).get("OFFSET") != "u32"
+        assert Stem().plan(problem, target, Stem().space(problem, target)[0]).workspace < 2**25
     for problem in problems("convfp16 -n 1 -c 3 -H 8192 -W 8192 -k 64 -y 3 -x 3"):
         assert "32-bit" in Stem().why_not(problem, target)

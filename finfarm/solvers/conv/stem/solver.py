@@ -1,4 +1,4 @@
-"""A network's first convolution, whose image has only a few channels, on the matrix cores."""
+"""Which problems are stems, and the configurations to try."""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,7 +7,9 @@ from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import shortlist
-from finfarm.solvers.conv.stem_blocks import Block, DataBlock, ForwardBlock, WeightsBlock
+from finfarm.solvers.conv.stem.block import Block
+from finfarm.solvers.conv.stem.data import DataBlock
+from finfarm.solvers.conv.stem.window import ForwardBlock, WeightsBlock
 
 MAX_CHANNELS = 7
 MAX_TAPS = 32  # along one axis

@@ -1,0 +1,131 @@
+"""What the blocks of every direction have in common: their resources, and a rough time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
+from functools import cached_property
+from math import gcd
+from typing import NamedTuple
+
+from finfarm.backends.plan import Buffer, Build, Launch, Plan
+from finfarm.problems import Conv, Target
+from finfarm.solvers.base import Params, ceil_div, round_up
+from finfarm.solvers.conv import matrix_cores as cores
+from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY
+from finfarm.solvers.conv.shape import shape_macros
+
+FRAGMENT_READ = 4  # clocks of shared memory for 16 × 16 elements
+
+
+class Round(NamedTuple):
+    """What a block does between two barriers."""
+
+    products: int  # of 16 × 16 × 16
+    reads: float  # of 16 × 16 elements from shared memory
+    nbytes: float  # to and from the L2 cache
+
+
+@dataclass(frozen=True)
+class Block(ABC):
+    """The fields after the first two are the solver's parameters."""
+
+    problem: Conv
+    target: Target
+    waves: int
+    stages: int
+
+    @classmethod
+    @abstractmethod
+    def choices(cls, problem: Conv) -> Iterator[Params]: ...
+
+    @property
+    @abstractmethod
+    def shared_bytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def fragments(self) -> tuple[int, int]:
+        """A wave's tiles of sums, and the fragments that it holds beside them."""
+
+    @property
+    @abstractmethod
+    def round(self) -> Round: ...
+
+    @property
+    @abstractmethod
+    def schedule(self) -> tuple[int, int]:
+        """How many blocks there are, and the rounds of each."""
+
+    @abstractmethod
+    def plan(self) -> Plan: ...
+
+    @property
+    def params(self) -> Params:
+        return {field.name: getattr(self, field.name) for field in fields(self)[2:]}
+
+    @property
+    def threads(self) -> int:
+        return self.waves * self.target.wave
+
+    @property
+    def depth(self) -> int:
+        return cores.fragment_bytes(self.target) // 2
+
+    @property
+    def fragment_words(self) -> int:
+        return 8 if self.target.has("wmma_gfx11") else 4
+
+    @property
+    def lane_columns(self) -> int:
+        return 4 if self.target.features & {"mma", "mfma"} else 8
+
+    @property
+    def pixel(self) -> int:
+        """The elements of x from one pixel to the next."""
+        return self.problem.c if self.problem.x_last else 1
+
+    @property
+    def y_run(self) -> int:
+        return gcd(self.problem.k if self.problem.y_last else self.problem.out[1], 8)
+
+    @cached_property
+    def registers(self) -> int:
+        tiles, held = self.fragments
+        return 52 + tiles * 256 // self.target.wave + held * self.fragment_words
+
+    @cached_property
+    def resident(self) -> int:
+        return min(cores.resident_blocks(self.target, self.threads, self.registers, self.shared_bytes), 4)
+
+    @property
+    def fits(self) -> bool:
+        return (
+            self.registers <= cores.MAX_REGISTERS
+            and self.shared_bytes <= self.target.shared_per_block
+            and self.resident > 0
+        )
+
+    def clocks(self) -> float:
+        """The compute unit's busiest part, and a wait in each round that only other blocks can hide."""
+        (blocks, rounds), (products, reads, nbytes) = self.schedule, self.round
+        sharing = ceil_div(blocks, self.target.num_cu)
+        uneven = round_up(sharing * self.waves, 4) / (sharing * self.waves)
+        multiply = uneven * products * 16**3 / cores.matrix_rate(self.target, self.problem.dtype)
+        work = cores.blend(multiply, reads * FRAGMENT_READ + nbytes / 64, nbytes / cores.L2_RATE)
+        wait = (LATENCY / self.stages + nbytes / 32) / min(sharing, self.resident)
+        wait += work * max(2 - min(sharing, self.resident) * self.waves / 4, 0) * sharing / 2  # lone waves
+        memory = self.problem.traffic / (BYTES_A_CLOCK * self.target.num_cu)
+        return cores.blend(rounds * (sharing * work + wait), memory / 2)
+
+    def _build(self, file: str, **more: int | str) -> Build:
+        p = self.problem
+        layouts = {"X_LAST": p.x_last, "W_LAST": p.w_last, "Y_LAST": p.y_last, "Y_RUN": self.y_run}
+        own = {name.upper(): value for name, value in self.params.items()}
+        blocks = cores.blocks_to_ask(self.target, self.resident)
+        return Build.of(
+            f"conv/{file}.hip", {**shape_macros(p), **layouts, **own, "BLOCKS_PER_CU": blocks, **more}
+        )
+
+    def _launch(self, build: Build, kernel: str, *buffers: str) -> Launch:
+        grid = (self.schedule[0], 1, 1)
+        return Launch(build, kernel, grid, self.threads, tuple(map(Buffer, buffers)), self.shared_bytes)

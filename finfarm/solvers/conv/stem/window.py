@@ -1,0 +1,192 @@
+"""Forward and backward weights, which gather their fragments from a window of x."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd
+
+from finfarm.backends.plan import WORKSPACE, Buffer, Plan
+from finfarm.problems import Conv
+from finfarm.solvers.base import Params, ceil_div, combinations, round_up
+from finfarm.solvers.conv import matrix_cores as cores
+from finfarm.solvers.conv.stem.block import Block, Round
+
+
+def _even_parts(size: int, limits: tuple[int, ...], step: int) -> list[int]:
+    """For each limit, the multiple of `step` that cuts `size` into the fewest parts, as evenly as it can."""
+    return sorted({round_up(ceil_div(size, ceil_div(size, most)), step) for most in limits})
+
+
+@dataclass(frozen=True)
+class WindowBlock(Block):
+    """The geometry of kernels/conv/stem_window.h."""
+
+    band: int
+    tile: int
+    features: int
+
+    @property
+    def x_run(self) -> int:
+        return gcd(self.problem.image[1] * self.pixel, 8)
+
+    @property
+    def pair(self) -> int:
+        return gcd(self.problem.stride[1] * self.pixel, 2)
+
+    @property
+    def skew(self) -> int:
+        return -self.problem.pad[1] * self.pixel % self.x_run
+
+    @cached_property
+    def terms(self) -> int:
+        p = self.problem
+        line = round_up(self.skew % self.pair + p.filter[1] * self.pixel, self.pair)
+        return p.filter[0] * p.c // self.pixel * line
+
+    @cached_property
+    def window_rows(self) -> int:
+        rows = ceil_div(self.tile + self.band - gcd(self.tile, self.band), self.band)
+        return (rows - 1) * self.problem.stride[0] + self.problem.filter[0]
+
+    @cached_property
+    def line(self) -> int:
+        """The elements that are copied to a line of the window."""
+        pixels = (self.band - 1) * self.problem.stride[1] + self.problem.filter[1]
+        return round_up(self.skew + pixels * self.pixel, max(self.x_run, self.pair))
+
+    @cached_property
+    def pitch(self) -> int:
+        """Neighbouring lines begin about half the banks apart."""
+        pitch = round_up(self.line, 8)
+        return pitch if 24 <= pitch % 64 <= 40 else pitch + (24 - pitch) % 64
+
+    def window_bytes(self, line: int) -> int:
+        return 2 * self.window_rows * self.problem.c // self.pixel * line
+
+    @cached_property
+    def nbytes(self) -> float:
+        """A round's traffic, with short and narrow accesses counted for more."""
+        y_line = self.features if self.problem.y_last else self.band
+        y_cost = 1 + 8 / y_line + (8 / self.y_run - 1) / 4
+        x_cost = 1 + (8 / self.x_run - 1) / 4
+        return self.window_bytes(self.line + 16) * x_cost + 2 * self.tile * self.features * y_cost
+
+    @property
+    def feature_tiles(self) -> int:
+        return ceil_div(self.problem.k, self.features)
+
+    @cached_property
+    def schedule(self) -> tuple[int, int]:
+        height, width = self.problem.out
+        tiles = self.problem.n * ceil_div(width, self.band) * ceil_div(height * self.band, self.tile)
+        splits = min(max(self.resident * self.target.num_cu // self.feature_tiles, 1), tiles)
+        return splits * self.feature_tiles, ceil_div(tiles, splits)
+
+    @property
+    def splits(self) -> int:
+        return self.schedule[0] // self.feature_tiles
+
+    @property
+    def window_macros(self) -> dict[str, int]:
+        return {
+            "X_RUN": self.x_run,
+            "PAIR": self.pair,
+            "SKEW": self.skew,
+            "PITCH": self.pitch,
+            "WINDOW_ROWS": self.window_rows,
+            "LINE_RUNS": self.line // self.x_run,
+            "SPLITS": self.splits,
+        }
+
+
+@dataclass(frozen=True)
+class ForwardBlock(WindowBlock):
+    @classmethod
+    def choices(cls, problem: Conv) -> Iterator[Params]:
+        bands = _even_parts(problem.out[1], (16, 32, 64, 128), 8)
+        features = _even_parts(problem.k, (16, 32, 64, 96), 16)
+        for params in combinations(waves=(4, 8), stages=(2,), band=bands, features=features):
+            yield from ({**params, "tile": params["waves"] * pixels} for pixels in (16, 32, 64))
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """A wave's fragments of pixels, and of features."""
+        return self.tile // (16 * self.waves), self.features // 16
+
+    @property
+    def fragments(self) -> tuple[int, int]:
+        pixels, features = self.sides
+        return pixels * features, 2 * pixels + features
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        steps = ceil_div(self.terms, self.depth)
+        weights = self.features // 16 * self.target.wave * self.fragment_words * 4
+        return steps * (weights + 4 * self.depth // self.pair) + self.stages * self.window_bytes(self.pitch)
+
+    @property
+    def round(self) -> Round:
+        (pixels, features), passes = self.sides, self.waves * round_up(self.terms, self.depth) // 16
+        return Round(passes * pixels * features, passes * (2.5 * pixels / self.pair + features), self.nbytes)
+
+    def plan(self) -> Plan:
+        run = gcd(self.y_run, self.sides[self.problem.y_last] * self.lane_columns)
+        build = self._build("stem_forward", **self.window_macros, Y_RUN=run)
+        return Plan((self._launch(build, "stem_forward", "x", "w", "y"),))
+
+
+@dataclass(frozen=True)
+class WeightsBlock(WindowBlock):
+    term_waves: int
+
+    @classmethod
+    def choices(cls, problem: Conv) -> Iterator[Params]:
+        teams = ((4, 1), (4, 2), (4, 4), (6, 3), (5, 5), (8, 2), (8, 4), (8, 8))
+        features = _even_parts(problem.k, (32, 64), 16)
+        for band in _even_parts(problem.out[1], (16, 64, 128), 8):
+            tiles = sorted({64, 128, 256} | {rows * band for rows in (1, 2, 4) if 64 < rows * band < 256})
+            for params in combinations(stages=(2, 3), band=(band,), tile=tiles, features=features):
+                yield from ({**params, "waves": waves, "term_waves": team} for waves, team in teams)
+
+    @cached_property
+    def term_fragments(self) -> int:
+        """Where a lane has one line of a fragment, a pair of terms takes two fragments."""
+        together = 1 if self.target.has("mma") else self.pair
+        return round_up(ceil_div(self.terms, 16 * self.term_waves), together)
+
+    @property
+    def fragments(self) -> tuple[int, int]:
+        return self.features // 16 * self.term_fragments, self.features // 16 + self.term_fragments
+
+    @property
+    def columns(self) -> int:
+        return 16 * self.term_fragments * self.term_waves
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        dy = self.tile * self.features + 8 * (self.tile if self.problem.y_last else self.features)
+        return max(
+            self.stages * (self.window_bytes(self.pitch) + 2 * dy), 4 * self.features * (self.columns + 4)
+        )
+
+    @property
+    def fits(self) -> bool:
+        return self.tile % (self.depth * self.waves // self.term_waves) == 0 and super().fits
+
+    @property
+    def round(self) -> Round:
+        passes, features = self.term_waves * self.tile // 16, self.features // 16
+        reads = features + 2.5 * self.term_fragments / self.pair
+        return Round(passes * features * self.term_fragments, passes * reads, self.nbytes)
+
+    def clocks(self) -> float:
+        partials = 4 * self.schedule[0] * self.features * self.columns
+        return super().clocks() + 2 * partials / (cores.L2_RATE * self.target.num_cu)
+
+    def plan(self) -> Plan:
+        more = {"TERM_FRAGMENTS": self.term_fragments, "SLICES": cores.slices(self.splits)}
+        build, size = self._build("stem_weights", **self.window_macros, **more), self.features * self.columns
+        args = (Buffer("dw"), Buffer(WORKSPACE))
+        add = cores.adding(build, "add_stem_weights", self.feature_tiles, self.splits, size, args)
+        multiply = self._launch(build, "stem_weights", "x", "dy", WORKSPACE)
+        return Plan((multiply, add), 4 * self.schedule[0] * size)
