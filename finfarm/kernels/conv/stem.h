@@ -29,11 +29,18 @@ DEVICE Place weight_place(u32 k, u32 plane, u32 row, u32 along) {
 
 // Lays COUNT fragments of weights out as [fragment][lane]. place(fragment, line, depth) finds each weight.
 template <u32 COUNT, bool IS_B, class Find> DEVICE void stage_weights(Fragment* to, const In* w, Find place) {
-    _Pragma("unroll 4") for (u32 f = wave(); f < COUNT; f += WAVES)
-        store(to[f * WAVE + lane()].at, gather_fragment<IS_B>([&](u32 h, u32 j) {
-            Place low = place(f, lane_line(h), 2 * depth_word(j)), high = place(f, lane_line(h), 2 * depth_word(j) + 1);
-            return load_or_zero((const Bits*)w + low.offset, low.valid) | u32(load_or_zero((const Bits*)w + high.offset, high.valid)) << 16;
-        }));
+    constexpr u32 TOGETHER = lesser<u32>(ceil_div(COUNT, WAVES), 16 / FRAGMENT_WORDS);  // asked for before any is awaited
+    auto weight = [&](Place found) -> u32 { return load_or_zero((const Bits*)w + found.offset, found.valid); };
+    _Pragma("unroll 1") for (u32 first = wave(); first < COUNT; first += TOGETHER * WAVES) {
+        Fragment held[TOGETHER];
+        UNROLL for (u32 i = 0; i < TOGETHER; i++)
+            held[i] = gather_fragment<IS_B>([&](u32 h, u32 j) {
+                u32 f = first + i * WAVES, line = lane_line(h), depth = 2 * depth_word(j);
+                return weight(place(f, line, depth)) | weight(place(f, line, depth + 1)) << 16;
+            });
+        UNROLL for (u32 i = 0; i < TOGETHER; i++)
+            if (first + i * WAVES < COUNT) store(to[(first + i * WAVES) * WAVE + lane()].at, held[i]);
+    }
 }
 
 template <int COUNT> DEVICE void copy_run(In* to, const In* from, bool valid) {
@@ -41,18 +48,16 @@ template <int COUNT> DEVICE void copy_run(In* to, const In* from, bool valid) {
     copy_async((Run*)to, (const Run*)from, valid);
 }
 
-// Calls copy(row, column) for each place of a table, spread over the block with the columns fastest. A thread keeps
-// its column where that leaves few threads idle, so that only what depends on the row is computed again.
-template <u32 ROWS, u32 COLUMNS, class Copy> DEVICE void spread(Copy copy) {
-    constexpr int TOGETHER = THREADS / COLUMNS;
-    if constexpr (4 * TOGETHER * COLUMNS >= 3 * THREADS) {
-        int first = threadIdx.x / COLUMNS, column = threadIdx.x % COLUMNS;
-        if (first < TOGETHER)
-            _Pragma("unroll 16") for (int row = 0; row < ROWS; row += TOGETHER)
-                if (ROWS % TOGETHER == 0 || first + row < ROWS) copy(first + row, column);
-    } else {
-        _Pragma("unroll 4") for (u32 i = threadIdx.x; i < ROWS * COLUMNS; i += THREADS) copy(i / COLUMNS, i % COLUMNS);
-    }
+// Calls copy(row, column) for each place of a table, spread over the block with the columns fastest. A thread goes
+// down a column, so that only what depends on the row is computed again.
+template <int ROWS, u32 COLUMNS, class Copy> DEVICE void spread(Copy copy) {
+    constexpr u32 WIDTH = lesser(COLUMNS, THREADS);
+    constexpr int TOGETHER = THREADS / WIDTH;
+    int first = threadIdx.x % THREADS / WIDTH;
+    if (first >= TOGETHER) return;
+    _Pragma("unroll 1") for (u32 column = threadIdx.x % WIDTH; column < COLUMNS; column += THREADS)
+        _Pragma("unroll 20") for (int row = 0; row < ROWS; row += TOGETHER)
+            if (row + TOGETHER <= ROWS || first + row < ROWS) copy(first + row, column);
 }
 
 // Calls work(i, stage) for i from 0 to count - 1, while fill(i, stage) runs STAGES - 1 ahead of it.

@@ -94,7 +94,8 @@ DEVICE void store_cells(In* dx, const In* complete, u32 strip, u32 cell_row) {
     }
 }
 
-KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) stem_data(const In* __restrict__ dy, const In* __restrict__ w, In* __restrict__ dx) {
+KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) stem_data(const In* dy, const In* w, In* dx) {
+    await_earlier();
     Fragment* weights = (Fragment*)dynamic_shared();
     In* stages = (In*)(weights + STEPS * TAPS_W * ACROSS * WAVE);
     In* complete = stages + STAGES * STAGE_SIZE + wave() * (WAVE_CELLS * VALUES);

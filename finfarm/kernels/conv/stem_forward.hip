@@ -21,7 +21,7 @@ DEVICE void multiply(Sums& sums, Tile tile, const In* window, const Fragment* we
     UNROLL for (u32 f = 0; f < PIXEL_FRAGMENTS; f++)
         UNROLL for (u32 h = 0; h < LANE_LINES; h++)
             pixels[f][h] = (const char*)(window + tile.window_offset<WAVE_PIXELS>(wave(), line_at(!Y_LAST, f, lane_line(h))));
-    constexpr u32 UNROLLED = STEPS <= 12 && LANE_LINES > 1 ? STEPS : 2;  // clang would hoist every load, and spill
+    constexpr u32 UNROLLED = STEPS <= 12 && LANE_LINES > 1 ? STEPS : LANE_LINES;  // clang would hoist every load, and spill
     _Pragma("unroll UNROLLED") for (u32 step = 0; step < STEPS; step++) {
         Sums::A a;
         Sums::B b;
@@ -50,14 +50,15 @@ DEVICE void store_tile(In* y, Tile tile, const Sums& sums) {
         }
 }
 
-KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) stem_forward(const In* __restrict__ x, const In* __restrict__ w, In* __restrict__ y) {
+KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) stem_forward(const In* x, const In* w, In* y) {
+    await_earlier();
     Fragment* weights = (Fragment*)dynamic_shared();
     u32* unit_bytes = (u32*)(weights + STEPS * FEATURE_FRAGMENTS * WAVE);
     In* windows = (In*)(unit_bytes + STEPS * DEPTH / PAIR);
     stage_weights<STEPS * FEATURE_FRAGMENTS, Y_LAST>(weights, w, [](u32 f, u32 line, u32 depth) {
         return term_place(first_feature() + line_at(Y_LAST, f % FEATURE_FRAGMENTS, line), f / FEATURE_FRAGMENTS * DEPTH + depth);
     });
-    for (u32 unit = threadIdx.x; unit < STEPS * DEPTH / PAIR; unit += THREADS) unit_bytes[unit] = unit_offset(unit) * sizeof(In);
+    _Pragma("unroll 1") for (u32 unit = threadIdx.x; unit < STEPS * DEPTH / PAIR; unit += THREADS) unit_bytes[unit] = unit_offset(unit) * sizeof(In);
     pipeline(
         tile_count(), [&](u32 i, u32 stage) { nth_tile(i).fill(windows + stage * WINDOW_SIZE, x); },
         [&](u32 i, u32 stage) {

@@ -76,7 +76,8 @@ DEVICE void store_sums(float* partial, const Sums& sums) {
     for (u32 i = 4 * threadIdx.x; i < FEATURES * TERMS; i += 4 * THREADS) store(partial + i, load<4>(totals + i / TERMS * SUMS_PITCH + i % TERMS));
 }
 
-KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) stem_weights(const In* __restrict__ x, const In* __restrict__ dy, float* partials) {
+KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) stem_weights(const In* x, const In* dy, float* partials) {
+    await_earlier();
     In* stages = (In*)dynamic_shared();
     Sums sums;
     u32 unit_bytes[LANE_UNITS];
@@ -94,7 +95,8 @@ KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) stem_weights(const In* __restrict__ x, con
     store_sums(partials + (u64(first_feature() / FEATURES) * SPLITS + split()) * (FEATURES * TERMS), sums);
 }
 
-KERNEL BOUNDS(ADDING_THREADS, 1) add_stem_weights(In* dw, const float* __restrict__ partials) {
+KERNEL BOUNDS(ADDING_THREADS, 1) add_stem_weights(In* dw, const float* partials) {
+    await_earlier();
     add_partial_sums<FEATURES * TERMS>(partials, [&](u32 piece, u32 at, const Vec<float, 4>& total) {
         UNROLL for (u32 i = 0; i < 4; i++) {
             Place place = term_place(piece * FEATURES + at / TERMS, at % TERMS + i);

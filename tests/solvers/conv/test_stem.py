@@ -6,7 +6,7 @@ import pytest
 
 from finfarm.formats import parse_problem
 from finfarm.problems import TARGETS
-from finfarm.solvers.conv.stem.solver import Stem
+from finfarm.solvers.conv.stem.solver import ConvStem
 from finfarm.tuning.records import Candidate
 from finfarm.tuning.sweep import Case, sweep
 
@@ -25,7 +25,7 @@ def problems(shape, layouts=("", LAST)):
 
 
 def failures(shape, arch, pick, pool, evaluator):
-    solver, target = Stem(), TARGETS[arch].imitated(num_cu=1)
+    solver, target = ConvStem(), TARGETS[arch].imitated(num_cu=1)
     chosen = [(problem, pick(solver.space(problem, target))) for problem in problems(shape)]
     todo = [Case(p, Candidate(solver.name, params, solver.plan(p, target, params))) for p, params in chosen]
     return [
@@ -50,7 +50,7 @@ def test_other_networks(network, pool, evaluator):
 def test_a_batch_past_32_bits_is_planned_and_such_an_image_is_declined():
     target = TARGETS["sm_90"]
     for problem in problems("convfp16 -n 8000 -c 3 -H 224 -W 224 -k 64 -y 7 -x 7 -p 3 -q 3 -u 2 -v 2"):
-        assert Stem().why_not(problem, target) is None
-        assert Stem().plan(problem, target, Stem().space(problem, target)[0]).workspace < 2**25
+        assert ConvStem().why_not(problem, target) is None
+        assert ConvStem().plan(problem, target, ConvStem().space(problem, target)[0]).workspace < 2**25
     for problem in problems("convfp16 -n 1 -c 3 -H 8192 -W 8192 -k 64 -y 3 -x 3"):
-        assert "32-bit" in Stem().why_not(problem, target)
+        assert "32-bit" in ConvStem().why_not(problem, target)

@@ -127,5 +127,5 @@ class Block(ABC):
         )
 
     def _launch(self, build: Build, kernel: str, *buffers: str) -> Launch:
-        grid = (self.schedule[0], 1, 1)
-        return Launch(build, kernel, grid, self.threads, tuple(map(Buffer, buffers)), self.shared_bytes)
+        grid, args = (self.schedule[0], 1, 1), tuple(map(Buffer, buffers))
+        return Launch(build, kernel, grid, self.threads, args, self.shared_bytes, early=True)

@@ -35,10 +35,10 @@ def _too_large(p: Conv) -> bool:
     return max(p.x.size // p.n, p.y.size // p.n, p.w.size, p.n * height * width // 16) >= 2**30
 
 
-class Stem(Solver[Conv]):
+class ConvStem(Solver[Conv]):
     kind = Conv
     algorithm = "ImplicitGEMM"
-    precedence = 3
+    precedence = 2
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if reason := cores.why_not(problem, target):

@@ -1,7 +1,7 @@
 """Forward and backward weights, which gather their fragments from a window of x."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import gcd
 
@@ -189,4 +189,4 @@ class WeightsBlock(WindowBlock):
         args = (Buffer("dw"), Buffer(WORKSPACE))
         add = cores.adding(build, "add_stem_weights", self.feature_tiles, self.splits, size, args)
         multiply = self._launch(build, "stem_weights", "x", "dy", WORKSPACE)
-        return Plan((multiply, add), 4 * self.schedule[0] * size)
+        return Plan((multiply, replace(add, early=True)), 4 * self.schedule[0] * size)
