@@ -1,5 +1,6 @@
 """`finfarm serve`: the API, and this machine's workers beside it."""
 
+import gc
 import signal
 import socket
 from collections.abc import Sequence
@@ -44,6 +45,7 @@ def serve(database: str | None, host: str, port: int, devices: Sequence[str | No
                 signal.signal(number, stop)
             name = f"[{host}]" if ":" in host else host
             log.info("listening", extra={"url": f"http://{name}:{listener.getsockname()[1]}", "db": store})
+            gc.freeze()  # or each full collection walks every module, and a request waits for it
             server.run([listener])
 
 

@@ -201,10 +201,7 @@ def _retried(connection: Connection, submission: Submission) -> str | None:
 def _join_or_add(connection: Connection, works: Sequence[Work], priority: int) -> dict[str, int]:
     """The open task for each identity: one that is there, hurried up if need be, or a new one."""
     wanted = {work.identity: work for work in works}
-    ids: dict[str, int] = {}
-    for batch in _batches(list(wanted)):
-        query = select(tasks.c.identity, tasks.c.id).where(tasks.c.identity.in_(batch))
-        ids.update((row.identity, row.id) for row in connection.execute(query))
+    ids = _open_tasks(connection, list(wanted))
     for shared in _batches(list(ids.values())):
         slower = (tasks.c.id.in_(shared), tasks.c.state == State.QUEUED, tasks.c.priority < priority)
         hurried = {"priority": priority, "round": tasks.c.round + 1, "dispatched": False}
@@ -216,9 +213,14 @@ def _join_or_add(connection: Connection, works: Sequence[Work], priority: int) -
         if identity not in ids
     ]
     if new:
-        added = connection.execute(tasks.insert().returning(tasks.c.identity, tasks.c.id), new)
-        ids.update((row.identity, row.id) for row in added)
-    return ids
+        connection.execute(tasks.insert(), new)  # with RETURNING it takes three times as long
+    return ids | _open_tasks(connection, [identity for identity in wanted if identity not in ids])
+
+
+def _open_tasks(connection: Connection, identities: list[str]) -> dict[str, int]:
+    query = select(tasks.c.identity, tasks.c.id)
+    batches = (connection.execute(query.where(tasks.c.identity.in_(batch))) for batch in _batches(identities))
+    return {identity: number for rows in batches for identity, number in rows}
 
 
 def _batches(values: list[T], size: int = 5000) -> Iterator[list[T]]:
