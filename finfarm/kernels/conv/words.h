@@ -10,6 +10,11 @@ template <class V, int COUNT> struct Words {
         else words = load_or_zero((const Vec<u32, WORDS>*)from, valid);
     }
 
+    DEVICE void write(V* to) const {
+        if constexpr (COUNT < PER_WORD) *(typename Raw<sizeof(V) * COUNT>::type*)to = words[0];
+        else *(Vec<u32, WORDS>*)to = words;
+    }
+
     DEVICE V operator[](int i) const {
         const u32 word = words[i / PER_WORD];
         if constexpr (PER_WORD == 1) return bit_cast<V>(word);

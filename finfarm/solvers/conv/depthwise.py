@@ -1,5 +1,6 @@
 """Depthwise convolution with the filter in registers."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -8,7 +9,15 @@ from math import hypot, lcm
 from finfarm.backends.plan import Plan
 from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, combinations, round_up
-from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, REGISTER_FILE, even_lengths, shortlist
+from finfarm.solvers.conv.estimate import (
+    BYTES_A_CLOCK,
+    LATENCY,
+    REGISTER_FILE,
+    even_lengths,
+    in_rounds,
+    issuing,
+    shortlist,
+)
 from finfarm.solvers.conv.splits import filtering_plan
 from finfarm.solvers.conv.window import Axis, Strip, axes
 
@@ -179,23 +188,35 @@ class Schedule:
             and self.shared_bytes <= self.target.shared_per_block
         )
 
+    def _bank_clocks(self, columns: int, rows: int, axis: tuple[int, int], grain: int) -> int:
+        """What a wave's access to a staged plane takes, if a unit is `rows` × `columns` of it."""
+        (height, width), size, strips = axis, self.problem.dtype.size, self.across.count
+        together = min(32, 128 // (grain * size))
+        units = (divmod(thread, self.block[1]) for thread in range(together))
+        starts = (
+            (lane * height + part // strips * rows) * width + part % strips * columns for lane, part in units
+        )
+        banks = Counter(word % together for word in {start * size * together // 128 for start in starts})
+        return 32 // together * max(banks.values())
+
     @cached_property
     def clocks(self) -> float:
         """A rough time, only for ordering: what instructions, memory and waiting would each take."""
-        across, size = self.across, self.problem.dtype.size
+        down, across, size = self.down, self.across, self.problem.dtype.size
         chunks, splits, repeat = self.grid
-        blocks = ceil_div(chunks * splits, self.target.num_cu)
-        resident = min(blocks, self.resident)
-        accesses = (
-            self.down.down * across.span / across.grains[0],
-            self.down.up * across.targets / across.grains[1],
+        reads, writes = (
+            down.down * across.span / across.grains[0],
+            down.up * across.targets / across.grains[1],
         )
-        step = 3 * accesses[0] + self.down.down * across.reached * self.vec * (size == 2) + 4 * self.slots
-        row = self.products + 2 * accesses[1] + across.targets * self.down.up * self.vec * (size == 2)
-        unit = self.steps * step + self.run * row + 2 * self.taps * self.vec + 120
-        # A scheduler with fewer than three waves cannot always issue.
-        issue = blocks * self.block_threads * repeat * unit / min(128, 70 + resident * self.block_threads / 7)
-        memory = self.problem.traffic / self.target.num_cu / BYTES_A_CLOCK
+        step = 3 * reads + down.down * across.reached * self.vec * (size == 2) + 4 * self.slots
+        row = self.products + 2 * writes + across.targets * down.up * self.vec * (size == 2)
+        work = self.steps * step + self.run * row + 2 * self.taps * self.vec + 120
+        if self.staged:  # four schedulers share the banks
+            source = self.strip * across.axis.down, self.run * down.down, (down.source, across.axis.source)
+            target = across.targets, self.run * down.up, (down.target, across.axis.target)
+            banks = self.steps * reads * self._bank_clocks(*source, across.grains[0])
+            work = hypot(work, 4 * (banks + self.run * writes * self._bank_clocks(*target, across.grains[1])))
+        memory = self.problem.traffic / (chunks * splits * repeat) / BYTES_A_CLOCK
         if self.problem.x_last:
             memory *= 1 + 8 / (size * self.block[0] * self.vec)
         else:  # short rows and narrow accesses leave a wave's addresses scattered
@@ -204,9 +225,13 @@ class Schedule:
         if not self.staged:  # neighbouring runs read the same rows
             memory *= 1 + 0.3 * (self.slots - 1) / self.run
         streamed = not self.staged or (self.staged == 1 and self.gradient)
-        waiting = blocks * repeat * (2 + streamed * self.steps / self.ahead) * LATENCY
-        in_turn = bool(self.staged) * (issue + memory)  # a staged block copies, then computes
-        return hypot(issue, memory, (waiting + in_turn) / resident)
+        waiting = (2 + streamed * self.steps / self.ahead) * LATENCY
+        waiting += bool(self.staged) * (work + memory)  # a staged block copies, then computes
+
+        def side_by_side(count: int) -> float:
+            return hypot(work * issuing(count * self.block_threads), count * memory, waiting)
+
+        return repeat * in_rounds(ceil_div(chunks * splits, self.target.num_cu), self.resident, side_by_side)
 
 
 def _candidates(problem: Conv) -> Iterator[Params]:
@@ -216,7 +241,7 @@ def _candidates(problem: Conv) -> Iterator[Params]:
         vecs = [vec for vec in (1, 2, 4, 8) if problem.c % vec == 0 and vec * problem.dtype.size <= 16]
         strips = even_lengths(across.steps, (1, 2, 4, 8))
         yield from combinations(
-            vec=vecs[-3:], strip=strips, run=runs, staged=[0], threads=(128, 256), ahead=(1, 2, 3)
+            vec=vecs[-3:], strip=strips, run=runs, staged=[0], threads=(128, 256), ahead=(1, 2, 3, 4)
         )
         yield from combinations(vec=[1], strip=[1], run=runs[-1:], staged=[0], threads=[128], ahead=[1])
         return

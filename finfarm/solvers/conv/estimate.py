@@ -1,7 +1,7 @@
 """Ordering configurations by a rough estimate of their time, so that a search meets the winners early."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from finfarm.solvers.base import Params, ceil_div
 
@@ -12,6 +12,18 @@ REGISTER_FILE = 65536
 
 LONGEST = 96
 DOUBT = 0.1  # how far apart two estimates must be to be believed
+
+
+def in_rounds(blocks: int, resident: int, clocks: Callable[[int], float]) -> float:
+    """The time for a compute unit's blocks, given that of so many side by side. A last few run alone."""
+    full, rest = divmod(blocks, resident)
+    return full * clocks(resident) + (clocks(rest) if rest else 0)
+
+
+def issuing(threads: int) -> float:
+    """The clocks until each of a compute unit's threads has issued an instruction. A lone wave takes two."""
+    waves = threads / 128  # of each scheduler
+    return max(waves, 2) * (1 + 0.15 / max(waves, 2))
 
 
 def even_lengths(total: int, longest: tuple[int, ...]) -> list[int]:

@@ -8,7 +8,7 @@ from math import gcd, hypot, prod
 from finfarm.backends.plan import Buffer, Build, Launch
 from finfarm.problems import Conv, Direction, DType, Target, Tensor
 from finfarm.solvers.base import Params, ceil_div, round_up
-from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, REGISTER_FILE
+from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, REGISTER_FILE, in_rounds, issuing
 from finfarm.solvers.conv.window import axes_3d, index_type, sides, stride_macros
 
 # A block's rows and columns, and a thread's.
@@ -124,7 +124,7 @@ class Product:
     def estimates(self, target: Target) -> Iterator[tuple[float, Params]]:
         """The valid tilings, with their likely clocks."""
         for rows, columns, own_rows, own_columns in TILES:
-            for depth in (8, 16):
+            for depth in (8, 16) if own_rows * own_columns <= 64 else (8,):  # at most 1,024 products a step
                 shape = {"rows": rows, "columns": columns, "own_rows": own_rows, "own_columns": own_columns}
                 whole = Tiling(self, target, **shape, depth=depth, splits=1)
                 if not whole.valid:
@@ -235,17 +235,17 @@ class Tiling:
         # Four schedulers share one path to shared memory and the cache.
         step = (instructions**6 + (4 * transfers) ** 6) ** (1 / 6)
         blocks = ceil_div(self.tiles * self.splits, self.target.num_cu)
-        resident = min(blocks, self.resident)
         live = product.problem.flops / 2 / (product.problem.groups * product.phases)
         steps = ceil_div(
             ceil_div(round(live / product.left.size / product.right.size) or 1, self.depth), self.splits
         )
-        waves = resident * self.threads / 128  # for each scheduler
-        issue = blocks * self.threads / 128 * (steps * step + own + 150) * (1 + 0.25 / waves**2)
-        waiting = ceil_div(blocks, resident) * (steps / 2 + 3) * LATENCY
+        work, waiting = steps * step + own + 150, (steps / 4 + 2) * LATENCY
+        busy = in_rounds(
+            blocks, self.resident, lambda count: hypot(work * issuing(count * self.threads), waiting)
+        )
         partials = 0 if self.splits == 1 else 8 * self.splits * product.result.size
         finish = partials / self.target.num_cu / BYTES_A_CLOCK + (self.splits > 1) * 4 * LATENCY
-        return hypot(issue, waiting / 2) + finish
+        return busy + finish
 
     def launch(self, buffers: Mapping[str, Buffer]) -> Launch:
         """With splits, the result's buffer takes that many partial results of 4-byte elements."""
