@@ -42,8 +42,8 @@ struct Job {
 
     DEVICE Vec<short, 4> tap(u32 chunk) const { return taps[phase.first_tap + chunk / CHUNKS_PER_TAP]; }
 
-    DEVICE void load_a(char* to, const TensorMap& map, Barrier& landed, u32 chunk, int panel) const {
-        load_window(to, map, landed, first_panel + panel, chunk % CHUNKS_PER_TAP * 64, tap(chunk));
+    DEVICE void load_a(char* to, const PlaceA& source, Barrier& landed, u32 chunk, int panel) const {
+        load_window<TERMS>(to, source, landed, first_panel + panel, chunk % CHUNKS_PER_TAP * 64, tap(chunk));
     }
 
     // The filters are [k][tap][c]. Forward sums over c, and backward over k.
@@ -60,22 +60,23 @@ struct Job {
         return at[3] * RESULT_PLANE * CHANNELS + i64((d * RESULT_H + h) * RESULT_W + w) * (RESULT_LAST ? CHANNELS : 1);
     }
 
-    DEVICE void write(Outbox& outbox, const Maps& maps, const Strip& sums, int strip) const {
+    DEVICE void write(Outbox& outbox, const Places& places, const Strip& sums, int strip) const {
         const u32 pixels = first_panel + strip;
         UNROLL for (int which = 0; which < TILE_N; which++) {
             const int channels = first_channel + which * 64;
             const char* panel = outbox.fill<!RESULT_LAST>(sums, which);
-            if (PLANAR) outbox.send(panel, maps.out, pixels % PANELS_PER_IMAGE * 64, channels, pixels / PANELS_PER_IMAGE);
-            else if (SENT) outbox.send(panel, maps.out, channels, pixels * 64, 0);
-            else outbox.scatter<VECTOR>(panel, [&](int row, int column, Vec<T, VECTOR> values) {
+#if SENT
+            if (PLANAR) outbox.send(panel, places.out, pixels % PANELS_PER_IMAGE * 64, channels, pixels / PANELS_PER_IMAGE);
+            else outbox.send(panel, places.out, channels, pixels * 64, 0);
+#else
+            outbox.scatter<VECTOR>(panel, [&](int row, int column, Vec<T, VECTOR> values) {
                 i64 at = offset(pixels * 64 + (RESULT_LAST ? row : column));
                 int channel = channels + (RESULT_LAST ? column : row);
-                if (at >= 0 && channel < CHANNELS) put((T*)maps.result + at + channel * (RESULT_LAST ? 1 : RESULT_PLANE), values);
+                if (at >= 0 && channel < CHANNELS) put(places.out + at + channel * (RESULT_LAST ? 1 : RESULT_PLANE), values);
             });
+#endif
         }
     }
 };
 
-KERNEL BOUNDS(THREADS, 1) convolve(TENSOR_MAP source, TENSOR_MAP filters, TENSOR_MAP out, T* result) {
-    run<Job>({source, filters, out, result});
-}
+KERNEL BOUNDS(THREADS, 1) convolve(PLACES) { run<Job>({a, b, out}); }

@@ -22,30 +22,29 @@ struct Job {
         chunks = u64(split + 1) * PIXEL_PANELS / SPLITS - first_chunk;
     }
 
-    template <bool OF_X> DEVICE void load(char* to, const TensorMap& map, Barrier& landed, int chunk, u32 panel) const {
-        if (!OF_X) return load_plain(to, map, landed, first_chunk + chunk, panel * 64);
+    template <bool OF_X, class From> DEVICE void load(char* to, const From& from, Barrier& landed, int chunk, u32 panel) const {
         u32 tap = panel / PANELS_PER_TAP % TAPS;
         Vec<short, 4> shift = {short(tap % FILTER_W * DILATION_W), short(tap / FILTER_W % FILTER_H * DILATION_H),
                                short(tap / (FILTER_W * FILTER_H) * DILATION_D)};
         int channel = (panel < X_PANELS ? panel % PANELS_PER_TAP : PANELS_PER_TAP) * 64;  // zeros, past the end
-        load_window(to, map, landed, first_chunk + chunk, channel, shift);
+        if constexpr (OF_X) load_window<CHANNELS>(to, from, landed, first_chunk + chunk, channel, shift);
+        else load_plain<FILTERS>(to, from, landed, first_chunk + chunk, panel * 64);
     }
-    DEVICE void load_a(char* to, const TensorMap& map, Barrier& landed, int chunk, int panel) const {
-        load<SWAPPED>(to, map, landed, chunk, first_a + panel);
+    DEVICE void load_a(char* to, const PlaceA& from, Barrier& landed, int chunk, int panel) const {
+        load<SWAPPED>(to, from, landed, chunk, first_a + panel);
     }
-    DEVICE void load_b(char* to, const TensorMap& map, Barrier& landed, int chunk, int panel) const {
-        load<!SWAPPED>(to, map, landed, chunk, first_b + panel);
+    DEVICE void load_b(char* to, const PlaceB& from, Barrier& landed, int chunk, int panel) const {
+        load<!SWAPPED>(to, from, landed, chunk, first_b + panel);
     }
 
-    DEVICE void write(Outbox& outbox, const Maps& maps, const Strip& sums, int strip) const {
-        if (SENT) {
-            UNROLL for (int which = 0; which < TILE_N; which++) {
-                u32 x = SWAPPED ? first_a + strip : first_b + which, dy = SWAPPED ? first_b + which : first_a + strip;
-                outbox.send(outbox.fill<SWAPPED>(sums, which), maps.out, x % PANELS_PER_TAP * 64, x / PANELS_PER_TAP, dy * 64);
-            }
-            return;
+    DEVICE void write(Outbox& outbox, const Places& places, const Strip& sums, int strip) const {
+#if SENT
+        UNROLL for (int which = 0; which < TILE_N; which++) {
+            u32 x = SWAPPED ? first_a + strip : first_b + which, dy = SWAPPED ? first_b + which : first_a + strip;
+            outbox.send(outbox.fill<SWAPPED>(sums, which), places.out, x % PANELS_PER_TAP * 64, x / PANELS_PER_TAP, dy * 64);
         }
-        float* partial = (float*)maps.result + i64(split) * FILTERS * PITCH;
+#else
+        float* partial = (float*)places.out + i64(split) * FILTERS * PITCH;
         u32 t = threadIdx.x % 128, top = (first_a + strip) * 64 + t / 32 * 16 + t % 32 / 4, left = first_b * 64 + t % 4 * 2;
         UNROLL for (int i = 0; i < 32 * TILE_N; i += 2) {
             u32 row = top + i / 2 % 2 * 8, column = left + i / 4 * 8;
@@ -54,12 +53,11 @@ struct Job {
                     if (column + j < FILTERS && row < PITCH) partial[i64(column + j) * PITCH + row] = sums[i + j];
             } else if (row < FILTERS && column < PITCH) store(partial + i64(row) * PITCH + column, Vec<float, 2>{sums[i], sums[i + 1]});
         }
+#endif
     }
 };
 
-KERNEL BOUNDS(THREADS, 1) correlate(TENSOR_MAP a, TENSOR_MAP b, TENSOR_MAP out, float* partials) {
-    run<Job>({a, b, out, partials});
-}
+KERNEL BOUNDS(THREADS, 1) correlate(PLACES) { run<Job>({a, b, out}); }
 
 // A thread adds four channels of every SHARERS-th split, and the first of each SHARERS collects the others' sums.
 KERNEL BOUNDS(256, 4) reduce(const float* partials, T* dw) {

@@ -1,9 +1,9 @@
 // An imitation of hopper/nvidia.h, which says what each name means. Every copy and product happens at once.
 #include "prelude/cpu_tensor_map.h"
 
-using TensorMap = CpuTensorMap;
+using TensorMap = const CpuTensorMap*;
 #define __constant__
-#define TENSOR_MAP const TensorMap&
+#define __grid_constant__
 
 struct Barrier {
     unsigned char count, missing, phase;
@@ -12,6 +12,7 @@ struct Barrier {
     DEVICE void init(int threads) { count = missing = threads, phase = 0, bytes = 0; }
     DEVICE void arrive() { arrive_expecting(0); }
     DEVICE void arrive_expecting(int more) { missing--, land(-more); }
+    DEVICE void arrive_after_copies() { copy_commit(), copy_wait<0>(), arrive(); }
     DEVICE void land(int landed) {
         bytes -= landed;
         if (!missing && !bytes) missing = count, phase ^= 1;
@@ -39,11 +40,11 @@ DEVICE ELEMENT& element(const char* panels, int row, int column) {
 
 // The element at these coordinates, or null outside the tensor.
 DEVICE ELEMENT* find(const TensorMap& map, Vec<int, 8> at) {
-    char* address = map.address;
+    char* address = map->address;
     for (int axis = 0; axis < 5; axis++) {
-        if (u32(at[axis]) >= map.shape[axis]) return nullptr;
-        if (map.strides[axis] % 16 && axis) fiber_fail("a tensor map's strides must be multiples of 16 bytes");
-        address += at[axis] * map.strides[axis];
+        if (u32(at[axis]) >= map->shape[axis]) return nullptr;
+        if (map->strides[axis] % 16 && axis) fiber_fail("a tensor map's strides must be multiples of 16 bytes");
+        address += at[axis] * map->strides[axis];
     }
     return (ELEMENT*)address;
 }
@@ -53,7 +54,7 @@ DEVICE void load_row(char* panel, int row, const TensorMap& map, Vec<int, 8> at)
 }
 
 DEVICE void load_box(char* panel, const TensorMap& map, Barrier& landed, int x, int y, int z) {
-    for (int row = 0; row < 64; row++) load_row(panel, row, map, {x, y + row % map.box[1], z + row / map.box[1]});
+    for (int row = 0; row < 64; row++) load_row(panel, row, map, {x, y + row % map->box[1], z + row / map->box[1]});
     landed.land(8192);
 }
 
@@ -65,8 +66,8 @@ DEVICE void load_pixels(char* panel, const TensorMap& map, Barrier& landed, int 
         for (int axis = 0; axis <= AXES; axis++) pixel[1 + axis] = at[axis] + (axis < AXES ? tap[axis] : 0);
         load_row(panel, row, map, pixel);
         int axis = 0;
-        for (; axis < AXES; at[axis] = map.lower[axis], axis++)
-            if ((at[axis] += map.steps[1 + axis]) < int(map.shape[1 + axis]) + map.upper[axis]) break;
+        for (; axis < AXES; at[axis] = map->lower[axis], axis++)
+            if ((at[axis] += map->steps[1 + axis]) < int(map->shape[1 + axis]) + map->upper[axis]) break;
         if (axis == AXES) at[AXES]++;
     }
     landed.land(8192);
@@ -75,7 +76,7 @@ DEVICE void load_pixels(char* panel, const TensorMap& map, Barrier& landed, int 
 DEVICE void store_box(const char* panel, const TensorMap& map, int x, int y, int z) {
     for (int row = 0; row < 64; row++)
         for (int column = 0; column < 64; column++)
-            if (ELEMENT* to = find(map, {x + column, y + row % map.box[1], z + row / map.box[1]})) *to = element(panel, row, column);
+            if (ELEMENT* to = find(map, {x + column, y + row % map->box[1], z + row / map->box[1]})) *to = element(panel, row, column);
 }
 template <int PENDING> DEVICE void store_wait() {}
 

@@ -7,7 +7,6 @@
 struct alignas(64) TensorMap {
     u64 opaque[16];
 };
-#define TENSOR_MAP const __grid_constant__ TensorMap
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
@@ -19,6 +18,10 @@ struct Barrier {
     DEVICE void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
     DEVICE void arrive_expecting(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
+    }
+    // Arrive once this thread's copy_async calls so far have landed.
+    DEVICE void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     }
     // Wait for the end of the latest phase of this parity. A new barrier counts as having ended one of parity 1.
     DEVICE void wait(int parity) {

@@ -1,4 +1,4 @@
-// A TMA descriptor as the CPU device encodes it: the fields of plan.py's TensorMap. A kernel takes it by reference.
+// A TMA descriptor as the CPU device encodes it: the fields of plan.py's TensorMap. A kernel gets a pointer to it.
 
 struct CpuTensorMap {
     char* address;

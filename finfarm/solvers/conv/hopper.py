@@ -1,12 +1,12 @@
 """What the Hopper solvers share: tiles of 64 × 64 panels, and the tensor maps that fetch them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from math import prod
 from operator import mul
 
-from finfarm.backends.plan import Argument, Buffer, Build, Launch, TensorMap
+from finfarm.backends.plan import Buffer, Build, Launch, TensorMap
 from finfarm.problems import Conv, DType, Target, Tensor
 from finfarm.solvers.base import Params, ceil_div
 from finfarm.solvers.conv.layout import MAX_PIXELS, Packed, Staging
@@ -14,7 +14,6 @@ from finfarm.solvers.conv.shape import in_3d
 
 PANEL = 8192
 MAX_STAGES = 8
-MAX_SPACE = 16
 MAX_STEP = 8
 
 # For putting guesses in order, in clocks of one compute unit.
@@ -23,6 +22,7 @@ FETCH_CLOCKS = 200  # a panel from the cache
 MEMORY_CLOCKS = 620  # a panel to or from memory
 
 Sizes = tuple[int, ...]
+Place = TensorMap | Buffer
 
 
 def why_not(p: Conv, target: Target) -> str | None:
@@ -51,6 +51,11 @@ def is_planar(p: Conv) -> bool:
     """Whether TMA can take the channels-first x and y as they are."""
     pointwise = max(*p.filter, *p.stride) == 1 and not any(p.pad) and p.image == p.out
     return pointwise and not (p.x_last or p.y_last) and prod(p.image) % 8 == 0
+
+
+def can_gather(p: Conv, tensor: Tensor) -> bool:
+    """Whether the loading waves can read a tensor in place that would otherwise need a copy."""
+    return not tensor.channels_last and prod(tensor.shape[2:]) % 4 == 0 and not is_planar(p)
 
 
 @dataclass(frozen=True)
@@ -94,10 +99,10 @@ class Window:
             return "the padding, the filter's reach or the stride is beyond what an im2col descriptor holds"
         return None
 
-    def fetch(self, tensor: Tensor, staging: Staging, planar: bool) -> tuple["Window", TensorMap]:
-        """The map for `load_window`. Where a copy is needed anyway, it takes only the pixels that are read."""
+    def fetch(self, tensor: Tensor, staging: Staging, planar: bool, gather: bool) -> tuple["Window", Place]:
+        """What `load_window` reads. Where a copy is needed anyway, it takes only the pixels that are read."""
         if self.pointwise:
-            return self, plain_map(tensor, staging, planar)
+            return self, Buffer(tensor.name) if gather else plain_map(tensor, staging, planar)
         if self.samples and not tensor.channels_last:
             packed = staging.channels_last(tensor, self.lattice, self.step)
             window = replace(self, source=self.lattice, step=(1,) * len(self.step))
@@ -176,6 +181,10 @@ class Tile:
         return (Tile(groups, strips, width) for groups in (2, 3) for strips, width in shapes)
 
     @property
+    def shape(self) -> Params:
+        return {"groups": self.groups, "strips": self.strips, "width": self.width}
+
+    @property
     def height(self) -> int:
         return self.groups * self.strips
 
@@ -190,23 +199,23 @@ class Tile:
         return min(room // (self.height + self.width), MAX_STAGES)
 
     def launch(
-        self,
-        file: str,
-        kernel: str,
-        macros: Mapping[str, int | str],
-        tiles: int,
-        args: tuple[Argument, ...],
-        target: Target,
+        self, build: Build, kernel: str, tiles: int, places: tuple[Place, Place, Place], target: Target
     ) -> Launch:
+        """`places` are A, B and the result. `build` has the job's macros, and gets the pipeline's."""
         stages = self.stages(target)
-        own = {"GROUPS": self.groups, "STRIPS": self.strips, "TILE_N": self.width, "OUTGOING": self.outgoing}
+        gather_a, gather_b, scatter = (isinstance(place, Buffer) for place in places)
+        macros = {
+            **dict(build.defines),
+            "GROUPS": self.groups,
+            "STRIPS": self.strips,
+            "TILE_N": self.width,
+            "OUTGOING": self.outgoing,
+            "STAGES": stages,
+            "GATHER_A": gather_a,
+            "GATHER_B": gather_b,
+            "SENT": not scatter,
+        }
+        grid, threads = (min(tiles, target.num_cu), 1, 1), 128 * (self.groups + 1)
         panels = stages * (self.height + self.width) + self.groups * self.outgoing
-        return Launch(
-            Build.of(file, {**macros, **own, "STAGES": stages}),
-            kernel,
-            (min(tiles, target.num_cu), 1, 1),
-            128 * (self.groups + 1),
-            args,
-            shared_bytes=panels * PANEL + 16 * stages,
-            early=True,
-        )
+        shared = panels * PANEL + 16 * stages
+        return Launch(Build.of(build.file, macros), kernel, grid, threads, places, shared, early=True)

@@ -5,10 +5,11 @@ from itertools import product
 from math import gcd, prod
 from operator import mod
 
-from finfarm.backends.plan import Buffer, Plan
+from finfarm.backends.plan import Buffer, Build, Plan
 from finfarm.problems import Conv, Direction, Target
 from finfarm.solvers.base import Params, Solver, ceil_div
 from finfarm.solvers.conv import hopper
+from finfarm.solvers.conv.estimate import shortlist
 from finfarm.solvers.conv.hopper import Sizes, Tile, Window
 from finfarm.solvers.conv.layout import Staging
 from finfarm.solvers.conv.shape import in_3d
@@ -94,28 +95,33 @@ class ConvHopperData(Solver[Conv]):
 
         def clocks(tile: Tile) -> float:
             tiles, panels = _tiles(p, phases, tile), tile.height * tile.width
-            unbuffered = 1 - tile.outgoing / (tile.strips * tile.width)
-            each = chunks * tile.chunk_clocks * (1.1 if tile.stages(target) < 4 else 1) + panels * (
-                60 + 300 * unbuffered
-            )
+            products = chunks * tile.chunk_clocks * (1.15 if tile.stages(target) < 4 else 1)
+            unbuffered = panels - tile.groups * tile.outgoing
+            each = products + 60 * panels + 300 * unbuffered
             memory = p.traffic / hopper.PANEL / tiles * hopper.MEMORY_CLOCKS
             return ceil_div(tiles, target.num_cu) * (max(each, memory) + 0.1 * each + 300)
 
-        narrow = (tile for tile in Tile.every() if tile.width <= ceil_div(channels, 64))
-        options = {
-            replace(tile, outgoing=count) for tile in narrow for count in (1, 2, tile.strips * tile.width)
-        }
-        fitting = [t for t in options if t.stages(target) >= 3 and t.outgoing <= t.strips * t.width]
-        return [
-            vars(tile).copy()
-            for tile in sorted(fitting, key=lambda t: (clocks(t), str(t)))[: hopper.MAX_SPACE]
+        tiles = [
+            replace(tile, outgoing=count)
+            for tile in Tile.every()
+            for count in sorted({1, min(2, tile.strips * tile.width), tile.strips * tile.width})
+            if tile.width <= ceil_div(channels, 64)
         ]
+        source = p.x if p.direction is Direction.FORWARD else p.y
+        gathers = (1, 0) if phases.window.pointwise and hopper.can_gather(p, source) else (0,)
+        estimates = [
+            (clocks(tile) * (1 if gather else 1.1), {**vars(tile), "gather": gather})
+            for tile in tiles
+            for gather in gathers
+            if tile.stages(target) >= 3
+        ]
+        return shortlist(estimates, ("groups", "strips", "width"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
         p, tile, staging = hopper.simplified(problem), Tile.of(params), Staging()
         phases, planar, forward = Phases.of(p), hopper.is_planar(p), p.direction is Direction.FORWARD
         source, result = (p.x, p.y) if forward else (p.y, p.x)
-        window, source_map = phases.window.fetch(source, staging, planar)
+        window, pixels = phases.window.fetch(source, staging, planar, bool(params["gather"]))
         filters = hopper.filters_map(staging.channels_last(p.w), p)
 
         channels, plane, dense = result.shape[1], prod(result.shape[2:]), max(phases.spacing) == 1
@@ -128,18 +134,15 @@ class ConvHopperData(Solver[Conv]):
             **hopper.per_axis(RESULT=(result.shape[2:], 1)),
             "TERMS": source.shape[1],
             "CHANNELS": channels,
-            "A_ALONG_K": not planar,
+            "A_ALONG_K": not (planar or params["gather"]),
             "B_ALONG_K": forward,
             "RESULT_LAST": last,
-            "SENT": sent,
             "SPREAD": phases.spread,
             "VECTOR": gcd(window.lattice[-1], 8 // p.stride[-1]) if phases.spread else gcd(run, 8),
         }
-        out = hopper.plain_map(result, staging, planar) if sent else filters
-        args = (source_map, filters, out, Buffer(result.name))
-        launch = tile.launch(
-            "conv/hopper_data.hip", "convolve", macros, _tiles(p, phases, tile), args, target
-        )
+        out = hopper.plain_map(result, staging, planar) if sent else Buffer(result.name)
+        build = Build.of("conv/hopper_data.hip", macros)
+        launch = tile.launch(build, "convolve", _tiles(p, phases, tile), (pixels, filters, out), target)
         return Plan((*staging.steps(), launch), staging.workspace)
 
 

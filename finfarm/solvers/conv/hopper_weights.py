@@ -1,11 +1,13 @@
 """Backward weights with wgmma and TMA."""
 
+from itertools import product
 from math import prod
 
-from finfarm.backends.plan import Buffer, Launch, Plan
+from finfarm.backends.plan import Buffer, Build, Launch, Plan
 from finfarm.problems import Conv, Direction, Target
 from finfarm.solvers.base import Params, Solver, ceil_div
 from finfarm.solvers.conv import hopper
+from finfarm.solvers.conv.estimate import shortlist
 from finfarm.solvers.conv.hopper import Tile, Window
 from finfarm.solvers.conv.layout import Packed, Staging
 
@@ -29,43 +31,25 @@ class ConvHopperWeights(Solver[Conv]):
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
         p = hopper.simplified(problem)
-        chunks, estimates = hopper.pixel_panels(p, p.out), []
-        for tile in Tile.every():
-            for swapped in (0, 1):
-                tiles = _tiles(p, tile, swapped)
-                fewest = ceil_div(chunks, MAX_CHUNKS)
-                rounds = ceil_div(tiles * fewest, target.num_cu)
-                filling = (
-                    int(share * target.num_cu) // tiles for share in (rounds - 0.5, rounds, rounds + 1)
-                )
-                for splits in sorted({min(max(count, fewest), chunks) for count in filling}):
-                    work = ceil_div(tiles * splits, target.num_cu) * (
-                        ceil_div(chunks, splits) * tile.chunk_clocks + 1500
-                    )
-                    memory = (
-                        p.traffic
-                        / hopper.PANEL
-                        / min(tiles * splits, 0.7 * target.num_cu)
-                        * 0.7
-                        * hopper.MEMORY_CLOCKS
-                    )
-                    partials = 2 * splits * prod(_panels(p)) / target.num_cu * hopper.MEMORY_CLOCKS
-                    adding = 0 if _sent(p, splits) else (2 if swapped else 3) * partials + REDUCE_CLOCKS
-                    shape = {"groups": tile.groups, "strips": tile.strips, "width": tile.width}
-                    estimates.append(
-                        (
-                            max(work, memory) + 0.1 * work + adding,
-                            {**shape, "swapped": swapped, "splits": splits},
-                        )
-                    )
-        return [params for _, params in sorted(estimates, key=lambda pair: pair[0])[: hopper.MAX_SPACE]]
+        gathers = (1, 0) if hopper.can_gather(p, p.y) else (0,)
+        estimates = [
+            (
+                _clocks(p, target, tile, swapped, splits) * (1 if gather else 1.1),
+                {**tile.shape, "swapped": swapped, "splits": splits, "gather": gather},
+            )
+            for tile, swapped, gather in product(Tile.every(), (0, 1), gathers)
+            for splits in _splits(p, target, _tiles(p, tile, swapped))
+        ]
+        return shortlist(estimates, ("groups", "strips", "width"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
         p, tile, staging = hopper.simplified(problem), Tile.of(params), Staging()
-        swapped, splits, planar = params["swapped"], params["splits"], hopper.is_planar(p)
-        window, x_map = Window.forward(p).fetch(p.x, staging, planar)
-        dy_map = hopper.plain_map(p.y, staging, planar)
-        sent, size = _sent(p, splits), p.k * _panels(p)[1] * 64
+        swapped, splits, gather = params["swapped"], params["splits"], bool(params["gather"])
+        planar = hopper.is_planar(p)
+        window, x = Window.forward(p).fetch(p.x, staging, planar, gather and hopper.can_gather(p, p.x))
+        dy = Buffer("dy") if gather else hopper.plain_map(p.y, staging, planar)
+        a, b = (x, dy) if swapped else (dy, x)
+        size = p.k * _panels(p)[1] * 64
         # Enough threads for every compute unit to have a few blocks, as far as there are splits to share.
         wanted = min(splits // 2, 16 * REDUCE_THREADS * target.num_cu // size, 32)
         sharers = 1 << max(wanted.bit_length() - 1, 0)
@@ -74,27 +58,44 @@ class ConvHopperWeights(Solver[Conv]):
             **hopper.per_axis(FILTER=(p.filter, 1), DILATION=(p.dilation, 1)),
             "CHANNELS": p.c,
             "FILTERS": p.k,
-            "A_ALONG_K": planar,
-            "B_ALONG_K": planar,
+            "A_ALONG_K": planar or isinstance(a, Buffer),
+            "B_ALONG_K": planar or isinstance(b, Buffer),
             "RESULT_LAST": p.w_last or prod(p.filter) == 1,
             "SWAPPED": swapped,
             "SPLITS": splits,
-            "SENT": sent,
             "SHARERS": sharers,
         }
-        partials = Buffer(None) if sent else staging.reserve(4 * splits * size)
-        out = hopper.filters_map(Packed(Buffer("dw"), p.c), p) if sent else dy_map
-        args = (*((x_map, dy_map) if swapped else (dy_map, x_map)), out, partials)
-        tiles = _tiles(p, tile, swapped) * splits
-        launches = [tile.launch("conv/hopper_weights.hip", "correlate", macros, tiles, args, target)]
-        if not sent:
-            grid = (ceil_div(size // 4 * sharers, REDUCE_THREADS), 1, 1)
-            launches.append(
-                Launch(
-                    launches[0].build, "reduce", grid, REDUCE_THREADS, (partials, Buffer("dw")), early=True
-                )
+        build, tiles = Build.of("conv/hopper_weights.hip", macros), _tiles(p, tile, swapped) * splits
+        if _sent(p, splits):
+            dw = hopper.filters_map(Packed(Buffer("dw"), p.c), p)
+            return Plan(
+                (*staging.steps(), tile.launch(build, "correlate", tiles, (a, b, dw), target)),
+                staging.workspace,
             )
-        return Plan((*staging.steps(), *launches), staging.workspace)
+        partials = staging.reserve(4 * splits * size)
+        correlate = tile.launch(build, "correlate", tiles, (a, b, partials), target)
+        grid = (ceil_div(size // 4 * sharers, REDUCE_THREADS), 1, 1)
+        reduce = Launch(correlate.build, "reduce", grid, REDUCE_THREADS, (partials, Buffer("dw")), early=True)
+        return Plan((*staging.steps(), correlate, reduce), staging.workspace)
+
+
+def _splits(p: Conv, target: Target, tiles: int) -> list[int]:
+    """The counts that fill the chip a whole number of times, or half of it."""
+    chunks = hopper.pixel_panels(p, p.out)
+    fewest = ceil_div(chunks, MAX_CHUNKS)
+    rounds = ceil_div(tiles * fewest, target.num_cu)
+    filling = (int(times * target.num_cu) // tiles for times in (rounds - 0.5, rounds, rounds + 1))
+    return sorted({min(max(count, fewest), chunks) for count in filling})
+
+
+def _clocks(p: Conv, target: Target, tile: Tile, swapped: int, splits: int) -> float:
+    blocks, units = _tiles(p, tile, swapped) * splits, target.num_cu
+    each = ceil_div(hopper.pixel_panels(p, p.out), splits) * tile.chunk_clocks + 1500
+    work = ceil_div(blocks, units) * each
+    memory = p.traffic / hopper.PANEL * hopper.MEMORY_CLOCKS / min(blocks / 0.7, units)
+    partials = 2 * splits * prod(_panels(p)) / units * hopper.MEMORY_CLOCKS
+    adding = 0 if _sent(p, splits) else (2 if swapped else 3) * partials + REDUCE_CLOCKS
+    return max(work, memory) + 0.1 * work + adding
 
 
 def _panels(p: Conv) -> tuple[int, int]:
