@@ -176,7 +176,8 @@ DEVICE void store_total(Out* out, const OutTile& tile, u32 at, const Vec<Sum, 4>
     }
 }
 
-KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) implicit_gemm(const In* __restrict__ a, const In* __restrict__ b, Out* out, Sum* partials) {
+KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) implicit_gemm(const In* a, const In* b, Out* out, Sum* partials) {
+    await_earlier();
     u32 index = blockIdx.x / SPLITS, split = blockIdx.x % SPLITS;
     OutTile tile(index);
     Sums sums;
@@ -195,7 +196,8 @@ KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) implicit_gemm(const In* __restrict__ a, co
 }
 
 #if SPLITS > 1 && !CLUSTERED
-KERNEL BOUNDS(ADDING_THREADS, 1) add_partials(Out* out, const Sum* __restrict__ partials) {
+KERNEL BOUNDS(ADDING_THREADS, 1) add_partials(Out* out, const Sum* partials) {
+    await_earlier();
     add_partial_sums<TILE_SIZE>(partials, [&](u32 index, u32 at, const Vec<Sum, 4>& total) {
         store_total(out, OutTile(index), at, total);
     });

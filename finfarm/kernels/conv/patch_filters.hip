@@ -44,7 +44,8 @@ DEVICE void multiply_patch(Sums& sums, Tile tile, Patch patch) {
     }
 }
 
-KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) patch_filters(const In* __restrict__ x, const In* __restrict__ dy, float* partials) {
+KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) patch_filters(const In* x, const In* dy, float* partials) {
+    await_earlier();
     u32 index = blockIdx.x % PIECES, split = blockIdx.x / PIECES;
     Piece piece(index);
     Tile tile = {(Chunk*)dynamic_shared()};
@@ -66,7 +67,8 @@ KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) patch_filters(const In* __restrict__ x, co
     });
 }
 
-KERNEL BOUNDS(ADDING_THREADS, 1) add_filters(Out* dw, const float* __restrict__ partials) {
+KERNEL BOUNDS(ADDING_THREADS, 1) add_filters(Out* dw, const float* partials) {
+    await_earlier();
     add_partial_sums<PIECE_SIZE>(partials, [&](u32 index, u32 at, const Vec<float, 4>& total) {
         Piece piece(index);
         UNROLL for (u32 i = 0; i < 4; i++) {

@@ -16,7 +16,8 @@ constexpr u32 ROUNDS = ceil_div(Source::CHANNELS, CHUNKS * CHUNK), FEATURE_TILES
 constexpr u32 FILTER_CHUNKS = STEPS * FRAGMENT_CHUNKS * FEATURES;
 
 // Lays the filters out as blocks want them: [group][feature tile][round][tap][chunk][feature][channel].
-KERNEL BOUNDS(256, 1) pack_filters(const In* __restrict__ w, In* packed) {
+KERNEL BOUNDS(256, 1) pack_filters(const In* w, In* packed) {
+    await_earlier();
     u32 index = blockIdx.x * 256 + threadIdx.x, piece = index / FILTER_CHUNKS, deep = index % FILTER_CHUNKS / FEATURES;
     u32 group = piece / (ROUNDS * FEATURE_TILES), feature = piece / ROUNDS % FEATURE_TILES * FEATURES + index % FEATURES;
     u32 tap = deep / CHUNKS, channel = (piece % ROUNDS * CHUNKS + deep % CHUNKS) * CHUNK;
@@ -76,7 +77,8 @@ DEVICE void store_tile(Out* out, const Sums& sums, u32 group, u32 tile, u32 firs
     }
 }
 
-KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) patch_gemm(const In* __restrict__ source, const Chunk* __restrict__ packed, Out* out) {
+KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) patch_gemm(const In* source, const Chunk* packed, Out* out) {
+    await_earlier();
     u32 piece = blockIdx.x % (GROUPS * FEATURE_TILES), tile = blockIdx.x / (GROUPS * FEATURE_TILES), group = piece / FEATURE_TILES;
     Chunk* filters = (Chunk*)dynamic_shared();
     Patch patch = {filters + FILTER_CHUNKS};

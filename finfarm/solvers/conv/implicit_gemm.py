@@ -13,10 +13,11 @@ from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, shortlist
 from finfarm.solvers.conv.gemm_view import GemmView, Matrix, simplified
 from finfarm.solvers.conv.layout import MAX_PIXELS, Staging
+from finfarm.solvers.conv.small_groups import left_to_small_groups
 
 SIDES = (16, 32, 64, 128, 256)
 MAX_CLUSTER = 8
-LAUNCH = 3000  # clocks
+LAUNCH = 2500  # clocks
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,7 @@ class Product:
         working = turns * (steps * step + finish)
         waiting = ceil_div(turns, self.resident) * (steps * lone_step + finish + 1.5 * LATENCY)
         memory = p.traffic / (BYTES_A_CLOCK * self.target.num_cu)
-        adding = self.workspace / (cores.L2_RATE * self.target.num_cu) + (
+        adding = 1.5 * self.workspace / (cores.L2_RATE * self.target.num_cu) + (
             LATENCY if self.clustered else LAUNCH
         )
         return LAUNCH + cores.blend(working, waiting, memory) + (adding if t.splits > 1 else 0)
@@ -175,10 +176,14 @@ class Product:
         results = (Buffer(out.tensor.name), staging.reserve(self.workspace) if t.splits > 1 else Buffer(None))
         args = (inputs[a.tensor.name], inputs[b.tensor.name], *results)
         grid, cluster = (self.tiles * t.splits, 1, 1), t.splits if self.clustered else 1
-        steps = [Launch(build, "implicit_gemm", grid, self.threads, args, self.shared_bytes, cluster)]
+        steps = [
+            Launch(build, "implicit_gemm", grid, self.threads, args, self.shared_bytes, cluster, early=True)
+        ]
         if t.splits > 1 and not self.clustered:
             steps.append(
-                cores.adding(build, "add_partials", self.tiles, t.splits, t.rows * t.columns, results)
+                cores.adding(
+                    build, "add_partials", self.tiles, t.splits, t.rows * t.columns, results, early=True
+                )
             )
         return steps
 
@@ -241,7 +246,7 @@ class ConvImplicitGemm(Solver[Conv]):
     algorithm = "ImplicitGEMM"
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
-        if reason := cores.why_not(problem, target):
+        if reason := cores.why_not(problem, target) or left_to_small_groups(problem, target):
             return reason
         view = GemmView(simplified(problem))
         if sum(view.field_bits) > 64 or max(view.field_bits) > 31:

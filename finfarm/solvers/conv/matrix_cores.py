@@ -59,11 +59,17 @@ def slices(splits: int) -> int:
 
 
 def adding(
-    build: Build, kernel: str, pieces: int, splits: int, size: int, args: tuple[Argument, ...]
+    build: Build,
+    kernel: str,
+    pieces: int,
+    splits: int,
+    size: int,
+    args: tuple[Argument, ...],
+    early: bool = False,
 ) -> Launch:
     """The launch of a kernel that calls add_partial_sums."""
     blocks = pieces * ceil_div(size * slices(splits), 4 * ADDING_THREADS)
-    return Launch(build, kernel, (blocks, 1, 1), ADDING_THREADS, args)
+    return Launch(build, kernel, (blocks, 1, 1), ADDING_THREADS, args, early=early)
 
 
 def listed(*numbers: int) -> str:

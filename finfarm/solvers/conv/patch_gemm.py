@@ -13,6 +13,7 @@ from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, shortlist
 from finfarm.solvers.conv.patch import Cut, Folded, box_bytes
+from finfarm.solvers.conv.small_groups import left_to_small_groups
 
 MAX_FOLDED_CHANNELS = 64
 MAX_UNROLLED = 300  # tiles of 16 × 16 multiplied in one pass of a loop
@@ -204,11 +205,27 @@ class ImageBlock(Block):
         )
         packed = self.problem.groups * prod(self.channel_tiles) * self.filter_bytes
         pack = Launch(
-            build, "pack_filters", (ceil_div(packed, 16 * 256), 1, 1), 256, (Buffer("w"), Buffer(WORKSPACE))
+            build,
+            "pack_filters",
+            (ceil_div(packed, 16 * 256), 1, 1),
+            256,
+            (Buffer("w"), Buffer(WORKSPACE)),
+            early=True,
         )
         args = (Buffer(source.name), Buffer(WORKSPACE), Buffer(dest.name))
         return Plan(
-            (pack, Launch(build, "patch_gemm", (self.blocks, 1, 1), self.threads, args, self.shared_bytes)),
+            (
+                pack,
+                Launch(
+                    build,
+                    "patch_gemm",
+                    (self.blocks, 1, 1),
+                    self.threads,
+                    args,
+                    self.shared_bytes,
+                    early=True,
+                ),
+            ),
             packed,
         )
 
@@ -263,8 +280,10 @@ class FilterBlock(Block):
             SLICES=cores.slices(self.splits),
         )
         grid, args = (self.pieces * self.splits, 1, 1), (Buffer("x"), Buffer("dy"), partials)
-        multiply = Launch(build, "patch_filters", grid, self.threads, args, self.shared_bytes)
-        add = cores.adding(build, "add_filters", self.pieces, self.splits, size, (Buffer("dw"), partials))
+        multiply = Launch(build, "patch_filters", grid, self.threads, args, self.shared_bytes, early=True)
+        add = cores.adding(
+            build, "add_filters", self.pieces, self.splits, size, (Buffer("dw"), partials), early=True
+        )
         return Plan((multiply, add), self.pieces * self.splits * size * 4)
 
 
@@ -289,8 +308,11 @@ class ConvPatchGemm(Solver[Conv]):
     algorithm = "ImplicitGEMM"
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
-        if reason := cores.why_not(problem, target):
+        if reason := cores.why_not(problem, target) or left_to_small_groups(problem, target):
             return reason
+        wide = problem.groups == 1 and min(problem.c, problem.k) >= 128 and problem.dtype.size == 2
+        if wide and problem.channels_last and target.has("wgmma"):
+            return "wgmma is over twice as fast on this many channels"
         folded = Folded(problem)
         if any(span.stride > 1 and span.dilation > 1 for span in folded.spans):
             return "an axis has both a stride and a dilation"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from math import gcd, prod
 
-from finfarm.problems import Conv
+from finfarm.problems import Conv, Target
 from finfarm.solvers.base import Params, ceil_div, combinations, round_up
 from finfarm.solvers.conv.estimate import even_lengths
 from finfarm.solvers.conv.slabs import MATRIX_BYTES, Jobs, Patch, SlabSolver
@@ -94,3 +94,9 @@ class SmallGroups(SlabSolver):
         if problem.c != problem.k or problem.c // problem.groups not in (2, 4, 8, 16):
             return "it needs 2, 4, 8 or 16 channels in a group, as many out as in"
         return f"it needs a multiple of {SLAB} channels" if problem.c % SLAB else None
+
+
+def left_to_small_groups(problem: Conv, target: Target) -> str | None:
+    """A reason for the solvers that give each group a whole matrix tile to decline."""
+    narrow = problem.c // problem.groups < 16 and SmallGroups().why_not(problem, target) is None
+    return "SmallGroups fills the matrix cores with several of these groups" if narrow else None
