@@ -4,17 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from finfarm.jobs.api import find, run, tune
+    from finfarm.jobs.api import find, prepare, run, tune
+    from finfarm.jobs.bundle import Bundle
     from finfarm.problems import RefusedError
     from finfarm.service.client import Client
 
 __version__ = "0.1.0"
-__all__ = ["Client", "RefusedError", "find", "run", "tune"]
+__all__ = ["Bundle", "Client", "RefusedError", "find", "prepare", "run", "tune"]
 
 _HOMES = {
+    "Bundle": "jobs.bundle",
     "Client": "service.client",
     "RefusedError": "problems",
     "find": "jobs.api",
+    "prepare": "jobs.api",
     "run": "jobs.api",
     "tune": "jobs.api",
 }

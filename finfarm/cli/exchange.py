@@ -2,11 +2,15 @@
 
 import sys
 from enum import StrEnum
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from finfarm.cli.options import Db, Json, NumCu
+
+if TYPE_CHECKING:
+    from finfarm.jobs.bundling import Selection
 
 app = typer.Typer()
 
@@ -15,6 +19,7 @@ class Format(StrEnum):
     FDB = "fdb"
     PERFDB = "perfdb"
     CSV = "csv"
+    BUNDLE = "bundle"
 
 
 class Source(StrEnum):
@@ -84,6 +89,12 @@ def export(
             metavar="PATH", help="A file (.bz2 compresses), a folder for one file a chip, or - for stdout."
         ),
     ],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[INPUT]...", help="For a bundle: the workload. By default all that is tuned."
+        ),
+    ] = None,
     arch: Annotated[
         str | None,
         typer.Option("--arch", metavar="ARCH", help="By default the one in PATH's name, else all."),
@@ -100,12 +111,45 @@ def export(
 ) -> None:
     """Write the results to a file, which appears whole or not at all."""
     from finfarm.db import Store
+    from finfarm.jobs.bundling import Selection
     from finfarm.jobs.exports import Export
+    from finfarm.problems import RefusedError
 
+    kind = form.value
+    if kind == "bundle":
+        if source is Source.IMPORTED:
+            raise RefusedError("imported rows cannot be run, so a bundle has none")
+        _export_bundle(Selection(arch, num_cu, model, campaign), inputs, out, db)
+    if inputs:
+        raise RefusedError("only a bundle takes an INPUT")
     with Store(db) as store:
         rows = Export(store, arch, num_cu, model, source.value if source else None, campaign)
         if out == "-":
-            rows.write(form.value, sys.stdout)
+            rows.write(kind, sys.stdout)
         else:
-            for path, count in rows.save(form.value, out).items():
+            for path, count in rows.save(kind, out).items():
                 print(f"wrote {count} rows to {path}", file=sys.stderr)
+
+
+def _export_bundle(selection: "Selection", inputs: list[str] | None, out: str, db: str | None) -> NoReturn:
+    from finfarm.cli import report
+    from finfarm.db import Store
+    from finfarm.formats.output import atomic
+    from finfarm.jobs.results import Entry, Error, Report
+
+    reading = report.read(inputs) if inputs else None
+    with Store(db) as store:
+        contents, missing = selection.bundle(store, reading.requests if reading else None)
+    if out == "-":
+        sys.stdout.buffer.write(contents.pack())
+    else:
+        path = Path(out)
+        if path.is_dir() or out.endswith("/"):
+            path.mkdir(parents=True, exist_ok=True)
+            path /= f"{contents.manifest.arch}.bundle"
+        with atomic(path) as file:
+            file.buffer.write(contents.pack())
+        print(f"wrote {len(contents.manifest.winners)} kernels to {path}", file=sys.stderr)
+    report.finish(
+        Report[Entry](errors=[*Error.of(reading.errors if reading else ()), *missing]), False, print
+    )

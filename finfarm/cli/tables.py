@@ -11,13 +11,15 @@ from finfarm.tuning.records import Verdict
 def tuned(results: list[Result]) -> None:
     device = results[0].device
     print(f"Measured on {device.name} ({device.arch}, {device.num_cu} compute units)\n")
+    compared = [">vendor", ">speed-up"] if any(result.baseline for result in results) else []
     table(
-        ["problem", "winner", ">time", ">rate", ">of floor", ">tried", ">failed"],
+        ["problem", "winner", ">time", *compared, ">rate", ">of floor", ">tried", ">failed"],
         (
             [
                 result.key,
                 result.best.solver if result.best else "none",
                 duration(result.best.time_ms if result.best else None),
+                *(_against_vendor(result) if compared else ()),
                 *_speed(result),
                 len(result.candidates),
                 sum(each.verdict not in (Verdict.OK, Verdict.PRUNED) for each in result.candidates),
@@ -98,6 +100,14 @@ def _kernel(kernel: Kernel | None) -> str:
     if isinstance(kernel.params, str):
         return f"{kernel.solver} {kernel.params}"
     return " ".join([kernel.solver, *(f"{name}={value}" for name, value in kernel.params.items())])
+
+
+def _against_vendor(result: Result) -> tuple[str | None, str | None]:
+    if not (vendor := result.baseline):
+        return None, None
+    own_ms = result.best.time_ms if result.best else None
+    speed_up = f"{vendor.time_ms / own_ms:.2f}×" if vendor.time_ms and own_ms else None
+    return duration(vendor.time_ms) or vendor.verdict, speed_up
 
 
 def _speed(result: Result) -> tuple[str | None, str | None]:

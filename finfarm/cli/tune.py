@@ -24,6 +24,9 @@ def tune(
     stale: Annotated[
         bool, Option("--stale", help="Redo only what a kernel or toolchain change affects. Needs no INPUT.")
     ] = False,
+    baseline: Annotated[
+        bool, Option("--baseline", help="Verify and time the vendor's library too. Needs PyTorch.")
+    ] = False,
     solver: Solvers = None,
     campaign: Annotated[str, Option(metavar="LABEL", help="Measure afresh, under this label.")] = "",
     server: Annotated[
@@ -55,7 +58,12 @@ def tune(
             raise RefusedError("--server takes no --total-budget, --exhaustive, --stale, --campaign or --db")
         from finfarm.cli.jobs import tune_remotely
 
-        options_there = {"budget": budget, "priority": priority, "solvers": solver or ()}
+        options_there = {
+            "budget": budget,
+            "priority": priority,
+            "solvers": solver or (),
+            "baseline": baseline,
+        }
         tune_remotely(server, report.read(inputs or (), strict), arch, num_cu, as_json, **options_there)
     if exhaustive and (budget is not None or total_budget is not None):
         raise RefusedError("--exhaustive has no budget: give one or the other")
@@ -63,7 +71,8 @@ def tune(
         raise RefusedError("--stale takes --budget, not --total-budget")
     if exhaustive or (budget is None and total_budget is not None):
         budget = inf
-    options = Options(DEFAULT_BUDGET if budget is None else budget, solver_names(solver or ()), campaign)
+    seconds = DEFAULT_BUDGET if budget is None else budget
+    options = Options(seconds, solver_names(solver or ()), campaign, baseline=baseline)
     aim([], arch, num_cu)
     reading = report.read(inputs, strict) if inputs else None
 

@@ -13,9 +13,10 @@ from sqlalchemy import select
 from finfarm.db.schema import campaigns, devices, perf_db, problems, tunings
 from finfarm.problems import Problem, Target
 from finfarm.solvers import Params
-from finfarm.tuning.records import Measurement, Verdict
+from finfarm.tuning.records import Baseline, Measurement, Verdict
 
 PROBLEM: TypeAdapter[Problem] = TypeAdapter(Problem)
+BASELINE = TypeAdapter(Baseline)
 
 
 class Card(NamedTuple):
@@ -42,6 +43,7 @@ class Tuning:
     seconds: float
     floor_ms: float | None
     definition: dict[str, Any] = field(repr=False)
+    baseline: Baseline | None = None
 
     @cached_property
     def problem(self) -> Problem:
@@ -52,12 +54,14 @@ class Tuning:
         """From a row that starts with the columns of TUNINGS."""
         number, key, arch, num_cu, name, label, budgets = row[:7]
         budgets = {solver: inf if seconds is None else seconds for solver, seconds in budgets.items()}
-        return Tuning(number, key, Card(arch, num_cu, name), label, budgets, *row[7:10])
+        seconds, floor_ms, definition, baseline = row[7:11]
+        facts = (budgets, seconds, floor_ms, definition, baseline and BASELINE.validate_python(baseline))
+        return Tuning(number, key, Card(arch, num_cu, name), label, *facts)
 
 
 TUNINGS = select(
     *(tunings.c.id, problems.c.key, devices.c.arch, devices.c.num_cu, devices.c.name, campaigns.c.label),
-    *(tunings.c.budgets, tunings.c.seconds, tunings.c.floor_ms, problems.c.definition),
+    *(tunings.c.budgets, tunings.c.seconds, tunings.c.floor_ms, problems.c.definition, tunings.c.baseline),
 ).select_from(tunings.join(problems).join(devices).join(campaigns))
 
 

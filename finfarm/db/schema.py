@@ -83,6 +83,7 @@ tunings = Table(
     _required("seconds", Double),  # what those searches really took
     Column("floor_ms", Double),
     _required("revision", BigInteger, server_default="0"),  # rises whenever its perf-db rows change
+    Column("baseline", JSON),  # the vendor's library, kept apart from the kernels that can be served
     Column("claim", Text),  # keeps changing while some process is tuning
     UniqueConstraint("problem_id", "device_id", "campaign_id"),
 )

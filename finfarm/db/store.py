@@ -19,13 +19,13 @@ from finfarm.db.claims import claim
 from finfarm.db.connection import Location, connect, connect_reader, describe, insert, locate, writing
 from finfarm.db.imported import Imported
 from finfarm.db.objects import Objects, save_objects
-from finfarm.db.rows import PERF_ROWS, PROBLEM, TUNINGS, PerfRow, Tuning
+from finfarm.db.rows import BASELINE, PERF_ROWS, PROBLEM, TUNINGS, PerfRow, Tuning
 from finfarm.db.schema import campaigns, devices, find_db, perf_db, perf_objects, problems, tunings
 from finfarm.formats import command
 from finfarm.kernels import fingerprint
 from finfarm.problems import Problem
 from finfarm.tuning.predict import WEIGHTS, family, shape
-from finfarm.tuning.records import Outcome
+from finfarm.tuning.records import Baseline, Outcome
 
 MAX_EVIDENCE = 16_000
 PLAN = TypeAdapter(Plan)
@@ -166,6 +166,11 @@ class Store:
         with self.write() as connection:
             connection.execute(update(tunings).where(tunings.c.id == tuning.id).values(floor_ms=floor_ms))
             connection.execute(update(devices).where(devices.c.id == device).values(rates=dict(rates)))
+
+    def set_baseline(self, tuning: Tuning, baseline: Baseline) -> None:
+        values = {"baseline": BASELINE.dump_python(baseline, mode="json")}
+        with self.write() as connection:
+            connection.execute(update(tunings).where(tunings.c.id == tuning.id).values(values))
 
     def rows(self, tuning: Tuning) -> list[PerfRow]:
         """The perf-db: every candidate, the fastest first and the failed ones last."""

@@ -1,4 +1,4 @@
-"""The functions that the package exports: `finfarm.tune`, `finfarm.find` and `finfarm.run`."""
+"""The functions that the package exports: `finfarm.tune`, `find`, `prepare` and `run`."""
 
 import os
 from collections.abc import Sequence
@@ -9,21 +9,21 @@ from typing import Any
 
 from sqlalchemy import URL
 
-from finfarm.backends import open_device
+from finfarm.backends import device_names, open_device
 from finfarm.db import UNLABELLED, Location, Store
 from finfarm.db.connection import locate
-from finfarm.formats import Reading, parse_problem, read_inputs
+from finfarm.formats import Reading, read_inputs
 from finfarm.jobs import find as finding
 from finfarm.jobs.batch import aim, each
+from finfarm.jobs.bundle import one_request
 from finfarm.jobs.find import Limits
 from finfarm.jobs.results import Report, Result
 from finfarm.jobs.run import kernel
 from finfarm.jobs.solvers import solver_names
 from finfarm.jobs.tune import DEFAULT_BUDGET, Options, Tuner
 from finfarm.jobs.workload import Workload
-from finfarm.problems import RefusedError
-from finfarm.problems.tensor import Array
-from finfarm.runtime.arrays import run_arrays
+from finfarm.runtime.kernel import Kernel
+from finfarm.runtime.libraries import gpu_of
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 
@@ -36,15 +36,17 @@ def tune(
     total_budget: float | None = None,
     solvers: Sequence[str] = (),
     campaign: str = UNLABELLED,
+    baseline: bool = False,
     db: Location = None,
 ) -> Report[Result]:
     """Tune the problems in some files or driver commands on the local device, and store the results.
 
     `budget` is in seconds a problem, and `math.inf` tries everything. `total_budget` is for all together.
+    `baseline` also verifies and times the vendor's library, through PyTorch.
     """
     if budget is None:
         budget = DEFAULT_BUDGET if total_budget is None else inf
-    options, reading = Options(budget, solver_names(solvers), campaign), _read(inputs)
+    options, reading = Options(budget, solver_names(solvers), campaign, baseline=baseline), _read(inputs)
     with CompilePool() as pool, Evaluator() as evaluator:
         workload = Workload(Tuner(opened(db), pool, evaluator), options)
         if total_budget is None:
@@ -67,6 +69,21 @@ def find(
     return each(_read(inputs, arch, num_cu), lambda request: finding.find(store, request, limits))
 
 
+def prepare(
+    command: str,
+    *,
+    device: str | None = None,
+    max_workspace: int | None = None,
+    deterministic: bool = False,
+    db: Location = None,
+) -> Kernel:
+    """The best known kernel for one problem, loaded on a device such as "nvidia:1". Call it with arrays."""
+    request, device = one_request(command), device or device_names()[0]
+    limits = Limits(max_workspace, deterministic)
+    plan, objects = kernel(opened(db), request.problem, open_device(device).info, limits)
+    return Kernel(device, request.problem, plan, [code.binary for code in objects], request.names)
+
+
 def run(
     command: str,
     *,
@@ -74,16 +91,13 @@ def run(
     deterministic: bool = False,
     db: Location = None,
     **inputs: Any,
-) -> dict[str, Array]:
+) -> dict[str, Any]:
     """Run the best known kernel for one problem on the given arrays, and return its outputs by name."""
-    request, *others = parse_problem(command)
-    if others:
-        raise RefusedError(
-            f"this command has {1 + len(others)} problems and `run` takes one: give -F 1, 2 or 4"
+    with gpu_of(inputs.values()) as device:
+        ready = prepare(
+            command, device=device, max_workspace=max_workspace, deterministic=deterministic, db=db
         )
-    device, problem = open_device(), request.problem
-    plan, objects = kernel(opened(db), problem, device.info, Limits(max_workspace, deterministic))
-    return run_arrays(device, problem, plan, [code.binary for code in objects], inputs, request.names)
+        return ready(**inputs)
 
 
 def opened(db: Location) -> Store:

@@ -120,12 +120,14 @@ def measured(request: Request, tuning: Tuning, rows: Iterable[PerfRow], *notes: 
         )
         for row in rows
     ]
+    vendor = tuning.baseline
     return results.Result(
         **results.entry(request, *notes),
         source="measured",
         device=results.Device(**tuning.card._asdict()),
         best=next((each.kernel() for each in candidates if each.verdict is Verdict.OK), None),
         candidates=candidates,
+        baseline=results.Baseline(library=vendor.library, **vars(vendor.measurement)) if vendor else None,
         floor_ms=tuning.floor_ms,
         flops=request.problem.flops,
         bytes=request.problem.traffic,

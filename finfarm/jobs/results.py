@@ -71,6 +71,16 @@ class Candidate(Kernel):
         return Kernel(**{name: getattr(self, name) for name in Kernel.model_fields})
 
 
+class Baseline(BaseModel):
+    """The vendor's library as PyTorch calls it, verified and timed like any candidate."""
+
+    library: str
+    verdict: Verdict
+    time_ms: float | None = None
+    spread_ms: float | None = None
+    evidence: str = ""
+
+
 class Result(Entry):
     """The answer for one problem on one device."""
 
@@ -78,6 +88,7 @@ class Result(Entry):
     device: Device
     best: Kernel | None = Field(description="Null if every candidate failed, or none has a time")
     candidates: list[Candidate] = Field(description="The best first")
+    baseline: Baseline | None = Field(default=None, description="Null unless it was asked for in tuning")
     floor_ms: float | None = Field(default=None, description="The time at the device's measured peak rates")
     flops: int | None = None
     bytes: int | None = Field(default=None, description="The fewest that must move")

@@ -17,10 +17,11 @@ from finfarm.jobs.solvers import usable
 from finfarm.jobs.staleness import revive
 from finfarm.problems import RefusedError, Target
 from finfarm.solvers import Params, Solver
+from finfarm.tuning import baseline
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.predict import gap, hints
-from finfarm.tuning.records import Candidate, Outcome
+from finfarm.tuning.records import Candidate, Outcome, Verdict
 from finfarm.tuning.search import search
 
 DEFAULT_BUDGET = 5.0
@@ -36,10 +37,13 @@ class Options:
     solvers: tuple[str, ...] = ()  # all, if empty
     campaign: str = UNLABELLED
     renew: bool = False  # count another toolchain's rows as stale, and drop those of solvers that are gone
+    baseline: bool = False  # measure the vendor's library too
 
     def __post_init__(self) -> None:
         if not self.budget > 0:
             raise RefusedError(f"the budget must be above 0 seconds, not {self.budget}")
+        if self.baseline:
+            baseline.library()
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,12 @@ class Tuner:
             stock = self.stock(request, options)
         if options.renew and not options.solvers:
             self.store.forget(stock.tuning, stock.stale)
+        if options.baseline and not baseline.is_current(stock.tuning.baseline):
+            try:
+                self.store.set_baseline(stock.tuning, baseline.measure(request.problem, self.evaluator))
+            except RefusedError as error:
+                request = request.noting(f"there is no baseline: {error}")
+            stock = self.stock(request, options)
         return self.result(request, stock, options)
 
     def require(self, arch: str | None, num_cu: int | None) -> None:
@@ -128,6 +138,8 @@ class Tuner:
         toolchain = compiler(self.evaluator.info.target.platform).toolchain
         if rows and rows[0].toolchain not in (None, toolchain):
             notes.append(f"built by {rows[0].toolchain}; `finfarm tune --stale` rebuilds with {toolchain}")
+        if (vendor := stock.tuning.baseline) and vendor.measurement.verdict is not Verdict.OK:
+            notes.append(f"{vendor.library} failed, so it has no time: {vendor.measurement.evidence}")
         served = next((t for t in self.store.served(request.problem) if t.card == card), None)
         if served and served.campaign and not options.campaign:
             notes.append(f"`find` answers from the campaign {served.campaign}, which is served over this")

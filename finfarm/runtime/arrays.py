@@ -1,69 +1,135 @@
-"""Run a plan on NumPy arrays."""
+"""Launching a program on arrays: on the host's by copying them, and on a library's where they lie."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import replace
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from finfarm.backends.base import Device
-from finfarm.backends.plan import WORKSPACE, Plan
-from finfarm.problems import BatchNorm, Problem, RefusedError, Role, Tensor
+from finfarm.backends.plan import WORKSPACE
+from finfarm.problems import DType, RefusedError, Role, Tensor
 from finfarm.problems.batchnorm import SCALARS
-from finfarm.problems.tensor import Array
+from finfarm.runtime.libraries import Library, place
 from finfarm.runtime.program import Program
 
+Arrays = Mapping[str, Any]
 
-def run_arrays(
-    device: Device,
-    problem: Problem,
-    plan: Plan,
-    binaries: Sequence[bytes],
-    inputs: Mapping[str, Any],
-    names: Mapping[str, str] | None = None,
-) -> dict[str, Array]:
-    """Copy the inputs in, launch, and return the outputs, updated running statistics included.
 
-    `names` maps the caller's names for the tensors to the problem's, where they differ.
+@dataclass(frozen=True)
+class Copying:
+    """Copies host arrays in, launches, and copies the outputs back. `tensors` has the caller's names."""
+
+    program: Program
+    tensors: Mapping[str, Tensor]
+
+    def __call__(self, inputs: Arrays) -> dict[str, Any]:
+        device, tensors = self.program.device, self.tensors.items()
+        data = {t.name: _packed(name, t, inputs[name]) for name, t in tensors if t.role is not Role.OUT}
+        sizes = {WORKSPACE: self.program.plan.workspace, **{t.name: t.nbytes for _, t in tensors}}
+        device.activate()
+        with ExitStack() as stack:
+            addresses = {}
+            for name, nbytes in sizes.items():
+                addresses[name] = device.allocate(nbytes)
+                stack.callback(device.free, addresses[name])
+            for name, content in data.items():
+                device.upload(addresses[name], content)
+            self.program(addresses, {**SCALARS, **inputs})
+            return {
+                name: t.unpack(
+                    np.frombuffer(device.download(addresses[t.name], t.nbytes), t.dtype.numpy).copy()
+                )
+                for name, t in tensors
+                if t.role is not Role.IN
+            }
+
+
+class InPlace:
+    """Launches on a library's arrays, on its current stream, with outputs and workspace from its allocator.
+
+    All that can be is worked out beforehand, since `__call__` runs for every layer of a training step.
     """
-    theirs = {t.name: t.name for t in problem.tensors} | {ours: name for name, ours in (names or {}).items()}
-    arrays = _checked(problem, inputs, theirs)
-    settings = {name: float(inputs.get(name, default)) for name, default in SCALARS.items()}
-    with ExitStack() as stack:
-        program = stack.enter_context(closing(Program(device, plan, binaries)))
-        addresses = {}
-        for name, nbytes in {
-            WORKSPACE: plan.workspace,
-            **{t.name: t.nbytes for t in problem.tensors},
-        }.items():
-            addresses[name] = device.allocate(nbytes)
-            stack.callback(device.free, addresses[name])
-        for name, array in arrays.items():
-            device.upload(addresses[name], array.tobytes())
-        program(addresses, settings)
-        return {
-            theirs[t.name]: t.unpack(
-                np.frombuffer(device.download(addresses[t.name], t.nbytes), t.dtype.numpy).copy()
+
+    def __init__(
+        self, program: Program, tensors: Mapping[str, Tensor], library: Library, device: str
+    ) -> None:
+        self._program, self._tensors, self._library, self._device = program, tensors, library, device
+        self._alignment = program.plan.alignment
+        self._read, self._made, self._updated = [], [], []
+        for name, t in tensors.items():
+            if t.role is Role.OUT:
+                self._made.append((name, t.name, library.maker(t)))
+            else:
+                self._read.append((name, t.name, library.expected(t)))
+            if t.role is Role.INOUT:
+                self._updated.append(name)
+        workspace = Tensor(WORKSPACE, DType.INT8, (program.plan.workspace,), Role.OUT)
+        self._workspace = library.scratch_maker(workspace) if workspace.size else None
+
+    def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """`inputs` takes any copies that are made, and so keeps them until the launch is enqueued."""
+        library = self._library
+        if library.current() != library.index:
+            with library.selected():
+                return self(inputs)
+        addresses, outputs, address_of = {}, {}, library.address
+        for name, ours, expected in self._read:
+            array = inputs[name]
+            if not (
+                isinstance(array, library.array)
+                and library.signature(array) == expected
+                and (address := address_of(array)) % self._alignment == 0
+            ):
+                inputs[name] = self._conformed(name, array)
+                address = address_of(inputs[name])
+            addresses[ours] = address
+        for name, ours, make in self._made:
+            outputs[name] = array = make()
+            addresses[ours] = address_of(array)
+        for name in self._updated:
+            outputs[name] = inputs[name]
+        if self._workspace:
+            workspace = self._workspace()
+            addresses[WORKSPACE] = address_of(workspace)
+        self._program.device.activate()  # a new thread, such as autograd's, has no context yet
+        self._program(addresses, {**SCALARS, **inputs}, library.stream())
+        return outputs
+
+    def _conformed(self, name: str, array: Any) -> Any:
+        """The array in this library, copied if its order in memory or its alignment is not the kernel's."""
+        library, tensor = self._library, self._tensors[name]
+        if not hasattr(array, "__dlpack__"):
+            raise RefusedError(f"{name} must be an array on {self._device}, not a {type(array).__name__}")
+        if place(array) != self._device:
+            raise RefusedError(f"{name} must be on {self._device}, not {place(array)}")
+        if not isinstance(array, library.array):
+            array = library.from_dlpack(array)
+        (shape, dtype, strides, _), wanted = library.signature(array), library.expected(tensor)
+        _check(name, (tuple(shape), dtype), wanted[:2])
+        ordered = all(size == 1 or a == b for size, a, b in zip(shape, strides, wanted[2], strict=True))
+        if ordered and library.address(array) % self._alignment == 0:
+            return array
+        if tensor.role is Role.INOUT:
+            raise RefusedError(
+                f"{name} is updated in place, so it must be dense and aligned to {self._alignment} bytes"
             )
-            for t in problem.tensors
-            if t.role is not Role.IN
-        }
+        copy = library.scratch_maker(tensor)()
+        copy[...] = array
+        return copy
 
 
-def _checked(problem: Problem, inputs: Mapping[str, Any], theirs: Mapping[str, str]) -> dict[str, Array]:
-    wanted = {theirs[tensor.name]: tensor for tensor in problem.tensors if tensor.role is not Role.OUT}
-    given = inputs.keys() - (SCALARS if isinstance(problem, BatchNorm) else ())
-    if given != wanted.keys():
-        raise RefusedError(
-            f"this problem takes {', '.join(wanted)}; got {', '.join(sorted(given)) or 'none'}"
-        )
-    return {t.name: _packed(replace(t, name=name), np.asarray(inputs[name])) for name, t in wanted.items()}
+def _packed(name: str, tensor: Tensor, given: Any) -> bytes:
+    if place(given) != "cpu":
+        raise RefusedError(f"{name} is on {place(given)}, but the first input is on the host")
+    array = np.asarray(given)
+    _check(name, (array.shape, array.dtype), (tensor.shape, tensor.dtype.numpy))
+    return tensor.pack(array).tobytes()
 
 
-def _packed(tensor: Tensor, array: Array) -> Array:
-    if array.shape != tensor.shape:
-        raise RefusedError(f"{tensor.name} must have the shape {tensor.shape}, not {array.shape}")
-    if array.dtype != tensor.dtype.numpy:
-        raise RefusedError(f"{tensor.name} must be {tensor.dtype.numpy}, not {array.dtype}")
-    return tensor.pack(array)
+def _check(name: str, found: tuple[object, object], wanted: tuple[object, object]) -> None:
+    """Both are a shape and a type."""
+    if found[0] != wanted[0]:
+        raise RefusedError(f"{name} must have the shape {wanted[0]}, not {found[0]}")
+    if found[1] != wanted[1]:
+        raise RefusedError(f"{name} must be {wanted[1]}, not {found[1]}")

@@ -1,7 +1,9 @@
 """A plan, loaded on a device and ready to launch on raw addresses."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import lru_cache, partial
 from typing import Any
 
 from finfarm.backends.base import Device
@@ -9,18 +11,17 @@ from finfarm.backends.plan import Buffer, Clear, Launch, Plan, Scalar, Setting, 
 from finfarm.problems.batchnorm import SCALARS
 
 _CTYPES: dict[str, Any] = {"int": ctypes.c_int32, "i64": ctypes.c_int64, "float": ctypes.c_float}
+DESCRIPTORS = 1024  # kept for each map: encoding one is slow, and a caching allocator repeats its addresses
 
 
 class Call:
     """One launch with its arguments packed once; a call rewrites only those that the caller gives."""
 
     def __init__(self, device: Device, module: int, launch: Launch) -> None:
-        self._device = device
         self._kernel = device.kernel(module, launch)
         self._buffers: list[tuple[Any, str, int]] = []
         self._settings: list[tuple[Any, str]] = []
-        self._maps: list[tuple[Any, TensorMap]] = []
-        self._encoded: dict[int, int] = {}  # the address that each map now describes
+        self._maps: list[tuple[Any, Buffer, Callable[[int], bytes]]] = []
         self._slots: list[Any] = []
         for arg in launch.args:
             slot: Any
@@ -36,7 +37,7 @@ class Call:
                     self._settings.append((slot, name))
                 case TensorMap():
                     slot = ctypes.create_string_buffer(128)
-                    self._maps.append((slot, arg))
+                    self._maps.append((slot, arg.buffer, lru_cache(DESCRIPTORS)(partial(device.encode, arg))))
             self._slots.append(slot)
         self._pointers = (ctypes.c_void_p * len(self._slots))(*map(ctypes.addressof, self._slots))
         self._arguments = ctypes.addressof(self._pointers)
@@ -46,11 +47,8 @@ class Call:
             slot.value = addresses[name] + offset
         for slot, name in self._settings:
             slot.value = settings[name]
-        for index, (slot, tensor_map) in enumerate(self._maps):
-            address = _locate(tensor_map.buffer, addresses)
-            if self._encoded.get(index) != address:
-                slot.raw = self._device.encode(tensor_map, address)
-                self._encoded[index] = address
+        for slot, buffer, describe in self._maps:
+            slot.raw = describe(_locate(buffer, addresses))
         self._kernel(self._arguments, stream)
 
 
@@ -77,6 +75,15 @@ class Program:
                 self.device.fill(_locate(step.buffer, addresses), 0, step.nbytes, stream)
             else:
                 step(addresses, settings, stream)
+
+    def record(self, calls: Sequence[Mapping[str, int]]) -> AbstractContextManager[Callable[[], None]]:
+        """A function that replays, as a graph, one call on each set of addresses."""
+
+        def walk() -> None:
+            for addresses in calls:
+                self(addresses)
+
+        return self.device.record(walk)
 
     def close(self) -> None:
         while self._modules:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 from uuid import uuid4
@@ -16,6 +17,7 @@ import httpx
 
 from finfarm.db.farm import OPEN
 from finfarm.formats import Reading, Request, command, read_inputs
+from finfarm.formats.output import atomic
 from finfarm.jobs.batch import aim
 from finfarm.jobs.results import Error, Report, Result
 from finfarm.problems import RefusedError, Target
@@ -71,10 +73,12 @@ class Client:
         budget: float | None = None,
         priority: int = 0,
         solvers: Sequence[str] = (),
+        baseline: bool = False,
         idempotency_key: str | None = None,
     ) -> Job:
         """Start a job from driver text, or from Fin jobs as JSON text or as a list."""
         query = {"arch": arch, "num_cu": num_cu, "budget": budget, "priority": priority, "solver": [*solvers]}
+        query["baseline"] = baseline
         content = json.dumps(body) if isinstance(body, list) else body
         headers = {"Idempotency-Key": idempotency_key or uuid4().hex}  # makes our own retries safe
         return Job(**self._call("POST", "/v1/jobs", query, content=content, headers=headers))
@@ -142,11 +146,29 @@ class Client:
         budget: float | None = None,
         priority: int = 0,
         solvers: Sequence[str] = (),
+        baseline: bool = False,
     ) -> Report[Result]:
         """As `finfarm.tune`, on the farm. Files are read here, and only their problems are sent."""
         tuning = RemoteTuning(self, read_inputs([os.fspath(name) for name in inputs]))
-        tuning.run(arch, num_cu, budget=budget, priority=priority, solvers=solvers)
+        tuning.run(arch, num_cu, budget=budget, priority=priority, solvers=solvers, baseline=baseline)
         return tuning.report
+
+    def bundle(
+        self,
+        out: str | os.PathLike[str],
+        *,
+        arch: str | None = None,
+        num_cu: int | None = None,
+        model: str | None = None,
+    ) -> None:
+        """Download one device's winners as a bundle."""
+        query = {"format": "bundle", "arch": arch, "num_cu": num_cu, "model": model}
+        given = {name: value for name, value in query.items() if value is not None}
+        response = self._patiently(
+            partial(self._send, self._http.build_request("GET", "/v1/export", params=given))
+        )
+        with atomic(Path(out)) as file:
+            file.buffer.write(response.content)
 
     def workers(self) -> list[Worker]:
         return WorkerList(**self._call("GET", "/v1/workers")).workers

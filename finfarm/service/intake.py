@@ -31,6 +31,7 @@ class Order:
     budget: float | None
     solvers: tuple[str, ...]
     priority: int
+    baseline: bool = False
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ class _Intake:
             "target": (device.arch, device.num_cu),
             "budget": self._order.budget or DEFAULT_BUDGET,
             "solvers": self._order.solvers,
+            "baseline": self._order.baseline,
         }
         return Work(TUNE, queue_for(device), payload)
 
@@ -132,6 +134,8 @@ class _Intake:
             raise RefusedError(job.error or "steps is missing")
         if self._order.solvers:
             raise RefusedError("a Fin job names its solvers in its own `solvers`, not in the query")
+        if self._order.baseline:
+            raise RefusedError("a Fin job has no step for the baseline: send driver commands")
         if job.problem:
             self._check_size(job.problem)
         device = None

@@ -100,7 +100,7 @@ class JobRunner:
     def _tune(self, payload: dict[str, Any], watch: Watch) -> Ending:
         assert self._evaluator, "only a worker with a device listens where these are queued"
         request = Request(parse_problem(payload["command"])[0].problem)
-        options = Options(payload["budget"], tuple(payload["solvers"]))
+        options = Options(payload["budget"], tuple(payload["solvers"]), baseline=payload["baseline"])
         result = Tuner(self._store, self._pool, self._evaluator).tune(request, options, watch)
         return Ending(result.model_dump(mode="json"), error=result.failure())
 

@@ -15,7 +15,7 @@ from finfarm.tuning.check import bench, kit
 from finfarm.tuning.check.bench import DamageError, WrongResultError
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.records import Measurement, Verdict
-from finfarm.tuning.station import Entry
+from finfarm.tuning.station import Entrant, Entry
 
 R = TypeVar("R")
 GIB = 2**30
@@ -88,7 +88,7 @@ class Evaluator:
         seconds = min(self._deadline(problem), self._patience / 4 + 0.2 * best_ms)
         return self._attempt(problem, station.evaluate, seconds, entry, best_ms)
 
-    def race(self, problem: Problem, entries: Sequence[Entry]) -> list[Measurement]:
+    def race(self, problem: Problem, entries: Sequence[Entrant]) -> list[Measurement]:
         """Verify and time finalists again, interleaved."""
         results = self._attempt(problem, station.race, 3 * len(entries) * self._deadline(problem), entries)
         if not isinstance(results, Measurement):

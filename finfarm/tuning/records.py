@@ -39,3 +39,14 @@ class Outcome:
     candidate: Candidate
     measurement: Measurement
     objects: tuple[CodeObject, ...] = ()  # one for each of the plan's builds, if they compiled
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """How the vendor's library did. It has no plan, so it can never be served as a kernel."""
+
+    library: str
+    measurement: Measurement
+
+    def beats(self, time_ms: float) -> bool:
+        return self.measurement.time_ms is not None and self.measurement.time_ms <= time_ms

@@ -4,11 +4,12 @@ import fcntl
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from math import inf
 from pathlib import Path
+from typing import Protocol
 
 from finfarm.backends import open_device
 from finfarm.backends.base import CodeObject, DeviceInfo
@@ -25,9 +26,15 @@ HOPELESS = 8  # a candidate this many times slower than the best is not worth ch
 LAUNCH_MS = 0.1  # what a launch outside a graph may add
 
 
+class Entrant(Protocol):
+    """Whatever can be verified and timed. It is pickled, and opened in the child."""
+
+    def open(self, bench: Bench) -> AbstractContextManager[Launchable]: ...
+
+
 @dataclass(frozen=True)
 class Entry:
-    """A compiled candidate. Anything with such an `open` can be verified and timed."""
+    """A compiled candidate."""
 
     plan: Plan
     objects: Sequence[CodeObject]
@@ -106,7 +113,7 @@ def evaluate(name: str | None, seconds: float, entry: Entry, best_ms: float) -> 
             return timing.measure(sample, best_ms)
 
 
-def race(name: str | None, seconds: float, entries: Sequence[Entry]) -> list[Measurement]:
+def race(name: str | None, seconds: float, entries: Sequence[Entrant]) -> list[Measurement]:
     """Verify the finalists again, and that they repeat if they say so, then time them in turns."""
     station = _station(name)
     bench = station.bench

@@ -2,17 +2,20 @@
 
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from io import BufferedReader, BytesIO
 from tempfile import TemporaryFile
-from typing import IO, Annotated
+from typing import IO, Annotated, Literal
 
-from fastapi import APIRouter, Depends, Query, Request
+from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
+from finfarm.db import Store
 from finfarm.formats import parse_problem
 from finfarm.formats.dbtext import Kind, arch_name
 from finfarm.formats.keys import is_key, spellings
+from finfarm.jobs.bundling import Selection
 from finfarm.jobs.exports import Export, Format, Source
 from finfarm.jobs.imports import Imports, candidates, import_database
 from finfarm.jobs.results import Candidate, Device
@@ -109,18 +112,28 @@ def list_imported(
 @router.get(
     "/export",
     response_class=StreamingResponse,
-    responses={200: {"content": {"text/plain": _BINARY, "text/csv": _BINARY}}},
+    responses={200: {"content": {"text/plain": _BINARY, "text/csv": _BINARY, "application/zip": _BINARY}}},
 )
 def export_file(
     farm: TheFarm,
-    format: Format,
+    format: Literal[Format, "bundle"],
     arch: AnyArch,
     num_cu: NumCu = None,
     model: Text = None,
     source: Source | None = None,
     campaign: Text = None,
-) -> StreamingResponse:
-    """Each solver's best verified kernel, and the imported rows. `fdb` and `perfdb` hold one chip's."""
+    problem: Annotated[tuple[str, ...], Query(description="For a bundle: only these keys or commands")] = (),
+) -> Response:
+    """Each solver's best verified kernel, and the imported rows. `fdb` and `perfdb` hold one chip's.
+
+    A `bundle` holds one device's winners, ready to run.
+    """
+    if format == "bundle":
+        if source == "imported":
+            raise ApiError(422, "source", "imported rows cannot be run, so a bundle has none")
+        return _bundle(farm.store, Selection(arch, num_cu, model, campaign), problem)
+    if problem:
+        raise ApiError(422, "problem", "only a bundle can be limited to some problems")
     export = Export(farm.store, arch, num_cu, model, source, campaign)
     with blaming("arch"):
         chip = None if format == "csv" else export.only_chip(format)
@@ -131,6 +144,19 @@ def export_file(
         _blocks(file),
         media_type="text/csv" if format == "csv" else "text/plain",
         headers={"Content-Disposition": f'attachment; filename="{name}"'},
+    )
+
+
+def _bundle(store: Store, selection: Selection, texts: tuple[str, ...]) -> Response:
+    with blaming("problem"):
+        requests = [replace(request, where="problem") for text in texts for request in parse_problem(text)]
+    with blaming("arch"):
+        contents, missing = selection.bundle(store, requests or None)
+    if missing:
+        raise ApiError.of(422, missing)
+    disposition = f'attachment; filename="{contents.manifest.arch}.bundle"'
+    return Response(
+        contents.pack(), media_type="application/zip", headers={"Content-Disposition": disposition}
     )
 
 

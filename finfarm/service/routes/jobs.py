@@ -57,6 +57,9 @@ def submit_job(
     budget: Annotated[float | None, Query(gt=0, le=MAX_BUDGET, description=_BUDGET)] = None,
     priority: Annotated[int, Query(ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Highest first")] = 0,
     solver: Annotated[tuple[str, ...], Query(description="Tune only these")] = (),
+    baseline: Annotated[
+        bool, Query(description="Time the vendor's library too, with the worker's PyTorch")
+    ] = False,
     idempotency_key: Annotated[
         str | None,
         Header(pattern="^[ -~]+$", max_length=255, description="A retry with it gets the same job"),
@@ -64,7 +67,7 @@ def submit_job(
 ) -> Job:
     """Accept a job. Its bad entries are listed in `errors`, and the others run."""
     with blaming("solver"):
-        order = Order(arch, num_cu, budget, tuple(sorted(set(solver_names(solver)))), priority)
+        order = Order(arch, num_cu, budget, tuple(sorted(set(solver_names(solver)))), priority, baseline)
     submission = plan_job(body, order, Fleet.of(farm.workers), farm.settings, idempotency_key)
     try:
         job_id = farm.jobs.submit(submission, farm.settings.max_unfinished_jobs)

@@ -1,7 +1,7 @@
 """One problem set up on a device: verify any launchable on it, and give it rotating buffers to be timed on."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from math import ceil, inf, sqrt
 from typing import Protocol
 
@@ -28,6 +28,8 @@ class Launchable(Protocol):
     def plan(self) -> Plan: ...
 
     def __call__(self, addresses: Mapping[str, int], /) -> None: ...
+
+    def record(self, calls: Sequence[Mapping[str, int]], /) -> AbstractContextManager[Callable[[], None]]: ...
 
 
 class WrongResultError(Exception):
@@ -96,11 +98,8 @@ class Bench:
         while len(self._sets) < count:
             self._sets.append({t.name: self._clone(t) for t in self.problem.tensors})
 
-        def walk() -> None:
-            for tensors in self._sets[:count]:
-                launchable({**tensors, WORKSPACE: self._workspace})
-
-        with self.device.record(walk) as replay:
+        calls = [{**tensors, WORKSPACE: self._workspace} for tensors in self._sets[:count]]
+        with launchable.record(calls) as replay:
 
             def sample() -> float:
                 if rough_ms < REPLAY_MS:

@@ -88,6 +88,7 @@ def upgrade() -> None:
         sa.Column("seconds", sa.Double(), nullable=False),
         sa.Column("floor_ms", sa.Double(), nullable=True),
         sa.Column("revision", sa.BigInteger(), server_default="0", nullable=False),
+        sa.Column("baseline", sa.JSON(), nullable=True),
         sa.Column("claim", sa.Text(), nullable=True),
         sa.ForeignKeyConstraint(
             ["campaign_id"], ["campaigns.id"], name="fk_tunings_campaign_id", ondelete="CASCADE"

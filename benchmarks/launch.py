@@ -1,0 +1,56 @@
+"""The host time of a call to a prepared kernel, beside PyTorch's for the same problem.
+
+python -m benchmarks.launch [--db PATH]
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from functools import partial
+from statistics import median
+
+import torch
+
+import finfarm
+from benchmarks import peers
+from finfarm.formats import parse_problem
+from finfarm.problems import Role
+from finfarm.tuning import vendor
+
+CONV = "convfp16 -n 32 -c 128 -H 28 -W 28 -k 128 -p 1 -q 1"
+NORM = "bnormfp16 -n 32 -c 128 -H 28 -W 28 -m 1 -s 1"
+COMMANDS = (
+    *(f"{CONV} -F {passes} -I NHWC -f NHWC -O NHWC" for passes in (1, 4)),
+    *(f"{CONV} -F {passes}" for passes in (1, 4)),
+    f"{NORM} --forw 1 -r 1",
+    f"{NORM} --forw 0 -b 1 --layout NHWC",
+)
+CALLS = 100  # few enough that the driver's queue never fills
+
+
+def host_us(call: Callable[[], object]) -> float:
+    def sample() -> float:
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        for _ in range(CALLS):
+            call()
+        return 1e6 * (time.perf_counter() - began) / CALLS
+
+    return median(sample() for _ in range(7))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--db", help="use its winners; an untuned problem runs the predicted kernel")
+    db = parser.parse_args().db
+    for command in COMMANDS:
+        problem = parse_problem(command)[0].problem
+        tensors, kernel = peers.tensors(problem), finfarm.prepare(command, db=db)
+        inputs = {t.name: tensors[t.name] for t in problem.tensors if t.role is not Role.OUT}
+        own, theirs = host_us(partial(kernel, **inputs)), host_us(partial(vendor.compute, problem, tensors))
+        steps = len(kernel._program.plan.steps)
+        print(f"{own:5.1f} µs in {steps} steps, PyTorch {theirs:5.1f} µs: {command}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,107 @@
+"""The bundle's file: a zip of manifest.json, its SHA-256, and each code object under its own SHA-256."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from hashlib import sha256
+from io import BytesIO
+from pathlib import Path
+from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile, ZipInfo
+
+from pydantic import TypeAdapter, ValidationError
+
+from finfarm.backends.base import DeviceInfo
+from finfarm.backends.plan import Plan
+from finfarm.problems import Problem, RefusedError
+
+VERSION = 1
+MAX_BYTES = 2**30  # unpacked
+MANIFEST, CHECKSUM = "manifest.json", "manifest.sha256"
+
+
+@dataclass(frozen=True)
+class Winner:
+    """A problem's fastest verified kernel."""
+
+    problem: Problem
+    solver: str
+    params: dict[str, int]
+    time_ms: float
+    vendor_is_faster: bool
+    plan: Plan
+    objects: tuple[str, ...]  # the SHA-256 of each of the plan's builds
+
+
+@dataclass(frozen=True)
+class Manifest:
+    version: int
+    arch: str
+    num_cu: int
+    model: str
+    winners: tuple[Winner, ...]
+
+
+_MANIFEST = TypeAdapter(Manifest)
+
+
+@dataclass(frozen=True)
+class Contents:
+    manifest: Manifest
+    binaries: Mapping[str, bytes] = field(repr=False)
+
+    def admit(self, device: DeviceInfo, winner: Winner | None = None) -> None:
+        """Refuse a device that the bundle, or this one of its kernels, cannot run on."""
+        made, here = self.manifest, device.target
+        if made.arch != here.arch:
+            raise RefusedError(
+                f"this bundle is for {made.arch}, and this device is {here.arch} ({device.name})"
+            )
+        if winner and here.num_cu < made.num_cu and any(step.cooperative for step in winner.plan.launches):
+            raise RefusedError(
+                f"the kernel for {winner.problem.key} needs all {made.num_cu} compute units of "
+                f"{made.model} at once, and {device.name} has {here.num_cu}"
+            )
+
+    def pack(self) -> bytes:
+        """The same contents always give the same bytes."""
+        manifest = _MANIFEST.dump_json(self.manifest)
+        members = {MANIFEST: manifest, CHECKSUM: sha256(manifest).hexdigest().encode()}
+        members |= {f"objects/{digest}": binary for digest, binary in sorted(self.binaries.items())}
+        with ZipFile(file := BytesIO(), "w") as archive:
+            for name, data in members.items():
+                archive.writestr(ZipInfo(name), data, ZIP_DEFLATED)
+        return file.getvalue()
+
+    @staticmethod
+    def read(path: Path) -> "Contents":
+        """Reads the whole file and checks every hash. Writes nothing."""
+        try:
+            with ZipFile(path) as archive:
+                return _unpack(archive)
+        except OSError as error:
+            raise RefusedError(f"cannot read the bundle {path}: {error.strerror or error}") from None
+        except RefusedError as error:
+            raise RefusedError(f"{path}: {error}") from None
+        except (BadZipFile, zlib.error, EOFError, LookupError, ValueError, TypeError, RuntimeError) as error:
+            cause = "its manifest is malformed" if isinstance(error, ValidationError) else error
+            raise RefusedError(f"{path} is damaged, or is not a finfarm bundle: {cause}") from None
+
+
+def _unpack(archive: ZipFile) -> Contents:
+    def checked(name: str, digest: str) -> bytes:
+        with archive.open(name) as member:
+            data = member.read(archive.getinfo(name).file_size)
+        if sha256(data).hexdigest() != digest:
+            raise RefusedError(f"{name} is damaged: it does not match its hash")
+        return data
+
+    if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
+        raise RefusedError(f"a bundle may unpack to at most {MAX_BYTES >> 20} MiB")
+    with archive.open(CHECKSUM) as checksum:
+        text = checked(MANIFEST, checksum.read(64).decode())
+    if (version := json.loads(text)["version"]) != VERSION:
+        raise RefusedError(f"this bundle has version {version}, and this finfarm reads {VERSION}: upgrade it")
+    manifest = _MANIFEST.validate_json(text)
+    digests = {digest for winner in manifest.winners for digest in winner.objects}
+    return Contents(manifest, {digest: checked(f"objects/{digest}", digest) for digest in digests})

@@ -1,0 +1,66 @@
+"""A prepared kernel: what `finfarm.prepare` and a bundle hand out."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from threading import Lock
+from typing import Any
+
+from finfarm.backends import open_device
+from finfarm.backends.plan import Plan
+from finfarm.problems import BatchNorm, Problem, RefusedError, Role
+from finfarm.problems.batchnorm import SCALARS
+from finfarm.runtime.arrays import Copying, InPlace
+from finfarm.runtime.libraries import library_of, place
+from finfarm.runtime.program import Program
+
+Launcher = Callable[[dict[str, Any]], dict[str, Any]]
+
+
+class Kernel:
+    """Call it with a problem's inputs by name, from any thread, to get a dict of its outputs.
+
+    `names` maps the caller's names for the tensors to the problem's, where they differ.
+    """
+
+    def __init__(
+        self,
+        device: str,
+        problem: Problem,
+        plan: Plan,
+        binaries: Sequence[bytes],
+        names: Mapping[str, str] | None = None,
+    ) -> None:
+        platform, _, index = device.partition(":")
+        self._device = "cpu" if platform == "cpu" else f"{platform}:{int(index or 0)}"
+        self._program, self._lock = _loaded(device, plan, tuple(binaries))
+        theirs = {ours: name for name, ours in (names or {}).items()}
+        self._tensors = {theirs.get(t.name, t.name): t for t in problem.tensors}
+        self._wanted = dict.fromkeys(
+            name for name, t in self._tensors.items() if t.role is not Role.OUT
+        ).keys()
+        self._allowed = self._wanted | (SCALARS.keys() if isinstance(problem, BatchNorm) else set())
+        self._first = next(iter(self._wanted))
+        self._launchers: dict[type, Launcher] = {}
+
+    def __call__(self, **inputs: Any) -> dict[str, Any]:
+        if not self._wanted <= inputs.keys() <= self._allowed:
+            given = ", ".join(sorted(inputs)) or "none"
+            raise RefusedError(f"this problem takes {', '.join(self._wanted)}; got {given}")
+        first = inputs[self._first]
+        with self._lock:
+            return (self._launchers.get(type(first)) or self._launcher(first))(inputs)
+
+    def _launcher(self, first: object) -> Launcher:
+        """The first input's library is the outputs'."""
+        if (library := library_of(first)) is None:
+            return Copying(self._program, self._tensors)
+        if place(first) != self._device:
+            raise RefusedError(f"{self._first} must be on {self._device}, not {place(first)}")
+        launcher = self._launchers[type(first)] = InPlace(self._program, self._tensors, library, self._device)
+        return launcher
+
+
+@cache
+def _loaded(device: str, plan: Plan, binaries: tuple[bytes, ...]) -> tuple[Program, Lock]:
+    """Loaded once and for good, because a captured graph may launch it at any later time."""
+    return Program(open_device(device), plan, binaries), Lock()

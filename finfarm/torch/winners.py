@@ -1,0 +1,125 @@
+"""Which kernel, if any, runs a problem. One table serves the process, as one set of operators does."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._prims_common import suggest_memory_format
+
+from finfarm.backends import open_device
+from finfarm.backends.base import DeviceInfo
+from finfarm.formats import command
+from finfarm.problems import Conv, DType, Problem, RefusedError
+from finfarm.runtime.bundle import Contents, Winner
+from finfarm.runtime.kernel import Kernel
+from finfarm.runtime.libraries import Torch
+
+DTYPES = {torch.float32: DType.FP32, torch.float16: DType.FP16, torch.bfloat16: DType.BF16}
+ROUTES = 4096  # the layer shapes whose passes are remembered
+
+Pass = Callable[..., dict[str, torch.Tensor] | None]
+"""Takes a problem's inputs by name. Gives its outputs, or None to leave this call to PyTorch."""
+
+Found = tuple[Winner, Contents] | None
+
+
+def declined(**_: Any) -> None:
+    """The pass of a problem that has no kernel."""
+
+
+class File:
+    def __init__(self, path: Path) -> None:
+        self.name, self._contents = str(path.resolve()), Contents.read(path)
+        self._winners = {winner.problem: winner for winner in self._contents.manifest.winners}
+
+    def find(self, problem: Problem, device: DeviceInfo) -> Found:
+        """A bundle for another arch is refused. One for a larger card of this arch gives what can run here."""
+        if winner := self._winners.get(problem):
+            self._contents.admit(device)
+            with suppress(RefusedError):
+                self._contents.admit(device, winner)
+                return winner, self._contents
+        return None
+
+
+class Database:
+    def __init__(self, location: str | os.PathLike[str] | None) -> None:
+        from finfarm.jobs.api import opened  # a bundle's user never loads the database's modules
+
+        self._store = opened(location)
+        self.name = str(self._store)
+
+    def find(self, problem: Problem, device: DeviceInfo) -> Found:
+        from finfarm.jobs.bundling import pack
+
+        card = (device.target.arch, device.target.num_cu, device.name)
+        contents = pack(self._store, [each for each in self._store.served(problem) if each.card == card])
+        return (contents.manifest.winners[0], contents) if contents else None
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """The first source that knows a problem decides. A change makes a new table, so answers can be cached."""
+
+    sources: tuple[File | Database, ...] = ()
+
+    def adding(self, source: File | Database) -> "Table":
+        return Table((source, *(other for other in self.sources if other.name != source.name)))
+
+    def find(self, problem: Problem, place: torch.device, names: Mapping[str, str] | None = None) -> Pass:
+        if place.type not in ("cpu", "cuda") or not self.sources:
+            return declined
+        device = "cpu" if place.type == "cpu" else f"{'amd' if torch.version.hip else 'nvidia'}:{place.index}"
+        with Torch(device).selected():
+            info = open_device(device).info
+            found = next(filter(None, (source.find(problem, info) for source in self.sources)), None)
+            if found is None or found[0].vendor_is_faster:
+                return declined
+            winner, contents = found
+            kernel = Kernel(
+                device, problem, winner.plan, [contents.binaries[d] for d in winner.objects], names
+            )
+        rounds = isinstance(problem, Conv) and problem.dtype is DType.FP32 and device.startswith("nvidia")
+        return _heeding_settings(kernel, winner.plan.deterministic, rounds)
+
+
+class Recorder(Table):
+    """Leaves every call to PyTorch, and notes its problem."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.commands: list[str] = []
+
+    def find(self, problem: Problem, place: torch.device, names: Mapping[str, str] | None = None) -> Pass:
+        return lambda **_: self.commands.append(command(problem))
+
+
+table = Table()
+
+
+def _heeding_settings(kernel: Kernel, deterministic: bool, could_be_tf32: bool) -> Pass:
+    """PyTorch keeps a call that must repeat where ours does not, or that may use TF32, which ours never beat."""
+    if deterministic and not could_be_tf32:
+        return kernel
+    cudnn: Any = torch.backends.cudnn
+
+    def run(**inputs: Any) -> dict[str, torch.Tensor] | None:
+        if not deterministic and (torch.are_deterministic_algorithms_enabled() or cudnn.deterministic):
+            return None
+        return None if could_be_tf32 and cudnn.conv.fp32_precision == "tf32" else kernel(**inputs)
+
+    return run
+
+
+def layout(*tensors: torch.Tensor) -> torch.memory_format:
+    """PyTorch's rule: a layer works channels-last if any of these is."""
+    formats = (suggest_memory_format(tensor) for tensor in tensors)
+    return next((each for each in formats if each != torch.contiguous_format), torch.contiguous_format)
+
+
+def outline(shape: torch.Size, strides: tuple[int, ...]) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, device="meta")

@@ -1,0 +1,304 @@
+"""Models on finfarm's kernels against the same models on PyTorch's, on the CPU or on FINFARM_TEST_DEVICE."""
+
+import os
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from types import SimpleNamespace
+
+import pytest
+
+import finfarm
+from finfarm.db import Store
+from finfarm.formats import read_inputs
+from finfarm.jobs.bundling import Selection
+from finfarm.runtime.kernel import Kernel
+from finfarm.solvers import applicable
+from finfarm.tuning.records import Baseline, Candidate, Measurement, Outcome, Verdict
+
+pytestmark = pytest.mark.slow
+
+DEVICE = "cpu" if os.environ.get("FINFARM_TEST_DEVICE", "cpu") == "cpu" else "cuda"
+on_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="FINFARM_TEST_DEVICE names no GPU")
+
+
+@pytest.fixture(autouse=True)
+def torch(monkeypatch):
+    torch = pytest.importorskip("torch")
+    from finfarm.torch import winners
+
+    monkeypatch.setattr(winners, "table", winners.Table())
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    torch.manual_seed(0)
+    return torch
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The names of the outputs of each call to a kernel of finfarm's."""
+    calls, launch = [], Kernel.__call__
+
+    def noting(self, **inputs):
+        calls.append(next(iter(outputs := launch(self, **inputs))))
+        return outputs
+
+    monkeypatch.setattr(Kernel, "__call__", noting)
+    return calls
+
+
+@pytest.fixture
+def stock(tmp_path, pool, evaluator):
+    """Stores each problem's first default as its winner at 1 ms, which is quicker than tuning."""
+
+    def add(commands, vendor_ms=lambda problem: 2.0):
+        target = evaluator.info.target
+        problems = [request.problem for request in read_inputs(commands).requests]
+        chosen = []
+        for problem in problems:
+            solver = max(
+                applicable(problem, target), key=lambda s: s.precedence if DEVICE == "cuda" else -s.precedence
+            )
+            params = solver.space(problem, target)[0]
+            chosen.append(Candidate(solver.name, params, plan := solver.plan(problem, target, params)))
+            for build in plan.builds:
+                pool.submit(build, target)
+        with Store(tmp_path / "finfarm.db") as store:
+            for problem, each in zip(problems, chosen, strict=True):
+                tuning = store.tuning(problem, evaluator.info)
+                store.record(
+                    tuning, Outcome(each, Measurement(Verdict.OK, 1.0), pool.compile(each.plan, target))
+                )
+                store.set_baseline(tuning, Baseline("a library", Measurement(Verdict.OK, vendor_ms(problem))))
+        return tmp_path / "finfarm.db"
+
+    return add
+
+
+@pytest.fixture
+def pair(torch, stock):
+    """Gives a model on PyTorch, a copy on finfarm, and a step that returns what can be compared."""
+
+    def make(model, shape, last=False, half=False, **options):
+        order = (
+            {4: torch.channels_last, 5: torch.channels_last_3d}[len(shape)]
+            if last
+            else torch.contiguous_format
+        )
+        theirs = model.to(DEVICE, memory_format=order)
+        x = torch.randn(shape, device=DEVICE).contiguous(memory_format=order)
+
+        def step(model):
+            given = x.clone().requires_grad_()
+            model.zero_grad()
+            with torch.autocast(DEVICE, torch.float16, enabled=half, cache_enabled=False):
+                y = model(given)
+            y.float().sin().sum().backward()
+            return [y.detach(), given.grad, *(p.grad for p in model.parameters()), *model.buffers()]
+
+        with finfarm.torch.collect(example := deepcopy(theirs)) as problems:
+            step(example)
+        db = stock(problems, **options)
+        finfarm.torch.apply(ours := deepcopy(theirs), db=db)
+        return SimpleNamespace(theirs=theirs, ours=ours, step=step, x=x, problems=problems, db=db)
+
+    return make
+
+
+def small(torch, channels=4):
+    nn = torch.nn
+    return nn.Sequential(
+        nn.Conv2d(channels, 2 * channels, 3, padding=1, bias=False), nn.BatchNorm2d(2 * channels)
+    )
+
+
+def assert_agree(found, wanted, half=False):
+    for a, b in zip(found, wanted, strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        assert (a.double() - b.double()).norm() <= (1e-2 if half else 1e-4) * b.double().norm()
+
+
+def test_three_lines_train_as_pytorch_does(torch, tmp_path, launched):
+    theirs = small(torch).to(DEVICE)
+    ours, x = deepcopy(theirs), torch.randn(2, 4, 6, 6, device=DEVICE)
+
+    with finfarm.torch.collect(example := deepcopy(ours)) as problems:
+        example(x).sum().backward()
+    report = finfarm.tune(
+        *problems, budget=0.01, solvers=["ConvDirect", "BatchNormSplit"], db=tmp_path / "db"
+    )
+    finfarm.torch.apply(ours, db=tmp_path / "db")
+
+    assert (len(report.results), report.errors) == (4, [])  # x needs no gradient
+    assert type(example[0]) is torch.nn.Conv2d
+    for model in (theirs, ours):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9)
+        for _ in range(20):
+            optimizer.zero_grad()
+            model(x).sin().mean().backward()
+            optimizer.step()
+    assert launched == 20 * ["y", "y", "dx", "dw"]
+    assert list(ours.state_dict()) == list(theirs.state_dict())
+    assert_agree(ours.state_dict().values(), theirs.state_dict().values())
+
+
+@pytest.mark.parametrize(("last", "half"), [(False, False), (True, True)])
+def test_layouts_and_autocast(torch, pair, launched, last, half):
+    p = pair(small(torch), (2, 4, 6, 6), last, half)
+    found, wanted = p.step(p.ours), p.step(p.theirs)
+    assert launched == ["y", "y", "dx", "dx", "dw"]
+    assert all(("NHWC" in command) == last and ("fp16" in command) == half for command in p.problems)
+    assert found[0].stride() == wanted[0].stride()
+    assert_agree(found, wanted, half)
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "shape", "passes"),
+    [
+        ("Conv2d", {"kernel_size": (3, 1), "padding": "same", "dilation": 2, "groups": 2}, (2, 4, 6, 5), 3),
+        ("Conv2d", {"kernel_size": 2, "padding": "same"}, (2, 4, 6, 5), 0),
+        ("Conv3d", {"kernel_size": 2, "padding": (0, 1, 2), "padding_mode": "reflect"}, (1, 4, 3, 4, 5), 3),
+        (
+            "ConvTranspose2d",
+            {"kernel_size": 3, "stride": 2, "output_padding": 1, "groups": 2},
+            (2, 4, 3, 4),
+            3,
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_convolutions_with_a_bias(torch, pair, launched, kind, arguments, shape, passes):
+    p = pair(getattr(torch.nn, kind)(4, 6, **arguments), shape)
+    assert_agree(p.step(p.ours), p.step(p.theirs))
+    assert launched == ["y", "dx", "dw"][:passes]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "passes"),
+    [({"momentum": None, "eps": 0.1}, 2), ({"track_running_stats": False}, 2), ({"affine": False}, 0)],
+)
+def test_batch_norms_options(torch, pair, launched, arguments, passes):
+    p = pair(torch.nn.BatchNorm2d(8, **arguments), (2, 8, 6, 6))
+    for _ in range(3):
+        p.x.add_(1)
+        assert_agree(p.step(p.ours), p.step(p.theirs))
+    assert len(launched) == 3 * passes
+    assert_agree(p.step(p.ours.eval()), p.step(p.theirs.eval()))
+
+
+def test_inference_from_a_bundle(torch, stock, launched, tmp_path):
+    theirs, x = small(torch).to(DEVICE), torch.randn(2, 4, 6, 6, device=DEVICE)
+    theirs(x)
+    ours = deepcopy(theirs.eval())
+    with torch.inference_mode(), finfarm.torch.collect(ours) as problems:
+        ours(x)
+    with Store(stock(problems)) as store:
+        (tmp_path / "bundle").write_bytes(Selection().bundle(store)[0].pack())
+    finfarm.torch.apply(ours, bundle=tmp_path / "bundle")
+    with torch.inference_mode():
+        assert_agree([ours(x)], [theirs(x)])
+    assert launched == ["y", "y"]
+
+
+@pytest.mark.parametrize(
+    ("lost", "left"), [(("32-F", "Bwd"), ["y", "dx", "dw"]), (("-W", "Trn"), ["y", "dx", "dx"])]
+)
+def test_the_vendor_keeps_the_passes_that_it_won(torch, pair, launched, lost, left):
+    p = pair(small(torch), (2, 4, 6, 6), vendor_ms=lambda p: 0.5 if any(w in p.key for w in lost) else 2)
+    assert_agree(p.step(p.ours), p.step(p.theirs))
+    assert launched == left
+
+
+def test_what_was_not_tuned_is_pytorchs_and_so_are_its_errors(torch, pair, launched):
+    p = pair(small(torch), (2, 4, 6, 6))
+    assert torch.equal(p.ours(p.x[:1]), p.theirs(p.x[:1]))
+    assert torch.equal(p.ours[0](p.x[0]), p.theirs[0](p.x[0]))
+    assert p.ours[0](p.x[:0]).shape == (0, 8, 6, 6)
+    with pytest.raises(RuntimeError, match="channels"):
+        p.ours(p.x[:, :3])
+    with pytest.raises(ValueError, match="more than 1 value"):
+        p.ours(p.x[:1, :, :1, :1])
+    torch.func.vmap(p.ours[0])(p.x[None])
+    assert launched == []
+
+
+def test_strided_inputs_second_derivatives_and_threads(torch, pair, launched):
+    p = pair(small(torch), (2, 4, 6, 6))
+
+    def penalty(model):
+        x = p.x.transpose(2, 3).requires_grad_()
+        [slope] = torch.autograd.grad(model(x).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), list(model.parameters()))
+
+    with ThreadPoolExecutor(1) as thread:
+        assert_agree(thread.submit(penalty, p.ours).result(), penalty(p.theirs))
+    assert launched[:2] == ["y", "y"]
+
+
+def test_a_model_can_be_pickled_and_given_back(torch, pair, launched):
+    p = pair(small(torch), (2, 4, 6, 6))
+    copy = pickle.loads(pickle.dumps(p.ours))
+    assert repr(copy) == repr(p.theirs)
+    copy(p.x)
+    finfarm.torch.remove(copy)
+    copy(p.x)
+    assert launched == ["y", "y"]
+    assert [type(layer) for layer in copy] == [type(layer) for layer in p.theirs]
+
+
+def test_a_kernel_that_does_not_repeat_yields_to_the_deterministic_setting(torch, monkeypatch):
+    from finfarm.torch.winners import _heeding_settings
+
+    atomic, exact = (_heeding_settings(lambda: "ran", *flags) for flags in ((False, False), (True, True)))
+    assert (atomic(), exact()) == ("ran", "ran")
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert (atomic(), exact()) == (None, None)
+
+
+@pytest.mark.parametrize(("last", "half"), [(False, False), (True, True)])
+def test_opcheck(torch, pair, launched, last, half):
+    p = pair(small(torch), (2, 4, 6, 6), last, half)
+    convolution, norm = p.ours
+    x, w = (t.detach().to(torch.float16 if half else torch.float32) for t in (p.x, convolution.weight))
+    window, ops = ([1, 1], [1, 1], [1, 1], False, [0, 0], 1), torch.ops.finfarm
+    y, scale = ops.convolution(x, w, *window), norm.weight.detach()
+    cases = [
+        (ops.convolution, (x.clone().requires_grad_(), w.clone().requires_grad_(), *window)),
+        (ops.convolution_backward, (y, x, w, [True, True], *window)),
+        (
+            ops.batch_norm,
+            (y.clone().requires_grad_(), norm.weight, norm.bias, *list(norm.buffers())[:2], 0.1, 1e-5),
+        ),
+        (ops.batch_norm_backward, (y.clone(), y, scale, scale.clone(), scale.clone(), 1e-5)),
+    ]
+    for op, arguments in cases:
+        launched.clear()
+        torch.library.opcheck(op.default, arguments)
+        assert launched
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_compile_without_a_graph_break(torch, pair, launched, backend):
+    p = pair(small(torch), (2, 4, 6, 6), last=True, half=True)
+    torch.compiler.reset()
+    compiled = torch.compile(p.ours, fullgraph=True, backend=backend)
+    for _ in range(2):
+        assert_agree(p.step(compiled), p.step(p.theirs), half=True)
+    assert launched == 2 * ["y", "y", "dx", "dx", "dw"]
+
+
+@on_gpu
+@pytest.mark.parametrize("last", [False, True])
+def test_a_captured_step_follows_its_input(torch, pair, launched, last):
+    p = pair(small(torch, 64), (8, 64, 14, 14), last, half=True)
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        p.step(p.ours)
+    with torch.cuda.graph(graph, stream=side):
+        found = p.step(p.ours)
+    p.step(p.theirs)
+    p.x.normal_()
+    graph.replay()
+    assert len(launched) == 10
+    assert_agree(found, p.step(p.theirs), half=True)
