@@ -168,7 +168,7 @@ class Store:
             connection.execute(update(devices).where(devices.c.id == device).values(rates=dict(rates)))
 
     def set_baseline(self, tuning: Tuning, baseline: Baseline) -> None:
-        values = {"baseline": BASELINE.dump_python(baseline, mode="json")}
+        values = {"baseline": BASELINE.dump_python(baseline, mode="json"), "revision": tunings.c.revision + 1}
         with self.write() as connection:
             connection.execute(update(tunings).where(tunings.c.id == tuning.id).values(values))
 
