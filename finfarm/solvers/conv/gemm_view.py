@@ -10,6 +10,7 @@ from typing import NamedTuple
 from finfarm.problems import Conv, Direction, DType, Role, Tensor
 from finfarm.solvers.base import ceil_div, round_up
 from finfarm.solvers.conv.matrix_cores import listed
+from finfarm.solvers.conv.patchify import rows_as_channels
 
 
 class Axis(IntEnum):
@@ -45,6 +46,7 @@ class Matrix(NamedTuple):
 
 def simplified(p: Conv) -> Conv:
     """The same work on the same bytes, spelled so that its vectors are as long as they can be."""
+    p = rows_as_channels(p)
     ones, zeros = (1,) * p.dims, (0,) * p.dims
     if (p.filter, p.out, p.pad, p.dilation) == (p.image, ones, zeros, ones) and (
         p.x_last == p.w_last and (p.groups == 1 or not p.x_last)

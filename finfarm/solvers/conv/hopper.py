@@ -10,6 +10,7 @@ from finfarm.backends.plan import Buffer, Build, Launch, TensorMap
 from finfarm.problems import Conv, DType, Target, Tensor
 from finfarm.solvers.base import Params, ceil_div
 from finfarm.solvers.conv.layout import MAX_PIXELS, Packed, Staging
+from finfarm.solvers.conv.patchify import rows_as_channels
 from finfarm.solvers.conv.shape import in_3d
 
 PANEL = 8192
@@ -41,6 +42,7 @@ def why_not(p: Conv, target: Target) -> str | None:
 
 def simplified(p: Conv) -> Conv:
     """A filter that covers the whole image is a plain matrix product, whose channels are all of an image."""
+    p = rows_as_channels(p)
     if p.filter != p.image or any(p.pad) or max(*p.dilation, *p.out) > 1 or p.x_last != p.w_last:
         return p
     ones = (1,) * p.dims

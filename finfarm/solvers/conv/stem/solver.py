@@ -7,6 +7,7 @@ from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import shortlist
+from finfarm.solvers.conv.patchify import is_patchify
 from finfarm.solvers.conv.stem.block import Block
 from finfarm.solvers.conv.stem.data import DataBlock
 from finfarm.solvers.conv.stem.window import ForwardBlock, WeightsBlock
@@ -14,6 +15,7 @@ from finfarm.solvers.conv.stem.window import ForwardBlock, WeightsBlock
 MAX_CHANNELS = 7
 MAX_TAPS = 32  # along one axis
 MAX_CONFIGURATIONS = 12
+WIDE_PATCH = 12
 
 # The kind of block for each direction, and the parameters in which the configurations on trial should differ.
 KINDS: dict[Direction, tuple[type[Block], tuple[str, ...]]] = {
@@ -49,6 +51,8 @@ class ConvStem(Solver[Conv]):
             return f"it takes one group of up to {MAX_CHANNELS} input channels"
         if problem.dims != 2 or max(problem.dilation) > 1 or max(problem.filter) > MAX_TAPS:
             return f"it takes 2D filters up to {MAX_TAPS} wide, without dilation"
+        if is_patchify(problem) and problem.filter[1] >= WIDE_PATCH:
+            return "patches this wide are a plain matrix product"
         if _too_large(problem):
             return "an image or the batch is too large for 32-bit indices"
         return None if any(_blocks(problem, target)) else "the filters do not fit on the chip"
