@@ -3,7 +3,7 @@
 // A slab is the channels that such a matrix spans. A block owns SLABS slabs, and takes every SPLITSth job. A
 // job is a patch of RUNS runs of rows in each of IMAGES images; the next is loaded while this one is multiplied.
 // A unit is a run with 16 values in each row. A wave owns a slab and a fragment's worth of units, and slides
-// down them, so that each source fragment serves every filter row. A filter row is PIECES matrices.
+// down them, so that each source fragment serves every filter row. A filter row is ROW_MATRICES matrices.
 //
 // The kernel's file says how things lie in shared memory, with these:
 //   Source, Target: patches, with request, deliver and write_back
@@ -17,8 +17,8 @@
 using Down = Axis<AXIS_H>;
 using Across = Axis<AXIS_W>;
 using Tile = WaveTile<T, 1, 1, WEIGHT_GRADIENT, WEIGHT_GRADIENT>;
-using Matrices = Tile::B[Down::taps][PIECES];
-using Sums = Tile[Down::taps][PIECES];
+using Matrices = Tile::B[Down::taps][ROW_MATRICES];
+using Sums = Tile[Down::taps][ROW_MATRICES];
 constexpr int TAPS = Down::taps * Across::taps, TEAM = THREADS / WAVE / SLABS;
 
 struct Corner {
@@ -57,7 +57,7 @@ template <class Unit, class Source, class Target>
 DEVICE void convolve(const Source& source, const Target& target, int slab, int first, const Matrices& filters) {
     Tile sums[RUN_HEIGHT];
     UNROLL for (int i = 0; i < RUN_ROWS; i++) {
-        UNROLL for (int piece = 0; piece < PIECES; piece++) {
+        UNROLL for (int piece = 0; piece < ROW_MATRICES; piece++) {
             Tile::A pixels;
             pixels.load_from([&](u32 line, u32 depth) { return Unit(first + line).in(source, slab, i, piece) + depth % 16; });
             for_each_meeting(i, [&](int row, int r) { sums[row].add(pixels, filters[r][piece]); });
@@ -78,7 +78,7 @@ DEVICE void correlate(const Source& source, const Target& target, int slab, int 
             if (r > 0) return;
             dy[row].load_from([&](u32 line, u32 depth) { return Unit(first + depth).in(target, slab, row) + line; });
         });
-        UNROLL for (int piece = 0; piece < PIECES; piece++) {
+        UNROLL for (int piece = 0; piece < ROW_MATRICES; piece++) {
             Tile::B x;
             x.load_from([&](u32 line, u32 depth) { return Unit(first + depth).in(source, slab, i, piece) + line; });
             for_each_meeting(i, [&](int row, int r) { sums[r][piece].add(dy[row], x); });

@@ -122,14 +122,14 @@ struct Filters {
         }
         __syncthreads();
         UNROLL for (int tap = 0; tap < TAPS; tap++)
-            read_matrix(matrices[tap / PIECES][tap % PIECES], shared + (slab * TAPS + tap) * MATRIX);
+            read_matrix(matrices[tap / ROW_MATRICES][tap % ROW_MATRICES], shared + (slab * TAPS + tap) * MATRIX);
     }
 
     // Adds the diagonal blocks over the waves that share a slab.
     static DEVICE void write(const Sums& sums, int slab, int member, Weight* filters) {
         float* shared = (float*)dynamic_shared();
         UNROLL for (int tap = 0; tap < TAPS; tap++)
-            sums[tap / PIECES][tap % PIECES].each_run([&](u32 k, u32 c, const auto& values) {
+            sums[tap / ROW_MATRICES][tap % ROW_MATRICES].each_run([&](u32 k, u32 c, const auto& values) {
                 UNROLL for (int e = 0; e < Tile::RUN; e++)
                     if (k / GROUP == (c + e) / GROUP) shared[(member * SLABS + slab) * SLAB + place(k, c + e, tap)] = values[e];
             });

@@ -95,7 +95,7 @@ struct Filters {
         const T* filter = filters + (slab * PAIR + line % PAIR) * TAPS;
         T* matrix = shared + threadIdx.x / WAVE * MATRIX;
         UNROLL for (int r = 0; r < Down::taps; r++)
-            UNROLL for (int piece = 0; piece < PIECES; piece++) {
+            UNROLL for (int piece = 0; piece < ROW_MATRICES; piece++) {
                 Vec<T, 8> elements;
                 UNROLL for (int i = 0; i < 8; i++) {
                     const u32 reach = piece * STRIP + (first + i) / PAIR - line / PAIR - Across::offset;
@@ -112,12 +112,12 @@ struct Filters {
 
     // A weight's gradient is the sum of a diagonal, over the waves that share its slab.
     static DEVICE void write(const Sums& sums, int slab, int member, Weight* filters) {
-        constexpr int PITCH = 16 * PIECES + 1;
+        constexpr int PITCH = 16 * ROW_MATRICES + 1;
         auto line = [](int slab, int member, int index) {
             return (float*)dynamic_shared() + ((slab * TEAM + member) * 16 + index) * PITCH;
         };
         UNROLL for (int r = 0; r < Down::taps; r++) {
-            UNROLL for (int piece = 0; piece < PIECES; piece++)
+            UNROLL for (int piece = 0; piece < ROW_MATRICES; piece++)
                 sums[r][piece].each_run([&](u32 target, u32 source, const auto& values) {
                     UNROLL for (int e = 0; e < Tile::RUN; e++) line(slab, member, target)[16 * piece + source + e] = values[e];
                 });
@@ -127,7 +127,7 @@ struct Filters {
                 float total = 0;
                 for (int other = 0; other < TEAM; other++)
                     UNROLL for (int column = 0; column < STRIP; column++)
-                        if (const u32 source = Across::source(column, tap); source < PIECES * STRIP)
+                        if (const u32 source = Across::source(column, tap); source < ROW_MATRICES * STRIP)
                             total += line(channel / PAIR, other, column * PAIR + channel % PAIR)[source * PAIR + channel % PAIR];
                 filters[channel * TAPS + r * Across::taps + tap] = total;
             }

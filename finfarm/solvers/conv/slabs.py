@@ -212,7 +212,7 @@ class Jobs(ABC):
             "TARGET_PATCH": matrix_cores.listed(*self.patches[1].arguments),
             "SLABS": self.slabs,
             "CHANNELS": self.channels,
-            "PIECES": self.pieces,
+            "ROW_MATRICES": self.pieces,
             "IMAGES": self.images,
             "RUNS": self.runs,
             "RUN_HEIGHT": self.run * self.down.up,

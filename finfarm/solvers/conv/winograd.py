@@ -17,7 +17,12 @@ from finfarm.solvers.conv.product import Product, Tiling
 from finfarm.solvers.conv.window import axes, sides
 
 # The finite points for each tile size. Points near 1 keep the transforms' entries, and so the errors, small.
-POINTS = {2: (0, 1, -1), 4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2)}
+# Tiles end at 5: ρ (see Winograd) is 25 at 4 and 53 at 5, but past 130 at 6, where the textbook's 4 has 94.
+POINTS = {
+    2: (0, 1, -1),
+    4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2),
+    5: (5 / 16, -5 / 16, 7 / 8, -7 / 8, 3 / 2, -7 / 4),
+}
 TRANSFORM_ROUNDING = 4
 FEWEST_TERMS = 16
 THREADS = 128
@@ -158,7 +163,7 @@ def _ranked(problem: Conv, target: Target) -> list[Params]:
 
 
 class Winograd(Solver[Conv]):
-    """F(2×2, 3×3) and F(4×4, 3×3), in all three directions. The products are RegisterTiled's kernel.
+    """F(m×m, 3×3) for m = 2, 4 and 5, in all three directions. The products are RegisterTiled's kernel.
 
     y·dy = Σ_j (A·dy)_j (B·x)_j (G·w)_j is linear in each tensor, so every direction takes two of them to the
     points by their matrices P and Q, multiplies, and brings the third back by the transpose of its matrix R.
@@ -166,7 +171,7 @@ class Winograd(Solver[Conv]):
     The error bound. Take independent inputs of unit variance, and one axis. The factors at point j then have
     variances |P_j|² and |Q_j|² (squared norms of rows), so a sum of L products there has size √L·|P_j|·|Q_j|.
     Its rounding error is under (4 + √L)·u of that: √L for the random walk of the additions, and 4 for the three
-    transforms, whose two passes of up to six operations and rounded entries each add u/√3 or less in squares.
+    transforms, whose two passes of up to seven operations and rounded entries each add u/√3 or less in squares.
     Errors at different points are independent, so result i gets (4 + √L)·u·√L·√ρ, where
     ρ = max_i Σ_j R_ji²·|P_j|²·|Q_j|². Two axes make that ρ. The verifier allows a plain sum of K terms
     (2 + √K)·u·√K', where K' of them are not padding. `error_gain` is the ratio of the two, at the smallest K'.

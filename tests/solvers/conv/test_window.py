@@ -21,6 +21,10 @@ USUAL = {
         "convfp16 -n 3 -c 32 -H 9 -W 10 -k 32 -g 8 -p 1 -q 1",
         "convfp16 -n 64 -c 256 -H 28 -W 28 -k 256 -g 32 -p 1 -q 1",
     ),
+    "DepthwiseToeplitz": (
+        "convfp16 -n 2 -c 8 -H 9 -W 10 -k 8 -g 8 -y 5 -x 5 -p 2 -q 2",
+        "convbfp16 -n 64 -c 192 -H 28 -W 28 -k 192 -g 192 -y 7 -x 7 -p 3 -q 3",
+    ),
     "FewChannels": (
         "conv -n 3 -c 3 -H 9 -W 10 -k 8 -p 1 -q 1 -u 2 -v 2",
         "conv -n 64 -c 3 -H 224 -W 224 -k 32 -p 1 -q 1 -u 2 -v 2",
@@ -30,6 +34,10 @@ USUAL = {
         "conv -n 64 -c 128 -H 56 -W 56 -k 256 -p 1 -q 1",
     ),
 }
+
+
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def parsed(command):
@@ -59,10 +67,17 @@ def test_depthwise_stages_an_odd_plane_in_bands(verify, direction, staged):
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("layout", ["", pytest.param(LAST, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layout", ["", *slow(LAST)])
 def test_small_groups_cut_a_wide_row_into_patches(verify, direction, layout):
     command = f"convbfp16 -n 1 -c 16 -H 5 -W 140 -k 16 -g 2 -p 1 -q 1 -u 2 -v 2 {direction} {layout}"
     assert dict(verify("SmallGroups", command, columns=32).builds[0].defines)["PATCHES_W"] == 3
+
+
+@pytest.mark.parametrize("direction", ["-F 1", *slow("-F 2", "-F 4")])
+@pytest.mark.parametrize("layout", ["", *slow(LAST)])
+def test_toeplitz_cuts_a_wide_row_into_patches(verify, direction, layout):
+    command = f"convfp16 -n 1 -c 8 -H 4 -W 72 -k 8 -g 8 -y 4 -x 7 -p 2 -q 3 {direction} {layout}"
+    assert dict(verify("DepthwiseToeplitz", command, columns=32).builds[0].defines)["PATCHES_W"] == 3
 
 
 @pytest.mark.slow
