@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from math import isfinite
+from math import inf, isfinite
 from typing import Any
 
 from finfarm.formats.fields import (
@@ -15,7 +15,7 @@ from finfarm.formats.fields import (
     phase_of,
     shown,
 )
-from finfarm.formats.records import Fault, FinJob, Json, Reading, Request
+from finfarm.formats.records import Fault, FinJob, Json, Reading, Request, TooManyError
 from finfarm.problems import Direction, DType, Phase, RefusedError, Target
 
 BUFFER_STEPS = ("alloc_buf", "fill_buf", "copy_buf_to_device", "copy_buf_from_device")
@@ -31,7 +31,7 @@ _PHASE_LETTERS = {"F": Phase.TRAINING, "B": Phase.INFERENCE, "W": Phase.BACKWARD
 _PHASE_WORDS = {Phase.TRAINING: "training", Phase.INFERENCE: "inference", Phase.BACKWARD: "backward"}
 
 
-def read_fin(text: str, origin: str) -> Reading:
+def read_fin(text: str, origin: str, at_most: float = inf) -> Reading:
     """A list of jobs, or one job. Fin's output is read as the jobs that it echoes."""
     try:
         entries = _entries(text)
@@ -40,6 +40,8 @@ def read_fin(text: str, origin: str) -> Reading:
         return Reading(errors=[Fault(where, f"not valid JSON at column {error.colno}: {error.msg}")])
     except RefusedError as error:
         return Reading(errors=[Fault(origin, str(error))])
+    if len(entries) > at_most:
+        raise TooManyError
 
     reading = Reading()
     for number, entry in enumerate(entries, 1):

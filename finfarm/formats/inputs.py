@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
+from math import inf
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -52,9 +53,12 @@ def read_inputs(inputs: Sequence[str]) -> Reading:
     return replace(whole, requests=list(requests.values()))
 
 
-def read_text(text: str, origin: str) -> Reading:
-    """Fin JSON, commands or a log. No path that the text names is ever opened."""
-    return _read_stream(io.StringIO(text.removeprefix("\ufeff"), newline=None), origin)
+def read_text(text: str, origin: str, at_most: float = inf) -> Reading:
+    """Fin JSON, commands or a log. No path that the text names is ever opened.
+
+    Soon after `at_most` distinct entries it stops with TooManyError.
+    """
+    return _read_stream(io.StringIO(text.removeprefix("\ufeff"), newline=None), origin, at_most)
 
 
 def parse_problem(text: str) -> list[Request]:
@@ -101,15 +105,15 @@ def _read_input(name: str, origin: str) -> Reading:
         return Reading(errors=[Fault(name, f"cannot be read: {getattr(error, 'strerror', None) or error}")])
 
 
-def _read_stream(stream: TextIO, origin: str) -> Reading:
+def _read_stream(stream: TextIO, origin: str, at_most: float = inf) -> Reading:
     head = stream.read(_HEAD)
     if _FIN.search(head) and "Command [" not in head:
         text = head + stream.read(MAX_JSON)
         if len(text) > MAX_JSON:
             return Reading(errors=[Fault(origin, f"a Fin file may hold at most {MAX_JSON >> 20} MiB")])
-        return read_fin(text, origin)
+        return read_fin(text, origin, at_most)
     rest = lines_of(stream)
-    reading = read_lines(chain(io.StringIO(head + next(rest, "")), rest), origin)
+    reading = read_lines(chain(io.StringIO(head + next(rest, "")), rest), origin, at_most)
     if not (reading.requests or reading.errors or reading.skipped):
         reading.errors.append(Fault(origin, _NOTHING))
     return reading

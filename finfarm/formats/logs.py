@@ -4,11 +4,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
+from math import inf
 
 from finfarm.formats import driver, testconv
 from finfarm.formats.fields import UNSUPPORTED_COMMANDS, shown
 from finfarm.formats.keys import is_key, parse_key
-from finfarm.formats.records import Fault, Reading, Request
+from finfarm.formats.records import Fault, Reading, Request, TooManyError
 from finfarm.problems import Direction, Problem, RefusedError
 
 MAX_COMMAND = 4096
@@ -36,7 +37,7 @@ Spelling = tuple[str, str, str]
 """The program, the text after it, and the logger's call: a direction's name, "logged", or nothing."""
 
 
-def read_lines(lines: Iterable[str], origin: str) -> Reading:
+def read_lines(lines: Iterable[str], origin: str, at_most: float = inf) -> Reading:
     """The distinct problems, with their call counts. Lines that hold no command are passed over."""
     tally = _Tally(origin)
     seen: dict[Spelling, list[int]] = {}
@@ -46,6 +47,8 @@ def read_lines(lines: Iterable[str], origin: str) -> Reading:
         if len(seen) >= _BATCH:
             tally.add(seen)
             seen.clear()
+            if len(tally.requests) + len(tally.faults) + tally.unlisted > at_most:
+                raise TooManyError
     tally.add(seen)
     return tally.reading()
 

@@ -5,9 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from finfarm.problems import Problem, Target
+from finfarm.problems import Problem, RefusedError, Target
 
 Json = dict[str, Any]
+
+
+class TooManyError(RefusedError):
+    """Reading was given up, since the input has more entries than its caller would take."""
 
 
 @dataclass(frozen=True)

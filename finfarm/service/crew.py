@@ -152,7 +152,9 @@ def _work(
         with Store(database) as store, closing(JobRunner(store, device)) as runner:
             name = f"{host}-{runner.post}"
             if not _lock(f"{store}\0{name}"):
-                raise DismissedError(f"the worker {name} is running already; another needs its own --name")
+                raise DismissedError(
+                    f"the worker {name} is running already: use worker --name, or serve --no-worker"
+                )
             start_logging(settings, store.url, worker=name)
             worker = Worker(name, store, runner, settings)
             signal.signal(signal.SIGTERM, lambda *_: worker.stopping.set())

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import partial
 from hashlib import sha256
@@ -9,6 +10,7 @@ from typing import Any
 
 from finfarm.db.farm import Item, Submission, Work, Workers
 from finfarm.formats import FinJob, Reading, Request, command, read_text
+from finfarm.formats.records import TooManyError
 from finfarm.jobs.batch import aim
 from finfarm.jobs.results import Device, Error
 from finfarm.jobs.tune import DEFAULT_BUDGET
@@ -66,10 +68,7 @@ def plan_job(body: bytes, order: Order, fleet: Fleet, settings: Settings, key: s
     """Bad entries become the job's errors. If there are only such, ApiError says so."""
     with blaming("arch"):
         arch = None if order.arch is None else Target.parse(order.arch, order.num_cu).arch
-    reading = read_text(body.decode(errors="replace"), "body")
-    if (size := len(reading.jobs) or len(reading.requests) + len(reading.errors)) > settings.max_problems:
-        raise ApiError(413, "body", f"a job may have at most {settings.max_problems} problems, not {size}")
-
+    reading = _read(body, settings.max_problems)
     intake = _Intake(order, fleet, settings)
     if reading.jobs:
         with blaming("arch" if arch else "num_cu"):
@@ -83,6 +82,14 @@ def plan_job(body: bytes, order: Order, fleet: Fleet, settings: Settings, key: s
         raise ApiError.of(409 if intake.lacks_worker else 422, errors or [nothing])
     digest = sha256(json.dumps(astuple(order)).encode() + body).hexdigest()
     return Submission(FIN if reading.jobs else TUNE, intake.items, intake.errors, digest, order.priority, key)
+
+
+def _read(body: bytes, at_most: int) -> Reading:
+    with suppress(TooManyError):
+        reading = read_text(body.decode(errors="replace"), "body", at_most)
+        if len(reading.requests) <= at_most:
+            return reading
+    raise ApiError(413, "body", f"a job may have at most {at_most} problems")
 
 
 class _Intake:

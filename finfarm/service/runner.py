@@ -1,6 +1,7 @@
 """What a worker does with a task: the same calls that the command line makes."""
 
 import re
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -28,6 +29,8 @@ from finfarm.tuning.predict import hints
 from finfarm.tuning.records import Outcome
 from finfarm.tuning.strategy import Strategy
 
+IDLE_SECONDS = 10
+
 
 class JobRunner:
     """With a device's name it tunes there. With None it only compiles. Code objects go through the store."""
@@ -38,6 +41,8 @@ class JobRunner:
         self._pool = CompilePool(store.objects)
         self._evaluator = Evaluator(device_name) if device_name else None
         self._interrupted = False
+        self._using = threading.Lock()
+        self._rest = threading.Timer(IDLE_SECONDS, self._free_device)
         self._verdicts = Counter[str]()
         self._earlier_seconds = 0.0
         self.device: Device | None = None
@@ -48,19 +53,13 @@ class JobRunner:
             self.post = re.sub(r"[^\w.-]", "-", info.uuid)
 
     def run(self, task: Task, check: Callable[[], None]) -> Ending:
-        if self._evaluator and self._interrupted:  # an interrupt that came too late would hit this task
-            self._evaluator.close()
-            self._earlier_seconds += self._evaluator.busy_seconds
-            self._evaluator, self._interrupted = Evaluator(self._device_name), False
-        judged = set()
-
-        def watch(outcome: Outcome | None) -> None:
-            if outcome and (verdict := _verdict(outcome)) not in judged:  # finalists come twice
-                judged.add(verdict)
-                self._verdicts[outcome.measurement.verdict.value] += 1
-            check()
-
-        return (self._tune if task.kind == TUNE else self._run_fin)(task.payload, watch)
+        self._rest.cancel()
+        try:
+            with self._using:
+                return self._run(task, check)
+        finally:
+            self._rest = threading.Timer(IDLE_SECONDS, self._free_device)
+            self._rest.start()
 
     def prepare(self, task: Task, check: Callable[[], None]) -> None:
         """For as long as the task's budget, compile the candidates in the order that a search begins with."""
@@ -93,9 +92,30 @@ class JobRunner:
         return {**self._verdicts, "device_seconds": self._earlier_seconds + seconds}
 
     def close(self) -> None:
+        self._rest.cancel()
         self._pool.close()
-        if self._evaluator:
+        self._free_device()
+
+    def _free_device(self) -> None:
+        """The last problem's tensors would hold memory that a local `tune`, or anyone else, may need."""
+        if self._evaluator and self._using.acquire(blocking=False):
             self._evaluator.close()
+            self._using.release()
+
+    def _run(self, task: Task, check: Callable[[], None]) -> Ending:
+        if self._evaluator and self._interrupted:  # an interrupt that came too late would hit this task
+            self._evaluator.close()
+            self._earlier_seconds += self._evaluator.busy_seconds
+            self._evaluator, self._interrupted = Evaluator(self._device_name), False
+        judged = set()
+
+        def watch(outcome: Outcome | None) -> None:
+            if outcome and (verdict := _verdict(outcome)) not in judged:  # finalists come twice
+                judged.add(verdict)
+                self._verdicts[outcome.measurement.verdict.value] += 1
+            check()
+
+        return (self._tune if task.kind == TUNE else self._run_fin)(task.payload, watch)
 
     def _tune(self, payload: dict[str, Any], watch: Watch) -> Ending:
         assert self._evaluator, "only a worker with a device listens where these are queued"

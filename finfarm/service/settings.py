@@ -15,7 +15,7 @@ class Settings(BaseSettings):
 
     token: Token | None = None
     read_token: Token | None = None
-    max_body_bytes: PositiveInt = 128 << 20
+    max_body_bytes: PositiveInt = 64 << 20
     max_problems: PositiveInt = 50_000
     max_tensor_bytes: PositiveInt = 256 << 30
     max_unfinished_jobs: PositiveInt = 1000

@@ -122,7 +122,7 @@ class Worker:
             if self._workers.beat(self.name, self._incarnation, timeout, self._state, self._tally()):
                 objection = self._objection()
             else:
-                objection = f"another process has joined as {self.name}; give each host its own --name"
+                objection = f"{self.name} was pruned, or another process joined under that id: see --name"
         except DBAPIError as error:
             log.warning("no heartbeat: the database is away", extra={"error": error.orig})
             self._reap_after = time.monotonic() + timeout  # the others could not beat either

@@ -1,5 +1,7 @@
 import pytest
 
+from finfarm.formats import driver, logs
+
 CONV = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -F 1"
 BAD = "conv -n 3 -c 2 -H 8 -W 8 -k 4 -y 4 -x 4 -g 4 -F 4"
 
@@ -93,13 +95,22 @@ def test_the_limits_on_problems_and_jobs(make_api):
     api.add_worker("gfx942", 304)
     assert refusal(api.submit(f"{CONV}\nconv -n 1")) == (
         413,
-        "body: a job may have at most 3 problems, not 4",
+        "body: a job may have at most 3 problems",
     )
+    assert api.submit([{"steps": ["get_solvers"]}] * 4).status_code == 413
     job = api.submit("conv -n 1").json()
     full = api.submit(CONV)
     assert (full.status_code, full.headers["Retry-After"]) == (429, "10")
     api.delete(f"/v1/jobs/{job['id']}")
     assert api.submit(CONV).status_code == 202
+
+
+def test_reading_stops_soon_after_the_limit(make_api, monkeypatch):
+    monkeypatch.setattr(logs, "_BATCH", 10)
+    parsed, parse = [], driver.parse
+    monkeypatch.setattr(driver, "parse", lambda *args, **named: parsed.append(1) or parse(*args, **named))
+    response = make_api(max_problems=15).submit("\n".join(f"conv -n {n} -F 1" for n in range(1, 1000)))
+    assert (response.status_code, len(parsed)) == (413, 20)
 
 
 def test_a_retry_gets_the_same_job_and_a_reused_key_is_refused(api):

@@ -70,6 +70,7 @@ def test_a_host_gets_a_worker_for_each_gpu(monkeypatch):
 
 
 def test_code_objects_travel_through_the_database(tmp_path, monkeypatch):
+    monkeypatch.setattr("finfarm.service.runner.IDLE_SECONDS", 0)
     target = ["cpu", TARGETS["cpu"].num_cu]
     payload = {"command": CONV, "target": target, "solvers": ["ConvDirect"]}
     with Store(tmp_path / "finfarm.db") as store, store.engine.connect() as connection:
@@ -80,6 +81,7 @@ def test_code_objects_travel_through_the_database(tmp_path, monkeypatch):
         with closing(JobRunner(store, "cpu")) as runner:
             result = runner.run(Task(1, 0, 1, "tune", payload | {"budget": 60}), lambda: None).result
             tally = runner.tally()
+            until(lambda: runner._evaluator._child._process is None, 10)  # an idle worker frees its device
     assert len(result["candidates"]) == compiled > 0
     assert tally["ok"] > 0 and tally["device_seconds"] > 0
 
