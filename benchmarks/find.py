@@ -7,7 +7,6 @@ fingerprint, since `find` checks those; the other rows are copies with other par
 """
 
 import argparse
-import json
 import random
 import tempfile
 import time
@@ -16,7 +15,7 @@ from itertools import islice
 from pathlib import Path
 from statistics import median, quantiles
 
-from sqlalchemy import func, select
+from sqlalchemy import Text, cast, func, literal, select, true
 
 import finfarm
 from finfarm.backends.base import DeviceInfo
@@ -57,22 +56,23 @@ def commands() -> Iterator[str]:
 def fill(store: Store, command: str, target: Target) -> None:
     problem, generator = parse_problem(command)[0].problem, random.Random(command)
     tuning = store.tuning(problem, DeviceInfo(target, "made-up times", "none", 2**37, 2**28, 2e9))
-    for solver in applicable(problem, target):
+    solvers = applicable(problem, target)
+    for solver in solvers:
         params = generator.choice(solver.space(problem, target))
         candidate = Candidate(solver.name, params, solver.plan(problem, target, params))
         store.record(tuning, Outcome(candidate, Measurement(Verdict.OK, generator.uniform(1, 2), 0.01)))
     with store.write() as connection:
-        own = select(*list(perf_db.c)[1:]).where(perf_db.c.tuning_id == tuning.id)
-        leaders = connection.execute(own).mappings().all()
-        copies = [
-            {
-                **leaders[n % len(leaders)],
-                "params": json.dumps({"copy": n}),
-                "time_ms": generator.uniform(2, 9),
-            }
-            for n in range(len(leaders), ROWS_A_PROBLEM)
-        ]
-        connection.execute(perf_db.insert(), copies)
+        copy = select(literal(0).label("number")).cte(recursive=True)
+        copy = copy.union_all(select(copy.c.number + 1).where(copy.c.number < ROWS_A_PROBLEM))
+        row = dict(perf_db.c.items()[1:]) | {
+            "params": '{"copy": ' + cast(copy.c.number, Text) + "}",
+            "time_ms": perf_db.c.time_ms + 1 + copy.c.number,
+        }
+        copies = (
+            select(*row.values()).join_from(perf_db, copy, true()).where(perf_db.c.tuning_id == tuning.id)
+        )
+        copies = copies.order_by(copy.c.number).limit(ROWS_A_PROBLEM - len(solvers))
+        connection.execute(perf_db.insert().from_select(list(row), copies))
 
 
 def measure(label: str, queries: list[str], source: str, arch: str, db: str) -> None:

@@ -27,7 +27,7 @@ from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.predict import hints
 from finfarm.tuning.records import Outcome
-from finfarm.tuning.strategy import Strategy
+from finfarm.tuning.strategy import Strategy, handicaps
 
 IDLE_SECONDS = 10
 
@@ -139,8 +139,9 @@ class JobRunner:
         self, problem: Problem, target: Target, solvers: dict[str, Solver[Any]]
     ) -> Iterator[tuple[str, Params]]:
         spaces = {name: solver.space(problem, target) for name, solver in solvers.items()}
-        yield from hints(problem, target, solvers.values(), examples(self._store, problem, target))
-        strategy = Strategy(spaces)
+        hinted = hints(problem, target, solvers.values(), examples(self._store, problem, target))
+        yield from hinted
+        strategy = Strategy(spaces, handicaps({n: s.precedence for n, s in solvers.items()}, dict(hinted)))
         defaults = [(name, 0) for name in spaces if strategy.claim((name, 0))]
         for name, position in chain(defaults, iter(strategy.propose, None)):
             yield name, spaces[name][position]

@@ -175,10 +175,14 @@ class Worker:
         def wanted() -> bool:
             return not self.stopping.is_set() and self._tasks.waiting(number) is not None
 
-        with suppress(DBAPIError, InterruptedCallError, RefusedError):
+        try:
             if task := self._tasks.waiting(number):
                 with self._watched(wanted) as check:
                     self._runner.prepare(task, check)
+        except (DBAPIError, InterruptedCallError, RefusedError):
+            pass
+        except Exception:
+            log.exception("compiling ahead raised", extra={"task": number})
 
     @contextmanager
     def _watched(self, wanted: Callable[[], bool]) -> Iterator[Callable[[], None]]:
