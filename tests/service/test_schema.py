@@ -4,19 +4,20 @@ import sys
 import pytest
 
 from benchmarks.farm import Farm
-from finfarm import Client
+from benchmarks.find import fill
+from finfarm.problems import TARGETS
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
 
 @pytest.mark.slow
-def test_schemathesis_finds_no_5xx_and_no_reply_outside_the_schema(database, tmp_path):
+def test_schemathesis_finds_no_5xx_and_no_reply_outside_the_schema(any_api, database, tmp_path):
     pytest.importorskip("schemathesis")
-    with Farm(tmp_path, database) as farm, Client(farm.serve() and farm.url) as client:
-        client.wait(
-            client.submit("conv -n 2 -c 4 -H 6 -W 6 -k 4 -F 1", budget=0.01, solvers=["ConvDirect"]).id
-        )
-        farm.nodes[0].stop()  # no worker is to spend the machine on generated jobs
+    fill(any_api.store, "conv -n 8 -c 16 -H 14 -W 14 -k 16 -F 1", TARGETS["gfx942"])  # the schema's example
+    any_api.add_worker("gfx942", 304)  # so that jobs are accepted, though none is there to spend time on them
+    any_api.submit([{"steps": ["get_solvers"]}])
+    any_api.run_tasks()
+    with Farm(tmp_path, database) as farm:
         farm.serve("--no-worker")
         arguments = [
             *("run", f"{farm.url}/openapi.json", "--checks", CHECKS, "--max-examples", "25", "--seed", "1"),

@@ -72,7 +72,7 @@ def test_a_host_gets_a_worker_for_each_gpu(monkeypatch):
 def test_code_objects_travel_through_the_database(tmp_path, monkeypatch):
     monkeypatch.setattr("finfarm.service.runner.IDLE_SECONDS", 0)
     target = ["cpu", TARGETS["cpu"].num_cu]
-    payload = {"command": CONV, "target": target, "solvers": ["ConvDirect"]}
+    payload = {"command": CONV, "target": target, "solvers": ["ConvDirect"], "baseline": False}
     with Store(tmp_path / "finfarm.db") as store, store.engine.connect() as connection:
         with closing(JobRunner(store, None)) as runner:
             runner.prepare(Task(1, 0, 0, "tune", payload | {"budget": 60}), lambda: None)
