@@ -93,18 +93,28 @@ struct Summer {
     }
 
     // Add up the block's sums into `totals`: by shuffles where a wave holds whole rows, then in shared memory.
+    // A vector that is shorter than a plane has two features at most, so a thread first folds its sums into two.
     DEVICE void reduce(float* totals) {
         constexpr int SHARERS = WAVE % PERIOD == 0 ? WAVE : PERIOD, PARTS = THREADS / SHARERS;
-        __shared__ float parts[SUMS][PARTS][PERIOD * LANES + 1];
+        constexpr bool FOLDED = RUN > LANES && LANES > 2;
+        constexpr int SETS = FOLDED ? 2 : LANES, SPAN = FOLDED ? RUN / LANES + 2 : RUN;
+        __shared__ float parts[SUMS][PARTS][PERIOD * SETS + 1];
         int part = threadIdx.x / SHARERS, place = threadIdx.x % SHARERS;
         UNROLL for (int s = 0; s < SUMS; s++)
-            UNROLL for (int lane = 0; lane < LANES; lane++) {
-                float sum = sums[lane][s];
+            UNROLL for (int set = 0; set < SETS; set++) {
+                float sum = FOLDED ? 0 : sums[set][s];
+                if (FOLDED) UNROLL for (int lane = 0; lane < LANES; lane++)
+                    if (feature_of(lane) - feature_of(0) == set) sum += sums[lane][s];
                 if constexpr (WAVE % PERIOD == 0) sum = wave_sum<PERIOD>(sum);
-                if (part < PARTS && place < PERIOD) parts[s][part][place * LANES + lane] = sum;
+                if (part < PARTS && place < PERIOD) parts[s][part][place * SETS + set] = sum;
             }
         __syncthreads();
-        add_up<PARTS * RUN>(totals, [&](int i, int j) { return parts[i % SUMS][j / RUN][i / SUMS * RUN + j % RUN]; });
+        add_up<PARTS * SPAN>(totals, [&](u32 i, u32 j) {
+            const float* row = parts[i % SUMS][j / SPAN];
+            u32 start = i / SUMS * RUN, column = start / LANES + j % SPAN;
+            if (!FOLDED) return row[start + j % SPAN];
+            return column * LANES < start + RUN ? row[2 * column + (column * LANES < start)] : 0;
+        });
     }
 };
 

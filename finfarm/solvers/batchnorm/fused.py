@@ -8,6 +8,8 @@ from finfarm.problems import BatchNorm, Phase, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 from finfarm.solvers.batchnorm.tiling import Tiling, fastest, operands, tilings
 
+MAX_STEPS = 2048  # for a thread; a longer sum is slow, and its rounding errors add up
+
 
 def _kept(tiling: Tiling, team: int) -> int:
     return min(tiling.steps(team), tiling.room // tiling.step_bytes)
@@ -16,6 +18,7 @@ def _kept(tiling: Tiling, team: int) -> int:
 class Fused(Solver[BatchNorm]):
     kind = BatchNorm
     pause_us: float
+    misfit: str
     clustered = False
 
     @abstractmethod
@@ -28,7 +31,7 @@ class Fused(Solver[BatchNorm]):
         if self.clustered and not target.has("cluster"):
             return "the target has no thread-block clusters"
         if not any(team for tiling in tilings(problem, target) for team in self.teams(tiling)):
-            return "a feature has too few values to share among blocks"
+            return f"a feature's {problem.count} values are too {self.misfit}"
         return None
 
     def space(self, problem: BatchNorm, target: Target) -> list[Params]:
@@ -74,25 +77,28 @@ class BatchNormBlock(Fused):
     """A block for each channel, or for each few. No workspace."""
 
     pause_us = 2.0
+    misfit = "many for one block"
 
     def teams(self, tiling: Tiling) -> Iterable[int]:
-        return [1]
+        return [1] if tiling.steps(1) <= MAX_STEPS else []
 
 
 class BatchNormCluster(Fused):
     """A thread-block cluster pools its shared memory, and meets at a hardware barrier."""
 
-    pause_us = 3.5
+    pause_us = 3.0
+    misfit = "few or too many for a cluster"
     clustered = True
 
     def teams(self, tiling: Tiling) -> Iterable[int]:
-        return [team for team in (2, 4, 8) if team <= tiling.steps(1)]
+        return [team for team in (2, 4, 8) if team <= tiling.steps(1) <= team * MAX_STEPS]
 
 
 class BatchNormTeam(Fused):
     """Up to the whole chip holds a slab, so even the largest channels are read only once."""
 
     pause_us = 5.0
+    misfit = "few to share among blocks"
 
     def teams(self, tiling: Tiling) -> Iterable[int]:
         """The sizes that use every resident block and need the fewest rounds, from one slab at a time to all."""

@@ -66,8 +66,9 @@ class Tiling:
     def static_bytes(self) -> int:
         """The Slab struct, and the array in Summer::reduce."""
         period, lanes = (self.columns, self.vector) if self.columns else (1, 1)
+        sets = 2 if self.problem.plane > lanes > 2 else lanes
         parts = self.threads // (period if self.target.wave % period else self.target.wave)
-        return 4 * (self.slab * (4 + self.sums) + self.sums * parts * (period * lanes + 1))
+        return 4 * (self.slab * (4 + self.sums) + self.sums * parts * (period * sets + 1))
 
     @property
     def room(self) -> int:
@@ -92,21 +93,20 @@ class Tiling:
     def estimate_us(self, team: int, kept: int, pause_us: float, atomic: int = 0) -> float:
         """A rough time, if `kept` steps stay on chip and each block spends `pause_us` between its passes."""
         p, steps, blocks, units = self.problem, self.steps(team), self.slabs * team, self.target.num_cu
-        rounds = ceil_div(blocks, self.resident)
+        rounds, size = ceil_div(blocks, self.resident), p.dtype.size
         moved = self.step_bytes * (2 * steps - kept + steps / self.streams)
-        # Short runs waste memory bandwidth, most of all when their neighbours are read at another time.
-        run = (self.columns * self.vector or p.plane) * p.dtype.size
-        scattered = (
-            1 if self.slabs == 1 else 1 + ((56 if rounds > 1 and pause_us else 20) / run) ** 2 + 4 / run
-        )
-        narrow = 1 + 4 / (self.vector * p.dtype.size) ** 2
-        cramped = (
-            1.1 if self.columns and self.vector > 4 and self.threads * self.per_cu > 512 and pause_us else 1
-        )
         busiest = max(ceil_div(blocks, units) * 0.7, blocks / units)
-        collecting = 0 if atomic or not pause_us else team * self.slab * self.sums * self.per_cu / 10_000
-        pauses = rounds * (pause_us + collecting) / self.per_cu**0.5
-        return moved * busiest * scattered * narrow * cramped / BYTES_PER_US + pauses
+        # Short runs waste memory bandwidth, most of all when their neighbours are read at another time.
+        run, short = (self.columns * self.vector or p.plane) * size, 56 if rounds > 1 and pause_us else 20
+        scattered = 1 if self.slabs == 1 else 1 + (short / run) ** 2 + 8 / run
+        narrow = 1 + 4 / (self.vector * size) ** 2
+        streaming = moved * busiest * scattered * narrow / BYTES_PER_US
+        if not pause_us:
+            return streaming
+        short_of_registers = self.columns and self.vector > 4 and self.threads * self.per_cu > 512
+        meeting = team / 150 + (0 if atomic else team * self.slab * self.sums * self.per_cu / 10_000)
+        pauses = rounds * (pause_us + meeting) / min(self.per_cu, 4) ** (0.5 if rounds > 1 else 0)
+        return streaming * (1.1 if short_of_registers or self.threads < 256 else 1) + pauses
 
     def build(self, file: str, team: int, **more: int) -> Build:
         p = self.problem

@@ -1,9 +1,9 @@
 """What the Hopper solvers share: tiles of 64 × 64 panels, and the tensor maps that fetch them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import accumulate
-from math import prod
+from dataclasses import dataclass, fields, replace
+from itertools import accumulate, product
+from math import gcd, prod
 from operator import mul
 
 from finfarm.backends.plan import Buffer, Build, Launch, TensorMap
@@ -19,7 +19,8 @@ MAX_STEP = 8
 
 # For putting guesses in order, in clocks of one compute unit.
 PRODUCT_CLOCKS = 128  # a panel times a panel
-FETCH_CLOCKS = 200  # a panel from the cache
+FETCH_CLOCKS = 145  # a panel from the cache
+GATHER_CLOCKS = {4: 400, 8: 220}  # the same without TMA, by the elements in a copy
 MEMORY_CLOCKS = 620  # a panel to or from memory
 
 Sizes = tuple[int, ...]
@@ -55,9 +56,16 @@ def is_planar(p: Conv) -> bool:
     return pointwise and not (p.x_last or p.y_last) and prod(p.image) % 8 == 0
 
 
-def can_gather(p: Conv, tensor: Tensor) -> bool:
-    """Whether the loading waves can read a tensor in place that would otherwise need a copy."""
-    return not tensor.channels_last and prod(tensor.shape[2:]) % 4 == 0 and not is_planar(p)
+def gather_runs(p: Conv, tensor: Tensor) -> tuple[int, ...]:
+    """The elements a copy with which the loading waves can read a tensor in place; 0 is through TMA."""
+    run = gcd(prod(tensor.shape[2:]), 8)
+    return (0,) if tensor.channels_last or run < 4 or is_planar(p) else (run, 0)
+
+
+def copy_clocks(p: Conv, tensor: Tensor, target: Target) -> float:
+    """What it costs to bring a tensor to where TMA can read it."""
+    copied = not (tensor.channels_last or is_planar(p))
+    return copied * 2 * tensor.nbytes / PANEL * MEMORY_CLOCKS / target.num_cu
 
 
 @dataclass(frozen=True)
@@ -171,33 +179,33 @@ class Tile:
     strips: int
     width: int
     outgoing: int = 1
+    spare: int = 0  # panels of shared memory left to the L1 cache, through which 8-byte gathers pass
 
     @staticmethod
     def of(params: Params) -> "Tile":
-        return Tile(params["groups"], params["strips"], params["width"], params.get("outgoing", 1))
+        return Tile(**{field.name: params[field.name] for field in fields(Tile)})
 
     @staticmethod
-    def every() -> Iterator["Tile"]:
-        """A thread has registers for four panels of sums."""
+    def every(target: Target, run: int) -> Iterator["Tile"]:
+        """Those that fit, if gathers copy `run` elements. A thread has registers for four panels of sums."""
         shapes = ((1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2))
-        return (Tile(groups, strips, width) for groups in (2, 3) for strips, width in shapes)
-
-    @property
-    def shape(self) -> Params:
-        return {"groups": self.groups, "strips": self.strips, "width": self.width}
+        for groups, (strips, width), spare in product((2, 3), shapes, (4, 8, 0) if run == 4 else (0,)):
+            for outgoing in sorted({1, min(2, strips * width), strips * width}):
+                if (tile := Tile(groups, strips, width, outgoing, spare)).stages(target) >= 3:
+                    yield tile
 
     @property
     def height(self) -> int:
         return self.groups * self.strips
 
-    @property
-    def chunk_clocks(self) -> float:
+    def chunk_clocks(self, run: int, gathered: int) -> float:
         """A narrow product is bound by reading shared memory, and a small tile by fetching its panels."""
-        product = PRODUCT_CLOCKS * self.height * max(self.width, 1.25)
-        return max(product, FETCH_CLOCKS * (self.height + self.width))
+        products = PRODUCT_CLOCKS * self.height * max(self.width, 1.25)
+        gathering = GATHER_CLOCKS.get(run, 0) * gathered * (1 - self.spare / 50)
+        return max(products + gathering / 10, FETCH_CLOCKS * (self.height + self.width), gathering)
 
     def stages(self, target: Target) -> int:
-        room = target.shared_per_block // PANEL - self.groups * self.outgoing
+        room = target.shared_per_block // PANEL - self.groups * self.outgoing - self.spare
         return min(room // (self.height + self.width), MAX_STAGES)
 
     def launch(

@@ -1,6 +1,6 @@
 """Forward and backward-data convolution with wgmma and TMA."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from math import gcd, prod
 from operator import mod
@@ -90,32 +90,25 @@ class ConvHopperData(Solver[Conv]):
     def space(self, problem: Conv, target: Target) -> list[Params]:
         p = hopper.simplified(problem)
         phases = Phases.of(p)
-        terms, channels = (p.c, p.k) if p.direction is Direction.FORWARD else (p.k, p.c)
-        chunks = prod(p.filter) * ceil_div(terms, 64) / len(phases.taps)
+        source, result = (p.x, p.y) if p.direction is Direction.FORWARD else (p.y, p.x)
+        chunks = prod(p.filter) * ceil_div(source.shape[1], 64) / len(phases.taps)
 
-        def clocks(tile: Tile) -> float:
+        def clocks(tile: Tile, run: int) -> float:
             tiles, panels = _tiles(p, phases, tile), tile.height * tile.width
-            products = chunks * tile.chunk_clocks * (1.15 if tile.stages(target) < 4 else 1)
+            products = chunks * tile.chunk_clocks(run, tile.height) * (1.1 if tile.stages(target) < 4 else 1)
             unbuffered = panels - tile.groups * tile.outgoing
             each = products + 60 * panels + 300 * unbuffered
             memory = p.traffic / hopper.PANEL / tiles * hopper.MEMORY_CLOCKS
-            return ceil_div(tiles, target.num_cu) * (max(each, memory) + 0.1 * each + 300)
+            copying = 0 if run else hopper.copy_clocks(p, source, target)
+            return ceil_div(tiles, target.num_cu) * (max(each, memory) + 0.1 * each + 300) + copying
 
-        tiles = [
-            replace(tile, outgoing=count)
-            for tile in Tile.every()
-            for count in sorted({1, min(2, tile.strips * tile.width), tile.strips * tile.width})
-            if tile.width <= ceil_div(channels, 64)
-        ]
-        source = p.x if p.direction is Direction.FORWARD else p.y
-        gathers = (1, 0) if phases.window.pointwise and hopper.can_gather(p, source) else (0,)
         estimates = [
-            (clocks(tile) * (1 if gather else 1.1), {**vars(tile), "gather": gather})
-            for tile in tiles
-            for gather in gathers
-            if tile.stages(target) >= 3
+            (clocks(tile, run), {**vars(tile), "gather": run})
+            for run in (hopper.gather_runs(p, source) if phases.window.pointwise else (0,))
+            for tile in Tile.every(target, run)
+            if tile.width <= ceil_div(result.shape[1], 64)
         ]
-        return shortlist(estimates, ("groups", "strips", "width"))
+        return shortlist(estimates, ("groups", "strips", "width", "gather"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
         p, tile, staging = hopper.simplified(problem), Tile.of(params), Staging()

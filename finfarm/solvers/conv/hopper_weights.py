@@ -31,22 +31,23 @@ class ConvHopperWeights(Solver[Conv]):
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
         p = hopper.simplified(problem)
-        gathers = (1, 0) if hopper.can_gather(p, p.y) else (0,)
         estimates = [
             (
-                _clocks(p, target, tile, swapped, splits) * (1 if gather else 1.1),
-                {**tile.shape, "swapped": swapped, "splits": splits, "gather": gather},
+                _clocks(p, target, tile, swapped, splits, run),
+                {**vars(tile), "swapped": swapped, "splits": splits, "gather": run},
             )
-            for tile, swapped, gather in product(Tile.every(), (0, 1), gathers)
+            for run, swapped in product(hopper.gather_runs(p, p.y), (0, 1))
+            for tile in Tile.every(target, run)
+            if tile.outgoing == 1
             for splits in _splits(p, target, _tiles(p, tile, swapped))
         ]
-        return shortlist(estimates, ("groups", "strips", "width"))
+        return shortlist(estimates, ("groups", "strips", "width", "gather"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
         p, tile, staging = hopper.simplified(problem), Tile.of(params), Staging()
         swapped, splits, gather = params["swapped"], params["splits"], bool(params["gather"])
         planar = hopper.is_planar(p)
-        window, x = Window.forward(p).fetch(p.x, staging, planar, gather and hopper.can_gather(p, p.x))
+        window, x = Window.forward(p).fetch(p.x, staging, planar, gather and _gathers_x(p))
         dy = Buffer("dy") if gather else hopper.plain_map(p.y, staging, planar)
         a, b = (x, dy) if swapped else (dy, x)
         size = p.k * _panels(p)[1] * 64
@@ -88,14 +89,21 @@ def _splits(p: Conv, target: Target, tiles: int) -> list[int]:
     return sorted({min(max(count, fewest), chunks) for count in filling})
 
 
-def _clocks(p: Conv, target: Target, tile: Tile, swapped: int, splits: int) -> float:
+def _clocks(p: Conv, target: Target, tile: Tile, swapped: int, splits: int, run: int) -> float:
     blocks, units = _tiles(p, tile, swapped) * splits, target.num_cu
-    each = ceil_div(hopper.pixel_panels(p, p.out), splits) * tile.chunk_clocks + 1500
+    gathered = tile.height + tile.width if _gathers_x(p) else tile.width if swapped else tile.height
+    copied = (p.x, p.y) if not run else () if _gathers_x(p) else (p.x,)
+    each = ceil_div(hopper.pixel_panels(p, p.out), splits) * tile.chunk_clocks(run, gathered) + 1500
     work = ceil_div(blocks, units) * each
     memory = p.traffic / hopper.PANEL * hopper.MEMORY_CLOCKS / min(blocks / 0.7, units)
     partials = 2 * splits * prod(_panels(p)) / units * hopper.MEMORY_CLOCKS
     adding = 0 if _sent(p, splits) else (2 if swapped else 3) * partials + REDUCE_CLOCKS
-    return max(work, memory) + 0.1 * work + adding
+    return max(work, memory) + 0.1 * work + adding + sum(hopper.copy_clocks(p, t, target) for t in copied)
+
+
+def _gathers_x(p: Conv) -> bool:
+    """Whether x is gathered whenever dy is."""
+    return not p.x_last and max(p.filter) == 1 and Window.forward(p).pointwise
 
 
 def _panels(p: Conv) -> tuple[int, int]:
