@@ -16,7 +16,8 @@ from finfarm.problems import Problem, RefusedError, Target
 from finfarm.tuning.predict import closest, predict
 from finfarm.tuning.records import Candidate, Verdict
 
-PREDICTIONS = 2  # the winner and the runner-up: each costs building a solver's space, some milliseconds
+# Each predicted solver costs the building of its space, so only a close runner-up is named.
+PREDICTIONS, CLOSE = 2, 1.25
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,9 @@ def choose(
         return fits and not any(revive(row, problem, target) for row in same)
 
     near = examples(store, problem, target, None if limits == NO_LIMITS else limits.allow)
-    candidates = list(islice(predict(problem, target, near, allowed, usable(problem, target)), PREDICTIONS))
+    candidates = list(
+        islice(predict(problem, target, near, allowed, usable(problem, target), CLOSE), PREDICTIONS)
+    )
     if not candidates:
         raise RefusedError("no kernel is within the limits and not known to fail")
     basis = next((example.origin for _, example in closest(problem, near)), "the solvers' defaults")

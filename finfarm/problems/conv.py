@@ -83,21 +83,21 @@ class Conv:
     def channels_first(self) -> bool:
         return not (self.x_last or self.w_last or self.y_last)
 
-    @property
+    @cached_property
     def x(self) -> Tensor:
         """The image side: x, or dx in the backward-data pass."""
         written = self.direction is Direction.BACKWARD_DATA
         name, role = ("dx", Role.OUT) if written else ("x", Role.IN)
         return Tensor(name, self.dtype, (self.n, self.c, *self.image), role, self.x_last)
 
-    @property
+    @cached_property
     def w(self) -> Tensor:
         """The filters: w, or dw in the backward-weights pass."""
         written = self.direction is Direction.BACKWARD_WEIGHTS
         name, role = ("dw", Role.OUT) if written else ("w", Role.IN)
         return Tensor(name, self.dtype, (self.k, self.c // self.groups, *self.filter), role, self.w_last)
 
-    @property
+    @cached_property
     def y(self) -> Tensor:
         """The output side: y, or dy in the backward passes."""
         name, role = ("y", Role.OUT) if self.direction is Direction.FORWARD else ("dy", Role.IN)
@@ -112,7 +112,7 @@ class Conv:
     def flops(self) -> int:
         return 2 * self.n * prod(self.out) * self.w.size
 
-    @property
+    @cached_property
     def traffic(self) -> int:
         """The fewest bytes that must move. Pixels that a stride skips need not be read."""
         read = prod(min(i, o * f) for i, o, f in zip(self.image, self.out, self.filter, strict=True))

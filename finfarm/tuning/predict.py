@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from math import log, log2, prod
+from math import inf, log, log2, prod
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -114,12 +114,14 @@ def predict(
     examples: Iterable[Example],
     allowed: Callable[[Candidate], bool] = lambda _: True,
     solvers: Iterable[Solver[Any]] = (),
+    within: float = inf,
 ) -> Iterator[Candidate]:
     """One allowed candidate for each solver (by default all that apply), the likeliest winner first.
 
     Solvers are ranked by how far behind they were on the nearest examples, the nearer counting for more.
     Each starts from its parameters on the nearest example that it ran on, or else from its default.
-    Spaces are built only as the iterator advances.
+    Spaces are built only as the iterator advances, and it ends at a solver that is expected to take more
+    than `within` times as long as the first.
     """
     lags: dict[str, list[tuple[float, float]]] = defaultdict(list)
     borrowed: dict[str, Params] = {}
@@ -135,7 +137,10 @@ def predict(
         seen = lags[solver.name] or [(1, log(UNSEEN if solver.precedence >= 0 else ROUT))]
         return fmean([lag for _, lag in seen], [weight for weight, _ in seen]), -solver.precedence
 
+    cutoff = inf
     for solver in sorted(solvers or applicable(problem, target), key=rank):
+        if rank(solver)[0] > cutoff:
+            return
         space = solver.space(problem, target)
         if wanted := borrowed.get(solver.name):
             space = sorted(space, key=partial(gap, wanted))
@@ -143,4 +148,5 @@ def predict(
             Candidate(solver.name, params, solver.plan(problem, target, params)) for params in space
         )
         if candidate := next(filter(allowed, candidates), None):
+            cutoff = min(cutoff, rank(solver)[0] + log(within))
             yield candidate

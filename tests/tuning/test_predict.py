@@ -48,6 +48,19 @@ def test_with_no_examples_precedence_decides(monkeypatch):
     assert ranked(16) == [("Atomic", 1), ("Scratch", 1), ("Plain", 1)]
 
 
+def test_only_close_runners_up_are_named_if_asked():
+    examples = [example(16, ("Atomic", 8, 1), ("Scratch", 8, 1.2), ("Plain", 8, 1.3))]
+
+    def named(allowed):
+        found = predict(
+            conv().problem, TARGET, examples, allowed, [Plain(), Scratch(), Atomic()], within=1.25
+        )
+        return [each.solver for each in found]
+
+    assert named(lambda each: True) == ["Atomic", "Scratch"]
+    assert named(lambda each: each.plan.deterministic) == ["Scratch", "Plain"]
+
+
 def test_kin():
     archs = ["cpu", "gfx803", "gfx906", "gfx942", "gfx950", "sm_90"]
     assert kin(TARGETS["gfx942"], archs) == ["gfx942", "gfx950", "gfx906", "sm_90"]
