@@ -25,7 +25,9 @@ struct Strides { Offset group, outer, channel, position; };
 // `at` is a position in the source, with a bit field for each axis that may leave it. GUARDS has the top bit of
 // each field, which survives adding a coordinate of at least 0, and LIMITS has the source's sizes.
 struct Place { Offset offset; Packed at; bool valid; };
-DEVICE bool inside(Packed at) { return ((~(at + Packed(GUARDS)) | (at + Packed(GUARDS - LIMITS))) & Packed(GUARDS)) == 0; }
+DEVICE bool inside(Packed at) {
+    return ((~(at + Packed(GUARDS)) | (at + Packed(GUARDS - LIMITS))) & Packed(GUARDS)) == 0;
+}
 
 constexpr Count PLANE = Count(span(0).pixels) * span(1).pixels * span(2).pixels;
 constexpr Count FILTER_SIZE = Count(span(0).taps) * span(1).taps * span(2).taps;
@@ -69,15 +71,17 @@ struct View {
             Place place = OTHER == TAPS ? source_pixel(index % PLANE) : dest_pixel(index % PLANE);
             constexpr Strides tensor = OTHER == TAPS ? source : dest;
             constexpr bool dense = OTHER == TAPS ? POINTWISE : PHASES == 1;
+            Offset position = dense ? Offset(index % PLANE) : place.offset;
             if (dense && tensor.outer == PLANE * tensor.position) place.offset = Offset(index) * tensor.position;
-            else place.offset = Offset(index / PLANE) * tensor.outer + Offset(dense ? index % PLANE : place.offset) * tensor.position;
+            else place.offset = Offset(index / PLANE) * tensor.outer + position * tensor.position;
             if (OTHER == TAPS) place.offset += group * source.group;
             return place;
         } else {
             Count tap = index % FILTER_SIZE, channel = index / FILTER_SIZE;
             if (FILTER_SIZE > 1 && TAP_MAJOR) tap = index / CHANNELS, channel = index % CHANNELS;
             // A tile within one filter position needs its divisions once, not once for each element.
-            if (FILTER_SIZE > 1 && TAP_MAJOR && CHANNELS % TILE == 0) tap = first / CHANNELS, channel = first % CHANNELS + ahead;
+            if (FILTER_SIZE > 1 && TAP_MAJOR && CHANNELS % TILE == 0)
+                tap = first / CHANNELS, channel = first % CHANNELS + ahead;
             constexpr Strides tensor = OTHER == PIXELS ? source : filter;
             Place place = OTHER == PIXELS ? source_tap(tap) : filter_tap(tap);
             place.offset = place.offset * tensor.position + Offset(channel) * tensor.channel;

@@ -1,6 +1,6 @@
 // Convolution as a matrix product on the matrix cores: out[row, column] = Σ a[row, depth] · b[column, depth].
 //
-// ROW_AXIS, COLUMN_AXIS and DEPTH_AXIS are gemm_view.h's three axes in some order, which makes the three directions one kernel.
+// The rows, columns and depth are gemm_view.h's three axes in some order, which makes the three directions one kernel.
 // A block computes TILE_ROWS × TILE_COLUMNS of the output. It walks the depth in steps of TILE_DEPTH, and while it
 // multiplies one step's tiles of a and b, the next STAGES − 1 are on their way into shared memory.
 //
@@ -12,7 +12,8 @@
 #include "conv/partial_sums.h"
 
 constexpr int THREADS = WAVES_DOWN * WAVES_ACROSS * WAVE;
-constexpr Count ROW_TILES = ceil_div(length(ROW_AXIS), TILE_ROWS), COLUMN_TILES = ceil_div(length(COLUMN_AXIS), TILE_COLUMNS);
+constexpr Count ROW_TILES = ceil_div(length(ROW_AXIS), TILE_ROWS);
+constexpr Count COLUMN_TILES = ceil_div(length(COLUMN_AXIS), TILE_COLUMNS);
 
 // How the threads cover an array of OUTER × INNER in vectors of VECTOR, with neighbours along the inner axis.
 template <int OUTER, int INNER, int VECTOR> struct Cover {
@@ -70,7 +71,8 @@ template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct Feed {
     DEVICE void deliver(In* tile) const {
         if (ASYNC || !Threads::busy()) return;
         UNROLL for (int d = 0; d < DEPTHS; d++)
-            UNROLL for (int i = 0; i < LINES; i++) store(tile + slot(line(i), depth(d)), bit_cast<Vec<In, VECTOR>>(held[d][i]));
+            UNROLL for (int i = 0; i < LINES; i++)
+                store(tile + slot(line(i), depth(d)), bit_cast<Vec<In, VECTOR>>(held[d][i]));
     }
 };
 
@@ -102,7 +104,8 @@ struct OutTile {
     }
 
     template <int COUNT> DEVICE void put(Out* out, u32 r, u32 c, const Vec<Out, COUNT>& values) const {
-        Place down = view.place<ROW_AXIS, COLUMN_AXIS, TILE_ROWS>(row, r), across = view.place<COLUMN_AXIS, ROW_AXIS, TILE_COLUMNS>(column, c);
+        Place down = view.place<ROW_AXIS, COLUMN_AXIS, TILE_ROWS>(row, r);
+        Place across = view.place<COLUMN_AXIS, ROW_AXIS, TILE_COLUMNS>(column, c);
         if (has(r, c) && down.valid && across.valid) store(out + (down.offset + across.offset), values);
     }
 };
@@ -112,14 +115,17 @@ DEVICE void multiply_stage(Sums& sums, const In* stage) {
         Sums::A a;
         Sums::B b;
         a.load_from([&](u32 line, u32 depth) { return stage + FeedA::slot(wave_row() + line, first + depth); });
-        b.load_from([&](u32 line, u32 depth) { return stage + FeedA::SIZE + FeedB::slot(wave_column() + line, first + depth); });
+        b.load_from([&](u32 line, u32 depth) {
+            return stage + FeedA::SIZE + FeedB::slot(wave_column() + line, first + depth);
+        });
         sums.add(a, b);
     }
 }
 
 // One barrier a step is enough: the stage that a step refills is the one that the step before it read.
 DEVICE void multiply_tiles(Sums& sums, const In* a, const In* b, const OutTile& tile, u32 split) {
-    Count depth = DEPTH_AXIS == TAPS ? tile.view.taps : length(DEPTH_AXIS), steps = (depth + TILE_DEPTH - 1) / TILE_DEPTH;
+    Count depth = DEPTH_AXIS == TAPS ? tile.view.taps : length(DEPTH_AXIS);
+    Count steps = (depth + TILE_DEPTH - 1) / TILE_DEPTH;
     Count begin = u64(steps) * split / SPLITS * TILE_DEPTH;
     Count end = lesser<Count>(u64(steps) * (split + 1) / SPLITS * TILE_DEPTH, depth);
     if (begin >= end) return;

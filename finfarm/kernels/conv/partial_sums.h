@@ -3,7 +3,8 @@
 constexpr u32 ADDING_THREADS = 256;
 
 // Four neighbours, added over every STEP-th split from `first` on.
-template <u32 SIZE, u32 STEP, class Sum> DEVICE Vec<Sum, 4> add_splits(const Sum* partials, u32 piece, u32 at, u32 first) {
+template <u32 SIZE, u32 STEP, class Sum>
+DEVICE Vec<Sum, 4> add_splits(const Sum* partials, u32 piece, u32 at, u32 first) {
     Vec<Sum, 4> total = {};
     _Pragma("unroll 8") for (u32 split = first; split < SPLITS; split += STEP) {
         Vec<Sum, 4> part = load<4>(partials + (u64(piece) * SPLITS + split) * SIZE + at);

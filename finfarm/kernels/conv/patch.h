@@ -71,7 +71,8 @@ template <bool IS_X> struct Side {
     static DEVICE constexpr int real(int axis) { return IS_X ? span(axis).x : span(axis).y; }
     static DEVICE constexpr int fold(int axis) { return IS_X ? span(axis).stride : 1; }
     static DEVICE constexpr int size(int axis) { return ceil_div(real(axis), fold(axis)); }
-    static constexpr u32 REAL_CHANNELS = IS_X ? GROUP_C : GROUP_K, CHANNELS = REAL_CHANNELS * fold(1) * fold(2) * fold(3);
+    static constexpr u32 REAL_CHANNELS = IS_X ? GROUP_C : GROUP_K;
+    static constexpr u32 CHANNELS = REAL_CHANNELS * fold(1) * fold(2) * fold(3);
     static constexpr Offset PLANE = Offset(real(1)) * real(2) * real(3), WIDTH = GROUPS * REAL_CHANNELS;
     static constexpr Offset PIXEL_STRIDE = LAST ? WIDTH : 1, CHANNEL_STRIDE = LAST ? 1 : PLANE;
 
@@ -118,7 +119,8 @@ DEVICE Place filter_place(u32 group, u32 k, u32 tap, u32 channel) {
         valid &= u32(at) < u32(span(axis).filter);
         position = position * span(axis).filter + at;
     }
-    return {Offset(group * GROUP_K + k) * (SIZE * GROUP_C) + (W_LAST ? position * GROUP_C + c : c * SIZE + position), valid};
+    Offset within = W_LAST ? position * GROUP_C + c : c * SIZE + position;
+    return {Offset(group * GROUP_K + k) * (SIZE * GROUP_C) + within, valid};
 }
 
 template <int BITS> struct Word { using type = u32; };
@@ -132,7 +134,9 @@ template <class Tensor, bool PATCH, int COUNT, u32 SLOTS> struct Box {
     static constexpr int PITCH = ceil_div(SLOTS, 8) * 8 + greater(8 / COUNT, 1), SIZE = COUNT * PITCH;
     Chunk* chunks;
 
-    DEVICE const In* at(int pixel, u32 channel) const { return (const In*)(chunks + channel / CHUNK * PITCH + pixel) + channel % CHUNK; }
+    DEVICE const In* at(int pixel, u32 channel) const {
+        return (const In*)(chunks + channel / CHUNK * PITCH + pixel) + channel % CHUNK;
+    }
 
     DEVICE void fill(const In* tensor, u32 group, u32 tile, u32 first_channel) const {
         if constexpr (Tensor::LAST && Tensor::RUN == CHUNK) copy(tensor, group, tile, first_channel);
@@ -174,8 +178,10 @@ template <class Tensor, bool PATCH, int COUNT, u32 SLOTS> struct Box {
                 UNROLL for (u32 b = 0; b < BATCH; b++)
                     UNROLL for (u32 i = 0; i < TOGETHER * RUN; i++) {
                         Chunk chunk = {};
-                        UNROLL for (u32 c = 0; c < CHUNK; c++)
-                            chunk[c * BITS / 32] |= (held[b][i / RUN * CHUNK + c] >> i % RUN * BITS) % (1 << BITS) << c * BITS % 32;
+                        UNROLL for (u32 c = 0; c < CHUNK; c++) {
+                            u32 value = (held[b][i / RUN * CHUNK + c] >> i % RUN * BITS) % (1 << BITS);
+                            chunk[c * BITS / 32] |= value << c * BITS % 32;
+                        }
                         u32 run = first + b * THREADS;
                         if (run < RUNS) store(chunks[(first_chunk + i / RUN) * PITCH + run * RUN + i % RUN].at, chunk);
                     }

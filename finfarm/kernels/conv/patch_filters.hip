@@ -35,7 +35,9 @@ DEVICE void multiply_patch(Sums& sums, Tile tile, Patch patch) {
     _Pragma("unroll AT_ONCE") for (u32 first = 0; first < SLOTS; first += Sums::DEPTH) {
         Sums::A a;
         Sums::B b;
-        a.load_from([&](u32 line, u32 depth) { return tile.at(depth, wave_down() * WAVE_FEATURES + line) + first * CHUNK; });
+        a.load_from([&](u32 line, u32 depth) {
+            return tile.at(depth, wave_down() * WAVE_FEATURES + line) + first * CHUNK;
+        });
         b.load_from([&](u32 line, u32 depth) {
             u32 column = wave_across() * WAVE_COLUMNS + line, tap = lesser(column / CHANNELS, TAPS - 1);
             return patch.at(tap_distance(tap), column % CHANNELS) + patch_pixel(first + depth) * CHUNK;

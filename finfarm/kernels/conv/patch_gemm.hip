@@ -19,7 +19,8 @@ constexpr u32 FILTER_CHUNKS = STEPS * FRAGMENT_CHUNKS * FEATURES;
 KERNEL BOUNDS(256, 1) pack_filters(const In* w, In* packed) {
     await_earlier();
     u32 index = blockIdx.x * 256 + threadIdx.x, piece = index / FILTER_CHUNKS, deep = index % FILTER_CHUNKS / FEATURES;
-    u32 group = piece / (ROUNDS * FEATURE_TILES), feature = piece / ROUNDS % FEATURE_TILES * FEATURES + index % FEATURES;
+    u32 group = piece / (ROUNDS * FEATURE_TILES);
+    u32 feature = piece / ROUNDS % FEATURE_TILES * FEATURES + index % FEATURES;
     u32 tap = deep / CHUNKS, channel = (piece % ROUNDS * CHUNKS + deep % CHUNKS) * CHUNK;
     if (group >= GROUPS) return;
     Vec<In, CHUNK> chunk;
@@ -34,10 +35,13 @@ KERNEL BOUNDS(256, 1) pack_filters(const In* w, In* packed) {
 // The sums' columns are what lies together in the dest: features if it has its channels last, else pixels.
 constexpr bool PIXELS_DOWN = Dest::LAST;
 constexpr u32 WAVE_PIXELS = ceil_div(TILE_PIXELS, 16 * WAVES_DOWN) * 16, WAVE_FEATURES = FEATURES / WAVES_ACROSS;
-using Sums = WaveTile<In, (PIXELS_DOWN ? WAVE_PIXELS : WAVE_FEATURES) / 16, (PIXELS_DOWN ? WAVE_FEATURES : WAVE_PIXELS) / 16, false, false>;
+using Sums = WaveTile<In, (PIXELS_DOWN ? WAVE_PIXELS : WAVE_FEATURES) / 16,
+                      (PIXELS_DOWN ? WAVE_FEATURES : WAVE_PIXELS) / 16, false, false>;
 
 // Where a lane's chunk lies in the patch, from its pixel at the first tap.
-DEVICE int chunk_distance(u32 deep) { return tap_distance(lesser(deep / CHUNKS, TAPS - 1)) + int(deep % CHUNKS) * Patch::PITCH; }
+DEVICE int chunk_distance(u32 deep) {
+    return tap_distance(lesser(deep / CHUNKS, TAPS - 1)) + int(deep % CHUNKS) * Patch::PITCH;
+}
 
 // UNROLLED steps from `first` on. If no fragment spans two taps, they are whole rows or planes of the filter, so
 // the distance is a sum of three parts, and the one that changes from step to step is a constant.
@@ -45,12 +49,14 @@ DEVICE void multiply_steps(Sums& sums, Patch patch, const Chunk* filters, u32 fi
     UNROLL for (u32 step = 0; step < UNROLLED; step++) {
         auto pixel_at = [&](u32 line, u32 depth) {
             const Chunk* pixel = patch.chunks + patch_pixel(wave_down() * WAVE_PIXELS + line);
-            if (CHUNKS % FRAGMENT_CHUNKS) return (const In*)(pixel + chunk_distance((first + step) * FRAGMENT_CHUNKS + depth / CHUNK));
+            if (CHUNKS % FRAGMENT_CHUNKS)
+                return (const In*)(pixel + chunk_distance((first + step) * FRAGMENT_CHUNKS + depth / CHUNK));
             pixel += depth / CHUNK * Patch::PITCH + chunk_distance(first * FRAGMENT_CHUNKS);
             return (const In*)(pixel + chunk_distance(step * FRAGMENT_CHUNKS));
         };
         auto filter_at = [&](u32 line, u32 depth) {
-            const Chunk* feature = filters + ((first * FRAGMENT_CHUNKS + depth / CHUNK) * FEATURES + wave_across() * WAVE_FEATURES + line);
+            const Chunk* feature =
+                filters + ((first * FRAGMENT_CHUNKS + depth / CHUNK) * FEATURES + wave_across() * WAVE_FEATURES + line);
             return (const In*)(feature + step * (FRAGMENT_CHUNKS * FEATURES));
         };
         Sums::A a;
@@ -67,31 +73,37 @@ DEVICE void store_tile(Out* out, const Sums& sums, u32 group, u32 tile, u32 firs
     Out* staged = (Out*)dynamic_shared();
     u32 pixel = wave_down() * WAVE_PIXELS, feature = wave_across() * WAVE_FEATURES;
     Out* mine = staged + (PIXELS_DOWN ? pixel * PITCH + feature : feature * PITCH + pixel);
-    sums.each_run([&](u32 r, u32 c, const Vec<Sums::Sum, Sums::RUN>& values) { store(mine + r * PITCH + c, finished<Out>(values)); });
+    sums.each_run([&](u32 r, u32 c, const Vec<Sums::Sum, Sums::RUN>& values) {
+        store(mine + r * PITCH + c, finished<Out>(values));
+    });
     __syncthreads();
     constexpr u32 USED = lesser<u32>(FEATURES, Dest::CHANNELS), RUNS = (PIXELS_DOWN ? USED : TILE_PIXELS) / RUN;
     _Pragma("unroll 4") for (u32 i = threadIdx.x; i < TILE_PIXELS * USED / RUN; i += THREADS) {
         u32 r = i / RUNS, c = i % RUNS * RUN;
-        Place place = Dest::of<false>(group, tile, PIXELS_DOWN ? r : c).channel<USED>(first_feature + (PIXELS_DOWN ? c : r));
+        Dest dest = Dest::of<false>(group, tile, PIXELS_DOWN ? r : c);
+        Place place = dest.channel<USED>(first_feature + (PIXELS_DOWN ? c : r));
         if (place.valid) store(out + place.offset, load<RUN>(staged + r * PITCH + c));
     }
 }
 
 KERNEL BOUNDS(THREADS, BLOCKS_PER_CU) patch_gemm(const In* source, const Chunk* packed, Out* out) {
     await_earlier();
-    u32 piece = blockIdx.x % (GROUPS * FEATURE_TILES), tile = blockIdx.x / (GROUPS * FEATURE_TILES), group = piece / FEATURE_TILES;
+    u32 piece = blockIdx.x % (GROUPS * FEATURE_TILES), tile = blockIdx.x / (GROUPS * FEATURE_TILES);
+    u32 group = piece / FEATURE_TILES;
     Chunk* filters = (Chunk*)dynamic_shared();
     Patch patch = {filters + FILTER_CHUNKS};
     Sums sums;
     _Pragma("unroll 1") for (u32 round = 0; round < ROUNDS; round++) {
         const Chunk* from = packed + u64(piece * ROUNDS + round) * FILTER_CHUNKS + threadIdx.x;
         _Pragma("unroll 8") for (u32 i = 0; i < FILTER_CHUNKS; i += THREADS)
-            if (FILTER_CHUNKS % THREADS == 0 || i + threadIdx.x < FILTER_CHUNKS) copy_async(filters + threadIdx.x + i, from + i);
+            if (FILTER_CHUNKS % THREADS == 0 || i + threadIdx.x < FILTER_CHUNKS)
+                copy_async(filters + threadIdx.x + i, from + i);
         patch.fill(source, group, tile, round * CHUNKS * CHUNK);
         copy_commit();
         copy_wait<0>();
         __syncthreads();
-        _Pragma("unroll 1") for (u32 first = 0; first < STEPS; first += UNROLLED) multiply_steps(sums, patch, filters, first);
+        _Pragma("unroll 1") for (u32 first = 0; first < STEPS; first += UNROLLED)
+            multiply_steps(sums, patch, filters, first);
         __syncthreads();
     }
     store_tile(out, sums, group, tile, piece % FEATURE_TILES * FEATURES);

@@ -8,10 +8,10 @@ template <class V, int COUNT> using Lanes = V __attribute__((ext_vector_type(COU
 #define MULTIPLY(In, Sum, instruction, ...)                                                             \
     DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& rows, const Fragment& columns) { \
         using Piece = __VA_ARGS__;                                                                      \
-        constexpr int PIECES = sizeof(Fragment) / sizeof(Piece);                                        \
-        struct Cut { Piece at[PIECES]; };                                                               \
+        constexpr int pieces = sizeof(Fragment) / sizeof(Piece);                                        \
+        struct Cut { Piece at[pieces]; };                                                               \
         auto c = __builtin_bit_cast(Lanes<Sum, SUMS>, sums);                                            \
-        UNROLL for (int i = 0; i < PIECES; i++) {                                                       \
+        UNROLL for (int i = 0; i < pieces; i++) {                                                       \
             Piece a = __builtin_bit_cast(Cut, columns).at[i], b = __builtin_bit_cast(Cut, rows).at[i];  \
             c = __builtin_amdgcn_##instruction;                                                         \
         }                                                                                               \

@@ -24,13 +24,15 @@ template <bool TRANSPOSED> DEVICE Fragment load_matrices(const void* row) {
 
 // mma.sync m16n8, twice. Four lanes share a row of A and a column of B. A's registers alternate between rows 0 to 7
 // and 8 to 15; the last two are the far half of the depth, as is B's second.
-template <class In, class Sum> DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& a, const Fragment& b) {
+template <class In, class Sum>
+DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& a, const Fragment& b) {
     struct Sides { u32 a[2][2], b[2][2]; };
     const Sides* lanes = wave_gather(Sides{{{a[0], a[2]}, {a[1], a[3]}}, {{b[0], b[1]}, {b[2], b[3]}}});
     int line = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
     for (int i = 0; i < 8; i++)
         for (int part = 0; part < 4; part++)
-            sums[i] += dot_words<In, Sum, 2>(lanes[4 * line + part].a[i / 2 % 2], lanes[4 * (pair + i % 2) + part].b[i / 4]);
+            sums[i] += dot_words<In, Sum, 2>(lanes[4 * line + part].a[i / 2 % 2],
+                                             lanes[4 * (pair + i % 2) + part].b[i / 4]);
 }
 #else
 // MFMA and WMMA, with the sides swapped as in amd.h. Lane l holds row l % 16 of A and column l % 16 of B and of D.

@@ -105,7 +105,9 @@ template <class In, int DOWN, int ACROSS, bool TRANSPOSED_A, bool TRANSPOSED_B> 
 };
 
 // Sums as they are stored: rounded if they are floats.
-template <class Out, int COUNT> DEVICE Vec<Out, COUNT> finished(const Vec<float, COUNT>& sums) { return narrow<Out>(sums); }
+template <class Out, int COUNT> DEVICE Vec<Out, COUNT> finished(const Vec<float, COUNT>& sums) {
+    return narrow<Out>(sums);
+}
 template <class Out, int COUNT> DEVICE Vec<Out, COUNT> finished(const Vec<int, COUNT>& sums) { return sums; }
 
 // The place of [outer][inner] in a shared array with rows of WIDTH elements, a power of two. A row's 16-byte

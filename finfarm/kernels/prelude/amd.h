@@ -8,7 +8,8 @@
 // The hardware counts waves on each of a compute unit's four SIMDs, not blocks.
 constexpr int waves_per_simd(int threads) { return threads > 32 * WAVE ? 8 : (threads + 4 * WAVE - 1) / (4 * WAVE); }
 #define BOUNDS(threads, blocks_per_cu) \
-    __attribute__((amdgpu_flat_work_group_size(1, threads), amdgpu_waves_per_eu(waves_per_simd((threads) * (blocks_per_cu)))))
+    __attribute__((amdgpu_flat_work_group_size(1, threads), \
+                   amdgpu_waves_per_eu(waves_per_simd((threads) * (blocks_per_cu)))))
 
 #define INDEX(name, of_x, of_y, of_z)                       \
     static constexpr __device__ struct name##Type {         \
@@ -22,7 +23,8 @@ constexpr int waves_per_simd(int threads) { return threads > 32 * WAVE ? 8 : (th
 // In code objects of version 5, the runtime's hidden arguments start with the grid's size in blocks.
 #define BLOCK_COUNT(axis) ((const __attribute__((address_space(4))) unsigned*)__builtin_amdgcn_implicitarg_ptr())[axis]
 INDEX(threadIdx, __builtin_amdgcn_workitem_id_x(), 0, 0);
-INDEX(blockIdx, __builtin_amdgcn_workgroup_id_x(), __builtin_amdgcn_workgroup_id_y(), __builtin_amdgcn_workgroup_id_z());
+INDEX(blockIdx, __builtin_amdgcn_workgroup_id_x(), __builtin_amdgcn_workgroup_id_y(),
+      __builtin_amdgcn_workgroup_id_z());
 INDEX(blockDim, __builtin_amdgcn_workgroup_size_x(), 1, 1);
 INDEX(gridDim, BLOCK_COUNT(0), BLOCK_COUNT(1), BLOCK_COUNT(2));
 #undef INDEX

@@ -98,5 +98,5 @@ class SmallGroups(SlabSolver):
 
 def left_to_small_groups(problem: Conv, target: Target) -> str | None:
     """A reason for the solvers that give each group a whole matrix tile to decline."""
-    narrow = problem.c // problem.groups < 16 and SmallGroups().why_not(problem, target) is None
+    narrow = problem.groups > 1 and SmallGroups().why_not(problem, target) is None
     return "SmallGroups fills the matrix cores with several of these groups" if narrow else None

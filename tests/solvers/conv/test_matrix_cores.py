@@ -66,6 +66,19 @@ def test_verifies(solver, arch, problem, params, pool, evaluator):
     assert evaluator.verify(problem, plan, pool.compile(plan, target)) is None
 
 
+@SLOW
+@pytest.mark.parametrize(("solver", "arch", "problem", "params"), QUICK)
+def test_verifies_with_the_wide_types_of_huge_tensors(solver, arch, problem, params, pool, evaluator):
+    def widened(build):
+        wide = {"OFFSET": "i64", "UNSIGNED_OFFSET": "u64", "PACKED": "u64"}
+        return replace(build, defines=tuple((name, wide.get(name, value)) for name, value in build.defines))
+
+    target = TARGETS[arch].imitated(num_cu=16)
+    plan = solver.plan(problem, target, params)
+    plan = replace(plan, steps=tuple(replace(step, build=widened(step.build)) for step in plan.steps))
+    assert evaluator.verify(problem, plan, pool.compile(plan, target)) is None
+
+
 @pytest.mark.parametrize("solver", [GEMM, PATCH])
 @pytest.mark.parametrize(
     ("arch", "flags", "reason"),
@@ -73,6 +86,7 @@ def test_verifies(solver, arch, problem, params, pool, evaluator):
         ("gfx906", f"{EVEN} -F 1", "no matrix cores"),
         ("gfx942", f"conv {EVEN} -F 1", "fp16, bf16 and int8"),
         ("sm_90", "-c 32 -k 32 -g 32 -F 1", "groups this small"),
+        ("sm_90", "-c 128 -k 128 -g 32 -F 1", "SmallGroups"),
     ],
 )
 def test_declines_with_the_reason(solver, arch, flags, reason):
