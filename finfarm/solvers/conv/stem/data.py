@@ -94,6 +94,10 @@ class DataBlock(Block):
         nbytes = 2 * (self.strip + 8) * (self.channels + 2 * self.values)
         return Round(passes * taps * self.across * self.span, reads, nbytes)
 
+    def clocks(self) -> float:
+        """A wave's loads, products and stores take turns, and overlap best among many small blocks."""
+        return super().clocks() * (1 + 0.5 / self.resident)
+
     @cached_property
     def walk(self) -> int:
         """The rows that a block completes."""

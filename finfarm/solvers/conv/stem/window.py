@@ -11,6 +11,8 @@ from finfarm.solvers.base import Params, ceil_div, combinations, round_up
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.stem.block import Block, Round
 
+SECTOR = 16  # elements
+
 
 def _even_parts(size: int, limits: tuple[int, ...], step: int) -> list[int]:
     """For each limit, the multiple of `step` that cuts `size` into the fewest parts, as evenly as it can."""
@@ -68,6 +70,8 @@ class WindowBlock(Block):
         """A round's traffic, with short and narrow accesses counted for more."""
         y_line = self.features if self.problem.y_last else self.band
         y_cost = 1 + 8 / y_line + (8 / self.y_run - 1) / 4
+        if self.band < self.problem.out[1] and y_line % SECTOR:
+            y_cost *= 2  # blocks would share sectors of the cache
         x_cost = 1 + (8 / self.x_run - 1) / 4
         return self.window_bytes(self.line + 16) * x_cost + 2 * self.tile * self.features * y_cost
 
@@ -127,7 +131,10 @@ class ForwardBlock(WindowBlock):
     @property
     def round(self) -> Round:
         (pixels, features), passes = self.sides, self.waves * round_up(self.terms, self.depth) // 16
-        return Round(passes * pixels * features, passes * (2.5 * pixels / self.pair + features), self.nbytes)
+        reads = passes * (2.5 * pixels / self.pair + features)
+        return Round(
+            passes * pixels * features, reads, self.nbytes * (1 + 8 / self.band)
+        )  # wide writes are faster
 
     def plan(self) -> Plan:
         run = gcd(self.y_run, self.sides[self.problem.y_last] * self.lane_columns)
