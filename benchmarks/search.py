@@ -1,0 +1,138 @@
+"""Replay recorded exhaustive searches, with no GPU, to compare ways of searching.
+
+    python -m benchmarks.search [RECORDS] [--half development] [--share 0.1] [--kernel-tuner]
+
+Each way gets the same share of a problem's candidates, and knows no neighbours. A figure is the best time that it
+found over the best of all, as a geometric mean over problems and seeds. --kernel-tuner needs that package.
+"""
+
+import argparse
+import heapq
+import json
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf
+from pathlib import Path
+from statistics import geometric_mean
+
+from finfarm.solvers import Params
+from finfarm.tuning.strategy import Point, Strategy, handicaps
+
+RECORDS = Path(__file__).parent / "results" / "search.jsonl"
+HALVES = {"development": slice(0, None, 2), "held-out": slice(1, None, 2)}
+DEPTHS = (1, 4, 18)  # candidates in flight: one at a time, and what 2 and 16 cores keep
+JITTER = 0.2  # the deviation of a compile's log time from one seed to the next
+
+
+@dataclass
+class Record:
+    """One problem's exhaustive search."""
+
+    problem: str
+    precedences: dict[str, int]
+    spaces: dict[str, list[Params]] = field(default_factory=dict)
+    times: dict[Point, float] = field(default_factory=dict)  # infinite for a failure
+    compile_seconds: dict[Point, float] = field(default_factory=dict)
+    launches: dict[Point, list[list[int]]] = field(default_factory=dict)
+
+    def lag(self, tried: list[Point]) -> float:
+        return min(self.times[point] for point in tried) / min(self.times.values())
+
+
+Way = Callable[[Record, int, int], list[Point]]
+"""The points tried, given a record, a number of tries and a seed."""
+
+
+def read(path: Path) -> list[Record]:
+    records = []
+    for line in map(json.loads, path.read_text().splitlines()):
+        if isinstance(line, dict):
+            solvers = line["solvers"]
+            records.append(Record(line["problem"], {name: s["precedence"] for name, s in solvers.items()}))
+        else:
+            solver, position, values, _, time_us, seconds, launches = line
+            record, point = records[-1], (solver, position)
+            params = dict(zip(solvers[solver]["params"], values, strict=True))
+            record.spaces.setdefault(solver, []).append(params)
+            record.times[point] = time_us or inf
+            record.compile_seconds[point], record.launches[point] = seconds, launches
+    return records
+
+
+def guided(depth: int, record: Record, tries: int, seed: int) -> list[Point]:
+    """finfarm's strategy in its pipeline: it hears of a candidate only once that has been compiled."""
+    strategy, generator = Strategy(record.spaces, handicaps(record.precedences, ())), random.Random(seed)
+    tried: list[Point] = []
+    flying: list[tuple[float, Point]] = []
+    now = 0.0
+
+    def start(point: Point) -> None:
+        tried.append(point)
+        seconds = record.compile_seconds[point] * generator.lognormvariate(0, JITTER)
+        heapq.heappush(flying, (now + seconds, point))
+
+    for solver in record.spaces:
+        strategy.claim((solver, 0))
+        start((solver, 0))
+    while len(tried) < tries:
+        if len(flying) < depth:
+            start(strategy.propose())
+        else:
+            now, point = heapq.heappop(flying)
+            strategy.tell(point, record.times[point] if record.times[point] < inf else None)
+    return tried
+
+
+def in_order(record: Record, tries: int, seed: int) -> list[Point]:
+    """Each solver's first, then each one's second, and so on."""
+    return sorted(record.times, key=lambda point: point[1])[:tries]
+
+
+def at_random(record: Record, tries: int, seed: int) -> list[Point]:
+    return random.Random(seed).sample(list(record.times), tries)
+
+
+def ways(kernel_tuner: bool) -> Iterator[tuple[str, Way]]:
+    for depth in DEPTHS:
+        yield f"finfarm, {depth} in flight", partial(guided, depth)
+    yield "each solver's list in order", in_order
+    yield "random", at_random
+    if kernel_tuner:
+        from benchmarks import search_peer
+
+        for name in search_peer.STRATEGIES:
+            yield f"Kernel Tuner, {name}", partial(search_peer.replay, name)
+
+
+def lags(way: Way, records: list[Record], share: float, seeds: int) -> list[float]:
+    """For each problem, the geometric mean over the seeds."""
+    return [
+        geometric_mean(r.lag(way(r, int(share * len(r.times)), seed)) for seed in range(seeds))
+        for r in records
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("records", nargs="?", type=Path, default=RECORDS)
+    parser.add_argument("--half", choices=HALVES, default="held-out")
+    parser.add_argument("--share", type=float, default=0.1)
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--kernel-tuner", action="store_true")
+    options = parser.parse_args()
+    records = read(options.records)[HALVES[options.half]]
+    for record in records:
+        valid = sum(time < inf for time in record.times.values())
+        print(f"{valid} valid of {len(record.times)}: {record.problem}")
+    for name, way in ways(options.kernel_tuner):
+        found = lags(way, records, options.share, options.seeds)
+        each = " ".join(f"{lag:.3f}" for lag in found)
+        print(f"{name:40} {geometric_mean(found):.3f}   by problem: {each}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
