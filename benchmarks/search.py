@@ -11,7 +11,7 @@ import heapq
 import json
 import random
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
 from pathlib import Path
@@ -35,7 +35,6 @@ class Record:
     spaces: dict[str, list[Params]] = field(default_factory=dict)
     times: dict[Point, float] = field(default_factory=dict)  # infinite for a failure
     compile_seconds: dict[Point, float] = field(default_factory=dict)
-    launches: dict[Point, list[list[int]]] = field(default_factory=dict)
 
     def lag(self, tried: list[Point]) -> float:
         return min(self.times[point] for point in tried) / min(self.times.values())
@@ -52,12 +51,12 @@ def read(path: Path) -> list[Record]:
             solvers = line["solvers"]
             records.append(Record(line["problem"], {name: s["precedence"] for name, s in solvers.items()}))
         else:
-            solver, position, values, _, time_us, seconds, launches = line
+            solver, position, values, _, time_us, seconds, _ = line
             record, point = records[-1], (solver, position)
             params = dict(zip(solvers[solver]["params"], values, strict=True))
             record.spaces.setdefault(solver, []).append(params)
             record.times[point] = time_us or inf
-            record.compile_seconds[point], record.launches[point] = seconds, launches
+            record.compile_seconds[point] = seconds
     return records
 
 
@@ -73,9 +72,8 @@ def guided(depth: int, record: Record, tries: int, seed: int) -> list[Point]:
         seconds = record.compile_seconds[point] * generator.lognormvariate(0, JITTER)
         heapq.heappush(flying, (now + seconds, point))
 
-    for solver in record.spaces:
-        strategy.claim((solver, 0))
-        start((solver, 0))
+    for point in filter(strategy.claim, strategy.defaults()):
+        start(point)
     while len(tried) < tries:
         if len(flying) < depth:
             start(strategy.propose())
@@ -83,6 +81,23 @@ def guided(depth: int, record: Record, tries: int, seed: int) -> list[Point]:
             now, point = heapq.heappop(flying)
             strategy.tell(point, record.times[point] if record.times[point] < inf else None)
     return tried
+
+
+def unordered(depth: int, record: Record, tries: int, seed: int) -> list[Point]:
+    """The same with each solver's list shuffled, which shows what the measurements alone achieve."""
+    generator = random.Random(seed)
+    origin = {
+        (solver, position): (solver, old)
+        for solver, space in record.spaces.items()
+        for position, old in enumerate(generator.sample(range(len(space)), len(space)))
+    }
+    shuffled = replace(
+        record,
+        spaces={s: [space[origin[s, i][1]] for i in range(len(space))] for s, space in record.spaces.items()},
+        times={point: record.times[old] for point, old in origin.items()},
+        compile_seconds={point: record.compile_seconds[old] for point, old in origin.items()},
+    )
+    return [origin[point] for point in guided(depth, shuffled, tries, seed)]
 
 
 def in_order(record: Record, tries: int, seed: int) -> list[Point]:
@@ -97,6 +112,8 @@ def at_random(record: Record, tries: int, seed: int) -> list[Point]:
 def ways(kernel_tuner: bool) -> Iterator[tuple[str, Way]]:
     for depth in DEPTHS:
         yield f"finfarm, {depth} in flight", partial(guided, depth)
+    for depth in DEPTHS:
+        yield f"finfarm, {depth} in flight, lists shuffled", partial(unordered, depth)
     yield "each solver's list in order", in_order
     yield "random", at_random
     if kernel_tuner:

@@ -4,20 +4,21 @@ import time
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
-from math import inf
+from math import inf, prod
 
 from finfarm.backends.base import CodeObject, CompileError
+from finfarm.backends.plan import Plan
 from finfarm.problems import Problem, RefusedError
 from finfarm.solvers import Params, applicable, survey
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
-from finfarm.tuning.station import Entry
+from finfarm.tuning.station import HOPELESS, Entry
 from finfarm.tuning.strategy import Point, Strategy, handicaps
 from finfarm.tuning.timing import CONTENDER
 
 FINALISTS = 4
-SPILL_LIMIT = 256  # bytes a thread; a kernel that spills more does not win
+SPILL_LIMIT = 128  # bytes a thread; a kernel that spills more does not win
 
 
 @dataclass(frozen=True)
@@ -58,17 +59,18 @@ def search(
     def locate(name: str, params: Params) -> Point | None:
         return (name, spaces[name].index(params)) if params in spaces.get(name, ()) else None
 
-    def start(point: Point, opener: bool) -> Pending:
+    def start(point: Point, *, opener: bool = False, best_ms: float = inf) -> Pending:
         name, params = point[0], spaces[point[0]][point[1]]
         plan = chosen[name].plan(problem, target, params)
-        return Pending(Candidate(name, params, plan), [pool.submit(b, target) for b in plan.builds], opener)
+        builds = () if _underfilled(problem, evaluator, plan, best_ms) else plan.builds
+        return Pending(Candidate(name, params, plan), [pool.submit(b, target) for b in builds], opener)
 
     strategy = Strategy(spaces, handicaps({n: s.precedence for n, s in chosen.items()}, dict(hints)))
     outcomes = {point: old for old in known if (point := locate(old.candidate.solver, old.candidate.params))}
     for point, old in outcomes.items():
         strategy.tell(point, old.measurement.time_ms)
-    openers = [*(locate(*hint) for hint in hints), *((name, 0) for name in spaces)]
-    pending = {point: start(point, True) for point in openers if point and strategy.claim(point)}
+    openers = [*(locate(*hint) for hint in hints), *strategy.defaults()]
+    pending = {point: start(point, opener=True) for point in openers if point and strategy.claim(point)}
 
     end, settled = time.monotonic() + budget, len(outcomes)
     latency = 0.0  # from proposal to verdict; proposals stop early enough for their compiles to be used
@@ -76,7 +78,7 @@ def search(
         best_ms = min(map(_time, outcomes.values()), default=inf)
         if time.monotonic() + latency / 2 < end or best_ms == inf:
             while len(pending) < pool.workers + 2 and (point := strategy.propose()):
-                pending[point] = start(point, False)
+                pending[point] = start(point, best_ms=best_ms)
         elif time.monotonic() > end + min(latency, budget) / 2:
             pending = {point: job for point, job in pending.items() if job.opener}
         if not pending:
@@ -85,7 +87,8 @@ def search(
         point = _first_compiled(pending)
         job = pending.pop(point)
         outcomes[point] = _try(problem, evaluator, job, best_ms)
-        latency = time.monotonic() - job.started
+        if job.builds:
+            latency = time.monotonic() - job.started
         strategy.tell(point, outcomes[point].measurement.time_ms)
         yield outcomes[point]
     if len(outcomes) > settled:
@@ -105,7 +108,18 @@ def _first_compiled(pending: dict[Point, Pending]) -> Point:
         wait([build for builds in unfinished.values() for build in builds], return_when=FIRST_COMPLETED)
 
 
+def _underfilled(problem: Problem, evaluator: Evaluator, plan: Plan, best_ms: float) -> str | None:
+    """The evidence, if a plan occupies so few compute units that even at their floor it is hopeless."""
+    units = evaluator.info.target.num_cu
+    blocks = max((prod(launch.grid) for launch in plan.launches), default=units)
+    if best_ms < inf and blocks < units and evaluator.floor_ms(problem) * units / blocks > HOPELESS * best_ms:
+        return f"it occupies {blocks} of {units} compute units"
+    return None
+
+
 def _try(problem: Problem, evaluator: Evaluator, job: Pending, best_ms: float) -> Outcome:
+    if not job.opener and (evidence := _underfilled(problem, evaluator, job.candidate.plan, best_ms)):
+        return Outcome(job.candidate, Measurement(Verdict.PRUNED, evidence=evidence))
     try:
         objects = tuple(build.result() for build in job.builds)
     except CompileError as error:

@@ -14,7 +14,7 @@ Point = tuple[str, int]
 DEVIATION = 0.3  # of the log time among a solver's configurations, before any is measured
 NOISE = 0.02
 OPTIMISM = 1.0  # deviations by which an untried configuration gets the benefit of the doubt
-PRIOR_SLOPE = 0.08  # how much slower, in log time, a configuration is expected for each e-fold down the list
+PRIOR_SLOPE = 0.16  # how much slower, in log time, a configuration is expected for each e-fold down the list
 CEILING = 0.7  # how slow is beside the point, beyond this much above a solver's best
 
 
@@ -53,10 +53,11 @@ class Model:
                 + residuals.mean()
                 + self._covariance(tried) @ self._solve(tried, residuals - residuals.mean())
             )
+        known = np.zeros_like(hope)
         if self.proposed:  # those still being compiled count as explored too, which spreads a batch out
             near = self._covariance(self.proposed)
             known = (near * self._solve(self.proposed, near.T).T).sum(axis=1)
-            hope = hope - OPTIMISM * np.sqrt(np.maximum(DEVIATION**2 - known, 0))
+        hope = hope - OPTIMISM * np.sqrt(np.maximum(DEVIATION**2 - known, 0))
         hope[self.proposed] = np.inf
         return hope
 
@@ -77,6 +78,10 @@ class Strategy:
         """A handicap is how much slower than the best, in log time, a solver is expected until it has a time."""
         self._handicaps = handicaps
         self._models = {name: Model(space) for name, space in spaces.items()}
+
+    def defaults(self) -> list[Point]:
+        """Each solver's first, the likeliest winner's before the others, which its time may then cut short."""
+        return [(name, 0) for name in sorted(self._models, key=self._handicaps.__getitem__)]
 
     def claim(self, point: Point) -> bool:
         """Mark a point as taken. False if it was already."""
