@@ -31,18 +31,23 @@ from finfarm.problems import BatchNorm
 from finfarm.runtime.program import Program
 
 
-def tune(suite: Path, db: Path, budget: float) -> str:
+def tune(suite: Path, db: Path, budget: float, tuners: int) -> str:
     """Run `finfarm tune` from an empty cache, and say what it took."""
+    commands = [command(request.problem) for request in read_inputs([str(suite)]).requests]
     began, peak = time.monotonic(), 0
     with tempfile.TemporaryDirectory() as cache:
-        arguments = [sys.executable, "-m", "finfarm", "tune", suite, "--db", db, "--budget", str(budget)]
-        tuner = psutil.Popen(arguments, env={**os.environ, "FINFARM_CACHE": cache}, stdout=subprocess.DEVNULL)
-        while tuner.poll() is None:
+        tuner = [sys.executable, "-m", "finfarm", "tune", "--db", db, "--budget", str(budget)]
+        env = {**os.environ, "FINFARM_CACHE": cache}
+        running = [
+            subprocess.Popen([*tuner, *commands[share::tuners]], env=env, stdout=subprocess.DEVNULL)
+            for share in range(tuners)
+        ]
+        while None in [process.poll() for process in running]:
             with suppress(psutil.Error):
-                peak = max(peak, sum(p.memory_info().rss for p in [tuner, *tuner.children(recursive=True)]))
+                peak = max(peak, sum(p.memory_info().rss for p in psutil.Process().children(recursive=True)))
             time.sleep(0.25)
-    if tuner.returncode:
-        sys.exit(f"finfarm tune ended with status {tuner.returncode}")
+    if any(process.returncode for process in running):
+        sys.exit("finfarm tune failed")
     return f"tuned in {time.monotonic() - began:.0f} s and {peak / 1e9:.1f} GB of host memory"
 
 
@@ -98,6 +103,7 @@ def main() -> None:
     )
     parser.add_argument("suites", nargs="+", type=Path)
     parser.add_argument("--budget", type=float, default=2.0, help="seconds of search a problem")
+    parser.add_argument("--tuners", type=int, default=1, help="tune processes that share a suite")
     parser.add_argument("--db", type=Path, help="keep the results here; by default they are thrown away")
     parser.add_argument(
         "--out", type=Path, default=Path(__file__).parent / "results", help="for a CSV file a suite"
@@ -107,7 +113,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         db = options.db or Path(scratch, "results.db")
         for suite in options.suites:
-            print(f"{suite.stem}: {tune(suite, db, options.budget)}", flush=True)
+            print(f"{suite.stem}: {tune(suite, db, options.budget, options.tuners)}", flush=True)
             rows = measure(suite, db)
             with (options.out / f"{suite.stem}.csv").open("w", newline="") as file:
                 writer = csv.DictWriter(file, rows[0], lineterminator="\n")

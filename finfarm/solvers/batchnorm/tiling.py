@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, lcm
+from math import gcd, lcm, sqrt
 
 from finfarm.backends.plan import Argument, Buffer, Build, Setting
 from finfarm.problems import BatchNorm, Phase, Target
@@ -105,7 +105,7 @@ class Tiling:
             return streaming
         short_of_registers = self.columns and self.vector > 4 and self.threads * self.per_cu > 512
         meeting = team / 150 + (0 if atomic else team * self.slab * self.sums * self.per_cu / 10_000)
-        pauses = rounds * (pause_us + meeting) / min(self.per_cu, 4) ** (0.5 if rounds > 1 else 0)
+        pauses = rounds * (pause_us + meeting) / (sqrt(min(self.per_cu, 4)) if rounds > 1 else 1)
         return streaming * (1.1 if short_of_registers or self.threads < 256 else 1) + pauses
 
     def build(self, file: str, team: int, **more: int) -> Build:
