@@ -119,5 +119,6 @@ def _speed(result: Result) -> tuple[str | None, str | None]:
         giga = result.flops / time_ms / 1e6
         rate = f"{giga / 1000:.1f} TFLOP/s" if giga >= 1000 else f"{giga:.1f} GFLOP/s"
     else:
-        rate = f"{result.bytes / time_ms / 1e6:.1f} GB/s"
+        giga = result.bytes / time_ms / 1e6
+        rate = f"{giga:.0f} GB/s" if giga >= 100 else f"{giga:.2g} GB/s"
     return rate, f"{result.floor_ms / time_ms:.1%}" if result.floor_ms else None
