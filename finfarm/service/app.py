@@ -14,9 +14,14 @@ from finfarm.service.context import Farm
 from finfarm.service.errors import ApiError, handle_errors, refusals
 from finfarm.service.routes import ROUTERS
 from finfarm.service.settings import Settings
+from finfarm.solvers import registry
 
 
-class _Api(FastAPI):
+class Api(FastAPI):
+    def warm_up(self) -> None:
+        """Do now what would otherwise hold up the first request."""
+        _ = self.query_names, registry()
+
     def openapi(self) -> dict[str, Any]:
         """The guard stands outside the routes, so FastAPI cannot see that they may want a token."""
         schema = super().openapi()
@@ -47,7 +52,7 @@ async def _refuse_unknown_parameters(request: Request) -> None:
             )
 
 
-def create_app(store: Store, settings: Settings) -> FastAPI:
+def create_app(store: Store, settings: Settings) -> Api:
     farm = Farm(store, settings)
 
     @asynccontextmanager
@@ -55,7 +60,7 @@ def create_app(store: Store, settings: Settings) -> FastAPI:
         with farm.dispatching(), closing(farm.answers):
             yield
 
-    app = _Api(
+    app = Api(
         title="finfarm",
         summary="Compile, verify, time and store the fastest kernels for convolution and batch norm",
         version=__version__,

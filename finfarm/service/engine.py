@@ -51,7 +51,9 @@ class Engine:
         """Take cancelled tasks off the queues. One that stays there is passed over, which only costs time."""
         ids = [f"{name}-{task.id}-{task.round}" for task in tasks for name in ("perform", "prepare")]
         for start in range(0, len(ids), 1000):
-            self._client.cancel_workflows(ids[start : start + 1000])
+            # A running one stops by itself, and DBOS would log a traceback if it were cancelled here.
+            queued = self._workflows(workflow_ids=ids[start : start + 1000], status="ENQUEUED")
+            self._client.cancel_workflows([workflow.workflow_id for workflow in queued])
 
     def prune(self, older_than: timedelta) -> None:
         """Delete the history of the workflows that have ended."""

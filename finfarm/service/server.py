@@ -26,14 +26,17 @@ def serve(database: str | None, host: str, port: int, devices: Sequence[str | No
     with _listen(host, port) as listener, Store(database) as store:
         start_logging(settings, store.url)
         Workers(store.engine).require_version(__version__)
+        app = create_app(store, settings)
+        app.warm_up()
         config = uvicorn.Config(
-            create_app(store, settings),
+            app,
             log_config=None,
             access_log=False,
             server_header=False,
             ws="none",
             timeout_graceful_shutdown=3,  # event streams do not end by themselves
         )
+        config.load()
         server = uvicorn.Server(config)
         with Crew(database, settings, socket.gethostname(), devices) as crew:
 

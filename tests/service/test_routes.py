@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import update
 from sqlalchemy.exc import OperationalError
 
+from benchmarks.farm import until
 from finfarm.backends import compiler
 from finfarm.db.farm import Workers
 from finfarm.db.schema import perf_db
@@ -171,3 +172,14 @@ def test_a_database_that_is_away_is_a_503_that_gives_nothing_away(api, monkeypat
     monkeypatch.setattr(Workers, "required_version", away)
     response = api.get("/healthz")
     assert (response.status_code, "hunter2" in response.text) == (503, False)
+
+
+def test_cancelling_takes_workflows_off_the_queue_and_pruning_deletes_them(any_api):
+    api, engine = any_api, any_api.app.state.farm.engine
+    api.add_worker("gfx942", 304)
+    job = api.submit("conv -n 1").json()["id"]
+    until(lambda: len(engine._workflows(status="ENQUEUED", queue_name="evaluate-gfx942-304")) == 3)
+    api.delete(f"/v1/jobs/{job}")
+    assert [workflow.status for workflow in engine._workflows()] == ["CANCELLED"] * 3
+    api.post("/v1/prune?older_than_days=0")
+    assert engine._workflows() == []

@@ -1,5 +1,6 @@
 """Workers as processes, and what befalls them."""
 
+import json
 import os
 import signal
 from contextlib import closing, suppress
@@ -98,7 +99,7 @@ def test_cancelling_stops_the_kernel_and_the_most_urgent_job_is_next(farm, clien
     ended = {priority: client.wait(job.id) for priority, job in jobs.items()}
     assert {job.state for job in ended.values()} == {"succeeded"}
     assert sorted(ended, key=lambda priority: ended[priority].finished_at) == [5, 0, -1]
-    assert not list(node.events("a worker died, and starts again"))
+    assert {json.loads(line)["level"] for line in node.log.read_text().splitlines()} == {"info"}
 
 
 @pytest.mark.slow
