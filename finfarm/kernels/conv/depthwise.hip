@@ -142,7 +142,7 @@ template <int HEIGHT, int WIDTH> DEVICE auto band(T* tensor, T* shared, Index pl
     return Mirror<Index(N) * C * HEIGHT * WIDTH>{tensor, shared, (plane * HEIGHT + top) * WIDTH, (bottom - top) * WIDTH};
 }
 
-KERNEL BOUNDS(THREADS, RESIDENT) depthwise(T* __restrict__ sources, Weight* __restrict__ filters, T* __restrict__ targets) {
+KERNEL BOUNDS(THREADS, RESIDENT) depthwise(T* sources, Weight* filters, T* targets) {
     const int lane = own_lane(), part = own_part();
     const int first_channel = blockIdx.x % CHUNKS * (LANES * VEC), split = blockIdx.x / CHUNKS;
     const int channels = lesser(LANES * VEC, C - first_channel), channel = first_channel + lane * VEC;
@@ -150,6 +150,7 @@ KERNEL BOUNDS(THREADS, RESIDENT) depthwise(T* __restrict__ sources, Weight* __re
     T* shared = (T*)dynamic_shared();
 
     Filter filter = {};
+    await_earlier();
 #if !WEIGHT_GRADIENT
     // A thread's filters are far from its neighbour's, so the block fetches them together.
     const Mirror<Index(C) * TAPS> weights{filters, shared + FILTER_AT, Index(first_channel) * TAPS, channels * TAPS};

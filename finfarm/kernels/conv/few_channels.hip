@@ -114,13 +114,14 @@ DEVICE void correlate(const Unit& unit, const FilterRow& row, const T* source, T
     }
 }
 
-KERNEL BOUNDS(THREADS, 1) few_channels(const T* __restrict__ sources, Weight* __restrict__ filters, T* __restrict__ targets) {
+KERNEL BOUNDS(THREADS, 1) few_channels(const T* sources, Weight* filters, T* targets) {
     u32 split = blockIdx.x;
     const FilterRow row(take(split, WEIGHT_GRADIENT ? FILTER_ROWS : 1));
     const u32 first_bundle = take(split, (BUNDLES + LANES - 1) / LANES) * LANES, bundle = first_bundle + own_lane();
     const bool working = own_lane() < LANES && own_part() < PARTS && bundle < BUNDLES;
     sources += Index(bundle * OUTS / TARGET_CHANNELS) * SOURCE_CHANNELS * SOURCE_CHANNEL;
     targets += Index(bundle) * OUTS * TARGET_CHANNEL;
+    await_earlier();
 #if WEIGHT_GRADIENT
     float sums[OUTS][Across::taps][VEC] = {};
     if (working)

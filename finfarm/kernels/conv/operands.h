@@ -11,7 +11,7 @@
 
 struct Place {
     Index offset = 0;
-    int at[3] = {};  // in the source, along depth, height and width
+    int at[3] = {};  // along depth, height and width
     bool valid = true;
 };
 
@@ -80,13 +80,25 @@ DEVICE Place patch(u32 pixel, const Phase& phase) {
 
 DEVICE Place target_pixel(u32 pixel, const Phase& phase) {
     Place place;
-    if (PHASES == 1) place.offset = take(pixel, PLANE) * Width::target_step;
+    if (PHASES * CELLS == 1) place.offset = take(pixel, PLANE) * Width::target_step;
     else for_each_axis([&](auto axis) {
-        const int at = take(pixel, axis.steps) * axis.up + phase.remainder[axis.id];
+        const int at = place.at[axis.id] = take(pixel, axis.steps) * axis.up + phase.remainder[axis.id];
         place.offset += at * axis.target_step;
         place.valid &= axis.targets % axis.up == 0 || at < axis.targets;
     });
     place.offset += Index(pixel) * TARGET_IMAGE;
+    return place;
+}
+
+// Where one tap meets a stride, only the first phase has terms. It is then the only one, and each of its targets
+// brings the zeros of its cell, so that cache lines are written whole. This is one of the CELLS places in a cell.
+DEVICE Place in_cell(u32 index, const Place& row, const Place& column) {
+    Place place{row.offset + column.offset};
+    if (CELLS > 1) for_each_axis([&](auto axis) {
+        const int within = take(index, axis.up);
+        place.offset += within * axis.target_step;
+        place.valid &= axis.targets % axis.up == 0 || row.at[axis.id] + column.at[axis.id] + within < axis.targets;
+    });
     return place;
 }
 

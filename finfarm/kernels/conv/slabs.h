@@ -104,6 +104,7 @@ template <class Source, class Target, class Unit, class Filters> DEVICE void run
         source.request({corner.n, row + CORNER_H, column + CORNER_W}, job < JOBS);
         if (WEIGHT_GRADIENT) target.request(corner, job < JOBS);
     };
+    await_earlier();
     request(split);
     for (int i = threadIdx.x * 4; i < SHARED_BYTES / 4; i += THREADS * 4) store((u32*)shared + i, Vec<u32, 4>{});
     __syncthreads();

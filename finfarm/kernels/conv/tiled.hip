@@ -154,11 +154,15 @@ KERNEL BOUNDS(THREADS, RESIDENT) tiled(const T* __restrict__ lefts, const T* __r
         const Place row = Left::target(index, phase);
         if (!row.valid || (Left::SIZE % ROWS && index >= Left::SIZE)) continue;
         UNROLL for (int j = 0; j < OWN_COLUMNS; j += STORE) {
-            Vec<Out, STORE> values;
+            Vec<Out, STORE * CELL_STORE> values{};
             // Adding zero copies the sums. Otherwise a wide store dictates their registers, and with them banks
             // that collide with the fragments' in most of the loop's products.
             UNROLL for (int e = 0; e < STORE; e++) values[e] = Out(sums[i][j + e] + 0);
-            if (columns[j / STORE].valid) store(targets + row.offset + columns[j / STORE].offset, values);
+            UNROLL for (int cell = 0; cell < CELLS; cell += CELL_STORE) {
+                const Place place = in_cell(cell, row, columns[j / STORE]);
+                if (columns[j / STORE].valid && place.valid) store(targets + place.offset, values);
+                values = {};
+            }
         }
     }
 }

@@ -136,6 +136,6 @@ struct Filters {
     }
 };
 
-KERNEL BOUNDS(THREADS, RESIDENT) toeplitz(T* __restrict__ sources, Weight* __restrict__ filters, T* __restrict__ targets) {
+KERNEL BOUNDS(THREADS, RESIDENT) toeplitz(T* sources, Weight* filters, T* targets) {
     run_jobs<Source, Target, Unit, Filters>(sources, filters, targets);
 }

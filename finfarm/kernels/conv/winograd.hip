@@ -17,7 +17,8 @@ template <int COLUMNS> DEVICE void apply(const float (&in)[IN][COLUMNS], float (
         }
 }
 
-KERNEL BOUNDS(THREADS, 1) transform(float* __restrict__ tensor, float* __restrict__ points) {
+KERNEL BOUNDS(THREADS, 1) transform(float* tensor, float* points) {
+    await_earlier();
     const u32 thread = blockIdx.x * THREADS + threadIdx.x;
     if (thread >= u32(CHANNELS) * PADDED_TILES) return;
     const int channel = POINTS_CHANNEL == 1 ? thread % CHANNELS : thread / PADDED_TILES;

@@ -23,6 +23,7 @@ from finfarm.solvers.conv.window import Axis, Strip, axes
 
 MAX_REGISTERS = 240
 MAX_SPAN = 64
+MAX_DILATION = 4
 CODE_BUDGET = 1000  # multiply-adds in the unrolled loop; more would crowd the instruction cache
 
 
@@ -183,7 +184,7 @@ class Schedule:
             self.across.span <= MAX_SPAN
             and (self.ahead == 1 or self.ahead * self.products <= CODE_BUDGET)
             and (self.ahead == 1 or self.gradient or not self.staged)
-            and self.registers <= MAX_REGISTERS
+            and self.registers <= MAX_REGISTERS - 24 * (self.target.platform == "amd")
             and self.block_threads <= max(self.threads, self.target.wave)
             and self.shared_bytes <= self.target.shared_per_block
         )
@@ -220,13 +221,13 @@ class Schedule:
         if self.problem.x_last:
             memory *= 1 + 8 / (size * self.block[0] * self.vec)
         else:  # short rows and narrow accesses leave a wave's addresses scattered
-            scatter = (1 + 12 / (size * across.axis.target)) * (across.targets / across.grains[1]) ** 0.5
+            scatter = (1 + 20 / (size * across.axis.target)) * (across.targets / across.grains[1]) ** 0.5
             memory *= scatter ** (2 - self.staged)
         if not self.staged:  # neighbouring runs read the same rows
             memory *= 1 + 0.3 * (self.slots - 1) / self.run
         streamed = not self.staged or (self.staged == 1 and self.gradient)
         waiting = (2 + streamed * self.steps / self.ahead) * LATENCY
-        waiting += bool(self.staged) * (work + memory)  # a staged block copies, then computes
+        waiting += bool(self.staged) * 1.3 * (work + memory)  # a staged block copies, then computes
 
         def side_by_side(count: int) -> float:
             return hypot(work * issuing(count * self.block_threads), count * memory, waiting)
@@ -269,6 +270,8 @@ class Depthwise(Solver[Conv]):
             return "it needs one input and one output channel in each group"
         if problem.dims != 2:
             return "it is for 2D"
+        if max(problem.dilation) > MAX_DILATION:
+            return f"past a dilation of {MAX_DILATION}, its window is mostly gaps"
         if problem.dtype is DType.INT8:
             return "it is for floating-point types"
         if problem.x_last != problem.y_last:

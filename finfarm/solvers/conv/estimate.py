@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 
-from finfarm.solvers.base import Params, ceil_div
+from finfarm.problems import Conv, Target
+from finfarm.solvers.base import Params, Solver, ceil_div
 
 # Of one compute unit of a typical recent GPU.
 BYTES_A_CLOCK = 13
@@ -12,6 +13,11 @@ REGISTER_FILE = 65536
 
 LONGEST = 96
 DOUBT = 0.1  # how far apart two estimates must be to be believed
+
+
+def first_applying(problem: Conv, target: Target, *rivals: Solver[Conv]) -> str | None:
+    """The name of a rival that takes the problem. A sure loser spares the search by declining."""
+    return next((rival.name for rival in rivals if rival.why_not(problem, target) is None), None)
 
 
 def in_rounds(blocks: int, resident: int, clocks: Callable[[int], float]) -> float:

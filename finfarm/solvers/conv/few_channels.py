@@ -7,8 +7,12 @@ from math import gcd, hypot, prod
 from finfarm.backends.plan import Plan
 from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, combinations
-from finfarm.solvers.conv.estimate import LATENCY, REGISTER_FILE, shortlist
+from finfarm.solvers.conv.depthwise import Depthwise
+from finfarm.solvers.conv.estimate import LATENCY, REGISTER_FILE, first_applying, shortlist
+from finfarm.solvers.conv.small_groups import SmallGroups
 from finfarm.solvers.conv.splits import filtering_plan
+from finfarm.solvers.conv.stem.solver import ConvStem
+from finfarm.solvers.conv.toeplitz import DepthwiseToeplitz
 from finfarm.solvers.conv.window import Strip, axes_3d, sides, stride_macros
 
 THREADS = 256
@@ -169,6 +173,10 @@ class FewChannels(Solver[Conv]):
             return "it is for groups with at most 4 channels on one side, or 16 on both"
         if problem.n * max(prod(problem.image), prod(problem.out)) >= 2**31:
             return "it counts a channel's pixels in 32 bits"
+        if faster := first_applying(
+            problem, target, Depthwise(), DepthwiseToeplitz(), SmallGroups(), ConvStem()
+        ):
+            return f"{faster} is faster"
         if not _ranked(problem, target):
             return "a filter does not fit in shared memory, or its row in registers"
         return None

@@ -34,6 +34,7 @@ TILES = (
     (8, 128, 4, 4),
     (128, 8, 4, 4),
 )
+MAX_CELLS = 4  # beyond this, the stores of the zeros would make a long kernel
 MAX_PARTIALS = 1 << 28  # bytes
 
 
@@ -59,7 +60,9 @@ class Product:
         self.axes = axes_3d(problem)
         self.plane = prod(axis.steps for axis in self.axes)
         self.pixels = problem.n * self.plane
-        self.phases = prod(axis.up for axis in self.axes)
+        stretch = prod(axis.up for axis in self.axes)
+        lone = stretch <= MAX_CELLS and all(a.up == 1 or (a.taps, a.offset) == (1, 0) for a in self.axes)
+        self.phases, self.cells = (1, stretch) if lone else (stretch, 1)
         self.sources, self.targets = source.shape[1] // problem.groups, target.shape[1] // problem.groups
         taps = prod(problem.filter)
         straight = [(a.taps, a.down, a.offset, a.source) == (1, 1, 0, a.steps) for a in self.axes]
@@ -82,7 +85,7 @@ class Product:
         filters = Operand("Filters", w, self.targets, forward, w.shape[1] if w_last else 1, False)
         patches = Operand("Patches", source, self.pixels, source.channels_last, source_run, padded)
         self.left, self.right = (patches, filters) if target.channels_last else (filters, patches)
-        self.stored_run = self.targets if target.channels_last else self.plane if self.phases == 1 else 1
+        self.stored_run = self.targets if target.channels_last else self.plane if stretch == 1 else 1
 
     def why_not(self) -> str | None:
         if max(self.pixels, self.problem.w.size) >= 2**31 - 2**10:
@@ -116,6 +119,10 @@ class Product:
             "WEIGHT_GRADIENT": self.gradient,
             "POINTWISE": self.pointwise,
             "PHASES": self.phases,
+            "CELLS": self.cells,
+            "CELL_STORE": 1
+            if target.channels_last
+            else gcd(4, self.cells, self.axes[2].up, self.axes[2].target),
             "PLANE": self.plane,
             "PIXELS": self.pixels,
             "TARGET_SIZE": self.result.size,

@@ -140,7 +140,7 @@ class Jobs(ABC):
         held = matrices * sums + rows * fragment if self.gradient else matrices * fragment + rows * sums
         source, target = (ceil_div(patch.items, self.threads) for patch in self.patches)
         loaded = source * (self.patches[0].words + 2) + target * (self.gradient * self.patches[1].words + 2)
-        return held + loaded + 14 * fragment - 24  # compilers read many fragments ahead
+        return held + loaded + 14 * fragment - (20 if self.gradient else 36)  # compilers read fragments ahead
 
     @cached_property
     def resident(self) -> int:
@@ -157,6 +157,7 @@ class Jobs(ABC):
     def valid(self) -> bool:
         return (
             self.run * (self.runs - 1) < self.down.steps
+            and (self.run - 2) * self.runs * self.counts[1] < self.down.steps  # or a shorter run would do
             and self.images <= self.problem.n
             and self.threads <= 512
             and self.registers <= MAX_REGISTERS - 24 * (not self.target.has("mma"))
@@ -236,6 +237,7 @@ def _ranked(jobs: type[Jobs], problem: Conv, target: Target) -> list[Params]:
 class SlabSolver(Solver[Conv]):
     kind = Conv
     algorithm = "ImplicitGEMM"
+    precedence = 2
     kernel: ClassVar[str]
     jobs: ClassVar[type[Jobs]]
 

@@ -30,7 +30,12 @@ def sum_splits(partials: Buffer, splits: int, out: Tensor, target: Target) -> La
     }
     build = Build.of("conv/sum_splits.hip", defines)
     return Launch(
-        build, "sum_splits", (ceil_div(vectors, lanes), 1, 1), THREADS, (partials, Buffer(out.name))
+        build,
+        "sum_splits",
+        (ceil_div(vectors, lanes), 1, 1),
+        THREADS,
+        (partials, Buffer(out.name)),
+        early=True,
     )
 
 
@@ -54,7 +59,7 @@ def filtering_plan(
     )
     source, result = sides(problem)
     args = (Buffer(source.name), Buffer(WORKSPACE if partial else problem.w.name), Buffer(result.name))
-    launch = Launch(build, kernel, (blocks * splits, 1, 1), threads, args, shared_bytes)
+    launch = Launch(build, kernel, (blocks * splits, 1, 1), threads, args, shared_bytes, early=True)
     if not partial:
         return Plan((launch,))
     return Plan(

@@ -8,7 +8,9 @@ from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan
 from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 from finfarm.solvers.conv import matrix_cores
-from finfarm.solvers.conv.estimate import shortlist
+from finfarm.solvers.conv.depthwise import Depthwise
+from finfarm.solvers.conv.estimate import first_applying, shortlist
+from finfarm.solvers.conv.few_channels import FewChannels
 from finfarm.solvers.conv.product import Product, Tiling
 from finfarm.solvers.conv.splits import sum_splits
 
@@ -26,7 +28,7 @@ def _reorder(problem: Conv, to: Buffer) -> Launch:
     sizes = {"SIZE": w.size, "CHANNELS": w.shape[1], "TAPS": prod(problem.filter), "THREADS": REORDER_THREADS}
     build = Build.of("conv/filters_last.hip", {"T": w.dtype.ctype, **sizes})
     grid = (ceil_div(w.size, REORDER_THREADS), 1, 1)
-    return Launch(build, "filters_last", grid, REORDER_THREADS, (Buffer(w.name), to))
+    return Launch(build, "filters_last", grid, REORDER_THREADS, (Buffer(w.name), to), early=True)
 
 
 @lru_cache(maxsize=64)
@@ -43,7 +45,11 @@ class RegisterTiled(Solver[Conv]):
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if problem.dtype is not DType.FP32 and matrix_cores.present(target):
             return "this type runs faster on the target's matrix cores"
-        return Product(problem).why_not()
+        product = Product(problem)
+        narrow = product.targets <= 4 or (product.gradient and product.sources * prod(problem.filter) <= 4)
+        if narrow and (faster := first_applying(problem, target, Depthwise(), FewChannels())):
+            return f"{faster} is several times faster where a tile would be mostly empty"
+        return product.why_not()
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
         return _ranked(problem, target)

@@ -122,6 +122,7 @@ class DepthwiseToeplitz(SlabSolver):
     strips of 16 columns, and with channels last to the other channel of its pair.
     """
 
+    precedence = 3  # ahead of Depthwise
     kernel = "toeplitz"
     jobs = BandJobs
 

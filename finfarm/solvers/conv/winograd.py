@@ -25,6 +25,7 @@ POINTS = {
 }
 TRANSFORM_ROUNDING = 4
 FEWEST_TERMS = 16
+FEWEST_CHANNELS = 32
 THREADS = 128
 
 
@@ -146,7 +147,7 @@ class Tiles:
         }.items():
             defines |= zip(names.split(), values, strict=True)
         build, blocks = Build.of("conv/winograd.hip", defines), ceil_div(channels * count, THREADS)
-        return Launch(build, "transform", (blocks, 1, 1), THREADS, (Buffer(tensor.name), buffer))
+        return Launch(build, "transform", (blocks, 1, 1), THREADS, (Buffer(tensor.name), buffer), early=True)
 
 
 @lru_cache(maxsize=64)
@@ -182,6 +183,7 @@ class Winograd(Solver[Conv]):
 
     kind = Conv
     algorithm = "Winograd"
+    precedence = 2
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if problem.dtype is not DType.FP32:
@@ -190,8 +192,8 @@ class Winograd(Solver[Conv]):
             return "it is for 3×3 filters without stride or dilation"
         if _fewest_terms(problem) < FEWEST_TERMS:
             return f"its error bound needs at least {FEWEST_TERMS} terms in every sum"
-        if min(problem.c, problem.k) // problem.groups < 8:
-            return "the transforms cost more than they save with under 8 channels in a group"
+        if min(problem.c, problem.k) // problem.groups < FEWEST_CHANNELS:
+            return f"the transforms cost more than they save with under {FEWEST_CHANNELS} channels in a group"
         if max(problem.c, problem.k) * Tiles(problem, min(POINTS)).count >= 2**31:
             return "it counts tiles in 32 bits"
         return next(filter(None, (Product(Tiles(problem, size).products).why_not() for size in POINTS)), None)

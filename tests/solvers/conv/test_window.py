@@ -97,6 +97,15 @@ def test_wide_indices_compute_the_same(verify, monkeypatch, name, direction):
     assert any(("Index", "i64") in build.defines for build in plan.builds)
 
 
+@pytest.mark.parametrize(
+    "shape", ["-H 6 -W 8", "-H 7 -W 5", *slow(f"-H 7 -W 5 {LAST}", "-H 5 -W 8 -u 1 -v 4")]
+)
+def test_a_strided_pointwise_filter_writes_the_pixels_that_it_skips(verify, shape):
+    stride = "" if "-u" in shape else "-u 2 -v 2"
+    plan = verify("RegisterTiled", f"conv -n 2 -c 12 -k 8 -y 1 -x 1 {stride} {shape} -F 2")
+    assert dict(plan.builds[0].defines)["CELLS"] == 4
+
+
 def test_indices_widen_before_an_offset_could_overflow():
     problem = parsed("convfp16 -n 4097 -c 2 -H 512 -W 512 -k 2 -y 8 -x 8 -u 8 -v 8 -F 1")
     assert window.index_type(problem) == "i64"
