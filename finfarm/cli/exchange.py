@@ -3,7 +3,7 @@
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, NoReturn, cast
 
 import typer
 
@@ -11,6 +11,7 @@ from finfarm.cli.options import Db, Json, NumCu
 
 if TYPE_CHECKING:
     from finfarm.jobs.bundling import Selection
+    from finfarm.jobs.exports import Format as TextFormat
 
 app = typer.Typer()
 
@@ -115,13 +116,13 @@ def export(
     from finfarm.jobs.exports import Export
     from finfarm.problems import RefusedError
 
-    kind = form.value
-    if kind == "bundle":
+    if form is Format.BUNDLE:
         if source is Source.IMPORTED:
             raise RefusedError("imported rows cannot be run, so a bundle has none")
         _export_bundle(Selection(arch, num_cu, model, campaign), inputs, out, db)
     if inputs:
         raise RefusedError("only a bundle takes an INPUT")
+    kind = cast("TextFormat", form.value)
     with Store(db) as store:
         rows = Export(store, arch, num_cu, model, source.value if source else None, campaign)
         if out == "-":

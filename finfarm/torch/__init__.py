@@ -46,6 +46,7 @@ def apply(
     winners.table = winners.table.adding(
         winners.Database(db) if bundle is None else winners.File(Path(bundle))
     )
+    remove(model)
     _swap(model, CONVOLUTIONS | BATCH_NORMS if batch_norm else CONVOLUTIONS)
 
 

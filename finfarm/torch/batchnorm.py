@@ -84,9 +84,9 @@ class Eager(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, scale: Tensor, bias: Tensor, call: tuple[Route, Any, float, float]
     ) -> Tensor:
-        ctx.route, running, momentum, ctx.epsilon = call
-        y: Tensor
-        y, mean, inv_std = ctx.route.forward(x, scale, bias, running, momentum, ctx.epsilon)
+        route, running, momentum, epsilon = call
+        y, mean, inv_std = route.forward(x, scale, bias, running, momentum, epsilon)
+        ctx.route, ctx.epsilon = route, epsilon
         ctx.save_for_backward(x, scale, mean, inv_std)
         return y
 

@@ -34,7 +34,7 @@ def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, window: Window) -> Tens
     if is_compiling():
         y = torch.ops.finfarm.convolution(x, w, *window)
     elif _is_plain(x, w) and (route := conv.route(x, w, window, dtype)).tuned:
-        y = conv.Eager.apply(x.to(dtype), w.to(dtype), route)
+        y = conv.Eager.apply(x.to(dtype), w.to(dtype), route)  # type: ignore[no-untyped-call]
     else:
         return None
     return y if bias is None else y.add_(bias.to(dtype).view(-1, *[1] * len(window.stride)))
@@ -67,7 +67,7 @@ class _ConvTranspose(nn.modules.conv._ConvTransposeNd):
 
 class _BatchNorm(nn.modules.batchnorm._BatchNorm):
     def forward(self, input: Tensor) -> Tensor:
-        self._check_input_dim(input)
+        self._check_input_dim(input)  # type: ignore[no-untyped-call]
         scale, bias, mean, var = self.weight, self.bias, self.running_mean, self.running_var
         if scale is None or bias is None or scale.dtype != torch.float32:
             return super().forward(input)
@@ -87,9 +87,8 @@ class _BatchNorm(nn.modules.batchnorm._BatchNorm):
             route = _is_plain(input, scale) and batchnorm.route(input, scale, running[0] is not None)
             if not route or route.training is route.gradients is declined:
                 return super().forward(input)
-            y = batchnorm.Eager.apply(
-                input, scale, bias, (route, running, self._count_batch(tracked), self.eps)
-            )
+            call = (route, running, self._count_batch(tracked), self.eps)
+            y = batchnorm.Eager.apply(input, scale, bias, call)  # type: ignore[no-untyped-call]
         return y
 
     def _count_batch(self, tracked: bool) -> float:

@@ -96,7 +96,8 @@ class Vendor:
             if not (torch.version.hip if platform == "amd" else torch.version.cuda):
                 raise RefusedError(f"PyTorch {torch.__version__} was not built for {device.info.name}")
             self._place = torch.device("cuda", torch.cuda.current_device())  # opening the device set it
-            torch.cuda.set_stream(torch.cuda.ExternalStream(device.stream, self._place))
+            stream = torch.cuda.ExternalStream(device.stream, self._place)  # type: ignore[no-untyped-call]
+            torch.cuda.set_stream(stream)
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 

@@ -126,7 +126,7 @@ def test_pytorchs_stream_and_graph(torch):
     source, given = tensors(torch, inputs), tensors(torch, sample(LAYER, 1)[0])
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(50_000_000)  # a launch on any other stream would read zeros
+        torch.cuda._sleep(50_000_000)  # a launch on any other stream would come before the copy
         late = {name: tensor.clone() for name, tensor in source.items()}
         np.testing.assert_array_equal(kernel(**late)["y"].cpu(), wanted["y"])
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -119,3 +119,10 @@ def test_a_retry_gets_the_same_job_and_a_reused_key_is_refused(api):
     assert api.submit(CONV).json()["id"] == api.submit(CONV).json()["id"]
     assert refusal(api.submit(CONV, budget=1))[1].startswith("Idempotency-Key: ")
     assert len(api.get("/v1/jobs").json()["jobs"]) == 1
+
+
+def test_the_baseline_reaches_the_task_and_is_not_for_fin_jobs(api, fin_job):
+    api.add_worker("gfx942", 304)
+    assert api.submit(CONV, baseline=True).status_code == 202
+    assert [task.payload["baseline"] for task in api.queued()] == [True]
+    assert "no step for the baseline" in refusal(api.submit([fin_job], baseline=True))[1]

@@ -287,6 +287,26 @@ def test_compile_without_a_graph_break(torch, pair, launched, backend):
     assert launched == 2 * ["y", "y", "dx", "dx", "dw"]
 
 
+def test_compile_with_changing_shapes_and_nothing_tuned(torch, tmp_path):
+    nn = torch.nn
+    layers = [
+        nn.Conv3d(4, 6, 3, padding="same", bias=False),
+        nn.BatchNorm3d(6, momentum=None),
+        nn.ReLU(inplace=True),
+    ]
+    theirs = nn.Sequential(*layers, nn.ConvTranspose3d(6, 4, 2, 2)).to(
+        DEVICE, memory_format=torch.channels_last_3d
+    )
+    finfarm.torch.apply(ours := deepcopy(theirs), db=tmp_path / "empty.db")
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="aot_eager", dynamic=True)
+    for size in (2, 3, 5):
+        x = torch.randn(size, 4, 3, size, 4, device=DEVICE)
+        for model in (compiled, theirs):
+            model(x).sin().sum().backward()
+    assert_agree(*([*(p.grad for p in m.parameters()), *m.buffers()] for m in (ours, theirs)))
+
+
 @on_gpu
 @pytest.mark.parametrize("last", [False, True])
 def test_a_captured_step_follows_its_input(torch, pair, launched, last):

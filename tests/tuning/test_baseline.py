@@ -1,9 +1,12 @@
 """The vendor's library as a candidate."""
 
+import re
+from dataclasses import replace
 from importlib.metadata import PackageNotFoundError
 
 import pytest
 
+from finfarm.cli import tables
 from finfarm.formats import parse_problem
 from finfarm.jobs.find import choose, find
 from finfarm.jobs.tune import Options
@@ -40,7 +43,7 @@ def test_it_is_reported_and_measured_once_but_never_served(tuner, vendor, monkey
 
     monkeypatch.setattr(baseline, "version", lambda _: "2.0")
     tuner.tune(request, options)
-    request = type(request)(request.problem, target=tuner.evaluator.info.target)
+    request = replace(request, target=tuner.evaluator.info.target)
     assert find(tuner.store, request).baseline.library == "PyTorch 2.0"
 
 
@@ -81,3 +84,9 @@ def test_pytorch_is_verified_and_timed(evaluator, command):
     found = baseline.measure(parse_problem(command)[0].problem, evaluator).measurement
     assert (found.verdict, found.evidence) == (Verdict.OK, "")
     assert found.time_ms > 0
+
+
+def test_the_table_shows_the_speed_up(tuner, vendor, capsys):
+    result = tuner.tune(conv(), Options(GLANCE, baseline=True))
+    tables.tuned([result])
+    assert re.search(rf"250\.0 µs +{0.25 / result.best.time_ms:.2f}×", capsys.readouterr().out)
