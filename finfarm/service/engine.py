@@ -6,7 +6,6 @@ is run again resumes from the results that it stored.
 """
 
 import threading
-import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -22,7 +21,7 @@ from finfarm.service.work import COMPILE_QUEUE, MAX_PRIORITY, TUNE
 
 APPLICATION = "finfarm"
 PROTOCOL = "1"  # DBOS leaves a workflow of any other "application version" on its queue in silence
-POLL_SECONDS = 0.25
+POLL_SECONDS = 0.5
 BATCH = 50
 
 
@@ -70,12 +69,15 @@ class Engine:
         prepare: Callable[[int, int], None],
     ) -> None:
         """Run a queue's workflows, one at a time, beginning with any that `worker` left unfinished."""
+        busy = threading.Event()
 
         def register(name: str, handler: Callable[[int, int], None], attempts: int | None) -> None:
             @DBOS.workflow(name=name, max_recovery_attempts=attempts)
             def workflow(task: int, round: int) -> None:
+                busy.set()
                 handler(task, round)
-                threading.Thread(target=_poll_soon, args=[queue], daemon=True).start()
+                busy.clear()
+                threading.Thread(target=_poll_soon, args=[queue, busy], daemon=True).start()
 
         register("perform", perform, None)  # the task counts its own attempts, so that it can end as failed
         register("prepare", prepare, 1)
@@ -126,9 +128,10 @@ class Engine:
         return self._client.list_workflows(load_input=False, load_output=False, **filters)
 
 
-def _poll_soon(queue: str) -> None:
+def _poll_soon(queue: str, busy: threading.Event) -> None:
     """Fetch the next task without waiting for the next poll. DBOS first needs a moment to record the last."""
-    for pause in (0.015, 0.05):
-        time.sleep(pause)
+    for pause in (0.01, 0.02, 0.04, 0.08, 0.16):
+        if busy.wait(pause):
+            return
         with suppress(error.DBOSException):  # it is shutting down
             DBOS.wake_queue(queue)

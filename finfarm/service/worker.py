@@ -24,7 +24,7 @@ from finfarm.service.settings import Settings
 from finfarm.service.work import queue_for
 
 MAX_ATTEMPTS = 3
-WATCH_SECONDS = 0.25
+WATCH_SECONDS = 0.5
 
 T = TypeVar("T")
 
