@@ -139,7 +139,8 @@ template <Index SIZE> struct Mirror {
 template <int HEIGHT, int WIDTH> DEVICE auto band(T* tensor, T* shared, Index plane, int planes, int first, int rows) {
     const int top = BANDS == 1 ? 0 : lesser(greater(first, 0), HEIGHT);
     const int bottom = BANDS == 1 ? planes * HEIGHT : lesser(greater(first + rows, 0), HEIGHT);
-    return Mirror<Index(N) * C * HEIGHT * WIDTH>{tensor, shared, (plane * HEIGHT + top) * WIDTH, (bottom - top) * WIDTH};
+    const Index start = (plane * HEIGHT + top) * WIDTH;
+    return Mirror<Index(N) * C * HEIGHT * WIDTH>{tensor, shared, start, (bottom - top) * WIDTH};
 }
 
 KERNEL BOUNDS(THREADS, RESIDENT) depthwise(T* sources, Weight* filters, T* targets) {

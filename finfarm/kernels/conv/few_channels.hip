@@ -27,7 +27,8 @@ struct Unit {
         const int stretched = depth * Deep::down + Deep::offset + tap_d * Deep::dilation, d = stretched / Deep::up;
         const int h = step * Down::down + CORNER_H + row, w = column * Across::down + CORNER_W;
         const bool inside = (stretched % Deep::up == 0) & (u32(d) < SOURCE_D) & (u32(h) < SOURCE_H);
-        window.read(channel + (n * SOURCE_IMAGE + ((Index(d) * SOURCE_H + h) * SOURCE_W + w) * SOURCE_PIXEL), w, inside);
+        const Index pixel = (Index(d) * SOURCE_H + h) * SOURCE_W + w;
+        window.read(channel + (n * SOURCE_IMAGE + pixel * SOURCE_PIXEL), w, inside);
     }
 
     DEVICE T* strip(T* channel, int row) const {
@@ -40,7 +41,9 @@ struct Unit {
 struct FilterRow {
     int tap_h, tap_d, channel;
 
-    DEVICE FilterRow(u32 index) { tap_h = take(index, Down::taps), tap_d = take(index, Deep::taps), channel = index * VEC; }
+    DEVICE FilterRow(u32 index) {
+        tap_h = take(index, Down::taps), tap_d = take(index, Deep::taps), channel = index * VEC;
+    }
 
     DEVICE Index weight(u32 bundle, int out, int v, int stored_w) const {
         const u32 target = bundle * OUTS + out;
@@ -87,7 +90,8 @@ DEVICE void convolve(const Unit& unit, const T* source, T* target) {
             for_each_term([&](int t, int j, int s) {
                 UNROLL for (int i = 0; i < VEC * OUTS; i++) {
                     const int at = s * VEC * OUTS + i, out = i % OUTS;
-                    sums[u][out / TARGET_VEC][t][out % TARGET_VEC] += load<4>(weights + at / 4 * 4)[at % 4] * window[j][i / OUTS];
+                    const float weight = load<4>(weights + at / 4 * 4)[at % 4];
+                    sums[u][out / TARGET_VEC][t][out % TARGET_VEC] += weight * window[j][i / OUTS];
                 }
             });
         }
@@ -95,10 +99,12 @@ DEVICE void convolve(const Unit& unit, const T* source, T* target) {
     UNROLL for (int u = 0; u < Down::up; u++)
         UNROLL for (int out = 0; out < OUTS; out += TARGET_VEC)
             if (TARGET_H % Down::up == 0 || unit.step * Down::up + u < TARGET_H)
-                Strip::write(unit.strip(target + out * TARGET_CHANNEL, u), unit.column * Across::up, sums[u][out / TARGET_VEC]);
+                Strip::write(unit.strip(target + out * TARGET_CHANNEL, u), unit.column * Across::up,
+                             sums[u][out / TARGET_VEC]);
 }
 
-DEVICE void correlate(const Unit& unit, const FilterRow& row, const T* source, T* target, float (&sums)[OUTS][Across::taps][VEC]) {
+DEVICE void correlate(const Unit& unit, const FilterRow& row, const T* source, T* target,
+                      float (&sums)[OUTS][Across::taps][VEC]) {
     Window x;
     Strip dy[OUTS / TARGET_VEC];
     unit.read(x, source + row.channel * SOURCE_CHANNEL, row.tap_d, row.tap_h * Down::dilation);
@@ -109,7 +115,8 @@ DEVICE void correlate(const Unit& unit, const FilterRow& row, const T* source, T
     UNROLL for (int out = 0; out < OUTS; out += TARGET_VEC) {
         dy[out / TARGET_VEC].widen(strip);
         for_each_term([&](int t, int j, int s) {
-            UNROLL for (int i = 0; i < TARGET_VEC * VEC; i++) sums[out + i / VEC][s][i % VEC] += strip[t][i / VEC] * window[j][i % VEC];
+            UNROLL for (int i = 0; i < TARGET_VEC * VEC; i++)
+                sums[out + i / VEC][s][i % VEC] += strip[t][i / VEC] * window[j][i % VEC];
         });
     }
 }

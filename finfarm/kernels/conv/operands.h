@@ -16,7 +16,8 @@ struct Place {
 };
 
 // An axis with its sizes, its strides in the three tensors, and whether any tap reaches into the padding.
-template <int ID, class Base, int SOURCES, int TARGETS, Index SOURCE_STEP, Index FILTER_STEP, Index TARGET_STEP, bool PADDED>
+template <int ID, class Base, int SOURCES, int TARGETS, Index SOURCE_STEP, Index FILTER_STEP, Index TARGET_STEP,
+          bool PADDED>
 struct Side : Base {
     static constexpr int id = ID, sources = SOURCES, targets = TARGETS, steps = (TARGETS + Base::up - 1) / Base::up;
     static constexpr Index source_step = SOURCE_STEP, filter_step = FILTER_STEP, target_step = TARGET_STEP;
@@ -62,7 +63,9 @@ struct Phase {
 
 DEVICE bool in_source(const Place& one, const Place& other) {
     bool inside = true;
-    for_each_axis([&](auto axis) { inside &= !axis.padded || u32(one.at[axis.id] + other.at[axis.id]) < axis.sources; });
+    for_each_axis([&](auto axis) {
+        inside &= !axis.padded || u32(one.at[axis.id] + other.at[axis.id]) < axis.sources;
+    });
     return inside;
 }
 

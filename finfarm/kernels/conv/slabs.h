@@ -59,7 +59,9 @@ DEVICE void convolve(const Source& source, const Target& target, int slab, int f
     UNROLL for (int i = 0; i < RUN_ROWS; i++) {
         UNROLL for (int piece = 0; piece < ROW_MATRICES; piece++) {
             Tile::A pixels;
-            pixels.load_from([&](u32 line, u32 depth) { return Unit(first + line).in(source, slab, i, piece) + depth % 16; });
+            pixels.load_from([&](u32 line, u32 depth) {
+                return Unit(first + line).in(source, slab, i, piece) + depth % 16;
+            });
             for_each_meeting(i, [&](int row, int r) { sums[row].add(pixels, filters[r][piece]); });
         }
         UNROLL for (int row = 0; row < RUN_HEIGHT; row++)
@@ -86,7 +88,8 @@ DEVICE void correlate(const Source& source, const Target& target, int slab, int 
     }
 }
 
-template <class Source, class Target, class Unit, class Filters> DEVICE void run_jobs(T* sources, Weight* filters, T* targets) {
+template <class Source, class Target, class Unit, class Filters>
+DEVICE void run_jobs(T* sources, Weight* filters, T* targets) {
     u32 member = threadIdx.x / WAVE, split = blockIdx.x;
     const int slab = take(member, SLABS), channel = take(split, C / CHANNELS) * CHANNELS;
     T* shared = (T*)dynamic_shared();

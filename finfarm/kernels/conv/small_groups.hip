@@ -33,14 +33,16 @@ template <int HEIGHT, int WIDTH, int ROWS, int WIDE, int GRAIN> struct Patch {
             const bool exists = (i + 1) * THREADS <= ITEMS || item < ITEMS;
             const int near = take(item, NEIGHBOURS), column = take(item, WIDE / GRAIN) * GRAIN, row = take(item, ROWS);
             const int channel = (near + take(item, OCTETS / NEIGHBOURS) * NEIGHBOURS) * 8, image = take(item, IMAGES);
-            visit(i, exists, at(image, row, column) + channel, origin + offset_of<HEIGHT, WIDTH>(image, channel, row, column),
+            visit(i, exists, at(image, row, column) + channel,
+                  origin + offset_of<HEIGHT, WIDTH>(image, channel, row, column),
                   exists & is_inside<HEIGHT, WIDTH>(corner, image, row, column));
         }
     }
 
     DEVICE void request(Corner corner, bool wanted) {
         for_each_item(corner, [&](int i, bool, T*, const T* from, bool inside) {
-            UNROLL for (int c = 0; c < (CHANNELS_LAST ? 1 : 8); c++) loaded[i][c].read(from + c * i64(PLANE), wanted & inside);
+            UNROLL for (int c = 0; c < (CHANNELS_LAST ? 1 : 8); c++)
+                loaded[i][c].read(from + c * i64(PLANE), wanted & inside);
         });
     }
 
@@ -131,7 +133,8 @@ struct Filters {
         UNROLL for (int tap = 0; tap < TAPS; tap++)
             sums[tap / ROW_MATRICES][tap % ROW_MATRICES].each_run([&](u32 k, u32 c, const auto& values) {
                 UNROLL for (int e = 0; e < Tile::RUN; e++)
-                    if (k / GROUP == (c + e) / GROUP) shared[(member * SLABS + slab) * SLAB + place(k, c + e, tap)] = values[e];
+                    if (k / GROUP == (c + e) / GROUP)
+                        shared[(member * SLABS + slab) * SLAB + place(k, c + e, tap)] = values[e];
             });
         __syncthreads();
         for (int i = threadIdx.x; i < SLABS * SLAB; i += THREADS) {

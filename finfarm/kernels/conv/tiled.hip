@@ -87,7 +87,8 @@ template <int COUNT, int EXTENT> struct Fragment {
     static DEVICE int position(int thread, int i) { return i / 4 * GAP + thread * 4 + i % 4; }
 };
 
-KERNEL BOUNDS(THREADS, RESIDENT) tiled(const T* __restrict__ lefts, const T* __restrict__ rights, Out* __restrict__ targets) {
+KERNEL BOUNDS(THREADS, RESIDENT)
+tiled(const T* __restrict__ lefts, const T* __restrict__ rights, Out* __restrict__ targets) {
     // Blocks that share the larger operand, or write the same cache lines, run side by side.
     constexpr u32 ROW_TILES = (Left::SIZE + ROWS - 1) / ROWS, COLUMN_TILES = (Right::SIZE + COLUMNS - 1) / COLUMNS;
     u32 block = blockIdx.x, row_tile, column_tile;
@@ -107,7 +108,8 @@ KERNEL BOUNDS(THREADS, RESIDENT) tiled(const T* __restrict__ lefts, const T* __r
 
     // Four neighbouring threads form a square: a 16-byte read that pairs of them share takes half the time.
     const int square = threadIdx.x / 4;
-    const int down = square / (ACROSS / 2) * 2 + threadIdx.x / 2 % 2, across = square % (ACROSS / 2) * 2 + threadIdx.x % 2;
+    const int down = square / (ACROSS / 2) * 2 + threadIdx.x / 2 % 2;
+    const int across = square % (ACROSS / 2) * 2 + threadIdx.x % 2;
     const Sum *from_left = shared + down * 4, *from_right = shared + RIGHT_AT + across * 4;
     Fragment<OWN_ROWS, ROWS> a[2];
     Fragment<OWN_COLUMNS, COLUMNS> b[2];

@@ -40,7 +40,9 @@ struct Patch {
     }
 
     DEVICE void request(Corner corner, bool wanted) {
-        for_each_item(corner, [&](int i, bool, T*, const T* from, bool inside) { loaded[i].read(from, wanted & inside); });
+        for_each_item(corner, [&](int i, bool, T*, const T* from, bool inside) {
+            loaded[i].read(from, wanted & inside);
+        });
     }
 
     DEVICE void deliver() const {
@@ -100,7 +102,8 @@ struct Filters {
                 UNROLL for (int i = 0; i < 8; i++) {
                     const u32 reach = piece * STRIP + (first + i) / PAIR - line / PAIR - Across::offset;
                     const u32 tap = reach / Across::dilation;
-                    const bool term = (i % PAIR == line % PAIR) & (reach % Across::dilation == 0) & (tap < Across::taps);
+                    const bool term = (i % PAIR == line % PAIR) & (reach % Across::dilation == 0) &
+                                      (tap < Across::taps);
                     elements[i] = load_or_zero(filter + r * Across::taps + Across::stored(tap), term);
                 }
                 wave_sync();
@@ -119,16 +122,17 @@ struct Filters {
         UNROLL for (int r = 0; r < Down::taps; r++) {
             UNROLL for (int piece = 0; piece < ROW_MATRICES; piece++)
                 sums[r][piece].each_run([&](u32 target, u32 source, const auto& values) {
-                    UNROLL for (int e = 0; e < Tile::RUN; e++) line(slab, member, target)[16 * piece + source + e] = values[e];
+                    UNROLL for (int e = 0; e < Tile::RUN; e++)
+                        line(slab, member, target)[16 * piece + source + e] = values[e];
                 });
             __syncthreads();
             for (int i = threadIdx.x; i < CHANNELS * Across::taps; i += THREADS) {
-                const int channel = i / Across::taps, tap = i % Across::taps;
+                const int channel = i / Across::taps, tap = i % Across::taps, twin = channel % PAIR;
                 float total = 0;
                 for (int other = 0; other < TEAM; other++)
                     UNROLL for (int column = 0; column < STRIP; column++)
                         if (const u32 source = Across::source(column, tap); source < ROW_MATRICES * STRIP)
-                            total += line(channel / PAIR, other, column * PAIR + channel % PAIR)[source * PAIR + channel % PAIR];
+                            total += line(channel / PAIR, other, column * PAIR + twin)[source * PAIR + twin];
                 filters[channel * TAPS + r * Across::taps + tap] = total;
             }
             __syncthreads();

@@ -19,7 +19,8 @@ template <int COLUMNS, int WIDTH, int CHANNELS, int PIECE, Index PIXEL> struct S
     }
 
     DEVICE void widen(float (&values)[COLUMNS][CHANNELS]) const {
-        UNROLL for (int i = 0; i < COLUMNS * CHANNELS; i++) values[i / CHANNELS][i % CHANNELS] = pieces[i / PIECE][i % PIECE];
+        UNROLL for (int i = 0; i < COLUMNS * CHANNELS; i++)
+            values[i / CHANNELS][i % CHANNELS] = pieces[i / PIECE][i % PIECE];
     }
 
     static DEVICE void write(T* to, int first, const float (&values)[COLUMNS][CHANNELS]) {

@@ -2,16 +2,17 @@
 // any sooner would cost instructions, and would make the thread wait for the load.
 template <class V, int COUNT> struct Words {
     static constexpr int PER_WORD = 4 / sizeof(V), WORDS = (COUNT + PER_WORD - 1) / PER_WORD;
+    using Packed = typename Raw<sizeof(V) * COUNT>::type;
     Vec<u32, WORDS> words;
 
     // Only a read from global memory may be other than `valid`, which gives zeros.
     DEVICE void read(const V* from, bool valid = true) {
-        if constexpr (COUNT < PER_WORD) words[0] = load_or_zero((const typename Raw<sizeof(V) * COUNT>::type*)from, valid);
+        if constexpr (COUNT < PER_WORD) words[0] = load_or_zero((const Packed*)from, valid);
         else words = load_or_zero((const Vec<u32, WORDS>*)from, valid);
     }
 
     DEVICE void write(V* to) const {
-        if constexpr (COUNT < PER_WORD) *(typename Raw<sizeof(V) * COUNT>::type*)to = words[0];
+        if constexpr (COUNT < PER_WORD) *(Packed*)to = words[0];
         else *(Vec<u32, WORDS>*)to = words;
     }
 

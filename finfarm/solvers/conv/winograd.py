@@ -26,6 +26,7 @@ POINTS = {
 TRANSFORM_ROUNDING = 4
 FEWEST_TERMS = 16
 FEWEST_CHANNELS = 32
+MAX_WORKSPACE = 4 << 30
 THREADS = 128
 
 
@@ -150,10 +151,15 @@ class Tiles:
         return Launch(build, "transform", (blocks, 1, 1), THREADS, (Buffer(tensor.name), buffer), early=True)
 
 
+def _sizes(problem: Conv) -> list[int]:
+    """The tile sizes whose points fit the workspace, which also keeps their counts within 32 bits."""
+    return [size for size in POINTS if Tiles(problem, size).products.traffic <= MAX_WORKSPACE]
+
+
 @lru_cache(maxsize=64)
 def _ranked(problem: Conv, target: Target) -> list[Params]:
     estimates = []
-    for size in POINTS:
+    for size in _sizes(problem):
         products = Tiles(problem, size).products
         transforming = (problem.traffic + products.traffic) / target.num_cu / BYTES_A_CLOCK
         estimates += [
@@ -194,9 +200,9 @@ class Winograd(Solver[Conv]):
             return f"its error bound needs at least {FEWEST_TERMS} terms in every sum"
         if min(problem.c, problem.k) // problem.groups < FEWEST_CHANNELS:
             return f"the transforms cost more than they save with under {FEWEST_CHANNELS} channels in a group"
-        if max(problem.c, problem.k) * Tiles(problem, min(POINTS)).count >= 2**31:
-            return "it counts tiles in 32 bits"
-        return next(filter(None, (Product(Tiles(problem, size).products).why_not() for size in POINTS)), None)
+        if not _sizes(problem):
+            return f"its transformed tensors would take over {MAX_WORKSPACE >> 30} GiB"
+        return None
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
         return _ranked(problem, target)

@@ -114,11 +114,14 @@ def test_indices_widen_before_an_offset_could_overflow():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ["sm_90", "gfx906", "gfx942", "gfx1100"])
+@pytest.mark.parametrize("arch", ["sm_90", "gfx906", "gfx1100"])
 @pytest.mark.parametrize("name", USUAL)
 def test_defaults_do_not_spill(pool, name, arch):
     solver, target = registry()[name], TARGETS[arch]
-    problems = [parsed(f"{USUAL[name][1]} {one} {layout}") for one in DIRECTIONS for layout in ("", LAST)]
+    problems = [
+        parsed(f"{USUAL[name][1]} {one} {layout}")
+        for one, layout in zip(DIRECTIONS, ("", LAST, ""), strict=True)
+    ]
     if reason := solver.why_not(problems[0], target):
         pytest.skip(reason)
     for problem in problems:

@@ -46,3 +46,8 @@ def test_the_error_bound_holds_and_is_not_idle(direction, pool, evaluator):
 )
 def test_sums_too_short_for_the_bound_are_declined(problem):
     assert "error bound" in Winograd().why_not(problem, TARGET)
+
+
+def test_a_layer_whose_points_would_fill_the_device_is_declined():
+    huge = replace(layer(Direction.FORWARD, channels=1024, size=128), n=240)
+    assert "GiB" in Winograd().why_not(huge, TARGET)
