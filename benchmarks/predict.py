@@ -37,7 +37,7 @@ class Trial:
         self._rows, self._target = store.rows(tuning), tuning.card.target
         tuned = choose(store, self.problem, self._target, name=tuning.card.name)
         if not tuned.rows:
-            sys.exit(f"{tuning.key} has no fresh winner")
+            raise RefusedError("it has no fresh winner")
         near = store.neighbours(self.problem, tuning.card.arch, tuning.card.num_cu, 3 * NEIGHBOURS)
         others = [example(store, other) for other in near if shape(other.problem) != shape(self.problem)]
         self.guess, self.winner = next(predict(self.problem, self._target, others)), tuned.candidates[0]
@@ -82,7 +82,14 @@ def main() -> None:
         card = Card(evaluator.info.target.arch, evaluator.info.target.num_cu, evaluator.info.name)
         tunings = sorted((t for t in store.tunings() if t.card == card), key=lambda t: t.key)
         random.Random(0).shuffle(tunings)
-        for trial in [Trial(store, pool, tuning) for tuning in tunings[: options.sample]]:
+        trials = []
+        for tuning in tunings[: options.sample]:
+            try:
+                trials.append(Trial(store, pool, tuning))
+            except RefusedError as error:
+                failures += 1
+                print(f"FAILED {tuning.key}: {error}", flush=True)
+        for trial in trials:
             if time.monotonic() > end:
                 break
             try:

@@ -36,6 +36,18 @@ STRATEGIES = (
 )
 
 
+class Runner(SimulationRunner):
+    """Stops a strategy that goes round in circles, as some do among points that they have seen."""
+
+    patience = 1000  # calls in all, which is some 40 a try
+
+    def run(self, configs, options):
+        self.patience -= 1
+        if self.patience < 0:
+            raise util.StopCriterionReached("no progress")
+        return super().run(configs, options)
+
+
 def replay(name: str, record, tries: int, seed: int) -> list[Point]:
     """The space has the solver as one more parameter. Repeats and points outside it cost no try."""
     names = sorted({name for space in record.spaces.values() for name in space[0]})
@@ -50,7 +62,7 @@ def replay(name: str, record, tries: int, seed: int) -> list[Point]:
             )
     choices = {name: sorted({config[name] for config in cache.values()}) for name in ("solver", *names)}
     space = Searchspace(None, None, None, from_cache={"tune_params": choices, "cache": cache})
-    runner = SimulationRunner(None, Options(kernel_name="replay"), Options(quiet=True), 1, None)
+    runner = Runner(None, Options(kernel_name="replay"), Options(quiet=True), 1, None)
     options = Options(
         tune_params=choices,
         cache=cache,
