@@ -35,5 +35,7 @@ class BatchNormInference(Solver[BatchNorm]):
     def plan(self, problem: BatchNorm, target: Target, params: Params) -> Plan:
         tiling = Tiling.of(problem, target, params)
         team = ceil_div(tiling.steps(1), params["steps"])
-        build, grid = tiling.build("inference", team), (tiling.slabs * team, 1, 1)
+        # No block waits for another, and on AMD a bound on the registers only makes the compiler spill.
+        per_cu = 1 if target.platform == "amd" else tiling.per_cu
+        build, grid = tiling.build("inference", team, PER_CU=per_cu), (tiling.slabs * team, 1, 1)
         return Plan((Launch(build, "infer", grid, tiling.threads, operands(problem), early=True),))
