@@ -21,7 +21,6 @@ PROBLEMS = (
     "bnormfp16 -n 256 -c 64 -H 56 -W 56 -m 1 --forw 1 -s 1 -r 1",
     "convfp16 -n 128 -c 256 -H 14 -W 14 -k 256 -y 3 -x 3 -p 1 -q 1 -F 1 --in_layout NHWC --fil_layout NHWC "
     "--out_layout NHWC",
-    "bnormfp16 -n 256 -c 1024 -H 14 -W 14 -m 1 --forw 0 -b 1 -s 1 --layout NHWC",
 )
 
 

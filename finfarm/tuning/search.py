@@ -7,9 +7,8 @@ from dataclasses import dataclass, field, replace
 from math import inf, prod
 
 from finfarm.backends.base import CodeObject, CompileError
-from finfarm.backends.plan import Plan
 from finfarm.problems import Problem, RefusedError
-from finfarm.solvers import Params, applicable, survey
+from finfarm.solvers import Params, applicable, registry, survey
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
@@ -19,6 +18,7 @@ from finfarm.tuning.timing import CONTENDER
 
 FINALISTS = 4
 SPILL_LIMIT = 128  # bytes a thread; a kernel that spills more does not win
+FALLBACK_SHARE = 1 / 8  # of the fp32 peak: the most that a kernel with two loads for each product can reach
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,9 @@ def search(
 
     def start(point: Point, *, opener: bool = False, best_ms: float = inf) -> Pending:
         name, params = point[0], spaces[point[0]][point[1]]
-        plan = chosen[name].plan(problem, target, params)
-        builds = () if _underfilled(problem, evaluator, plan, best_ms) else plan.builds
-        return Pending(Candidate(name, params, plan), [pool.submit(b, target) for b in builds], opener)
+        candidate = Candidate(name, params, chosen[name].plan(problem, target, params))
+        builds = () if _hopeless(problem, evaluator, candidate, best_ms) else candidate.plan.builds
+        return Pending(candidate, [pool.submit(b, target) for b in builds], opener)
 
     strategy = Strategy(spaces, handicaps({n: s.precedence for n, s in chosen.items()}, dict(hints)))
     outcomes = {point: old for old in known if (point := locate(old.candidate.solver, old.candidate.params))}
@@ -84,7 +84,8 @@ def search(
         if not pending:
             break
         evaluator.prepare(problem)
-        point = _first_compiled(pending)
+        serious = {point: job for point, job in pending.items() if not _is_fallback(job.candidate)}
+        point = _first_compiled(serious if serious and best_ms == inf else pending)
         job = pending.pop(point)
         outcomes[point] = _try(problem, evaluator, job, best_ms)
         if job.builds:
@@ -108,17 +109,28 @@ def _first_compiled(pending: dict[Point, Pending]) -> Point:
         wait([build for builds in unfinished.values() for build in builds], return_when=FIRST_COMPLETED)
 
 
-def _underfilled(problem: Problem, evaluator: Evaluator, plan: Plan, best_ms: float) -> str | None:
-    """The evidence, if a plan occupies so few compute units that even at their floor it is hopeless."""
-    units = evaluator.info.target.num_cu
-    blocks = max((prod(launch.grid) for launch in plan.launches), default=units)
-    if best_ms < inf and blocks < units and evaluator.floor_ms(problem) * units / blocks > HOPELESS * best_ms:
+def _hopeless(problem: Problem, evaluator: Evaluator, candidate: Candidate, best_ms: float) -> str | None:
+    """The evidence, if even a generous bound on a candidate's speed leaves it far behind the best."""
+    if best_ms == inf:
+        return None
+    info, limit_ms = evaluator.info, HOPELESS * best_ms
+    units = info.target.num_cu
+    blocks = max((prod(launch.grid) for launch in candidate.plan.launches), default=units)
+    if blocks < units and evaluator.floor_ms(problem) * units / blocks > limit_ms:
         return f"it occupies {blocks} of {units} compute units"
+    plain_ms = 1e3 * problem.flops / (FALLBACK_SHARE * info.target.fp32_rate * units * info.clock_hz)
+    if _is_fallback(candidate) and plain_ms > limit_ms:
+        return f"a fallback needs {plain_ms:.3g} ms or more, and the limit was {limit_ms:.3g} ms"
     return None
 
 
+def _is_fallback(candidate: Candidate) -> bool:
+    return registry()[candidate.solver].precedence < 0
+
+
 def _try(problem: Problem, evaluator: Evaluator, job: Pending, best_ms: float) -> Outcome:
-    if not job.opener and (evidence := _underfilled(problem, evaluator, job.candidate.plan, best_ms)):
+    spared = job.opener and not _is_fallback(job.candidate)
+    if not spared and (evidence := _hopeless(problem, evaluator, job.candidate, best_ms)):
         return Outcome(job.candidate, Measurement(Verdict.PRUNED, evidence=evidence))
     try:
         objects = tuple(build.result() for build in job.builds)
