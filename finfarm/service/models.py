@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from finfarm.db.farm import State
-from finfarm.jobs.results import Candidate, Device, Error, Result
+from finfarm.jobs.results import Candidate, Device, Error, Result, SolverInfo
 
 
 class Progress(BaseModel):
@@ -82,12 +82,6 @@ class Row(Candidate):
 class RowPage(BaseModel):
     rows: list[Row]
     next: int | None = Field(description="The `after` for the next page; null on the last")
-
-
-class SolverInfo(BaseModel):
-    name: str
-    operation: Literal["conv", "batchnorm"]
-    algorithm: str
 
 
 class SolverList(BaseModel):

@@ -11,6 +11,7 @@ from sqlalchemy.exc import OperationalError
 
 from benchmarks.farm import until
 from finfarm.backends import compiler
+from finfarm.cli import main
 from finfarm.db.farm import Workers
 from finfarm.db.schema import perf_db
 from finfarm.problems import TARGETS
@@ -183,3 +184,9 @@ def test_cancelling_takes_workflows_off_the_queue_and_pruning_deletes_them(any_a
     assert [workflow.status for workflow in engine._workflows()] == ["CANCELLED"] * 3
     api.post("/v1/prune?older_than_days=0")
     assert engine._workflows() == []
+
+
+def test_the_solvers_are_listed_as_on_the_command_line(api, capsys):
+    with pytest.raises(SystemExit):
+        main(["solvers", "--json"])
+    assert api.get("/v1/solvers").json() == json.loads(capsys.readouterr().out)

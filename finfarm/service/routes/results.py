@@ -9,13 +9,13 @@ from finfarm.db.listing import Filter, page
 from finfarm.formats import command, parse_problem
 from finfarm.jobs.find import Limits
 from finfarm.jobs.results import Device, Report, Result
+from finfarm.jobs.solvers import catalogue
 from finfarm.jobs.staleness import revive
-from finfarm.problems import TARGETS, Conv, Target
+from finfarm.problems import TARGETS, Target
 from finfarm.service.context import Farm, TheFarm
 from finfarm.service.errors import blaming
-from finfarm.service.models import Row, RowPage, SolverInfo, SolverList, TargetInfo, TargetList
+from finfarm.service.models import Row, RowPage, SolverList, TargetInfo, TargetList
 from finfarm.service.routes.parameters import MAX_INTEGER, Arch, NumCu
-from finfarm.solvers import registry
 from finfarm.tuning.records import Verdict
 
 router = APIRouter(prefix="/v1", tags=["results"])
@@ -77,12 +77,7 @@ def list_perf_db(
 
 @router.get("/solvers")
 def list_solvers() -> SolverList:
-    return SolverList(
-        solvers=[
-            SolverInfo(name=name, operation="conv" if s.kind is Conv else "batchnorm", algorithm=s.algorithm)
-            for name, s in registry().items()
-        ]
-    )
+    return SolverList(solvers=catalogue())
 
 
 @router.get("/targets")
