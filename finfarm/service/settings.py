@@ -2,12 +2,14 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt, SecretStr, ValidationError
+from pydantic import BeforeValidator, Field, PositiveInt, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from finfarm.problems import RefusedError
 
-Token = Annotated[SecretStr, Field(min_length=16)]
+# A header cannot begin or end with white space, and a token that comes from a file often does.
+Token = Annotated[SecretStr, Field(min_length=16), BeforeValidator(str.strip)]
+Level = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)]
 
 
 class Settings(BaseSettings):
@@ -19,13 +21,9 @@ class Settings(BaseSettings):
     max_problems: PositiveInt = 50_000
     max_tensor_bytes: PositiveInt = 256 << 30
     max_unfinished_jobs: PositiveInt = 1000
-    worker_timeout: float = Field(
-        default=30, ge=1, le=3600
-    )  # seconds of silence after which a worker is dead
-    drain_seconds: float = Field(
-        default=30, ge=0, le=86_400
-    )  # how long a stopping worker lets its task run on
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    worker_timeout: float = Field(default=30, ge=1, le=3600)  # seconds of silence that mean death
+    drain_seconds: float = Field(default=30, ge=0, le=86_400)  # that a stopping worker's task may run on
+    log_level: Level = "info"
 
     @staticmethod
     def read() -> "Settings":

@@ -95,3 +95,14 @@ def test_a_log_line_is_json_with_no_secret():
     assert "\n" not in line
     assert (event["message"], event["task"], event["worker"]) == ("sent ***\n", 7, "w")
     assert (event["why"], event["exception"]) == ("the password is ***", "ValueError: the password is ***")
+
+
+def test_settings_as_a_secrets_file_or_a_habit_spells_them(make_api, monkeypatch):
+    monkeypatch.setenv("FINFARM_TOKEN", f"{WRITE}\r\n")
+    monkeypatch.setenv("FINFARM_LOG_LEVEL", "DEBUG")
+    assert Settings.read().log_level == "debug"
+    assert make_api().post("/v1/jobs", json=JOB, headers=bearer(WRITE)).status_code == 202
+
+    monkeypatch.setenv("FINFARM_TOKEN", " " * 20)
+    with pytest.raises(RefusedError, match=r"FINFARM_TOKEN.*16"):
+        Settings.read()
