@@ -46,13 +46,21 @@ def read_database(
             sample = text.read(_SAMPLE)
             text.seek(0)
             if sample.startswith("SQLite format 3\0"):
-                yield from _sqlite(path, name, arch, num_cu)
+                yield from _only(_sqlite(path, name, arch, num_cu), arch, num_cu)
             elif dbcsv.is_csv(sample):
-                yield from dbcsv.read_csv(lines_of(text), name)
+                yield from _only(dbcsv.read_csv(lines_of(text), name), arch, num_cu)
             elif "=" not in sample:
                 raise RefusedError("this is not a find-db or a perf-db (text is read as UTF-8)")
             else:
                 yield from _text(lines_of(text), sample, name, arch, num_cu)
+
+
+def _only(rows: Iterator[Line | Fault], arch: str | None, num_cu: int | None) -> Iterator[Line | Fault]:
+    """Where each row names its own chip, `arch` and `num_cu` choose among them."""
+    wanted = arch and arch_name(arch)
+    for row in rows:
+        if isinstance(row, Fault) or (wanted in (None, row.chip.arch) and num_cu in (None, row.chip.num_cu)):
+            yield row
 
 
 def _unpack(stream: BufferedReader, path: Path) -> None:
@@ -98,15 +106,11 @@ def _sqlite(path: Path, name: str, arch: str | None, num_cu: int | None) -> Iter
             columns = {column for _, column, *_ in database.execute("PRAGMA table_info(perf_db)")}
             per_row = "arch" in columns  # the earliest perf-db was one file for all chips
             chip = None if per_row else chip_for(Path(name).name, arch, num_cu)
-            wanted = arch and arch_name(arch)
             for row in database.execute(_ROWS.format("p.arch, p.num_cu" if per_row else "NULL, NULL")):
                 try:
-                    line = _sqlite_line(row, chip)
+                    yield _sqlite_line(row, chip)
                 except RefusedError as error:
                     yield Fault(f"{name}: perf_db row {row[0]}", str(error))
-                    continue
-                if wanted in (None, line.chip.arch) and num_cu in (None, line.chip.num_cu):
-                    yield line
     except (sqlite3.Error, UnicodeDecodeError) as error:  # SQLite's message may quote a damaged schema
         raise RefusedError(f"this SQLite file cannot be read as a perf-db: {error}") from None
 

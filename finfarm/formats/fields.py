@@ -20,6 +20,7 @@ UNSUPPORTED_COMMANDS = {
     "cbainferfp16": "fused convolution, bias and activation",
 }
 DIRECTION_BITS = {Direction.FORWARD: 1, Direction.BACKWARD_DATA: 2, Direction.BACKWARD_WEIGHTS: 4}
+MAX_OVERHANG = 2**29  # kernels choose the width of their coordinates by the sizes of the tensors
 
 _TRANSPOSED = {
     Direction.FORWARD: (Direction.BACKWARD_DATA, {"x": "dy", "w": "w", "y": "dx"}),
@@ -99,6 +100,13 @@ def addressable(problem: Problem) -> Problem:
     for tensor in problem.tensors:
         if tensor.nbytes >= 2**63:
             raise RefusedError(f"{tensor.name} is too large: its size in bytes does not fit in 64 bits")
+    if isinstance(problem, Conv):
+        axes = (problem.image, problem.filter, problem.out, problem.pad, problem.stride, problem.dilation)
+        for size, taps, out, pad, stride, dilation in zip(*axes, strict=True):
+            if max(pad, out * stride + taps * dilation - size) >= MAX_OVERHANG:
+                raise RefusedError(
+                    f"the padding, stride and dilation reach {MAX_OVERHANG} or more elements past the image"
+                )
     return problem
 
 

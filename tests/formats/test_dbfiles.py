@@ -140,3 +140,11 @@ def test_what_is_kept_of_a_damaged_line_reads_back_the_same(at, cut, junk):
     with suppress(RefusedError):
         for line in read(f"{GOOD}\n{GOOD[:at]}{junk}{GOOD[at + cut :]}")[0]:
             assert read(str(line)) == ([line], [])
+
+
+def test_the_arch_chooses_among_the_rows_of_a_csv_file():
+    rows = (
+        f"{chip},{CONV_KEY},Gemm<3-2>,0.5,16,{GEMM}\n" for chip in ("gfx90a,110", "gfx90a,104", "gfx942,110")
+    )
+    text = "arch,num_cu,key,solver,time_ms,workspace,algorithm\n" + "".join(rows)
+    assert read(text, arch="gfx90a", num_cu=110) == read(GOOD)

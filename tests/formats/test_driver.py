@@ -1,7 +1,7 @@
 import pytest
 from hypothesis import given
 
-from finfarm.formats import command, parse_problem
+from finfarm.formats import command, parse_problem, read_text
 from finfarm.problems import Direction, Phase, RefusedError
 from tests.samples import problems, quick
 
@@ -125,3 +125,14 @@ def test_refusals_name_the_cause(text, cause):
 def test_a_variant_without_a_solver_is_never_read_as_another(text):
     with pytest.raises(RefusedError, match="unsupported"):
         parse_problem(text)
+
+
+@pytest.mark.parametrize("flags", ["-u 4294967296", "-p 4294967296 -u 4294967296", "-y 1 -l 4294967296"])
+def test_coordinates_far_outside_a_small_image_are_refused(flags):
+    [fault] = read_text(f"conv -n 1 -c 1 -k 1 -H 4 -W 4 -F 1 {flags}", "list").errors
+    assert "past the image" in fault.message
+
+
+def test_an_axis_may_be_longer_than_32_bits():
+    [request] = read_text("conv -n 1 -c 1 -k 1 -H 3 -W 5000000000 -q 1 -F 1", "list").requests
+    assert request.problem.out == (1, 5_000_000_000)
