@@ -8,8 +8,11 @@ A RefusedError that leaves a command makes the request unusable.
 import sys
 from importlib import import_module
 from io import TextIOWrapper
+from typing import Annotated
 
 import typer
+
+from finfarm import __version__
 
 COMMANDS = [
     "tune",
@@ -35,6 +38,13 @@ app = typer.Typer(
 )
 for name in COMMANDS:
     app.add_typer(import_module(f"{__name__}.{name}").app)
+
+
+@app.callback(invoke_without_command=True)
+def _version(wanted: Annotated[bool, typer.Option("--version", help="Show the version.")] = False) -> None:
+    if wanted:
+        print(f"finfarm {__version__}")
+        raise typer.Exit
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -65,6 +65,8 @@ def tune(
             "baseline": baseline,
         }
         tune_remotely(server, report.read(inputs or (), strict), arch, num_cu, as_json, **options_there)
+    if priority:
+        raise RefusedError("--priority orders a farm's jobs, so it needs --server")
     if exhaustive and (budget is not None or total_budget is not None):
         raise RefusedError("--exhaustive has no budget: give one or the other")
     if stale and total_budget is not None:

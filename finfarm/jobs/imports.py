@@ -10,7 +10,7 @@ from finfarm.formats.dbfiles import read_database
 from finfarm.formats.dbtext import Chip, Line, Timing, named_chip
 from finfarm.formats.keys import spellings
 from finfarm.formats.logs import MAX_FAULTS
-from finfarm.jobs.results import Candidate, Device, Error, Result, entry
+from finfarm.jobs.results import Candidate, Device, Error, Printable, Result, entry
 from finfarm.problems import RefusedError, Target
 
 _BATCH = 5000  # lines a transaction, so that other writers never wait for long
@@ -19,7 +19,7 @@ _BATCH = 5000  # lines a transaction, so that other writers never wait for long
 class Import(BaseModel):
     """What one file gave."""
 
-    file: str
+    file: Printable
     devices: list[Device] = []
     rows: int = Field(default=0, description="The solver entries that were good")
     changed: int = Field(default=0, description="The keys that were new or got new values")

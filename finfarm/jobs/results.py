@@ -2,19 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from finfarm.formats import Fault, Request, command
 from finfarm.tuning.records import Verdict
+
+Printable = Annotated[str, AfterValidator(lambda text: text.encode(errors="replace").decode())]
+"""Text that may quote a file's name or an argument, which need not be UTF-8 as JSON must."""
 
 
 class Error(BaseModel):
     """Something in a request that was refused or failed."""
 
-    where: str
-    message: str
+    where: Printable
+    message: Printable
 
     @staticmethod
     def of(faults: Iterable[Fault]) -> "list[Error]":
@@ -134,7 +137,7 @@ class CodeObject(BaseModel):
     toolchain: str
     size: int
     kernels: list[Resources]
-    path: str | None = None
+    path: Printable | None = None
 
 
 class Compiled(Kernel):

@@ -13,6 +13,7 @@ from finfarm.solvers import Solver, registry, survey
 
 def solver_names(names: Collection[str]) -> tuple[str, ...]:
     """The registered spelling of each name that a user typed."""
+    names = [names] if isinstance(names, str) else names
     known = {name.lower(): name for name in registry()}
     for name in names:
         if name.lower() not in known:

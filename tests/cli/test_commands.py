@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from finfarm import __version__
 from finfarm.cli import main
 from finfarm.db import Store
 from tests.simulation import Card, Pool
@@ -46,7 +47,7 @@ def test_tune_shows_progress_and_a_table(finfarm, card):
     card.wrong = lambda solver, tile: tile == 1
     status, out, err = finfarm("tune", CONV, "--exhaustive")
     assert (status, err) == (0, "[1/1] tuning 16-8-8-1x1-8-8-8-2-0x0-1x1-1x1-0-NCHW-FP32-F\n")
-    assert " ".join(out.splitlines()[-1].split()[1:]) == "Atomic 1.00 ms 0.0 GB/s 0.0% 15 3"
+    assert " ".join(out.splitlines()[-1].split()[1:]) == "Atomic 1.00 ms 0.013 GB/s 0.0% 15 3"
 
 
 def test_the_json_has_the_promised_fields(finfarm, card):
@@ -193,3 +194,18 @@ def test_the_example_after_a_real_ctrl_c_and_from_two_processes(database):
     assert [process.returncode for process in processes] == [0, 0]
     assert first == second and len(json.loads(first)["results"]) == 4
     assert (said + too).count("] tuning") <= 4
+
+
+def test_the_version(finfarm):
+    assert finfarm("--version") == (0, f"finfarm {__version__}\n", "")
+
+
+def test_a_priority_is_not_ignored_without_a_server(finfarm):
+    status, _, err = finfarm("tune", CONV, "--priority", 5)
+    assert status == 2 and "needs --server" in err
+
+
+@pytest.mark.parametrize("command", ["problems", "import"])
+def test_a_file_name_need_not_be_utf_8(finfarm, command):
+    status, report, _ = finfarm(command, "caf\udce9.txt", "--json")
+    assert (status, report["errors"][0]["where"]) == (2, "caf?.txt")

@@ -26,7 +26,7 @@ def integers(*shape):
 
 def test_tune_then_find_then_run_the_verified_bytes(db, monkeypatch):
     assert finfarm.find(POINTWISE, db=db).results[0].source == "predicted"
-    [tuned] = finfarm.tune(POINTWISE, budget=0.01, solvers=["convdirect"], db=db).results
+    [tuned] = finfarm.tune(POINTWISE, budget=0.01, solvers="convdirect", db=db).results
     [found] = finfarm.find(POINTWISE, db=db).results
     assert (found.source, found.best) == ("measured", tuned.best)
 
