@@ -105,6 +105,8 @@ class Child:
 
 def serve(descriptor: int, niceness: int) -> None:
     """The child's main loop."""
+    # A service manager sends SIGTERM to every process. Dying of it would be held against the candidate.
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     os.nice(niceness)
     threading.Thread(target=_die_with_parent, args=(descriptor,), daemon=True).start()
     pipe = Connection(descriptor)

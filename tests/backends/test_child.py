@@ -56,3 +56,9 @@ def test_a_busy_child_does_not_outlive_its_parent():
             return
         time.sleep(0.05)
     pytest.fail("the child is still running")
+
+
+def test_sigterm_is_for_the_parent_to_handle(child):
+    pid = child.call(os.getpid)
+    child.call(os.kill, pid, signal.SIGTERM)
+    assert child.call(os.getpid) == pid
