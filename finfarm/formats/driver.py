@@ -1,5 +1,6 @@
 """MIOpenDriver commands: reading one, and writing the canonical one for a problem."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from finfarm.formats.records import Request
 from finfarm.problems import BatchNorm, Conv, Direction, DType, Phase, Problem, RefusedError
 from finfarm.problems.conv import output_size
 from finfarm.problems.tensor import layout_name
+
+_RUN_TOGETHER = re.compile(f"[0-9A-Za-z]+(?:{'|'.join(CONV_COMMANDS | BNORM_COMMANDS)})")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,10 @@ class Flags:
             value = value if joined else next(rest, "")
             if not value or value in self.names:
                 raise RefusedError(f"{flag} has no value")
+            if _RUN_TOGETHER.fullmatch(value):
+                raise RefusedError(
+                    f"two commands run together at {shown(value)}: the line ends were lost, as by `curl -d`"
+                )
             given[name] = value
         return given
 

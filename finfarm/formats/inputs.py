@@ -19,7 +19,7 @@ from finfarm.formats.fin import STEPS, read_fin
 from finfarm.formats.keys import is_key
 from finfarm.formats.logs import read_lines
 from finfarm.formats.records import Fault, Reading, Request
-from finfarm.problems import RefusedError
+from finfarm.problems import Direction, RefusedError
 
 MAX_JSON = 2**30
 MAX_LINE = 2**20
@@ -70,6 +70,8 @@ def parse_problem(text: str) -> list[Request]:
         raise RefusedError(f"{next(iter(reading.skipped))} is neither a convolution nor a batch norm")
     if not reading.requests:
         raise RefusedError(f"{shown(text)} is neither a key nor a driver command")
+    if len(reading.requests) > len(Direction):
+        raise RefusedError(f"give one key or driver command, not {len(reading.requests)} problems")
     return reading.requests
 
 

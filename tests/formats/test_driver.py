@@ -136,3 +136,14 @@ def test_coordinates_far_outside_a_small_image_are_refused(flags):
 def test_an_axis_may_be_longer_than_32_bits():
     [request] = read_text("conv -n 1 -c 1 -k 1 -H 3 -W 5000000000 -q 1 -F 1", "list").requests
     assert request.problem.out == (1, 5_000_000_000)
+
+
+@pytest.mark.parametrize("text", ["conv -n 2 -F 1convfp16 -n 4 -F 1", "bnorm -n 2 -m 1bnorm -c 4 -m 1"])
+def test_commands_that_lost_their_line_ends_are_not_read_as_one(text):
+    with pytest.raises(RefusedError, match="run together"):
+        parse_problem(text)
+
+
+def test_a_problem_is_not_a_list():
+    with pytest.raises(RefusedError, match="one key or driver command"):
+        parse_problem("conv -n 1\nconv -n 2")
