@@ -1,9 +1,11 @@
 """Working through a list of requests, where a refusal costs only its own."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
-from finfarm.backends import open_device
+from finfarm.backends import device_names, open_device
 from finfarm.formats import Reading, Request
 from finfarm.jobs.results import E, Error, Report
 from finfarm.problems import RefusedError, Target
@@ -27,13 +29,14 @@ def each(reading: Reading, work: Callable[[Request], E], report: Report[E] | Non
 def aim(requests: Iterable[Request], arch: str | None, num_cu: int | None) -> list[Request]:
     """Give `arch` and `num_cu` to the requests that have no target of their own. The others must agree.
 
-    With neither, those requests stay without one, which means the local device.
+    With neither, those requests stay without one, which means the local device. The local device's arch
+    alone means its number of compute units.
     """
     if arch is None and num_cu is None:
         return list(requests)
     if arch is not None:
         Target.parse(arch, num_cu)  # a bad one is refused even if no request would use it
-    aimed = []
+    aimed, sized = [], cache(_sized_as_here)
     for request in requests:
         own = request.target
         given = Target.parse(arch if arch is not None else (own or open_device().info.target).id, num_cu)
@@ -42,9 +45,17 @@ def aim(requests: Iterable[Request], arch: str | None, num_cu: int | None) -> li
                 f"{request.where} is for {own.arch} with {own.num_cu} compute units, but the request says "
                 + (f"{given.arch} with {num_cu}" if num_cu else given.arch)
             )
-        aimed.append(replace(request, target=own or given))
+        aimed.append(replace(request, target=own or (given if num_cu else sized(given))))
     return aimed
 
 
 def target_of(request: Request) -> Target:
     return request.target or open_device().info.target
+
+
+def _sized_as_here(target: Target) -> Target:
+    with suppress(RefusedError):  # naming an arch needs no usable device
+        may_be_here = device_names()[0].startswith(target.platform)  # or a GPU is opened for nothing
+        if may_be_here and (here := open_device().info.target).arch == target.arch:
+            return replace(target, num_cu=here.num_cu)
+    return target

@@ -6,12 +6,14 @@ import subprocess
 import sys
 from hashlib import sha256
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from finfarm import __version__
 from finfarm.cli import main
 from finfarm.db import Store
+from finfarm.problems import Target
 from tests.simulation import Card, Pool
 
 CONV = "conv -n 2 -c 16 -H 8 -W 8 -k 8 -y 1 -x 1 -F 1"
@@ -209,3 +211,12 @@ def test_a_priority_is_not_ignored_without_a_server(finfarm):
 def test_a_file_name_need_not_be_utf_8(finfarm, command):
     status, report, _ = finfarm(command, "caf\udce9.txt", "--json")
     assert (status, report["errors"][0]["where"]) == (2, "caf?.txt")
+
+
+def test_the_local_arch_alone_means_the_local_compute_units(finfarm, monkeypatch):
+    device = SimpleNamespace(info=SimpleNamespace(target=Target.parse("gfx90a", 104)))
+    monkeypatch.setattr("finfarm.jobs.batch.open_device", lambda: device)
+    monkeypatch.setenv("FINFARM_DEVICE", "amd:0")
+    for flags, num_cu in {"gfx90a": 104, "gfx90a --num-cu 110": 110, "gfx908": 120}.items():
+        _, report, _ = finfarm("solvers", NOTED, "--json", "--arch", *flags.split())
+        assert report["results"][0]["device"]["num_cu"] == num_cu
