@@ -3,7 +3,7 @@
     python -m benchmarks.farm_chaos [--problems 200]
 
 Four evaluate workers on the CPU stand for four hosts. There is also a compile worker, and a PostgreSQL of
-the run's own. Jobs keep arriving, and overlap, while the faults in FAULTS strike one after another.
+the run's own. Each fault in FAULTS strikes while two jobs that share problems arrive and run.
 """
 
 import argparse
@@ -48,18 +48,18 @@ class Chaos:
             host.wait_for("worker started")
 
     def kill_a_host_and_restart_it(self) -> None:
-        self._catch_busy(0)
-        self.hosts[0].kill()
-        self.hosts[0] = self._start(0)
+        number = self._catch_busy()
+        self.hosts[number].kill()
+        self.hosts[number] = self._start(number)
 
     def kill_the_server(self) -> None:
         self.server.kill()
         self.server = self.farm.serve("--no-worker")
 
     def freeze_a_host_until_its_task_has_moved(self) -> None:
-        self._catch_busy(1)
-        until(lambda: self._worker(1).state == "lost" and not self._worker(1).task, 600, 0.5)
-        self.hosts[1].signal(signal.SIGCONT)
+        number = self._catch_busy()
+        until(lambda: self._worker(number).state == "lost" and not self._worker(number).task, 600, 0.5)
+        self.hosts[number].signal(signal.SIGCONT)
 
     def crash_the_database(self) -> None:
         self.postgres.crash()
@@ -67,12 +67,12 @@ class Chaos:
         self.postgres.start()
 
     def kill_a_worker_process(self) -> None:
-        os.kill(self._catch_busy(2).pid, signal.SIGKILL)
-        self.hosts[2].signal(signal.SIGCONT)
+        number = self._catch_busy()
+        os.kill(self._worker(number).pid, signal.SIGKILL)
+        self.hosts[number].signal(signal.SIGCONT)
 
     def kill_a_host_for_good(self) -> None:
-        self._catch_busy(3)
-        self.hosts[3].kill()
+        self.hosts[self._catch_busy()].kill()
 
     def _start(self, number: int) -> Node:
         """A temporary folder of its own gives it device locks of its own, as another host would have."""
@@ -83,13 +83,14 @@ class Chaos:
     def _worker(self, number: int) -> Worker:
         return next(worker for worker in self.client.workers() if worker.id == f"host{number}-cpu")
 
-    def _catch_busy(self, number: int) -> Worker:
+    def _catch_busy(self) -> int:
         """Freeze a host at a moment when it holds a task, so that the fault is sure to cost one."""
         while True:
-            until(lambda: self._worker(number).task, pause=0.1)
+            busy = until(lambda: next((worker for worker in self.client.workers() if worker.task), None))
+            number = int(busy.id.removeprefix("host").removesuffix("-cpu"))
             self.hosts[number].signal(signal.SIGSTOP)
-            if (worker := self._worker(number)).task:
-                return worker
+            if self._worker(number).task:
+                return number
             self.hosts[number].signal(signal.SIGCONT)
 
 
@@ -111,7 +112,7 @@ def run(count: int, folder: Path) -> str:
         client, asked = chaos.client, dict[str, list[str]]()
         with ThreadPoolExecutor() as pool:
             for number, fault in enumerate(FAULTS):
-                until(lambda: sum(job.progress.queued for job in client.jobs()) == 0, 1200, 0.5)
+                until(lambda: all(job.finished_at for job in client.jobs()), 1200, 0.5)
                 share = everything[number :: len(FAULTS)]
                 asked[client.submit("\n".join(share), **OPTIONS).id] = share
                 striking = pool.submit(fault, chaos)
