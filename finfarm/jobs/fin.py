@@ -169,13 +169,7 @@ class _Steps:
                 Candidate(solver.name, params, solver.plan(self.problem, target, params)) for params in space
             ]
         near = examples(self.fin.store, self.problem, target)
-        return [
-            next(
-                each
-                for each in predict(self.problem, target, near, lambda _: True)
-                if each.solver == solver.name
-            )
-        ]
+        return list(predict(self.problem, target, near, solvers=[solver]))
 
     def _compile(self, step: str) -> None:
         every = step == "miopen_perf_compile"

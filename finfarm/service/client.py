@@ -66,7 +66,7 @@ class Client:
 
     def submit(
         self,
-        body: str | bytes | list[dict[str, Any]],
+        body: str | bytes | dict[str, Any] | list[dict[str, Any]],
         *,
         arch: str | None = None,
         num_cu: int | None = None,
@@ -76,10 +76,10 @@ class Client:
         baseline: bool = False,
         idempotency_key: str | None = None,
     ) -> Job:
-        """Start a job from driver text, or from Fin jobs as JSON text or as a list."""
-        query = {"arch": arch, "num_cu": num_cu, "budget": budget, "priority": priority, "solver": [*solvers]}
-        query["baseline"] = baseline
-        content = json.dumps(body) if isinstance(body, list) else body
+        """Start a job from driver text, or from Fin jobs as JSON text, a dict or a list."""
+        query: dict[str, Any] = {"arch": arch, "num_cu": num_cu, "budget": budget, "priority": priority}
+        query |= {"solver": solvers if isinstance(solvers, str) else [*solvers], "baseline": baseline}
+        content = body if isinstance(body, str | bytes) else json.dumps(body)
         headers = {"Idempotency-Key": idempotency_key or uuid4().hex}  # makes our own retries safe
         return Job(**self._call("POST", "/v1/jobs", query, content=content, headers=headers))
 

@@ -10,6 +10,7 @@ from sqlalchemy import update
 from sqlalchemy.exc import OperationalError
 
 from benchmarks.farm import until
+from finfarm import Client
 from finfarm.backends import compiler
 from finfarm.cli import main
 from finfarm.db.farm import Workers
@@ -190,3 +191,12 @@ def test_the_solvers_are_listed_as_on_the_command_line(api, capsys):
     with pytest.raises(SystemExit):
         main(["solvers", "--json"])
     assert api.get("/v1/solvers").json() == json.loads(capsys.readouterr().out)
+
+
+def test_the_client_takes_one_fin_job_and_one_solver_without_a_list(api, monkeypatch):
+    monkeypatch.setattr("httpx.Client", lambda **_: api)
+    api.add_worker("gfx942", 304)
+    client = Client("127.0.0.1")
+    assert client.submit({"steps": ["get_solvers"]}).kind == "fin"
+    client.submit("conv -n 1 -F 1", solvers="ConvDirect")
+    assert api.queued()[-1].payload["solvers"] == ["ConvDirect"]
