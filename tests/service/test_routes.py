@@ -160,9 +160,11 @@ def test_pruning(any_api, fin_job):
 
 def test_the_catalogues(api):
     assert [target["arch"] for target in api.get("/v1/targets").json()["targets"]] == list(TARGETS)
-    assert {"name": "ConvDirect", "operation": "conv", "algorithm": "Direct"} in api.get(
-        "/v1/solvers"
-    ).json()["solvers"]
+    solvers = {each["name"]: each for each in api.get("/v1/solvers").json()["solvers"]}
+    assert (solvers["ConvDirect"]["operation"], solvers["ConvDirect"]["algorithm"]) == (
+        "convolution",
+        "Direct",
+    )
     assert api.get("/").headers["content-type"].startswith("text/html")
 
 
