@@ -171,7 +171,7 @@ def test_a_refusal_says_why_each_solver_asked_for_declines(pool, card, toys):
 def test_a_fallback_waits_for_a_time_and_is_skipped_if_it_cannot_come_near(pool, card, toys, monkeypatch):
     monkeypatch.setattr(type(toys["Plain"]), "precedence", -1, raising=False)
     assert final(search(PROBLEM, pool, card, budget=GLANCE))["Plain", 1].verdict == Verdict.OK
-    card.info = replace(card.info, clock_hz=1.0)
+    card.info, card.floor_ms = replace(card.info, clock_hz=1.0), lambda problem: 1e-6
     found = final(search(PROBLEM, pool, card, budget=GLANCE))
     assert found["Plain", 1].verdict == Verdict.PRUNED
     assert "fallback" in found["Plain", 1].evidence
