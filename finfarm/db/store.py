@@ -23,17 +23,25 @@ from finfarm.db.rows import BASELINE, PERF_ROWS, PROBLEM, TUNINGS, PerfRow, Tuni
 from finfarm.db.schema import campaigns, devices, find_db, perf_db, perf_objects, problems, tunings
 from finfarm.formats import command
 from finfarm.kernels import fingerprint
-from finfarm.problems import Problem
+from finfarm.problems import Problem, Target
 from finfarm.tuning.predict import WEIGHTS, family, shape
 from finfarm.tuning.records import Baseline, Outcome
 
 MAX_EVIDENCE = 16_000
 PLAN = TypeAdapter(Plan)
+_TUNING_COLUMNS = len(TUNINGS.selected_columns)
 
 # The queries behind `find` are built once: building one costs more than running it.
 _SERVED = TUNINGS.where(campaigns.c.precedence.is_not(None))
 _ANSWERS = _SERVED.where(problems.c.key == bindparam("key")).order_by(
     campaigns.c.precedence.desc(), tunings.c.id.desc()
+)
+_RANKED_ANSWERS = (
+    _ANSWERS.add_columns(*PERF_ROWS.selected_columns)
+    .outerjoin(find_db, find_db.c.tuning_id == tunings.c.id)
+    .outerjoin(perf_db, perf_db.c.id == find_db.c.perf_id)
+    .where(devices.c.arch == bindparam("arch"), devices.c.num_cu == bindparam("num_cu"))
+    .order_by(find_db.c.rank)
 )
 _STAMP = (
     select(tunings.c.id, tunings.c.revision, tunings.c.floor_ms, campaigns.c.precedence)
@@ -186,6 +194,19 @@ class Store:
         """A problem's tunings on every card, in the order of their campaigns' precedence."""
         with self.engine.connect() as connection:
             return [Tuning.read(row) for row in connection.execute(_ANSWERS, {"key": problem.key})]
+
+    def rankings(self, problem: Problem, target: Target) -> list[tuple[Tuning, list[PerfRow]]]:
+        """`served` for the cards of one target, each with its `ranking`, in a single query."""
+        values = {"key": problem.key, "arch": target.arch, "num_cu": target.num_cu}
+        with self.engine.connect() as connection:
+            rows = connection.execute(_RANKED_ANSWERS, values).all()
+        found: dict[int, tuple[Tuning, list[PerfRow]]] = {}
+        for row in rows:
+            if row[0] not in found:
+                found[row[0]] = Tuning.read(row), []
+            if (leader := row[_TUNING_COLUMNS:])[0] is not None:
+                found[row[0]][1].append(PerfRow.read(leader))
+        return list(found.values())
 
     def stamp(self, key: str) -> tuple[object, ...]:
         """A value that changes whenever the measured answers for a problem might."""

@@ -54,9 +54,11 @@ class Fields:
         return self.values.get(name) is not None
 
     def get(self, name: str, default: object = None) -> object:
-        if name not in self and default is None:
+        if (value := self.values.get(name)) is not None:
+            return value
+        if default is None:
             raise RefusedError(f"{self.prefix}{name} is missing")
-        return self.values[name] if name in self else default
+        return default
 
     def number(self, name: str, default: int | None = None) -> int:
         return whole(self.get(name, default), self.prefix + name)

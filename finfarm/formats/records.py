@@ -61,7 +61,7 @@ class Request:
     job: FinJob | None = None
 
     def noting(self, *notes: str) -> "Request":
-        return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
+        return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes)))) if notes else self
 
     def plus(self, other: "Request") -> "Request":
         """This request and another for the same problem, as one."""

@@ -77,13 +77,8 @@ def choose(
     store: Store, problem: Problem, target: Target, limits: Limits = NO_LIMITS, name: str | None = None
 ) -> Choice:
     """What was measured on this card (of any model, if none is named), or else a prediction."""
-    own = [
-        tuning
-        for tuning in store.served(problem)
-        if tuning.card[:2] == (target.arch, target.num_cu) and name in (None, tuning.card.name)
-    ]
-    for tuning in own:
-        ranking = store.ranking(tuning)
+    own = [pair for pair in store.rankings(problem, target) if name in (None, pair[0].card.name)]
+    for tuning, ranking in own:
         leaders = _leaders(ranking, problem, target, limits)
         if len(leaders) < len(ranking):
             leaders = _leaders(store.rows(tuning), problem, target, limits)
@@ -91,7 +86,7 @@ def choose(
             notes = (f"from the campaign {tuning.campaign}",) if tuning.campaign else ()
             return Choice([each for each, _ in leaders], [row for _, row in leaders], tuning, notes)
 
-    rows = [row for tuning in own for row in store.rows(tuning)]
+    rows = [row for tuning, _ in own for row in store.rows(tuning)]
     failed = [row for row in rows if row.measurement.verdict not in (Verdict.OK, Verdict.PRUNED)]
 
     def allowed(candidate: Candidate) -> bool:

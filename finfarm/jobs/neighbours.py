@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from finfarm.db import Card, PerfRow, Store, Tuning
-from finfarm.formats import parse_problem
+from finfarm.formats.keys import parse_key
 from finfarm.jobs.staleness import revive
 from finfarm.problems import Problem, Target
 from finfarm.tuning.predict import NEIGHBOURS, Example, family, kin, shape
@@ -51,7 +51,7 @@ def _shipped(path: Path) -> dict[tuple[str, str], list[Example]]:
     found = defaultdict(list)
     for line in path.read_text(encoding="utf-8").splitlines():
         card, key, ranking, beaten = json.loads(line)
-        problem = parse_problem(key)[0].problem
+        problem = parse_key(key)
         origin = f"the shipped winners for {_origin(key, Card(*card))}"
         found[card[0], family(problem)].append(Example(shape(problem), ranking, beaten, origin))
     return dict(found)

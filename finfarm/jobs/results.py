@@ -71,7 +71,7 @@ class Candidate(Kernel):
     )
 
     def kernel(self) -> Kernel:
-        return Kernel(**{name: getattr(self, name) for name in Kernel.model_fields})
+        return Kernel(**vars(self))  # the further fields are ignored
 
 
 class Baseline(BaseModel):

@@ -56,26 +56,26 @@ class BatchNorm:
     def dims(self) -> int:
         return len(self.image)
 
-    @property
+    @cached_property
     def x(self) -> Tensor:
         return Tensor("x", self.dtype, (self.n, self.c, *self.image), Role.IN, self.channels_last)
 
-    @property
+    @cached_property
     def features(self) -> int:
         """How many means there are."""
         return self.c if self.spatial else self.c * prod(self.image)
 
-    @property
+    @cached_property
     def count(self) -> int:
         """How many values go into one mean."""
         return self.x.size // self.features
 
-    @property
+    @cached_property
     def plane(self) -> int:
         """How many neighbours in memory share a feature: x is [rows][features][plane] in every layout."""
         return prod(self.image) if self.spatial and not self.channels_last else 1
 
-    @property
+    @cached_property
     def rows(self) -> int:
         return self.count // self.plane
 

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
 from finfarm.problems.errors import RefusedError
@@ -44,6 +45,7 @@ class Target:
         return replace(self, platform="cpu", num_cu=num_cu, modes=())
 
     @staticmethod
+    @lru_cache(typed=True)
     def parse(name: str, num_cu: int | None = None) -> "Target":
         """The target for an arch as users, Tuna and the HIP runtime spell it."""
         arch, *modes = name.strip().lower().replace("sram-ecc", "sramecc").split(":")

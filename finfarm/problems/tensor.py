@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum, StrEnum
+from functools import cached_property
 from math import prod
 from typing import Any
 
@@ -31,7 +32,7 @@ class DType(StrEnum):
         """The type's name in a kernel."""
         return _TYPES[self][1]
 
-    @property
+    @cached_property
     def size(self) -> int:
         return _TYPES[self][2]
 
@@ -78,11 +79,10 @@ class Tensor:
     @property
     def strides(self) -> tuple[int, ...]:
         """Elements between neighbours along each logical axis."""
-        order = self.order
-        return tuple(
-            prod(self.shape[inner] for inner in order[order.index(axis) + 1 :])
-            for axis in range(len(self.shape))
-        )
+        strides, stride = [0] * len(self.shape), 1
+        for axis in reversed(self.order):
+            strides[axis], stride = stride, stride * self.shape[axis]
+        return tuple(strides)
 
     def pack(self, array: Array) -> Array:
         """A logical array in this tensor's type and memory order."""

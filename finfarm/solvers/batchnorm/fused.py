@@ -1,7 +1,7 @@
 """Both passes in one kernel, with data kept on chip between them. The solvers differ in who shares a slab."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from finfarm.backends.plan import WORKSPACE, Buffer, Clear, Launch, Plan
 from finfarm.problems import BatchNorm, Phase, Target
@@ -13,6 +13,16 @@ MAX_STEPS = 2048  # for a thread; a longer sum is slow, and its rounding errors 
 
 def _kept(tiling: Tiling, team: int) -> int:
     return min(tiling.steps(team), tiling.room // tiling.step_bytes)
+
+
+def _fewest_teams(slabs: int, most: int) -> Iterator[int]:
+    """For each number of rounds, the fewest teams that take all the slabs in so many."""
+    teams = 1
+    while teams <= most:
+        yield teams
+        if teams == slabs:
+            return
+        teams = ceil_div(slabs, ceil_div(slabs, teams) - 1)
 
 
 class Fused(Solver[BatchNorm]):
@@ -103,5 +113,5 @@ class BatchNormTeam(Fused):
     def teams(self, tiling: Tiling) -> Iterable[int]:
         """The sizes that use every resident block and need the fewest rounds, from one slab at a time to all."""
         slabs, resident, steps = tiling.slabs, tiling.resident, tiling.steps(1)
-        rounds = {ceil_div(slabs, teams) for teams in range(1, min(slabs, resident) + 1)}
-        return sorted({min(resident // ceil_div(slabs, count), steps) for count in rounds} - {1})
+        sizes = {min(resident // teams, steps) for teams in _fewest_teams(slabs, resident)}
+        return sorted(sizes - {1})

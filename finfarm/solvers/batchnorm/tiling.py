@@ -58,7 +58,7 @@ class Tiling:
         """The blocks that the device holds at once."""
         return self.per_cu * self.target.num_cu
 
-    @property
+    @cached_property
     def step_bytes(self) -> int:
         return self.threads * self.vector * self.problem.dtype.size * self.streams
 
@@ -70,7 +70,7 @@ class Tiling:
         parts = self.threads // (period if self.target.wave % period else self.target.wave)
         return 4 * (self.slab * (4 + self.sums) + self.sums * parts * (period * sets + 1))
 
-    @property
+    @cached_property
     def room(self) -> int:
         """The shared memory left for data in each block. The hardware reserves up to 2 KiB, alignment included."""
         share = min(self.target.shared_per_cu // self.per_cu, self.target.shared_per_block)

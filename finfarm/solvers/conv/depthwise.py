@@ -27,6 +27,9 @@ MAX_DILATION = 4
 CODE_BUDGET = 1000  # multiply-adds in the unrolled loop; more would crowd the instruction cache
 
 
+_strip = lru_cache(Strip)  # hundreds of schedules share a few
+
+
 @dataclass(frozen=True)
 class Schedule:
     """What follows from the parameters. The kernel's opening comment explains the words."""
@@ -42,7 +45,7 @@ class Schedule:
 
     @cached_property
     def across(self) -> Strip:
-        return Strip(self.problem, self.strip, self.vec, self.vec)
+        return _strip(self.problem, self.strip, self.vec, self.vec)
 
     @cached_property
     def down(self) -> Axis:
@@ -193,12 +196,8 @@ class Schedule:
         """What a wave's access to a staged plane takes, if a unit is `rows` × `columns` of it."""
         (height, width), size, strips = axis, self.problem.dtype.size, self.across.count
         together = min(32, 128 // (grain * size))
-        units = (divmod(thread, self.block[1]) for thread in range(together))
-        starts = (
-            (lane * height + part // strips * rows) * width + part % strips * columns for lane, part in units
-        )
-        banks = Counter(word % together for word in {start * size * together // 128 for start in starts})
-        return 32 // together * max(banks.values())
+        parts = min(self.block[1], together)
+        return _conflicts(together, parts, strips, size * height * width, size * rows * width, size * columns)
 
     @cached_property
     def clocks(self) -> float:
@@ -235,6 +234,15 @@ class Schedule:
         return repeat * in_rounds(ceil_div(chunks * splits, self.target.num_cu), self.resident, side_by_side)
 
 
+@lru_cache(maxsize=1024)
+def _conflicts(together: int, parts: int, strips: int, plane: int, run: int, strip: int) -> int:
+    """The clocks of a wave's access, `together` threads at a time. The last three are distances in bytes."""
+    units = (divmod(thread, parts) for thread in range(together))
+    starts = (lane * plane + part // strips * run + part % strips * strip for lane, part in units)
+    banks = Counter([word % together for word in {start * together // 128 for start in starts}])
+    return 32 // together * max(banks.values())
+
+
 def _candidates(problem: Conv) -> Iterator[Params]:
     down, across = axes(problem)
     runs = even_lengths(down.steps, (2, 4, 8, 16, 32, 64))
@@ -252,10 +260,14 @@ def _candidates(problem: Conv) -> Iterator[Params]:
     yield from combinations(vec=[1], strip=strips, run=runs, staged=[0], threads=[128], ahead=[1])
 
 
+def _schedules(problem: Conv, target: Target) -> Iterator[tuple[Params, Schedule]]:
+    schedules = ((params, Schedule(problem, target, **params)) for params in _candidates(problem))
+    return ((params, schedule) for params, schedule in schedules if schedule.valid)
+
+
 @lru_cache(maxsize=64)
 def _ranked(problem: Conv, target: Target) -> list[Params]:
-    schedules = ((params, Schedule(problem, target, **params)) for params in _candidates(problem))
-    estimates = [(schedule.clocks, params) for params, schedule in schedules if schedule.valid]
+    estimates = [(schedule.clocks, params) for params, schedule in _schedules(problem, target)]
     return shortlist(estimates, ("vec", "strip", "staged"))
 
 
@@ -278,7 +290,7 @@ class Depthwise(Solver[Conv]):
             return "x and y have different layouts"
         if max(problem.x.size, problem.y.size) // problem.c >= 2**30:
             return "it counts a channel's pixels in 32 bits"
-        if not _ranked(problem, target):
+        if not any(_schedules(problem, target)):
             return "the filter's window does not fit in registers"
         return None
 

@@ -1,7 +1,8 @@
 """Ordering configurations by a rough estimate of their time, so that a search meets the winners early."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 
 from finfarm.problems import Conv, Target
 from finfarm.solvers.base import Params, Solver, ceil_div
@@ -39,10 +40,10 @@ def even_lengths(total: int, longest: tuple[int, ...]) -> list[int]:
 
 def shortlist(estimates: Iterable[tuple[float, Params]], family: tuple[str, ...]) -> list[Params]:
     """The best few. Those that agree in `family` are misjudged together, so each further one is put back."""
-    seen: Counter[tuple[int, ...]] = Counter()
-    handicapped = []
-    for time, params in sorted(estimates, key=lambda estimate: estimate[0]):
-        key = tuple(params[name] for name in family)
+    seen: dict[object, int] = defaultdict(int)
+    family_of, handicapped = itemgetter(*family), []
+    for time, params in sorted(estimates, key=itemgetter(0)):
+        key = family_of(params)
         handicapped.append((time * (1 + DOUBT * seen[key]), params))
         seen[key] += 1
-    return [params for _, params in sorted(handicapped, key=lambda estimate: estimate[0])[:LONGEST]]
+    return [params for _, params in sorted(handicapped, key=itemgetter(0))[:LONGEST]]

@@ -1,5 +1,6 @@
 """Direct convolution for groups with very few channels on one side."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import gcd, hypot, prod
@@ -148,8 +149,7 @@ class Bundles:
         return hypot(busy, ceil_div(blocks, resident) * (rows / 2 + 2) * LATENCY)
 
 
-@lru_cache(maxsize=64)
-def _ranked(problem: Conv, target: Target) -> list[Params]:
+def _bundles(problem: Conv, target: Target) -> Iterator[tuple[Params, Bundles]]:
     sources, targets = _channels(problem)
     widest = gcd(sources, 16 // problem.dtype.size) if sides(problem)[0].channels_last else 1
     candidates = combinations(
@@ -158,7 +158,12 @@ def _ranked(problem: Conv, target: Target) -> list[Params]:
         vec=[vec for vec in (1, 2, 4, 8) if vec <= widest],
     )
     bundles = ((params, Bundles(problem, target, **params)) for params in candidates)
-    return shortlist([(bundle.clocks, params) for params, bundle in bundles if bundle.valid], ("outs",))[:8]
+    return ((params, bundle) for params, bundle in bundles if bundle.valid)
+
+
+@lru_cache(maxsize=64)
+def _ranked(problem: Conv, target: Target) -> list[Params]:
+    return shortlist([(bundle.clocks, params) for params, bundle in _bundles(problem, target)], ("outs",))[:8]
 
 
 class FewChannels(Solver[Conv]):
@@ -177,7 +182,7 @@ class FewChannels(Solver[Conv]):
             problem, target, Depthwise(), DepthwiseToeplitz(), SmallGroups(), ConvStem()
         ):
             return f"{faster} is faster"
-        if not _ranked(problem, target):
+        if not any(_bundles(problem, target)):
             return "a filter does not fit in shared memory, or its row in registers"
         return None
 

@@ -52,12 +52,11 @@ def simplified(p: Conv) -> Conv:
         p.x_last == p.w_last and (p.groups == 1 or not p.x_last)
     ):
         p = replace(p, c=p.c * prod(p.image), image=ones, filter=ones, stride=ones)  # fully connected
-    return replace(
-        p,
-        x_last=p.x_last or p.image == ones,
-        w_last=p.w_last or p.filter == ones or p.c == p.groups,
-        y_last=p.y_last or p.out == ones,
-    )
+    x_last, y_last = p.x_last or p.image == ones, p.y_last or p.out == ones
+    w_last = p.w_last or p.filter == ones or p.c == p.groups
+    if (x_last, w_last, y_last) == (p.x_last, p.w_last, p.y_last):
+        return p
+    return replace(p, x_last=x_last, w_last=w_last, y_last=y_last)
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ class GemmView:
     problem: Conv
     staged: bool = False
 
-    @property
+    @cached_property
     def backward_data(self) -> bool:
         return self.problem.direction is Direction.BACKWARD_DATA
 
@@ -117,7 +116,7 @@ class GemmView:
         ]
         return (Span(1, 1, 1, 1, 1, 0, 1), *spans)[-3:]
 
-    @property
+    @cached_property
     def phases(self) -> int:
         return prod(self.problem.stride) if self.backward_data else 1
 
@@ -172,7 +171,7 @@ class GemmView:
         a, b, out = (source, dest, filters) if wrw else (source, filters, dest)
         return (a, b, out) if out.outer in (a.outer, a.inner) else (b, a, out)
 
-    @property
+    @cached_property
     def depth_axis(self) -> Axis:
         return Axis.PIXELS if self.problem.direction is Direction.BACKWARD_WEIGHTS else Axis.TAPS
 

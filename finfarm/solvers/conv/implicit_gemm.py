@@ -1,10 +1,10 @@
 """Convolution as one matrix product on the matrix cores of any chip that has them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from itertools import product
 from math import hypot, prod
+from typing import NamedTuple
 
 from finfarm.backends.plan import Buffer, Build, Launch, Plan
 from finfarm.problems import Conv, Direction, Role, Target
@@ -20,100 +20,72 @@ MAX_CLUSTER = 8
 LAUNCH = 2500  # clocks
 
 
-@dataclass(frozen=True)
-class Tiling:
-    """The parameters: a block's tile, its waves, the pipeline's stages, and the blocks that share a tile."""
+class Tiling(NamedTuple):
+    """A block's tile, its waves, and the pipeline's stages."""
 
     rows: int
     columns: int
     depth: int
     waves: int
     stages: int
-    splits: int
-
-
-@dataclass(frozen=True)
-class Product:
-    """A tiling applied to a problem."""
-
-    view: GemmView
-    target: Target
-    tiling: Tiling
 
     @property
-    def threads(self) -> int:
-        return self.tiling.waves * self.target.wave
-
-    @cached_property
     def wave_tile(self) -> tuple[int, int]:
         """As square as can be, which reads the least from shared memory."""
-        rows, columns = self.tiling.rows, self.tiling.columns
-        for _ in range(self.tiling.waves.bit_length() - 1):
+        rows, columns = self.rows, self.columns
+        for _ in range(self.waves.bit_length() - 1):
             rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
         return rows, columns
 
-    @cached_property
-    def tiles(self) -> int:
-        view, out = self.view, self.view.operands[2]
-        down = ceil_div(view.lengths[out.outer], self.tiling.rows)
-        return (
-            down * ceil_div(view.lengths[out.inner], self.tiling.columns) * view.problem.groups * view.phases
-        )
 
-    @property
-    def steps(self) -> int:
-        """Of an average tile."""
-        return ceil_div(self.view.lengths[self.view.depth_axis], self.view.phases * self.tiling.depth)
+class Product:
+    """A tiling applied to a problem. `splits`, wherever it is asked for, counts the blocks that share a tile."""
 
-    @property
-    def clustered(self) -> bool:
-        """A cluster saves a launch, but larger ones cannot be packed onto the whole chip."""
-        splits, room = self.tiling.splits, self.resident * self.target.num_cu
-        packs = splits == 2 or 4 * self.tiles * splits <= 3 * room
-        return self.target.has("cluster") and 1 < splits <= MAX_CLUSTER and packs
-
-    @property
-    def stage_bytes(self) -> int:
-        return (self.tiling.rows + self.tiling.columns) * self.tiling.depth * self.view.problem.dtype.size
-
-    @cached_property
-    def shared_bytes(self) -> int:
-        t = self.tiling
-        staged = t.rows * t.columns * self.view.problem.y.dtype.size if t.splits == 1 else 0
-        return max(t.stages * self.stage_bytes, staged)
-
-    @property
-    def workspace(self) -> int:
-        t = self.tiling
-        return self.tiles * t.splits * t.rows * t.columns * 4 if t.splits > 1 else 0
-
-    def is_async(self, side: Matrix) -> bool:
-        return self.target.has("async_copy") and side.vector * side.tensor.dtype.size >= 4
-
-    @cached_property
-    def copies(self) -> list[tuple[Matrix, int]]:
-        """For a and b, the vectors that a thread copies in a step."""
-        a, b, _ = self.view.operands
-        sides = ((a, self.tiling.rows), (b, self.tiling.columns))
-        return [
-            (side, ceil_div(lines * self.tiling.depth, side.vector * self.threads)) for side, lines in sides
+    def __init__(self, view: GemmView, target: Target, tiling: Tiling) -> None:
+        self.view, self.target, self.tiling = view, target, tiling
+        (a, b, out), (rows, columns, depth, waves, _) = view.operands, tiling
+        self.threads, self.wave_tile = waves * target.wave, tiling.wave_tile
+        down, across = ceil_div(view.lengths[out.outer], rows), ceil_div(view.lengths[out.inner], columns)
+        self.tiles = down * across * view.problem.groups * view.phases
+        self.steps = ceil_div(view.lengths[view.depth_axis], view.phases * depth)  # of an average tile
+        self.stage_bytes = (rows + columns) * depth * view.problem.dtype.size
+        # For a and b: the vectors that a thread copies in a step, and the registers that each passes through.
+        self.copies = [
+            (ceil_div(lines * depth, side.vector * self.threads), self._held(side))
+            for side, lines in ((a, rows), (b, columns))
         ]
+        self.registers = self._registers()
 
-    @cached_property
-    def registers(self) -> int:
+    def _held(self, side: Matrix) -> int:
+        """An asynchronous copy needs no registers."""
+        nbytes = side.vector * side.tensor.dtype.size
+        return 0 if nbytes >= 4 and self.target.has("async_copy") else ceil_div(nbytes, 4)
+
+    def _registers(self) -> int:
         """An estimate of a thread's: sums, fragments, and each copy's address and data."""
         rows, columns = self.wave_tile
         fragments = (rows + columns) // (2 if self.target.has("wmma_gfx11") else 4)
         total = 40 + rows * columns // self.target.wave + fragments
         address = 2 if self.target.has("mma") and self.view.macros["OFFSET"] == "int" else 4
-        for side, copies in self.copies:
-            held = 0 if self.is_async(side) else ceil_div(side.vector * side.tensor.dtype.size, 4)
+        for copies, held in self.copies:
             total += copies * (held + address)
         return total
 
-    @cached_property
-    def resident(self) -> int:
-        return cores.resident_blocks(self.target, self.threads, self.registers, self.shared_bytes)
+    def clustered(self, splits: int, resident: int) -> bool:
+        """A cluster saves a launch, but larger ones cannot be packed onto the whole chip."""
+        packs = splits == 2 or 4 * self.tiles * splits <= 3 * resident * self.target.num_cu
+        return packs and 1 < splits <= MAX_CLUSTER and self.target.has("cluster")
+
+    def shared_bytes(self, splits: int) -> int:
+        t = self.tiling
+        staged = t.rows * t.columns * self.view.problem.y.dtype.size if splits == 1 else 0
+        return max(t.stages * self.stage_bytes, staged)
+
+    def workspace(self, splits: int) -> int:
+        return self.tiles * splits * self.tiling.rows * self.tiling.columns * 4 if splits > 1 else 0
+
+    def resident(self, splits: int) -> int:
+        return cores.resident_blocks(self.target, self.threads, self.registers, self.shared_bytes(splits))
 
     @property
     def fits(self) -> bool:
@@ -121,34 +93,53 @@ class Product:
             min(self.wave_tile) >= 16
             and max(self.wave_tile) <= 64
             and self.registers <= cores.MAX_REGISTERS
-            and self.shared_bytes <= self.target.shared_per_block
+            and self.shared_bytes(1) <= self.target.shared_per_block
         )
 
-    def clocks(self) -> float:
-        """A rough time: the compute units' work or their waiting, whichever is longer, beside the memory's."""
-        t, p = self.tiling, self.view.problem
-        multiply = t.rows * t.columns * t.depth / cores.matrix_rate(self.target, p.dtype)
-        shared = (
-            t.waves * sum(self.wave_tile) * t.depth * p.dtype.size + self.stage_bytes
-        ) / cores.SHARED_RATE
-        issue = sum(copies * (2 if self.is_async(side) else 4) + 8 for side, copies in self.copies) * t.waves
+    def _splits(self, resident: int) -> list[int]:
+        """None, and the counts that fill the chip evenly, if they leave enough steps for the stages."""
+        filling = {self.target.num_cu * turns // self.tiles for turns in {1, 2, resident}}
+        counts = {1, *filling, *((2, 4, MAX_CLUSTER) if max(filling) > 1 else ())}
+        fewest = ceil_div(self.steps * self.tiling.depth, cores.LONGEST_SUM)
+        counts = {max(count, fewest) for count in counts if count <= self.steps}
+        return [count for count in counts if self.tiling.stages <= ceil_div(self.steps, count) + 1]
+
+    def _step_clocks(self) -> tuple[float, float]:
+        """Of one step: among other blocks, and alone."""
+        t, dtype = self.tiling, self.view.problem.dtype
+        multiply = t.rows * t.columns * t.depth / cores.matrix_rate(self.target, dtype)
+        shared = (t.waves * sum(self.wave_tile) * t.depth * dtype.size + self.stage_bytes) / cores.SHARED_RATE
+        issue, ahead = 0, t.stages - 1
+        for copies, held in self.copies:
+            issue += (copies * (4 if held else 2) + 8) * t.waves
+            ahead = 1 if held else ahead
         step = cores.blend(multiply, shared + issue / 2, issue, self.stage_bytes / cores.L2_RATE)
-        ahead = t.stages - 1 if all(self.is_async(side) for side, _ in self.copies) else 1
-        lone_step = hypot(step * max(4 / t.waves, 1) + 120, LATENCY / 1.5 / ahead)
+        return step, hypot(step * max(4 / t.waves, 1) + 120, LATENCY / 1.5 / ahead)
 
-        out = self.view.operands[2]
-        finish = t.rows * t.columns * (4 / cores.L2_RATE if t.splits > 1 else 0.05 + 0.15 / out.vector)
-        steps, turns = ceil_div(self.steps, t.splits), ceil_div(self.tiles * t.splits, self.target.num_cu)
-        working = turns * (steps * step + finish)
-        waiting = ceil_div(turns, self.resident) * (steps * lone_step + finish + 1.5 * LATENCY)
-        memory = p.traffic / (BYTES_A_CLOCK * self.target.num_cu)
-        adding = 1.5 * self.workspace / (cores.L2_RATE * self.target.num_cu) + (
-            LATENCY if self.clustered else LAUNCH
-        )
-        return LAUNCH + cores.blend(working, waiting, memory) + (adding if t.splits > 1 else 0)
+    def estimates(self) -> Iterator[tuple[int, float]]:
+        """The splits worth trying, with rough times.
 
-    def launches(self, inputs: Mapping[str, Buffer], staging: Staging) -> list[Launch]:
-        t, view = self.tiling, self.view
+        Each is the compute units' work or their waiting, whichever is longer, beside the memory's.
+        """
+        units, area = self.target.num_cu, self.tiling.rows * self.tiling.columns
+        step, lone_step = self._step_clocks()
+        memory = self.view.problem.traffic / (BYTES_A_CLOCK * units)
+        whole = self.resident(1), area * (0.05 + 0.15 / self.view.operands[2].vector)
+        split = self.resident(2), area * (4 / cores.L2_RATE)
+        for splits in self._splits(whole[0]):
+            resident, finish = split if splits > 1 else whole
+            steps, turns = ceil_div(self.steps, splits), ceil_div(self.tiles * splits, units)
+            working = turns * (steps * step + finish)
+            waiting = ceil_div(turns, resident) * (steps * lone_step + finish + 1.5 * LATENCY)
+            clocks = LAUNCH + cores.blend(working, waiting, memory)
+            if splits > 1:
+                meeting = LATENCY if self.clustered(splits, resident) else LAUNCH
+                clocks += 1.5 * self.workspace(splits) / (cores.L2_RATE * units) + meeting
+            yield splits, clocks
+
+    def launches(self, splits: int, inputs: Mapping[str, Buffer], staging: Staging) -> list[Launch]:
+        t, view, resident = self.tiling, self.view, self.resident(splits)
+        clustered = self.clustered(splits, resident)
         a, b, out = view.operands
         defines: dict[str, int | str] = {
             **view.macros,
@@ -166,25 +157,25 @@ class Product:
             "WAVES_DOWN": t.rows // self.wave_tile[0],
             "WAVES_ACROSS": t.columns // self.wave_tile[1],
             "STAGES": t.stages,
-            "SPLITS": t.splits,
-            "SLICES": cores.slices(t.splits),
-            "CLUSTERED": self.clustered,
+            "SPLITS": splits,
+            "SLICES": cores.slices(splits),
+            "CLUSTERED": clustered,
             "ASYNC_COPIES": self.target.has("async_copy"),
-            "BLOCKS_PER_CU": cores.blocks_to_ask(self.target, self.resident),
+            "BLOCKS_PER_CU": cores.blocks_to_ask(self.target, resident),
         }
         build = Build.of("conv/implicit_gemm.hip", defines)
-        results = (Buffer(out.tensor.name), staging.reserve(self.workspace) if t.splits > 1 else Buffer(None))
+        partials = staging.reserve(self.workspace(splits)) if splits > 1 else Buffer(None)
+        results = (Buffer(out.tensor.name), partials)
         args = (inputs[a.tensor.name], inputs[b.tensor.name], *results)
-        grid, cluster = (self.tiles * t.splits, 1, 1), t.splits if self.clustered else 1
-        steps = [
-            Launch(build, "implicit_gemm", grid, self.threads, args, self.shared_bytes, cluster, early=True)
-        ]
-        if t.splits > 1 and not self.clustered:
-            steps.append(
-                cores.adding(
-                    build, "add_partials", self.tiles, t.splits, t.rows * t.columns, results, early=True
-                )
-            )
+        grid, cluster, shared = (
+            (self.tiles * splits, 1, 1),
+            splits if clustered else 1,
+            self.shared_bytes(splits),
+        )
+        steps = [Launch(build, "implicit_gemm", grid, self.threads, args, shared, cluster, early=True)]
+        if splits > 1 and not clustered:
+            size = t.rows * t.columns
+            steps.append(cores.adding(build, "add_partials", self.tiles, splits, size, results, early=True))
         return steps
 
 
@@ -194,23 +185,13 @@ def _products(view: GemmView, target: Target) -> Iterator[Product]:
     depths = [64 // size, 128 // size][: 1 + (view.lengths[view.depth_axis] > 64 // size)]
     for rows, columns, depth in product(*sides, depths):
         for waves in {min(rows * columns // 256, most) for most in (4, 8)}:
-            for stages in (2, 3, 4) if target.has("async_copy") else (2,):
-                whole = Product(view, target, Tiling(rows, columns, depth, waves, stages, 1))
-                if not whole.fits or (
-                    stages > 2 and not any(whole.is_async(side) for side, _ in whole.copies)
-                ):
-                    continue
-                for splits in _splits(whole):
-                    if stages <= ceil_div(whole.steps, splits) + 1:
-                        yield Product(view, target, replace(whole.tiling, splits=splits))
-
-
-def _splits(whole: Product) -> set[int]:
-    """None, and the counts that fill the chip evenly."""
-    filling = {whole.target.num_cu * turns // whole.tiles for turns in {1, 2, whole.resident}}
-    counts = {1, *filling, *((2, 4, MAX_CLUSTER) if max(filling) > 1 else ())}
-    fewest = ceil_div(whole.steps * whole.tiling.depth, cores.LONGEST_SUM)
-    return {max(count, fewest) for count in counts if count <= whole.steps}
+            for stages in (2, 3, 4):
+                tiled = Product(view, target, Tiling(rows, columns, depth, waves, stages))
+                if not tiled.fits:
+                    break
+                yield tiled
+                if all(held for _, held in tiled.copies):
+                    break  # only asynchronous copies can use more stages
 
 
 def _prepare(problem: Conv, staged: bool) -> tuple[GemmView, dict[str, Buffer], Staging]:
@@ -262,13 +243,14 @@ class ConvImplicitGemm(Solver[Conv]):
             ):
                 continue
             copying = staged * LAUNCH + 2.5 * staging.workspace / (BYTES_A_CLOCK * target.num_cu)
-            estimates += (
-                (p.clocks() + copying, {**vars(p.tiling), "staged": staged}) for p in _products(view, target)
-            )
+            for tiled in _products(view, target):
+                params = tiled.tiling._asdict()
+                for splits, clocks in tiled.estimates():
+                    estimates.append((clocks + copying, {**params, "splits": splits, "staged": staged}))
         return shortlist(estimates, ("rows", "columns", "staged"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
         view, inputs, staging = _prepare(problem, bool(params["staged"]))
-        tiling = Tiling(**{name: value for name, value in params.items() if name != "staged"})
-        launches = Product(view, target, tiling).launches(inputs, staging)
+        tiling = Tiling(**{name: value for name, value in params.items() if name not in ("splits", "staged")})
+        launches = Product(view, target, tiling).launches(params["splits"], inputs, staging)
         return Plan((*staging.steps(), *launches), staging.workspace)

@@ -50,7 +50,7 @@ def blocks_to_ask(target: Target, resident: int) -> int:
 
 def blend(*times: float) -> float:
     """The time of things that overlap, though not perfectly."""
-    return float(sum(time**3 for time in times) ** (1 / 3))
+    return float(sum([time**3 for time in times]) ** (1 / 3))
 
 
 def slices(splits: int) -> int:

@@ -35,7 +35,7 @@ class Folded:
 
     problem: Conv
 
-    @property
+    @cached_property
     def backward_data(self) -> bool:
         return self.problem.direction is Direction.BACKWARD_DATA
 
@@ -65,6 +65,11 @@ class Folded:
         """The tensor that is cut into patches, and the one that is cut into tiles."""
         p = self.problem
         return (p.y, p.x) if self.backward_data else (p.x, p.y)
+
+    @cached_property
+    def widths(self) -> tuple[int, int]:
+        """The channels of a group, on each of the sides."""
+        return self.channels(self.sides[0]), self.channels(self.sides[1])
 
     def fold(self, side: Tensor) -> int:
         return prod(self.problem.stride) if side is self.sides[self.backward_data] else 1
@@ -110,6 +115,15 @@ class Cut:
     def is_copied(self, side: Tensor) -> bool:
         """Whether it is read in whole chunks, or else gathered."""
         return side.channels_last and self.run(side) > 1
+
+    @cached_property
+    def gathers(self) -> bool:
+        return not all(self.is_copied(side) for side in self.folded.sides if side.role is Role.IN)
+
+    @cached_property
+    def runs(self) -> tuple[int, int]:
+        """Of each of the sides."""
+        return self.run(self.folded.sides[0]), self.run(self.folded.sides[1])
 
     @cached_property
     def patch(self) -> tuple[tuple[int, ...], int]:

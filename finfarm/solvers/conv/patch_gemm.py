@@ -2,13 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import product
 from math import prod
 
 from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan
-from finfarm.problems import Conv, Direction, Role, Target, Tensor
+from finfarm.problems import Conv, Direction, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, shortlist
@@ -20,52 +18,45 @@ MAX_UNROLLED = 300  # tiles of 16 × 16 multiplied in one pass of a loop
 AXES = ("images", "depth", "height", "width")
 
 
-@dataclass(frozen=True)
 class Block(ABC):
     """A block takes `features` channels of the tiled side and `chunks` of the patched one, in rounds."""
 
-    cut: Cut
-    target: Target
-    features: int
-    chunks: int
-    waves: int
+    def __init__(self, cut: Cut, target: Target, features: int, chunks: int, waves: int) -> None:
+        self.cut, self.target, self.problem = cut, target, cut.folded.problem
+        self.features, self.chunks, self.waves = features, chunks, waves
+        self.threads, self.feature_waves = waves * target.wave, ceil_div(features, 64)
+        self.depth = cores.fragment_bytes(target)
+        # How many blocks of channels the patched side has, and the tiled side.
+        patched, tiled = cut.folded.widths
+        self.channel_tiles = (
+            ceil_div(patched * self.problem.dtype.size, 16 * chunks),
+            ceil_div(tiled, features),
+        )
+        # A wave's fragments: of features, and of the patch.
+        self.fragments = (
+            features // (16 * self.feature_waves),
+            ceil_div(self.columns, 16 * waves // self.feature_waves),
+        )
+        self.registers, self.shared_bytes = self._registers(), self._shared_bytes()
+        self.resident = cores.resident_blocks(target, self.threads, self.registers, self.shared_bytes)
 
     @property
     def params(self) -> Params:
-        tile = dict(zip(AXES, self.cut.tile, strict=True))
-        return {**tile, "features": self.features, "chunks": self.chunks, "waves": self.waves}
-
-    @property
-    def problem(self) -> Conv:
-        return self.cut.folded.problem
-
-    @property
-    def threads(self) -> int:
-        return self.waves * self.target.wave
-
-    @cached_property
-    def channel_tiles(self) -> tuple[int, int]:
-        """How many blocks of channels the patched side has, and the tiled side."""
-        patched, tiled = map(self.cut.folded.channels, self.cut.folded.sides)
-        return ceil_div(patched * self.problem.dtype.size, 16 * self.chunks), ceil_div(tiled, self.features)
-
-    @property
-    def feature_waves(self) -> int:
-        return ceil_div(self.features, 64)
+        tile = zip(AXES, self.cut.tile, strict=True)
+        return dict(tile, features=self.features, chunks=self.chunks, waves=self.waves)
 
     @property
     @abstractmethod
-    def fragments(self) -> tuple[int, int]:
-        """A wave's: of features, and of the patch."""
+    def columns(self) -> int:
+        """What the patch gives to a block's product, for each feature."""
 
     @property
     @abstractmethod
     def steps(self) -> int:
         """The fragments along the depth of one round."""
 
-    @property
     @abstractmethod
-    def shared_bytes(self) -> int: ...
+    def _shared_bytes(self) -> int: ...
 
     @abstractmethod
     def clocks(self) -> float: ...
@@ -73,20 +64,13 @@ class Block(ABC):
     @abstractmethod
     def plan(self) -> Plan: ...
 
-    @cached_property
-    def registers(self) -> int:
+    def _registers(self) -> int:
         """An estimate of a thread's. Gathering and multiplying take turns with the same ones."""
-        gathering = (
-            0 if all(self.cut.is_copied(s) for s in self.cut.folded.sides if s.role is Role.IN) else 48
-        )
+        gathering = 48 if self.cut.gathers else 0
         passing = max(gathering, sum(self.fragments) * (8 if self.target.has("wmma_gfx11") else 4))
         # On RDNA the compiler reads far ahead, and has no second register file to spill to.
         passing += 60 * (self.target.wave == 32 and not self.target.has("mma"))
         return 36 + prod(self.fragments) * 256 // self.target.wave + self.fragments[1] + passing
-
-    @cached_property
-    def resident(self) -> int:
-        return cores.resident_blocks(self.target, self.threads, self.registers, self.shared_bytes)
 
     @property
     def fits(self) -> bool:
@@ -96,13 +80,13 @@ class Block(ABC):
             and self.shared_bytes <= self.target.shared_per_block
         )
 
-    def _filling(self, side: Tensor, pixels: int, width: int, chunks: int) -> tuple[float, float, float]:
-        """For one box: the bytes that leave the L2 cache, the clocks of the load units, and those spent waiting."""
-        nbytes = 16 * chunks * pixels
+    def _filling(self, which: int, pixels: int, width: int, chunks: int) -> tuple[float, float, float]:
+        """For a box of a side: the bytes that leave the L2 cache, the load units' clocks, and those of waiting."""
+        side, nbytes = self.cut.folded.sides[which], 16 * chunks * pixels
         if self.cut.is_copied(side):
             return max(nbytes, 32 * pixels), nbytes / 64, 0
-        size, run = side.dtype.size, 1 if side.channels_last else self.cut.run(side)
-        channels = min(16 * chunks // size, self.cut.folded.channels(side))
+        size, run = side.dtype.size, 1 if side.channels_last else self.cut.runs[which]
+        channels = min(16 * chunks // size, self.cut.folded.widths[which])
         loads = pixels * channels / run
         lines = 8 if side.channels_last else 1.3 + 32 * run / width  # of the cache, that 32 lanes touch
         waste = 1 + 24 / (width * size * self.cut.folded.fold(side))
@@ -116,8 +100,8 @@ class Block(ABC):
         self, blocks: int, rounds: int, other_box: tuple[float, float, float], finish: float
     ) -> float:
         """A rough time: the compute units' work or their waiting, whichever is longer, beside the memory's."""
-        target, patch, depth = self.target, self.cut.patch[0], cores.fragment_bytes(self.target)
-        patch_box = self._filling(self.cut.folded.sides[0], prod(patch), patch[3], self.chunks)
+        target, patch, depth = self.target, self.cut.patch[0], self.depth
+        patch_box = self._filling(0, prod(patch), patch[3], self.chunks)
         nbytes, loading, delay = map(sum, zip(patch_box, other_box, strict=True))
         passes = self.waves * self.steps * depth
         multiply = passes * prod(self.fragments) * 256 / self.problem.dtype.size
@@ -152,21 +136,19 @@ class Block(ABC):
 class ImageBlock(Block):
     """Forward and backward data: a round is some of the source's channels."""
 
-    @cached_property
-    def fragments(self) -> tuple[int, int]:
-        pixels = ceil_div(prod(self.cut.tile), 16 * self.waves // self.feature_waves)
-        return self.features // (16 * self.feature_waves), pixels
+    @property
+    def columns(self) -> int:
+        return prod(self.cut.tile)
 
     @property
     def steps(self) -> int:
-        return ceil_div(self.cut.folded.taps * self.chunks * 16, cores.fragment_bytes(self.target))
+        return ceil_div(self.cut.folded.taps * self.chunks * 16, self.depth)
 
     @property
     def filter_bytes(self) -> int:
-        return self.steps * cores.fragment_bytes(self.target) * self.features
+        return self.steps * self.depth * self.features
 
-    @cached_property
-    def shared_bytes(self) -> int:
+    def _shared_bytes(self) -> int:
         dest, pixels = self.cut.folded.sides[1], 16 * self.fragments[1] * self.waves // self.feature_waves
         rows, columns = (pixels, self.features) if dest.channels_last else (self.features, pixels)
         loaded = self.filter_bytes + box_bytes(prod(self.cut.patch[0]), self.chunks)
@@ -178,8 +160,8 @@ class ImageBlock(Block):
 
     def clocks(self) -> float:
         dest, width = self.cut.folded.sides[1], self.cut.tile[3]
-        cost = 0.04 + 0.25 / self.cut.run(dest) + (0 if dest.channels_last else 1 / width)
-        filters = self.filter_bytes, self.filter_bytes / 128, 0
+        cost = 0.04 + 0.25 / self.cut.runs[1] + (0 if dest.channels_last else 1 / width)
+        filters = (nbytes := self.filter_bytes), nbytes / 128, 0
         return self._clocks(
             self.blocks, self.channel_tiles[0], filters, prod(self.cut.tile) * self.features * cost
         )
@@ -189,7 +171,7 @@ class ImageBlock(Block):
         """The steps of the whole filter, or of a plane, a row or a tap of it: the most that are not too many."""
         taps, shortest = (
             [span.taps for span in self.cut.folded.spans],
-            self.chunks * 16 // cores.fragment_bytes(self.target),
+            self.chunks * 16 // self.depth,
         )
         choices = [shortest * prod(taps[first:]) for first in range(1, 5)] if shortest else [self.steps, 1]
         return next((steps for steps in choices if steps * prod(self.fragments) <= MAX_UNROLLED), choices[-1])
@@ -237,26 +219,19 @@ class FilterBlock(Block):
     def columns(self) -> int:
         return self.cut.folded.taps * self.chunks * 8
 
-    @cached_property
-    def fragments(self) -> tuple[int, int]:
-        return self.features // (16 * self.feature_waves), ceil_div(
-            self.columns, 16 * self.waves // self.feature_waves
-        )
-
     @property
     def steps(self) -> int:
-        return ceil_div(2 * prod(self.cut.tile), cores.fragment_bytes(self.target))
+        return ceil_div(2 * prod(self.cut.tile), self.depth)
 
-    @cached_property
-    def shared_bytes(self) -> int:
-        slots = round_up(prod(self.cut.tile), cores.fragment_bytes(self.target) // 2)
+    def _shared_bytes(self) -> int:
+        slots = round_up(prod(self.cut.tile), self.depth // 2)
         return box_bytes(slots, self.features // 8) + box_bytes(prod(self.cut.patch[0]), self.chunks)
 
     @property
     def pieces(self) -> int:
         return self.problem.groups * prod(self.channel_tiles)
 
-    @cached_property
+    @property
     def splits(self) -> int:
         """As many as can be resident, or fewer where the rounds are then no more."""
         fewest = ceil_div(self.cut.tiles * prod(self.cut.tile), cores.LONGEST_SUM)
@@ -264,11 +239,10 @@ class FilterBlock(Block):
         return ceil_div(self.cut.tiles, ceil_div(self.cut.tiles, most))
 
     def clocks(self) -> float:
-        tile = self._filling(
-            self.cut.folded.sides[1], prod(self.cut.tile), self.cut.tile[3], self.features // 8
-        )
+        tile = self._filling(1, prod(self.cut.tile), self.cut.tile[3], self.features // 8)
         finish = 3 * self.features * self.columns * 4 / cores.L2_RATE
-        return self._clocks(self.pieces * self.splits, ceil_div(self.cut.tiles, self.splits), tile, finish)
+        splits = self.splits
+        return self._clocks(self.pieces * splits, ceil_div(self.cut.tiles, splits), tile, finish)
 
     def plan(self) -> Plan:
         size, partials = self.features * self.columns, Buffer(WORKSPACE)
@@ -293,13 +267,13 @@ def _kind(problem: Conv) -> type[ImageBlock | FilterBlock]:
 
 def _blocks(problem: Conv, target: Target) -> Iterator[Block]:
     folded = Folded(problem)
-    patched, tiled = map(folded.channels, folded.sides)
+    (patched, tiled), kind = folded.widths, _kind(problem)
     features = [count for count in (16, 32, 64, 128) if count < 2 * tiled or count == 16]
     chunks = [count for count in (1, 2, 4, 8) if 8 * count < patched * problem.dtype.size or count == 1]
     for box in dict.fromkeys(box for pixels in (64, 128, 256, 512) for box in folded.boxes(pixels)):
         cut = Cut(folded, box)
         for sizes in product(features, chunks, (4, 8)):
-            if (block := _kind(problem)(cut, target, *sizes)).fits:
+            if (block := kind(cut, target, *sizes)).fits:
                 yield block
 
 

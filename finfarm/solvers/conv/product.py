@@ -140,8 +140,7 @@ class Product:
                 room = whole.resident * target.num_cu
                 wanted = {waves * room // whole.tiles for waves in (1, 2, 3, 4)} | {2, 3, 4}
                 for splits in sorted({max(1, min(most, count)) for count in {1, *wanted}}):
-                    params = shape | {"depth": depth, "splits": splits}
-                    yield Tiling(self, target, **params).clocks, params
+                    yield whole.clocks(splits), shape | {"depth": depth, "splits": splits}
 
 
 @dataclass(frozen=True)
@@ -155,11 +154,11 @@ class Tiling:
     depth: int
     splits: int
 
-    @property
+    @cached_property
     def threads(self) -> int:
         return self.rows * self.columns // (self.own_rows * self.own_columns)
 
-    @property
+    @cached_property
     def tiles(self) -> int:
         product = self.product
         across = ceil_div(product.left.size, self.rows) * ceil_div(product.right.size, self.columns)
@@ -216,7 +215,7 @@ class Tiling:
             total += self._places(operand, extent)[0] * (1 + 2 * operand.gathered)
         return total + 8 * (self.product.phases > 1) + 16 * (self.product.defines["Index"] == "i64")
 
-    @property
+    @cached_property
     def resident(self) -> int:
         by_registers = REGISTER_FILE // self.registers // 128 * 128 // self.threads
         return min(by_registers, self.target.shared_per_cu // (self.shared_bytes + 1024))
@@ -226,10 +225,9 @@ class Tiling:
         most = 240 if self.target.platform == "nvidia" or self.target.arch.startswith("sm") else 200
         return self.registers <= most and self.resident > 0 and self.tiles < 2**31
 
-    @property
-    def clocks(self) -> float:
-        """A rough time, only for ordering."""
-        product, own = self.product, self.own_rows * self.own_columns
+    @cached_property
+    def _step_clocks(self) -> float:
+        own = self.own_rows * self.own_columns
         reads = self.depth * (self.own_rows + self.own_columns) / 4
         instructions, transfers = self.depth * own + reads + 16, 2 * reads
         for operand, extent in self.operands:
@@ -240,18 +238,22 @@ class Tiling:
             instructions += (moving if self._uneven(operand) else 1) * (25 if operand.gathered else 4)
             transfers += loads * width * (1 + (32 / self.depth if operand.deep else 1.5))
         # Four schedulers share one path to shared memory and the cache.
-        step = (instructions**6 + (4 * transfers) ** 6) ** (1 / 6)
-        blocks = ceil_div(self.tiles * self.splits, self.target.num_cu)
+        return float((instructions**6 + (4 * transfers) ** 6) ** (1 / 6))
+
+    def clocks(self, splits: int) -> float:
+        """A rough time with so many splits, only for ordering."""
+        product, own, step = self.product, self.own_rows * self.own_columns, self._step_clocks
+        blocks = ceil_div(self.tiles * splits, self.target.num_cu)
         live = product.problem.flops / 2 / (product.problem.groups * product.phases)
         steps = ceil_div(
-            ceil_div(round(live / product.left.size / product.right.size) or 1, self.depth), self.splits
+            ceil_div(round(live / product.left.size / product.right.size) or 1, self.depth), splits
         )
         work, waiting = steps * step + own + 150, (steps / 4 + 2) * LATENCY
         busy = in_rounds(
             blocks, self.resident, lambda count: hypot(work * issuing(count * self.threads), waiting)
         )
-        partials = 0 if self.splits == 1 else 8 * self.splits * product.result.size
-        finish = partials / self.target.num_cu / BYTES_A_CLOCK + (self.splits > 1) * 4 * LATENCY
+        partials = 0 if splits == 1 else 8 * splits * product.result.size
+        finish = partials / self.target.num_cu / BYTES_A_CLOCK + (splits > 1) * 4 * LATENCY
         return busy + finish
 
     def launch(self, buffers: Mapping[str, Buffer]) -> Launch:

@@ -228,10 +228,14 @@ class Jobs(ABC):
         }
 
 
+def _ways(jobs: type[Jobs], problem: Conv, target: Target) -> Iterator[tuple[Params, Jobs]]:
+    ways = ((params, jobs(problem, target, **params)) for params in jobs.candidates(problem))
+    return ((params, way) for params, way in ways if way.valid)
+
+
 @lru_cache(maxsize=64)
 def _ranked(jobs: type[Jobs], problem: Conv, target: Target) -> list[Params]:
-    ways = ((params, jobs(problem, target, **params)) for params in jobs.candidates(problem))
-    return shortlist([(way.clocks, params) for params, way in ways if way.valid], ("slabs", "run"))
+    return shortlist([(way.clocks, params) for params, way in _ways(jobs, problem, target)], ("slabs", "run"))
 
 
 class SlabSolver(Solver[Conv]):
@@ -258,7 +262,7 @@ class SlabSolver(Solver[Conv]):
             return reason
         if max(problem.x.size, problem.y.size) // problem.c >= 2**30:
             return "it counts a channel's pixels in 32 bits"
-        return None if self.space(problem, target) else "the filter does not fit in registers"
+        return None if any(_ways(self.jobs, problem, target)) else "the filter does not fit in registers"
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
         return _ranked(self.jobs, problem, target)

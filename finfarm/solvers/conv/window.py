@@ -1,7 +1,7 @@
 """The geometry of conv/axis.h and conv/window.h: every direction as a filter from a source to a target."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import gcd
 
 from finfarm.problems import Conv, Direction, Tensor
@@ -22,12 +22,12 @@ class Axis:
     down: int
     offset: int
 
-    @property
+    @cached_property
     def steps(self) -> int:
         """A step is `up` targets, and moves on by `down` sources."""
         return ceil_div(self.target, self.up)
 
-    @property
+    @cached_property
     def first(self) -> int:
         """The first source that the first step can reach."""
         return ceil_div(self.offset, self.up)
@@ -50,13 +50,14 @@ class Axis:
         return f"{self.taps}, {self.dilation}, {self.up}, {self.down}, {self.offset - corner * self.up}"
 
 
-def axes(problem: Conv) -> list[Axis]:
+@lru_cache
+def axes(problem: Conv) -> tuple[Axis, ...]:
     sizes = zip(
         problem.image, problem.out, problem.filter, problem.dilation, problem.stride, problem.pad, strict=True
     )
     if problem.direction is Direction.BACKWARD_DATA:
-        return [Axis(y, x, f, d, stride, 1, pad - (f - 1) * d) for x, y, f, d, stride, pad in sizes]
-    return [Axis(x, y, f, d, 1, stride, -pad) for x, y, f, d, stride, pad in sizes]
+        return tuple(Axis(y, x, f, d, stride, 1, pad - (f - 1) * d) for x, y, f, d, stride, pad in sizes)
+    return tuple(Axis(x, y, f, d, 1, stride, -pad) for x, y, f, d, stride, pad in sizes)
 
 
 def axes_3d(problem: Conv) -> list[Axis]:
@@ -111,12 +112,12 @@ class Strip:
     def axis(self) -> Axis:
         return axes(self.problem)[-1]
 
-    @property
+    @cached_property
     def count(self) -> int:
         """Strips in a row."""
         return ceil_div(self.axis.steps, self.steps)
 
-    @property
+    @cached_property
     def targets(self) -> int:
         return self.steps * self.axis.up
 
@@ -134,12 +135,12 @@ class Strip:
     def corner(self) -> int:
         return self.axis.first // self.grains[0] * self.grains[0]
 
-    @property
+    @cached_property
     def span(self) -> int:
         """The window's columns, in whole accesses."""
         return round_up(self.axis.last(self.steps) + 1 - self.corner, self.grains[0])
 
-    @property
+    @cached_property
     def reached(self) -> int:
         """The window's columns that hold a term."""
         axis = self.axis
