@@ -1,5 +1,6 @@
 """Backward weights with wgmma and TMA."""
 
+from functools import lru_cache
 from itertools import product
 from math import prod
 
@@ -101,6 +102,7 @@ def _clocks(p: Conv, target: Target, tile: Tile, swapped: int, splits: int, run:
     return max(work, memory) + 0.1 * work + adding + sum(hopper.copy_clocks(p, t, target) for t in copied)
 
 
+@lru_cache
 def _gathers_x(p: Conv) -> bool:
     """Whether x is gathered whenever dy is."""
     return not p.x_last and max(p.filter) == 1 and Window.forward(p).pointwise

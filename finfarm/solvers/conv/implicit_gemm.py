@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import product
 from math import hypot, prod
 from typing import NamedTuple
@@ -21,13 +22,12 @@ LAUNCH = 2500  # clocks
 
 
 class Tiling(NamedTuple):
-    """A block's tile, its waves, and the pipeline's stages."""
+    """A block's tile and its waves."""
 
     rows: int
     columns: int
     depth: int
     waves: int
-    stages: int
 
     @property
     def wave_tile(self) -> tuple[int, int]:
@@ -39,11 +39,11 @@ class Tiling(NamedTuple):
 
 
 class Product:
-    """A tiling applied to a problem. `splits`, wherever it is asked for, counts the blocks that share a tile."""
+    """A tiling applied to a problem. `stages` are the pipeline's, and `splits` blocks share a tile."""
 
     def __init__(self, view: GemmView, target: Target, tiling: Tiling) -> None:
         self.view, self.target, self.tiling = view, target, tiling
-        (a, b, out), (rows, columns, depth, waves, _) = view.operands, tiling
+        (a, b, out), (rows, columns, depth, waves) = view.operands, tiling
         self.threads, self.wave_tile = waves * target.wave, tiling.wave_tile
         down, across = ceil_div(view.lengths[out.outer], rows), ceil_div(view.lengths[out.inner], columns)
         self.tiles = down * across * view.problem.groups * view.phases
@@ -76,69 +76,71 @@ class Product:
         packs = splits == 2 or 4 * self.tiles * splits <= 3 * resident * self.target.num_cu
         return packs and 1 < splits <= MAX_CLUSTER and self.target.has("cluster")
 
-    def shared_bytes(self, splits: int) -> int:
+    def shared_bytes(self, stages: int, splits: int) -> int:
         t = self.tiling
         staged = t.rows * t.columns * self.view.problem.y.dtype.size if splits == 1 else 0
-        return max(t.stages * self.stage_bytes, staged)
+        return max(stages * self.stage_bytes, staged)
 
     def workspace(self, splits: int) -> int:
         return self.tiles * splits * self.tiling.rows * self.tiling.columns * 4 if splits > 1 else 0
 
-    def resident(self, splits: int) -> int:
-        return cores.resident_blocks(self.target, self.threads, self.registers, self.shared_bytes(splits))
-
-    @property
-    def fits(self) -> bool:
-        return (
-            min(self.wave_tile) >= 16
-            and max(self.wave_tile) <= 64
-            and self.registers <= cores.MAX_REGISTERS
-            and self.shared_bytes(1) <= self.target.shared_per_block
+    def resident(self, stages: int, splits: int) -> int:
+        return cores.resident_blocks(
+            self.target, self.threads, self.registers, self.shared_bytes(stages, splits)
         )
 
-    def _splits(self, resident: int) -> list[int]:
-        """None, and the counts that fill the chip evenly, if they leave enough steps for the stages."""
+    def _stages(self) -> list[int]:
+        """The counts that fit, if any. Only asynchronous copies can use more than two."""
+        if min(self.wave_tile) < 16 or max(self.wave_tile) > 64 or self.registers > cores.MAX_REGISTERS:
+            return []
+        counts = (2,) if all(held for _, held in self.copies) else (2, 3, 4)
+        return [count for count in counts if self.shared_bytes(count, 1) <= self.target.shared_per_block]
+
+    def _splits(self, resident: int) -> set[int]:
+        """None, and the counts that fill the chip evenly."""
         filling = {self.target.num_cu * turns // self.tiles for turns in {1, 2, resident}}
         counts = {1, *filling, *((2, 4, MAX_CLUSTER) if max(filling) > 1 else ())}
         fewest = ceil_div(self.steps * self.tiling.depth, cores.LONGEST_SUM)
-        counts = {max(count, fewest) for count in counts if count <= self.steps}
-        return [count for count in counts if self.tiling.stages <= ceil_div(self.steps, count) + 1]
+        return {max(count, fewest) for count in counts if count <= self.steps}
 
-    def _step_clocks(self) -> tuple[float, float]:
-        """Of one step: among other blocks, and alone."""
+    def _step_clocks(self) -> float:
         t, dtype = self.tiling, self.view.problem.dtype
         multiply = t.rows * t.columns * t.depth / cores.matrix_rate(self.target, dtype)
         shared = (t.waves * sum(self.wave_tile) * t.depth * dtype.size + self.stage_bytes) / cores.SHARED_RATE
-        issue, ahead = 0, t.stages - 1
-        for copies, held in self.copies:
-            issue += (copies * (4 if held else 2) + 8) * t.waves
-            ahead = 1 if held else ahead
-        step = cores.blend(multiply, shared + issue / 2, issue, self.stage_bytes / cores.L2_RATE)
-        return step, hypot(step * max(4 / t.waves, 1) + 120, LATENCY / 1.5 / ahead)
+        issue = sum(copies * (4 if held else 2) + 8 for copies, held in self.copies) * t.waves
+        return cores.blend(multiply, shared + issue / 2, issue, self.stage_bytes / cores.L2_RATE)
 
-    def estimates(self) -> Iterator[tuple[int, float]]:
-        """The splits worth trying, with rough times.
+    def estimates(self) -> Iterator[tuple[int, int, float]]:
+        """The stages and splits worth trying, with rough times.
 
         Each is the compute units' work or their waiting, whichever is longer, beside the memory's.
         """
         units, area = self.target.num_cu, self.tiling.rows * self.tiling.columns
-        step, lone_step = self._step_clocks()
+        step, synchronous = self._step_clocks(), any(held for _, held in self.copies)
         memory = self.view.problem.traffic / (BYTES_A_CLOCK * units)
-        whole = self.resident(1), area * (0.05 + 0.15 / self.view.operands[2].vector)
-        split = self.resident(2), area * (4 / cores.L2_RATE)
-        for splits in self._splits(whole[0]):
-            resident, finish = split if splits > 1 else whole
-            steps, turns = ceil_div(self.steps, splits), ceil_div(self.tiles * splits, units)
-            working = turns * (steps * step + finish)
-            waiting = ceil_div(turns, resident) * (steps * lone_step + finish + 1.5 * LATENCY)
-            clocks = LAUNCH + cores.blend(working, waiting, memory)
-            if splits > 1:
-                meeting = LATENCY if self.clustered(splits, resident) else LAUNCH
-                clocks += 1.5 * self.workspace(splits) / (cores.L2_RATE * units) + meeting
-            yield splits, clocks
+        for stages in self._stages():
+            ahead = 1 if synchronous else stages - 1
+            lone_step = hypot(step * max(4 / self.tiling.waves, 1) + 120, LATENCY / 1.5 / ahead)
+            whole, split = self.resident(stages, 1), self.resident(stages, 2)
+            for splits in self._splits(whole):
+                steps, turns = ceil_div(self.steps, splits), ceil_div(self.tiles * splits, units)
+                if stages > steps + 1:
+                    continue
+                if splits == 1:
+                    resident, adding = whole, 0.0
+                    finish = area * (0.05 + 0.15 / self.view.operands[2].vector)
+                else:
+                    resident, finish = split, area * (4 / cores.L2_RATE)
+                    meeting = LATENCY if self.clustered(splits, resident) else LAUNCH
+                    adding = 1.5 * self.workspace(splits) / (cores.L2_RATE * units) + meeting
+                working = turns * (steps * step + finish)
+                waiting = ceil_div(turns, resident) * (steps * lone_step + finish + 1.5 * LATENCY)
+                yield stages, splits, LAUNCH + cores.blend(working, waiting, memory) + adding
 
-    def launches(self, splits: int, inputs: Mapping[str, Buffer], staging: Staging) -> list[Launch]:
-        t, view, resident = self.tiling, self.view, self.resident(splits)
+    def launches(
+        self, stages: int, splits: int, inputs: Mapping[str, Buffer], staging: Staging
+    ) -> list[Launch]:
+        t, view, resident = self.tiling, self.view, self.resident(stages, splits)
         clustered = self.clustered(splits, resident)
         a, b, out = view.operands
         defines: dict[str, int | str] = {
@@ -156,7 +158,7 @@ class Product:
             "TILE_DEPTH": t.depth,
             "WAVES_DOWN": t.rows // self.wave_tile[0],
             "WAVES_ACROSS": t.columns // self.wave_tile[1],
-            "STAGES": t.stages,
+            "STAGES": stages,
             "SPLITS": splits,
             "SLICES": cores.slices(splits),
             "CLUSTERED": clustered,
@@ -167,11 +169,8 @@ class Product:
         partials = staging.reserve(self.workspace(splits)) if splits > 1 else Buffer(None)
         results = (Buffer(out.tensor.name), partials)
         args = (inputs[a.tensor.name], inputs[b.tensor.name], *results)
-        grid, cluster, shared = (
-            (self.tiles * splits, 1, 1),
-            splits if clustered else 1,
-            self.shared_bytes(splits),
-        )
+        grid, cluster = (self.tiles * splits, 1, 1), splits if clustered else 1
+        shared = self.shared_bytes(stages, splits)
         steps = [Launch(build, "implicit_gemm", grid, self.threads, args, shared, cluster, early=True)]
         if splits > 1 and not clustered:
             size = t.rows * t.columns
@@ -185,21 +184,20 @@ def _products(view: GemmView, target: Target) -> Iterator[Product]:
     depths = [64 // size, 128 // size][: 1 + (view.lengths[view.depth_axis] > 64 // size)]
     for rows, columns, depth in product(*sides, depths):
         for waves in {min(rows * columns // 256, most) for most in (4, 8)}:
-            for stages in (2, 3, 4):
-                tiled = Product(view, target, Tiling(rows, columns, depth, waves, stages))
-                if not tiled.fits:
-                    break
-                yield tiled
-                if all(held for _, held in tiled.copies):
-                    break  # only asynchronous copies can use more stages
+            yield Product(view, target, Tiling(rows, columns, depth, waves))
+
+
+@lru_cache
+def _view(problem: Conv) -> GemmView:
+    return GemmView(simplified(problem))
 
 
 def _prepare(problem: Conv, staged: bool) -> tuple[GemmView, dict[str, Buffer], Staging]:
     """The view that the kernel takes, where its inputs are, and the copies that put them there."""
-    p, staging = simplified(problem), Staging()
+    p, staging = _view(problem).problem, Staging()
     tensors = [tensor for tensor in p.tensors if tensor.role is Role.IN]
     if not staged:
-        return GemmView(p), {tensor.name: Buffer(tensor.name) for tensor in tensors}, staging
+        return _view(problem), {tensor.name: Buffer(tensor.name) for tensor in tensors}, staging
     inputs = {}
     if _only_samples(p):
         inputs["x"] = staging.channels_last(tensors.pop(0), p.out, p.stride).buffer
@@ -229,7 +227,7 @@ class ConvImplicitGemm(Solver[Conv]):
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if reason := cores.why_not(problem, target) or left_to_small_groups(problem, target):
             return reason
-        view = GemmView(simplified(problem))
+        view = _view(problem)
         if sum(view.field_bits) > 64 or max(view.field_bits) > 31:
             return "the padded image is too large"
         return None
@@ -245,12 +243,14 @@ class ConvImplicitGemm(Solver[Conv]):
             copying = staged * LAUNCH + 2.5 * staging.workspace / (BYTES_A_CLOCK * target.num_cu)
             for tiled in _products(view, target):
                 params = tiled.tiling._asdict()
-                for splits, clocks in tiled.estimates():
-                    estimates.append((clocks + copying, {**params, "splits": splits, "staged": staged}))
+                estimates += [
+                    (clocks + copying, dict(params, stages=stages, splits=splits, staged=staged))
+                    for stages, splits, clocks in tiled.estimates()
+                ]
         return shortlist(estimates, ("rows", "columns", "staged"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
         view, inputs, staging = _prepare(problem, bool(params["staged"]))
-        tiling = Tiling(**{name: value for name, value in params.items() if name not in ("splits", "staged")})
-        launches = Product(view, target, tiling).launches(params["splits"], inputs, staging)
+        tiled = Product(view, target, Tiling(*(params[name] for name in Tiling._fields)))
+        launches = tiled.launches(params["stages"], params["splits"], inputs, staging)
         return Plan((*staging.steps(), *launches), staging.workspace)

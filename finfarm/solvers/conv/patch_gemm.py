@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from math import prod
 
@@ -16,6 +17,8 @@ from finfarm.solvers.conv.small_groups import left_to_small_groups
 MAX_FOLDED_CHANNELS = 64
 MAX_UNROLLED = 300  # tiles of 16 × 16 multiplied in one pass of a loop
 AXES = ("images", "depth", "height", "width")
+
+_folded = lru_cache(Folded)
 
 
 class Block(ABC):
@@ -266,11 +269,15 @@ def _kind(problem: Conv) -> type[ImageBlock | FilterBlock]:
 
 
 def _blocks(problem: Conv, target: Target) -> Iterator[Block]:
-    folded = Folded(problem)
+    folded = _folded(problem)
     (patched, tiled), kind = folded.widths, _kind(problem)
     features = [count for count in (16, 32, 64, 128) if count < 2 * tiled or count == 16]
     chunks = [count for count in (1, 2, 4, 8) if 8 * count < patched * problem.dtype.size or count == 1]
-    for box in dict.fromkeys(box for pixels in (64, 128, 256, 512) for box in folded.boxes(pixels)):
+    seen = set()
+    for box in (box for pixels in (64, 128, 256, 512) for box in folded.boxes(pixels)):
+        if box in seen:
+            continue
+        seen.add(box)
         cut = Cut(folded, box)
         for sizes in product(features, chunks, (4, 8)):
             if (block := kind(cut, target, *sizes)).fits:
@@ -287,7 +294,7 @@ class ConvPatchGemm(Solver[Conv]):
         wide = problem.groups == 1 and min(problem.c, problem.k) >= 128 and problem.dtype.size == 2
         if wide and problem.channels_last and target.has("wgmma"):
             return "wgmma is over twice as fast on this many channels"
-        folded = Folded(problem)
+        folded = _folded(problem)
         if any(span.stride > 1 and span.dilation > 1 for span in folded.spans):
             return "an axis has both a stride and a dilation"
         if all(span.filter <= span.stride for span in folded.spans):
@@ -306,5 +313,5 @@ class ConvPatchGemm(Solver[Conv]):
         return shortlist(estimates, ("features", "chunks", "waves"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        cut = Cut(Folded(problem), (params["images"], params["depth"], params["height"], params["width"]))
+        cut = Cut(_folded(problem), (params["images"], params["depth"], params["height"], params["width"]))
         return _kind(problem)(cut, target, params["features"], params["chunks"], params["waves"]).plan()
