@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Literal
 
 WORKSPACE = "workspace"
@@ -17,8 +18,8 @@ class Build:
 
     @staticmethod
     def of(file: str, defines: Mapping[str, int | str], package: str = "finfarm.kernels") -> "Build":
-        macros = ((name, int(value) if isinstance(value, bool) else value) for name, value in defines.items())
-        return Build(file, tuple(sorted(macros)), package)
+        macros = [(name, int(value) if isinstance(value, bool) else value) for name, value in defines.items()]
+        return Build(file, tuple(sorted(macros, key=itemgetter(0))), package)
 
 
 @dataclass(frozen=True)

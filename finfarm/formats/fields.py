@@ -68,8 +68,9 @@ class Fields:
 
     def choice(self, name: str, choices: Iterable[str], default: str | None = None) -> str:
         value = self.get(name, default)
+        given = str(value).strip().lower().removesuffix(".0")
         for choice in choices:
-            if choice.lower() == str(value).strip().lower().removesuffix(".0"):
+            if choice.lower() == given:
                 return choice
         raise RefusedError(f"{self.prefix}{name} must be one of {', '.join(choices)}, not {shown(value)}")
 

@@ -50,7 +50,8 @@ def read_inputs(inputs: Sequence[str]) -> Reading:
         whole.errors += reading.errors
         whole.skipped += reading.skipped
         whole.jobs += reading.jobs
-    return replace(whole, requests=list(requests.values()))
+    whole.requests += requests.values()
+    return whole
 
 
 def read_text(text: str, origin: str, at_most: float = inf) -> Reading:
@@ -95,11 +96,9 @@ def lines_of(stream: TextIO) -> Iterator[str]:
 def _read_input(name: str, origin: str) -> Reading:
     if not os.path.exists(name) and (_COMMAND.search(name) or is_key(name.strip())):  # noqa: PTH110
         reading = read_text(name, origin)
-        return replace(
-            reading,
-            requests=[replace(request, where=origin) for request in reading.requests],
-            errors=[Fault(name[:200], fault.message) for fault in reading.errors],
-        )
+        reading.requests = [replace(request, where=origin) for request in reading.requests]
+        reading.errors = [Fault(name[:200], fault.message) for fault in reading.errors]
+        return reading
     try:
         with open_text(name) as stream:
             return _read_stream(stream, "stdin" if name == "-" else name)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import lru_cache
 from math import inf
 from typing import Any
@@ -113,4 +112,5 @@ def _store(url: URL, _process: int) -> Store:
 
 def _read(inputs: Sequence[Input], arch: str | None = None, num_cu: int | None = None) -> Reading:
     reading = read_inputs([os.fspath(each) for each in inputs])
-    return replace(reading, requests=aim(reading.requests, arch, num_cu))
+    reading.requests = aim(reading.requests, arch, num_cu)
+    return reading

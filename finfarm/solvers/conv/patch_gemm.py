@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 from math import prod
+from operator import add
 
 from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan
 from finfarm.problems import Conv, Direction, Target
@@ -16,7 +17,7 @@ from finfarm.solvers.conv.small_groups import left_to_small_groups
 
 MAX_FOLDED_CHANNELS = 64
 MAX_UNROLLED = 300  # tiles of 16 × 16 multiplied in one pass of a loop
-AXES = ("images", "depth", "height", "width")
+NAMES = ("images", "depth", "height", "width", "features", "chunks", "waves")
 
 _folded = lru_cache(Folded)
 
@@ -40,22 +41,21 @@ class Block(ABC):
             features // (16 * self.feature_waves),
             ceil_div(self.columns, 16 * waves // self.feature_waves),
         )
+        self.steps = self._steps()
         self.registers, self.shared_bytes = self._registers(), self._shared_bytes()
         self.resident = cores.resident_blocks(target, self.threads, self.registers, self.shared_bytes)
 
     @property
     def params(self) -> Params:
-        tile = zip(AXES, self.cut.tile, strict=True)
-        return dict(tile, features=self.features, chunks=self.chunks, waves=self.waves)
+        return dict(zip(NAMES, (*self.cut.tile, self.features, self.chunks, self.waves), strict=True))
 
     @property
     @abstractmethod
     def columns(self) -> int:
         """What the patch gives to a block's product, for each feature."""
 
-    @property
     @abstractmethod
-    def steps(self) -> int:
+    def _steps(self) -> int:
         """The fragments along the depth of one round."""
 
     @abstractmethod
@@ -105,7 +105,7 @@ class Block(ABC):
         """A rough time: the compute units' work or their waiting, whichever is longer, beside the memory's."""
         target, patch, depth = self.target, self.cut.patch[0], self.depth
         patch_box = self._filling(0, prod(patch), patch[3], self.chunks)
-        nbytes, loading, delay = map(sum, zip(patch_box, other_box, strict=True))
+        nbytes, loading, delay = map(add, patch_box, other_box)
         passes = self.waves * self.steps * depth
         multiply = passes * prod(self.fragments) * 256 / self.problem.dtype.size
         multiply /= cores.matrix_rate(target, self.problem.dtype)
@@ -143,8 +143,7 @@ class ImageBlock(Block):
     def columns(self) -> int:
         return prod(self.cut.tile)
 
-    @property
-    def steps(self) -> int:
+    def _steps(self) -> int:
         return ceil_div(self.cut.folded.taps * self.chunks * 16, self.depth)
 
     @property
@@ -222,8 +221,7 @@ class FilterBlock(Block):
     def columns(self) -> int:
         return self.cut.folded.taps * self.chunks * 8
 
-    @property
-    def steps(self) -> int:
+    def _steps(self) -> int:
         return ceil_div(2 * prod(self.cut.tile), self.depth)
 
     def _shared_bytes(self) -> int:
@@ -258,10 +256,10 @@ class FilterBlock(Block):
         )
         grid, args = (self.pieces * self.splits, 1, 1), (Buffer("x"), Buffer("dy"), partials)
         multiply = Launch(build, "patch_filters", grid, self.threads, args, self.shared_bytes, early=True)
-        add = cores.adding(
+        adding = cores.adding(
             build, "add_filters", self.pieces, self.splits, size, (Buffer("dw"), partials), early=True
         )
-        return Plan((multiply, add), self.pieces * self.splits * size * 4)
+        return Plan((multiply, adding), self.pieces * self.splits * size * 4)
 
 
 def _kind(problem: Conv) -> type[ImageBlock | FilterBlock]:
