@@ -115,6 +115,16 @@ def test_objects_are_a_cache_and_only_unused_ones_are_pruned(store, tuning):
     assert [store.objects.get(key) for key in "ac"] == [CODE, None]
 
 
+def test_rankings_are_those_of_a_targets_served_tunings(store, tuning):
+    smaller = replace(DEVICE, target=replace(DEVICE.target, num_cu=2))
+    for other in (tuning, store.tuning(CONV, smaller), store.tuning(CONV, DEVICE, "unserved")):
+        for each in (outcome("A", 3, a=1), outcome("B", 1), outcome("A", 2, a=2)):
+            store.record(other, each)
+    empty = store.tuning(CONV, DEVICE, "empty")
+    store.campaigns.serve("empty")
+    assert store.rankings(CONV, DEVICE.target) == [(empty, []), (tuning, store.ranking(tuning))]
+
+
 def test_campaigns_stack(store, tuning):
     def served():
         return [each.campaign for each in store.served(CONV)]
