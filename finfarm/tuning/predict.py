@@ -108,6 +108,12 @@ def hints(
     return found[:HINTS]
 
 
+def _reordered(space: Sequence[Params], wanted: Params, away: float) -> list[Params]:
+    """The farther away an example is, the less its parameters count against the solver's own order."""
+    costs = [gap(wanted, params) + away / 2 * log2(1 + position) for position, params in enumerate(space)]
+    return [space[position] for position in sorted(range(len(space)), key=costs.__getitem__)]
+
+
 def predict(
     problem: Problem,
     target: Target,
@@ -119,17 +125,17 @@ def predict(
     """One allowed candidate for each solver (by default all that apply), the likeliest winner first.
 
     Solvers are ranked by how far behind they were on the nearest examples, the nearer counting for more.
-    Each starts from its parameters on the nearest example that it ran on, or else from its default.
+    Each starts from its default, drawn towards its parameters on the nearest example that it ran on.
     Spaces are built only as the iterator advances, and it ends at a solver that is expected to take more
     than `within` times as long as the first.
     """
     lags: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    borrowed: dict[str, Params] = {}
+    borrowed: dict[str, tuple[Params, float]] = {}
     for away, example in closest(problem, examples):
         ratios = dict.fromkeys(example.beaten, ROUT)
         for name, params, time_ms in example.ranking:
             ratios[name] = min(time_ms / example.ranking[0][2], ROUT)
-            borrowed.setdefault(name, params)
+            borrowed.setdefault(name, (params, away))
         for name, ratio in ratios.items():
             lags[name].append((1 / (away + 0.01) ** 2, log(ratio)))
 
@@ -142,8 +148,8 @@ def predict(
         if rank(solver)[0] > cutoff:
             return
         space = solver.space(problem, target)
-        if wanted := borrowed.get(solver.name):
-            space = sorted(space, key=partial(gap, wanted))
+        if solver.name in borrowed:
+            space = _reordered(space, *borrowed[solver.name])
         candidates = (
             Candidate(solver.name, params, solver.plan(problem, target, params)) for params in space
         )
