@@ -9,7 +9,6 @@ import numpy as np
 
 from finfarm.backends.plan import WORKSPACE
 from finfarm.problems import DType, RefusedError, Role, Tensor
-from finfarm.problems.batchnorm import SCALARS
 from finfarm.runtime.libraries import Library, place
 from finfarm.runtime.program import Program
 
@@ -35,7 +34,7 @@ class Copying:
                 stack.callback(device.free, addresses[name])
             for name, content in data.items():
                 device.upload(addresses[name], content)
-            self.program(addresses, {**SCALARS, **inputs})
+            self.program(addresses, inputs)
             return {
                 name: t.unpack(
                     np.frombuffer(device.download(addresses[t.name], t.nbytes), t.dtype.numpy).copy()
@@ -61,7 +60,7 @@ class InPlace:
             if t.role is Role.OUT:
                 self._made.append((name, t.name, library.maker(t)))
             else:
-                self._read.append((name, t.name, library.expected(t)))
+                self._read.append((name, t.name, library.matcher(t)))
             if t.role is Role.INOUT:
                 self._updated.append(name)
         workspace = Tensor(WORKSPACE, DType.INT8, (program.plan.workspace,), Role.OUT)
@@ -74,13 +73,9 @@ class InPlace:
             with library.selected():
                 return self(inputs)
         addresses, outputs, address_of = {}, {}, library.address
-        for name, ours, expected in self._read:
+        for name, ours, matches in self._read:
             array = inputs[name]
-            if not (
-                isinstance(array, library.array)
-                and library.signature(array) == expected
-                and (address := address_of(array)) % self._alignment == 0
-            ):
+            if not matches(array) or (address := address_of(array)) % self._alignment:
                 inputs[name] = self._conformed(name, array)
                 address = address_of(inputs[name])
             addresses[ours] = address
@@ -93,7 +88,7 @@ class InPlace:
             workspace = self._workspace()
             addresses[WORKSPACE] = address_of(workspace)
         self._program.device.activate()  # a new thread, such as autograd's, has no context yet
-        self._program(addresses, {**SCALARS, **inputs}, library.stream())
+        self._program(addresses, inputs, library.stream())
         return outputs
 
     def _conformed(self, name: str, array: Any) -> Any:

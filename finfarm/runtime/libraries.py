@@ -50,6 +50,11 @@ class Library(ABC):
     def selected(self) -> AbstractContextManager[object]:
         """Makes this the thread's device for a while."""
 
+    def matcher(self, tensor: Tensor) -> Callable[[Any], bool]:
+        """A function that says whether something is this library's array, and just such a tensor."""
+        kind, signature, expected = self.array, self.signature, self.expected(tensor)
+        return lambda array: isinstance(array, kind) and signature(array) == expected
+
     def scratch_maker(self, tensor: Tensor) -> Callable[[], Any]:
         """As `maker`, for memory that is dropped after the launch, though a captured graph goes on using it."""
         return self.maker(tensor)
@@ -75,6 +80,18 @@ class Torch(Library):
 
     def expected(self, tensor: Tensor) -> Signature:
         return tensor.shape, torch_type(tensor.dtype), tensor.strides, self._place
+
+    def matcher(self, tensor: Tensor) -> Callable[[Any], bool]:
+        """A tensor knows whether it is contiguous, which is quicker to ask than its strides."""
+        kind, (shape, dtype, strides, device) = self._torch.Tensor, self.expected(tensor)
+        contiguous = list(tensor.order) == sorted(tensor.order)
+        return lambda array: (
+            isinstance(array, kind)
+            and array.dtype is dtype
+            and array.shape == shape
+            and array.device == device
+            and (array.is_contiguous() if contiguous else array.stride() == strides)
+        )
 
     def maker(self, tensor: Tensor) -> Callable[[], Any]:
         return partial(self._empty, tensor.shape, tensor.strides, torch_type(tensor.dtype))

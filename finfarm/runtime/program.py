@@ -6,50 +6,61 @@ from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from typing import Any
 
-from finfarm.backends.base import Device
-from finfarm.backends.plan import Buffer, Clear, Launch, Plan, Scalar, Setting, TensorMap
+from finfarm.backends.base import Device, Kernel
+from finfarm.backends.plan import Argument, Buffer, Clear, Launch, Plan, Scalar, Setting, TensorMap
 from finfarm.problems.batchnorm import SCALARS
 
 _CTYPES: dict[str, Any] = {"int": ctypes.c_int32, "i64": ctypes.c_int64, "float": ctypes.c_float}
 DESCRIPTORS = 1024  # kept for each map: encoding one is slow, and a caching allocator repeats its addresses
 
 
-class Call:
-    """One launch with its arguments packed once; a call rewrites only those that the caller gives."""
+class Arguments:
+    """The arguments of some launches, packed once. Launches that take the same one share its slot."""
 
-    def __init__(self, device: Device, module: int, launch: Launch) -> None:
-        self._kernel = device.kernel(module, launch)
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._slots: dict[Argument, Any] = {}
+        self._packed: list[object] = []  # kept alive, since a launch holds only an address
         self._buffers: list[tuple[Any, str, int]] = []
-        self._settings: list[tuple[Any, str]] = []
-        self._maps: list[tuple[Any, Buffer, Callable[[int], bytes]]] = []
-        self._slots: list[Any] = []
-        for arg in launch.args:
-            slot: Any
-            match arg:
-                case Buffer(name, offset):
-                    slot = ctypes.c_uint64()
-                    if name is not None:
-                        self._buffers.append((slot, name, offset))
-                case Scalar(ctype, value):
-                    slot = _CTYPES[ctype](value)
-                case Setting(name):
-                    slot = ctypes.c_float()
-                    self._settings.append((slot, name))
-                case TensorMap():
-                    slot = ctypes.create_string_buffer(128)
-                    self._maps.append((slot, arg.buffer, lru_cache(DESCRIPTORS)(partial(device.encode, arg))))
-            self._slots.append(slot)
-        self._pointers = (ctypes.c_void_p * len(self._slots))(*map(ctypes.addressof, self._slots))
-        self._arguments = ctypes.addressof(self._pointers)
+        self._settings: list[tuple[Any, str, float]] = []
+        self._maps: list[tuple[Any, Any, Callable[[int], bytes]]] = []
 
-    def __call__(self, addresses: Mapping[str, int], settings: Mapping[str, float], stream: int) -> None:
+    def pack(self, args: Sequence[Argument]) -> int:
+        """The address of an array of pointers to these, which is good for as long as this object lives."""
+        slots = [self.slot(arg) for arg in args]
+        pointers = (ctypes.c_void_p * len(slots))(*map(ctypes.addressof, slots))
+        self._packed.append((slots, pointers))
+        return ctypes.addressof(pointers)
+
+    def slot(self, arg: Argument) -> Any:
+        if arg in self._slots:
+            return self._slots[arg]
+        slot: Any
+        match arg:
+            case Scalar(ctype, value):
+                return _CTYPES[ctype](value)  # never rewritten, so not worth sharing
+            case Buffer(name, offset):
+                slot = ctypes.c_uint64()
+                if name is not None:
+                    self._buffers.append((slot, name, offset))
+            case Setting(name):
+                slot = ctypes.c_float()
+                self._settings.append((slot, name, SCALARS[name]))
+            case TensorMap():
+                slot = ctypes.create_string_buffer(128)
+                describe = lru_cache(DESCRIPTORS)(partial(self._device.encode, arg))
+                self._maps.append((slot, self.slot(arg.buffer), describe))
+        self._slots[arg] = slot
+        return slot
+
+    def rewrite(self, addresses: Mapping[str, int], settings: Mapping[str, float]) -> None:
+        """Fill in what the caller gives. A setting that is left out has its default."""
         for slot, name, offset in self._buffers:
             slot.value = addresses[name] + offset
-        for slot, name in self._settings:
-            slot.value = settings[name]
-        for slot, buffer, describe in self._maps:
-            slot.raw = describe(_locate(buffer, addresses))
-        self._kernel(self._arguments, stream)
+        for slot, name, default in self._settings:
+            slot.value = settings.get(name, default)
+        for slot, address, describe in self._maps:
+            slot.raw = describe(address.value)
 
 
 class Program:
@@ -59,10 +70,15 @@ class Program:
         self.device, self.plan = device, plan
         device.activate()
         self._modules = {build: device.load(code) for build, code in zip(plan.builds, binaries, strict=True)}
-        self._steps = [
-            step if isinstance(step, Clear) else Call(device, self._modules[step.build], step)
-            for step in plan.steps
-        ]
+        self._arguments = Arguments(device)
+        self._steps = [self._prepared(step) for step in plan.steps]
+
+    def _prepared(self, step: Launch | Clear) -> tuple[Kernel, int]:
+        """What enqueues a step, and its packed arguments."""
+        if isinstance(step, Launch):
+            return self.device.kernel(self._modules[step.build], step), self._arguments.pack(step.args)
+        address, fill = self._arguments.slot(step.buffer), self.device.fill
+        return (lambda _, stream: fill(address.value, 0, step.nbytes, stream)), 0
 
     def __call__(
         self, addresses: Mapping[str, int], settings: Mapping[str, float] = SCALARS, stream: int | None = None
@@ -70,11 +86,9 @@ class Program:
         """Enqueue the plan. `addresses` has every tensor by name, and the workspace if the plan needs one."""
         if stream is None:
             stream = self.device.stream
-        for step in self._steps:
-            if isinstance(step, Clear):
-                self.device.fill(_locate(step.buffer, addresses), 0, step.nbytes, stream)
-            else:
-                step(addresses, settings, stream)
+        self._arguments.rewrite(addresses, settings)
+        for enqueue, arguments in self._steps:
+            enqueue(arguments, stream)
 
     def record(self, calls: Sequence[Mapping[str, int]]) -> AbstractContextManager[Callable[[], None]]:
         """A function that replays, as a graph, one call on each set of addresses."""
@@ -88,7 +102,3 @@ class Program:
     def close(self) -> None:
         while self._modules:
             self.device.unload(self._modules.popitem()[1])
-
-
-def _locate(buffer: Buffer, addresses: Mapping[str, int]) -> int:
-    return 0 if buffer.name is None else addresses[buffer.name] + buffer.offset

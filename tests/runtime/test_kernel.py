@@ -59,6 +59,14 @@ def test_threads_share_a_kernel():
         np.testing.assert_array_equal(found["y"], wanted["y"])
 
 
+def test_a_setting_lasts_for_one_call():
+    kernel = finfarm.prepare(NORM)
+    for settings in ({"epsilon": 1.0, "momentum": 0.5}, {"momentum": 0.25}, {}):
+        inputs, wanted = sample(NORM, **settings)
+        for name, array in kernel(**inputs, **settings).items():
+            np.testing.assert_allclose(array, wanted[name], atol=1e-5)
+
+
 def test_wrong_names_shapes_and_types_are_named():
     kernel, (inputs, _) = finfarm.prepare(CONV), sample(CONV)
     for change, message in [

@@ -18,11 +18,11 @@ PORTABLE_CLUSTER = 8
 
 def _check(reply: tuple[Any, ...]) -> Any:
     """Every driver call returns its status first."""
+    if not reply[0]:
+        return reply[-1]
     if reply[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise MemoryError("the GPU is out of memory")
-    if reply[0]:
-        raise DeviceError(reply[0].name)
-    return reply[-1]
+    raise DeviceError(reply[0].name)
 
 
 class NvidiaDevice(Device):

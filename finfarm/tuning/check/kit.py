@@ -10,7 +10,7 @@ from finfarm.backends.base import Device
 from finfarm.backends.plan import Build, Launch, Scalar
 from finfarm.problems import Conv, DType, Problem, Tensor
 from finfarm.problems.tensor import Array
-from finfarm.runtime.program import Call
+from finfarm.runtime.program import Arguments
 
 THREADS = 256
 GUARD = 16384  # bytes before and after every buffer
@@ -59,7 +59,8 @@ class Kit:
         scalars = tuple(Scalar("float" if isinstance(arg, float) else "i64", arg) for arg in args)
         blocks = ceil(min(items, self.threads) / THREADS)
         launch = Launch(Build(""), kernel, (blocks, 1, 1), THREADS, scalars)
-        Call(self.device, self._modules[kernel], launch)({}, {}, self.device.stream)
+        arguments = Arguments(self.device)
+        self.device.kernel(self._modules[kernel], launch)(arguments.pack(scalars), self.device.stream)
 
     def allocate(self, nbytes: int, byte: int = POISON) -> int:
         """A buffer full of `byte`, between two guard zones."""

@@ -17,6 +17,10 @@ static int launch(const Config* c, void*, long** arguments) {
     return printf(" first %ld\n", *arguments[0]), 0;
 }
 
+static int fill(long address, unsigned char byte, long count, long stream) {
+    return printf("fill %ld %d %ld stream %ld\n", address, byte, count, stream), 0;
+}
+
 static int tiled(long* map, int, unsigned rank, long address, long* shape, long* strides, unsigned* box) {
     return *map = address, printf("tiled %u %ld %ld %u\n", rank, shape[1], strides[0], box[1]), 0;
 }
@@ -30,6 +34,7 @@ static int im2col(long* map, int, unsigned rank, long address, long*, long*, int
                 : !strcmp(symbol, "cuDriverGetVersion")      ? (void*)version
                 : !strcmp(symbol, "cuDeviceGetName")         ? (void*)name
                 : !strcmp(symbol, "cuLaunchKernelEx")        ? (void*)launch
+                : !strcmp(symbol, "cuMemsetD8Async")         ? (void*)fill
                 : !strcmp(symbol, "cuTensorMapEncodeTiled")  ? (void*)tiled
                 : !strcmp(symbol, "cuTensorMapEncodeIm2col") ? (void*)im2col
                                                              : (void*)succeed;

@@ -20,7 +20,7 @@ def exercise():
         Buffer("x"), 2, (8, 5, 5, 1), (16, 80, 400), (64, 48), (1,) * 4, 128, ((-1, -2), (-3, -4))
     )
     steps = (
-        Clear(Buffer("x"), 4),
+        Clear(Buffer("x", 8), 4),
         Launch(
             Build("a"), "a", (32, 2, 1), 128, (Buffer("x", 8),), shared_bytes=99_000, cluster=16, early=True
         ),
@@ -29,6 +29,8 @@ def exercise():
     program = Program(device, Plan(steps), [b"cubin"])
     with device.record(lambda: program({"x": 4096}, stream=7)) as replay:
         device.time(replay)
+    program({"x": 8192}, stream=9)
+    program({"x": 4096}, stream=0)
     device.upload(device.allocate(4), b"1234")
     device.copy(8, 16, 4)
     assert len(device.download(8, 4)) == 4
@@ -41,12 +43,17 @@ def test_launches_reach_the_driver_as_planned(tmp_path):
     (tmp_path / "libcuda.so.1").write_bytes(double)
     env = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
     done = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
-    assert done.stdout.splitlines() == [
-        "launch 32 2 128 shared 99000 stream 7 attribute 4=16 attribute 6=1 first 4104",
-        "tiled 3 7 128 32",
-        "im2col 4 -1 -4 48",
-        "launch 3 1 64 shared 0 stream 7 attribute 2=1 first 4112",
-    ], done.stderr
+    encoded = ["tiled 3 7 128 32", "im2col 4 -1 -4 48"]
+
+    def steps(x, stream):
+        return [
+            f"fill {x + 8} 0 4 stream {stream}",
+            f"launch 32 2 128 shared 99000 stream {stream} attribute 4=16 attribute 6=1 first {x + 8}",
+            f"launch 3 1 64 shared 0 stream {stream} attribute 2=1 first {x + 16}",
+        ]
+
+    wanted = [*encoded, *steps(4096, 7), *encoded, *steps(8192, 9), *steps(4096, 0)]
+    assert done.stdout.splitlines() == wanted, done.stderr
     assert done.returncode == 0, done.stderr
 
 
