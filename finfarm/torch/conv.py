@@ -120,10 +120,12 @@ def _pytorch_backward(dy: Tensor, x: Tensor, w: Tensor, window: Window, wanted: 
     return torch.ops.aten.convolution_backward.default(dy, x, w, None, *window, (*wanted, False))[:2]
 
 
-def autocast(tensor: Tensor, device_type: str) -> torch.dtype:
-    """The type that a convolution takes this tensor in."""
-    casts = torch.is_autocast_enabled(device_type) and tensor.dtype in DTYPES
-    return torch.get_autocast_dtype(device_type) if casts else tensor.dtype
+def autocast(x: Tensor, w: Tensor, device_type: str) -> tuple[torch.dtype, torch.dtype]:
+    """The types that a convolution takes these tensors in."""
+    if not torch.is_autocast_enabled(device_type):
+        return x.dtype, w.dtype
+    cast = torch.get_autocast_dtype(device_type)
+    return cast if x.dtype in DTYPES else x.dtype, cast if w.dtype in DTYPES else w.dtype
 
 
 class Eager(torch.autograd.Function):
@@ -190,7 +192,8 @@ def _differentiate(ctx: Any, dy: Tensor) -> Any:
 
 
 def _cast(device_type: str, x: Tensor, w: Tensor, *window: Any) -> Any:
-    x, w = (tensor.to(autocast(tensor, device_type)) for tensor in (x, w))
+    x_type, w_type = autocast(x, w, device_type)
+    x, w = x.to(x_type), w.to(w_type)
     with torch.autocast(device_type, enabled=False):
         return convolution(x, w, *window)
 

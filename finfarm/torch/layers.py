@@ -1,9 +1,12 @@
 """PyTorch's layers with another forward pass. They add no state, so a layer can change class and back."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.compiler import is_compiling
 
 from finfarm.torch import batchnorm, conv
@@ -18,26 +21,42 @@ def _is_plain(x: Tensor, weight: Tensor) -> bool:
     return (
         type(x) in _PLAIN
         and type(weight) in _PLAIN
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._are_functorch_transforms_active()
-        and not torch._C._is_tracing()
+        and not _len_torch_dispatch_stack()
+        and not _are_functorch_transforms_active()
+        and not _is_tracing()
+        and not is_functorch_wrapped_tensor(x)  # one may outlive its transform
+        and not is_functorch_wrapped_tensor(weight)
     )
+
+
+def _applier(function: Any) -> Callable[..., Tensor]:
+    """`function.apply` less its Python part, which serves only the transforms that `_is_plain` rules out."""
+    base: Any = super(torch.autograd.Function, function)
+    apply: Callable[..., Tensor] = base.apply
+    return apply
+
+
+_eager_convolution, _eager_batch_norm = _applier(conv.Eager), _applier(batchnorm.Eager)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to` is slow to choose among its overloads, even with nothing to do; by keyword it is less so."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype=dtype)
 
 
 def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, window: Window) -> Tensor | None:
     """None if the whole layer is left to PyTorch."""
-    device_type = "cuda" if x.is_cuda else "cpu"
-    dtype = conv.autocast(x, device_type)
-    if x.dim() != w.dim() or dtype != conv.autocast(w, device_type):
+    dtype, w_dtype = conv.autocast(x, w, "cuda" if x.is_cuda else "cpu")
+    if x.ndim != w.ndim or dtype != w_dtype:
         return None
     y: Tensor
     if is_compiling():
         y = torch.ops.finfarm.convolution(x, w, *window)
     elif _is_plain(x, w) and (route := conv.route(x, w, window, dtype)).tuned:
-        y = conv.Eager.apply(x.to(dtype), w.to(dtype), route)  # type: ignore[no-untyped-call]
+        y = _eager_convolution(_cast(x, dtype), _cast(w, dtype), route)
     else:
         return None
-    return y if bias is None else y.add_(bias.to(dtype).view(-1, *[1] * len(window.stride)))
+    return y if bias is None else y.add_(_cast(bias, dtype).view(-1, *[1] * len(window.stride)))
 
 
 class _Conv(nn.modules.conv._ConvNd):
@@ -88,7 +107,7 @@ class _BatchNorm(nn.modules.batchnorm._BatchNorm):
             if not route or route.training is route.gradients is declined:
                 return super().forward(input)
             call = (route, running, self._count_batch(tracked), self.eps)
-            y = batchnorm.Eager.apply(input, scale, bias, call)  # type: ignore[no-untyped-call]
+            y = _eager_batch_norm(input, scale, bias, call)
         return y
 
     def _count_batch(self, tracked: bool) -> float:

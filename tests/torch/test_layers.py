@@ -221,6 +221,12 @@ def test_what_was_not_tuned_is_pytorchs_and_so_are_its_errors(torch, pair, launc
     assert launched == []
 
 
+def test_a_tensor_that_outlived_its_transform(torch, pair):
+    p, kept = pair(small(torch), (2, 4, 6, 6)), []
+    torch.func.grad(lambda x: kept.append(x) or x.sum())(p.x)
+    assert_agree([p.ours(kept[0])], [p.theirs(p.x)])
+
+
 def test_strided_inputs_second_derivatives_and_threads(torch, pair, launched):
     p = pair(small(torch), (2, 4, 6, 6))
 
