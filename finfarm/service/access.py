@@ -9,9 +9,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from finfarm.service.errors import ApiError, reply_to
 from finfarm.service.logs import log
+from finfarm.service.routes import dashboard
 from finfarm.service.settings import Settings
 
-OPEN_PATHS = ("/", "/healthz", "/docs", "/openapi.json")
+OPEN_PATHS = (*dashboard.FILES, "/healthz", "/docs", "/openapi.json")
 READING = ("GET", "HEAD")
 
 

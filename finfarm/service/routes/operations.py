@@ -4,7 +4,7 @@ from datetime import timedelta
 from typing import Annotated
 
 from fastapi import APIRouter, Query
-from fastapi.responses import HTMLResponse, PlainTextResponse
+from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 
 from finfarm import __version__
@@ -15,20 +15,6 @@ from finfarm.service.metrics import FarmCollector
 from finfarm.service.models import Health, Pruned, WorkerList
 
 router = APIRouter(tags=["operations"])
-
-_HOME = """<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<title>finfarm</title>
-<h1>finfarm</h1>
-<p><a href="docs">API</a> · <a href="v1/jobs">jobs</a> · <a href="v1/workers">workers</a></p>
-</html>
-"""
-
-
-@router.get("/", response_class=HTMLResponse, include_in_schema=False)
-def home() -> str:
-    return _HOME
 
 
 @router.get("/healthz")
