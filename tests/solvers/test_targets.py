@@ -1,21 +1,23 @@
 """Every solver, data type, layout and direction compiles for every GPU target that it claims.
 
-Each target gets other seeded shapes and configurations, so between them the compile-time branches are covered.
+Each target gets other seeded shapes and configurations.
 """
 
 import re
 from collections import defaultdict
 from functools import cache
 from itertools import islice
+from math import prod
 from random import Random
 
 import pytest
 
 from finfarm import kernels
-from finfarm.problems import TARGETS, Conv
+from finfarm.backends.plan import Build
+from finfarm.problems import TARGETS, Conv, Target
 from finfarm.solvers import registry
 from finfarm.tuning.check import kit
-from finfarm.tuning.sweep import problems_for
+from finfarm.tuning.sweep import MAX_FLOPS, random_batchnorm, random_conv
 
 pytestmark = pytest.mark.slow
 
@@ -27,11 +29,28 @@ def kind(p):
 
 
 @cache
+def problems():
+    """Small random problems, by kind. Few taps keep the unrolled kernels quick to compile."""
+    random, found = Random(0), defaultdict(list)
+    convs = (p for p in (random_conv(random) for _ in range(12_000)) if prod(p.filter) <= 27)
+    for p in (*convs, *(random_batchnorm(random) for _ in range(500))):
+        if p.flops <= MAX_FLOPS:
+            found[kind(p)].append(p)
+    return found
+
+
+@cache
 def plans(name, arch):
     """One for each kind of problem that the solver takes."""
     solver, target, random = registry()[name], TARGETS[arch], Random(name + arch)
-    found = {kind(p): p for p in islice(problems_for(solver, target, random), 250)}
-    return [(p, solver.plan(p, target, random.choice(solver.space(p, target)[:4]))) for p in found.values()]
+    shuffled = (random.sample(alike, len(alike)) for alike in problems().values())
+    taken = (
+        (p for p in alike if not solver.why_not(p, target))
+        for alike in shuffled
+        if isinstance(alike[0], solver.kind)
+    )
+    chosen = [p for alike in taken for p in islice(alike, 1)]
+    return [(p, solver.plan(p, target, random.choice(solver.space(p, target)[:4]))) for p in chosen]
 
 
 @pytest.mark.parametrize("arch", GPUS)
@@ -52,18 +71,42 @@ def test_everything_compiles(arch, pool):
             ), p.key
 
 
-def test_the_builds_take_both_sides_of_every_switch():
-    seen = defaultdict(set)
-    for name in registry():
-        for arch in GPUS:
-            for build in (build for _, plan in plans(name, arch) for build in plan.builds):
-                conditions = " ".join(
-                    re.findall(
-                        r"(?:#\s*(?:el)?if|\bif(?: constexpr)? \().*", kernels.source(build, TARGETS[arch])
-                    )
-                )
-                for macro, value in build.defines:
-                    if isinstance(value, int) and re.search(rf"\b{macro}\b", conditions):
-                        seen[build.file, macro].add(value)
-    assert len(seen) > 20
-    assert not [switch for switch, values in seen.items() if values in ({0}, {1})]
+@cache
+def switches(file):
+    """The macros that a kernel file tests, each with the file or header that tests it."""
+    found, place = defaultdict(set), file
+    for line in kernels.source(Build(file), TARGETS["sm_90"]).splitlines():
+        if marker := re.match(r'#line \d+ "(.+)"', line):
+            place = marker[1]
+        for condition in re.findall(r"#(?:el)?if .*|\bif (?:constexpr )?\([^)]*", line):
+            for macro in re.findall(r"\b[A-Z][A-Z_]+\b", condition):
+                found[macro].add(place)
+    return found
+
+
+def test_both_sides_of_every_switch_compile(pool):
+    sides, builds = defaultdict(set), set()
+    for arch, num_cu in (
+        ("gfx942", None),
+        ("sm_90", 4),
+        ("gfx1100", 1),
+    ):  # small chips make blocks take turns
+        target = Target.parse(arch, num_cu)
+        random = Random(arch)
+        for solver in registry().values():
+            every = [p for alike in problems().values() for p in alike if isinstance(p, solver.kind)]
+            taken = (p for p in random.sample(every, len(every)) if not solver.why_not(p, target))
+            for p in islice(taken, 100):
+                space = solver.space(p, target)
+                for build in (
+                    b for params in random.choices(space, k=4) for b in solver.plan(p, target, params).builds
+                ):
+                    for macro, value in build.defines:
+                        for place in switches(build.file).get(macro, ()):
+                            if value in (0, 1) and value not in sides[place, macro]:
+                                builds.add((build, target))
+                            sides[place, macro].add(value)
+    for job in [pool.submit(build, target) for build, target in builds]:
+        assert job.result().kernels
+    assert len(sides) > 50
+    assert sorted(switch for switch, values in sides.items() if values in ({0}, {1})) == []
