@@ -61,7 +61,7 @@ def tune(store):
     """Made-up verdicts: 4 ms, a failure, then 2 ms, against a floor of 1 ms and a vendor's 3 ms."""
     [request], target = parse_problem(CONV), TARGETS["gfx942"]
     tuning = store.tuning(request.problem, DeviceInfo(target, "made-up", "none", 2**37, 2**28, 2e9))
-    solver = registry()["RegisterTiled"]
+    solver = registry()["ConvRegisterTiled"]
     failure = Measurement(Verdict.COMPILE_ERROR, evidence=MARKUP)
     verdicts = [Measurement(Verdict.OK, 4, 0.1), failure, Measurement(Verdict.OK, 2, 0.1)]
     for params, verdict in zip(solver.space(request.problem, target)[:3], verdicts, strict=True):
@@ -104,7 +104,7 @@ def test_a_users_way_through_every_page(api, page):
     shows(page, "Failed or pruned")
     assert figures.all_inner_texts() == ["3", "2 ms", "50%", "1.5×"]
     ranking = page.locator("section", has_text="Spread").locator("td:first-child")
-    assert ranking.all_inner_texts() == ["The floor", "RegisterTiled", "MIOpen"]
+    assert ranking.all_inner_texts() == ["The floor", "ConvRegisterTiled", "MIOpen"]
     assert page.locator("svg circle").count() == 2
     assert page.locator("pre").inner_text() == MARKUP
     assert page.locator("img").count() == 0
@@ -137,4 +137,4 @@ def test_a_users_way_through_every_page(api, page):
     api.run_tasks()
     with page.expect_download() as download:
         page.get_by_role("button", name="Download").click()
-    assert "RegisterTiled" in download.value.path().read_text()
+    assert "ConvRegisterTiled" in download.value.path().read_text()

@@ -271,7 +271,7 @@ def _ranked(problem: Conv, target: Target) -> list[Params]:
     return shortlist(estimates, ("vec", "strip", "staged"))
 
 
-class Depthwise(Solver[Conv]):
+class ConvDepthwise(Solver[Conv]):
     """One filter for each channel, in 2D: every direction, either layout."""
 
     kind = Conv

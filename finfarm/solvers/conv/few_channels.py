@@ -8,12 +8,12 @@ from math import gcd, hypot, prod
 from finfarm.backends.plan import Plan
 from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, combinations
-from finfarm.solvers.conv.depthwise import Depthwise
+from finfarm.solvers.conv.depthwise import ConvDepthwise
 from finfarm.solvers.conv.estimate import LATENCY, REGISTER_FILE, first_applying, shortlist
-from finfarm.solvers.conv.small_groups import SmallGroups
+from finfarm.solvers.conv.small_groups import ConvSmallGroups
 from finfarm.solvers.conv.splits import filtering_plan
 from finfarm.solvers.conv.stem.solver import ConvStem
-from finfarm.solvers.conv.toeplitz import DepthwiseToeplitz
+from finfarm.solvers.conv.toeplitz import ConvDepthwiseToeplitz
 from finfarm.solvers.conv.window import Strip, axes_3d, sides, stride_macros
 
 THREADS = 256
@@ -166,7 +166,7 @@ def _ranked(problem: Conv, target: Target) -> list[Params]:
     return shortlist([(bundle.clocks, params) for params, bundle in _bundles(problem, target)], ("outs",))[:8]
 
 
-class FewChannels(Solver[Conv]):
+class ConvFewChannels(Solver[Conv]):
     """Stems, small groups, and the depthwise filters that are large, dilated, 3D or multiplied."""
 
     kind = Conv
@@ -179,7 +179,7 @@ class FewChannels(Solver[Conv]):
         if problem.n * max(prod(problem.image), prod(problem.out)) >= 2**31:
             return "it counts a channel's pixels in 32 bits"
         if faster := first_applying(
-            problem, target, Depthwise(), DepthwiseToeplitz(), SmallGroups(), ConvStem()
+            problem, target, ConvDepthwise(), ConvDepthwiseToeplitz(), ConvSmallGroups(), ConvStem()
         ):
             return f"{faster} is faster"
         if not any(_bundles(problem, target)):

@@ -81,7 +81,7 @@ class GroupJobs(Jobs):
         return self.slabs * prod(self.problem.filter) * MATRIX_BYTES
 
 
-class SmallGroups(SlabSolver):
+class ConvSmallGroups(SlabSolver):
     """2, 4, 8 or 16 channels in a group, as in ResNeXt: every direction, either layout.
 
     The zeros between the groups are multiplied too, so an infinity or a NaN spreads over its 16 channels.
@@ -98,5 +98,5 @@ class SmallGroups(SlabSolver):
 
 def left_to_small_groups(problem: Conv, target: Target) -> str | None:
     """A reason for the solvers that give each group a whole matrix tile to decline."""
-    narrow = problem.groups > 1 and SmallGroups().why_not(problem, target) is None
-    return "SmallGroups fills the matrix cores with several of these groups" if narrow else None
+    narrow = problem.groups > 1 and ConvSmallGroups().why_not(problem, target) is None
+    return "ConvSmallGroups fills the matrix cores with several of these groups" if narrow else None

@@ -8,9 +8,9 @@ from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan
 from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 from finfarm.solvers.conv import matrix_cores
-from finfarm.solvers.conv.depthwise import Depthwise
+from finfarm.solvers.conv.depthwise import ConvDepthwise
 from finfarm.solvers.conv.estimate import first_applying, shortlist
-from finfarm.solvers.conv.few_channels import FewChannels
+from finfarm.solvers.conv.few_channels import ConvFewChannels
 from finfarm.solvers.conv.product import Product, Tiling
 from finfarm.solvers.conv.splits import sum_splits
 
@@ -36,7 +36,7 @@ def _ranked(problem: Conv, target: Target) -> list[Params]:
     return shortlist(Product(_reordered(problem)).estimates(target), ("rows", "columns", "own_rows", "depth"))
 
 
-class RegisterTiled(Solver[Conv]):
+class ConvRegisterTiled(Solver[Conv]):
     """Any convolution in true fp32, and in the narrower types where there are no matrix cores."""
 
     kind = Conv
@@ -47,7 +47,7 @@ class RegisterTiled(Solver[Conv]):
             return "this type runs faster on the target's matrix cores"
         product = Product(problem)
         narrow = product.targets <= 4 or (product.gradient and product.sources * prod(problem.filter) <= 4)
-        if narrow and (faster := first_applying(problem, target, Depthwise(), FewChannels())):
+        if narrow and (faster := first_applying(problem, target, ConvDepthwise(), ConvFewChannels())):
             return f"{faster} is several times faster where a tile would be mostly empty"
         return product.why_not()
 

@@ -115,14 +115,14 @@ class BandJobs(Jobs):
         return self.waves * (4 * 16 * (16 * self.pieces + 1) if self.gradient else MATRIX_BYTES)
 
 
-class DepthwiseToeplitz(SlabSolver):
+class ConvDepthwiseToeplitz(SlabSolver):
     """Depthwise filters from 5×5 up, without a stride: every direction, either layout.
 
     The zeros beside the band are multiplied too, so an infinity or a NaN spreads along its rows by up to a few
     strips of 16 columns, and with channels last to the other channel of its pair.
     """
 
-    precedence = 3  # ahead of Depthwise
+    precedence = 3  # ahead of ConvDepthwise
     kernel = "toeplitz"
     jobs = BandJobs
 

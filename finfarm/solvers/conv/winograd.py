@@ -17,7 +17,7 @@ from finfarm.solvers.conv.product import Product, Tiling
 from finfarm.solvers.conv.window import axes, sides
 
 # The finite points for each tile size. Points near 1 keep the transforms' entries, and so the errors, small.
-# Tiles end at 5: ρ (see Winograd) is 25 at 4 and 53 at 5, but past 130 at 6, where the textbook's 4 has 94.
+# Tiles end at 5: ρ (see ConvWinograd) is 25 at 4 and 53 at 5, but past 130 at 6, where the textbook's 4 has 94.
 POINTS = {
     2: (0, 1, -1),
     4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2),
@@ -169,8 +169,8 @@ def _ranked(problem: Conv, target: Target) -> list[Params]:
     return shortlist(estimates, ("tile", "rows", "columns", "own_rows", "depth"))
 
 
-class Winograd(Solver[Conv]):
-    """F(m×m, 3×3) for m = 2, 4 and 5, in all three directions. The products are RegisterTiled's kernel.
+class ConvWinograd(Solver[Conv]):
+    """F(m×m, 3×3) for m = 2, 4 and 5, in all three directions. The products are ConvRegisterTiled's kernel.
 
     y·dy = Σ_j (A·dy)_j (B·x)_j (G·w)_j is linear in each tensor, so every direction takes two of them to the
     points by their matrices P and Q, multiplies, and brings the third back by the transpose of its matrix R.

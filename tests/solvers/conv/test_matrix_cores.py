@@ -86,7 +86,7 @@ def test_verifies_with_the_wide_types_of_huge_tensors(solver, arch, problem, par
         ("gfx906", f"{EVEN} -F 1", "no matrix cores"),
         ("gfx942", f"conv {EVEN} -F 1", "fp16, bf16 and int8"),
         ("sm_90", "-c 32 -k 32 -g 32 -F 1", "groups this small"),
-        ("sm_90", "-c 128 -k 128 -g 32 -F 1", "SmallGroups"),
+        ("sm_90", "-c 128 -k 128 -g 32 -F 1", "ConvSmallGroups"),
     ],
 )
 def test_declines_with_the_reason(solver, arch, flags, reason):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from finfarm.problems import TARGETS, Conv, Direction, DType
-from finfarm.solvers.conv.winograd import POINTS, Winograd, transforms
+from finfarm.solvers.conv.winograd import POINTS, ConvWinograd, transforms
 from finfarm.tuning.records import Verdict
 
 TARGET = TARGETS["sm_90"].imitated()
@@ -27,7 +27,7 @@ def test_the_transforms_filter(tile):
     "direction", [Direction.FORWARD, *(pytest.param(d, marks=pytest.mark.slow) for d in list(Direction)[1:])]
 )
 def test_the_error_bound_holds_and_is_not_idle(direction, pool, evaluator):
-    problem, solver = layer(direction), Winograd()
+    problem, solver = layer(direction), ConvWinograd()
     params = next(params for params in solver.space(problem, TARGET) if params["tile"] == 4)
     plan = solver.plan(problem, TARGET, params)
     objects = pool.compile(plan, TARGET)
@@ -45,9 +45,9 @@ def test_the_error_bound_holds_and_is_not_idle(direction, pool, evaluator):
     ],
 )
 def test_sums_too_short_for_the_bound_are_declined(problem):
-    assert "error bound" in Winograd().why_not(problem, TARGET)
+    assert "error bound" in ConvWinograd().why_not(problem, TARGET)
 
 
 def test_a_layer_whose_points_would_fill_the_device_is_declined():
     huge = replace(layer(Direction.FORWARD, channels=1024, size=128), n=240)
-    assert "GiB" in Winograd().why_not(huge, TARGET)
+    assert "GiB" in ConvWinograd().why_not(huge, TARGET)
