@@ -41,7 +41,7 @@ def progress(total: int | None) -> Iterator[Callable[[Request], Watch]]:
                 detail = ""
                 if outcome:
                     candidate = outcome.candidate
-                    times[f"{candidate.solver}{candidate.params}"] = outcome.measurement.time_ms or inf
+                    times[f"{candidate.solver}{candidate.params}"] = outcome.ms
                     best = min(times.values())
                     detail = f": {len(times)} tried" + (f", best {duration(best)}" if best < inf else "")
                 bar.update(task, description=f"{state} {key}{detail}")

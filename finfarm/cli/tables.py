@@ -5,7 +5,6 @@ from collections import Counter
 from finfarm.cli.report import table
 from finfarm.jobs.diff import Change
 from finfarm.jobs.results import Compilation, Kernel, Result, Survey
-from finfarm.tuning.records import Verdict
 
 
 def tuned(results: list[Result]) -> None:
@@ -22,7 +21,7 @@ def tuned(results: list[Result]) -> None:
                 *(_against_vendor(result) if compared else ()),
                 *_speed(result),
                 len(result.candidates),
-                sum(each.verdict not in (Verdict.OK, Verdict.PRUNED) for each in result.candidates),
+                sum(each.verdict.failed for each in result.candidates if each.verdict),
             ]
             for result in results
         ),

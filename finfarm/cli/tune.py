@@ -24,6 +24,7 @@ def tune(
     stale: Annotated[
         bool, Option("--stale", help="Redo only what a kernel or toolchain change affects. Needs no INPUT.")
     ] = False,
+    retry: Annotated[bool, Option("--retry", help="Try the candidates that failed again.")] = False,
     baseline: Annotated[
         bool, Option("--baseline", help="Verify and time the vendor's library too. Needs PyTorch.")
     ] = False,
@@ -54,8 +55,10 @@ def tune(
     if not inputs and not stale:
         raise RefusedError("give an INPUT to tune, or --stale")
     if server is not None:
-        if exhaustive or stale or campaign or db or total_budget is not None:
-            raise RefusedError("--server takes no --total-budget, --exhaustive, --stale, --campaign or --db")
+        if exhaustive or stale or retry or campaign or db or total_budget is not None:
+            raise RefusedError(
+                "--server takes no --total-budget, --exhaustive, --stale, --retry, --campaign or --db"
+            )
         from finfarm.cli.jobs import tune_remotely
 
         options_there = {
@@ -74,7 +77,7 @@ def tune(
     if exhaustive or (budget is None and total_budget is not None):
         budget = inf
     seconds = DEFAULT_BUDGET if budget is None else budget
-    options = Options(seconds, solver_names(solver or ()), campaign, baseline=baseline)
+    options = Options(seconds, solver_names(solver or ()), campaign, baseline=baseline, retry=retry)
     aim([], arch, num_cu)
     reading = report.read(inputs, strict) if inputs else None
 

@@ -36,6 +36,7 @@ def tune(
     solvers: Sequence[str] = (),
     campaign: str = UNLABELLED,
     baseline: bool = False,
+    retry: bool = False,
     db: Location = None,
 ) -> Report[Result]:
     """Tune the problems in some files or driver commands on the local device, and store the results.
@@ -45,7 +46,8 @@ def tune(
     """
     if budget is None:
         budget = DEFAULT_BUDGET if total_budget is None else inf
-    options, reading = Options(budget, solver_names(solvers), campaign, baseline=baseline), _read(inputs)
+    options = Options(budget, solver_names(solvers), campaign, baseline=baseline, retry=retry)
+    reading = _read(inputs)
     with CompilePool() as pool, Evaluator() as evaluator:
         workload = Workload(Tuner(opened(db), pool, evaluator), options)
         if total_budget is None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import inf
+from operator import attrgetter
 
 from finfarm.backends import compiler
 from finfarm.backends.base import CodeObject, CompileError
@@ -105,7 +106,7 @@ class Trials:
         end = time.monotonic() + seconds
         outcomes: list[Outcome] = []
         for at, offer in enumerate(offers):
-            best_ms = min(map(_time, outcomes), default=inf)
+            best_ms = min((each.ms for each in outcomes), default=inf)
             if best_ms < inf and time.monotonic() > end:
                 break
             for later in offers[at : at + self.pool.workers]:  # compile ahead of the device
@@ -126,21 +127,17 @@ class Trials:
 
     def _final(self, outcomes: list[Outcome]) -> Outcome:
         """Time the leaders again, interleaved, until one that has raced is in front."""
-        waiting = sorted((each for each in outcomes if _time(each) < inf), key=_time)
+        waiting = sorted((each for each in outcomes if each.ms < inf), key=attrgetter("ms"))
         if len(waiting) < 2:
-            return min(outcomes, key=_time)
+            return min(outcomes, key=attrgetter("ms"))
         raced: list[Outcome] = []
-        while waiting and _time(waiting[0]) < min(map(_time, raced), default=inf):
+        while waiting and waiting[0].ms < min((each.ms for each in raced), default=inf):
             group, waiting = waiting[:FINALISTS], waiting[FINALISTS:]
             times = self.evaluator.race(self.problem, [Entry(e.candidate.plan, e.objects) for e in group])
             raced += [self._keep(replace(e, measurement=m)) for e, m in zip(group, times, strict=True)]
-        return min(raced, key=_time)
+        return min(raced, key=attrgetter("ms"))
 
     def _keep(self, outcome: Outcome) -> Outcome:
         self.store.record(self.store.tuning(self.problem, self.evaluator.info), outcome)
         self.watch(outcome)
         return outcome
-
-
-def _time(outcome: Outcome) -> float:
-    return outcome.measurement.time_ms or inf

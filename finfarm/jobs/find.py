@@ -87,7 +87,7 @@ def choose(
             return Choice([each for each, _ in leaders], [row for _, row in leaders], tuning, notes)
 
     rows = [row for tuning, _ in own for row in store.rows(tuning)]
-    failed = [row for row in rows if row.measurement.verdict not in (Verdict.OK, Verdict.PRUNED)]
+    failed = [row for row in rows if row.measurement.verdict.failed and not row.measurement.outside_cause]
 
     def allowed(candidate: Candidate) -> bool:
         same = (row for row in failed if (row.solver, row.params) == (candidate.solver, candidate.params))

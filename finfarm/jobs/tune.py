@@ -38,6 +38,7 @@ class Options:
     campaign: str = UNLABELLED
     renew: bool = False  # count another toolchain's rows as stale, and drop those of solvers that are gone
     baseline: bool = False  # measure the vendor's library too
+    retry: bool = False  # try every failed candidate again, whatever the cause
 
     def __post_init__(self) -> None:
         if not self.budget > 0:
@@ -63,6 +64,16 @@ class Stock:
         if budget < inf:
             return [solver for solver in solvers if self.spent(solver.name) < budget]
         return [solver for solver in solvers if self.spent(solver.name) < inf or self._untried(solver)]
+
+    def unsettled(self, solvers: list[Solver[Any]], retry: bool) -> list[PerfRow]:
+        """The failures to try again: those that had an outside cause, or with `retry` all."""
+        names = {solver.name for solver in solvers}
+        return [
+            row
+            for row, _ in self.fresh
+            if row.solver in names
+            and (row.measurement.outside_cause or (retry and row.measurement.verdict.failed))
+        ]
 
     def _untried(self, solver: Solver[Any]) -> bool:
         tried = [row.params for row, _ in self.fresh if row.solver == solver.name]
@@ -92,16 +103,17 @@ class Tuner:
     evaluator: Evaluator
 
     def tune(self, request: Request, options: Options, watch: Watch = lambda _: None) -> Result:
-        """Search until every solver has had the budget. If all have, nothing is compiled or launched."""
+        """Search until every solver has had the budget. If all have, only unsettled failures are tried."""
         target = self.evaluator.info.target
         self.evaluator.admit(request.problem, request.target or target)
         solvers = usable(request.problem, target, options.solvers)
         stock = self.stock(request, options)
-        if stock.behind(solvers, options.budget):
+        if stock.behind(solvers, options.budget) or stock.unsettled(solvers, options.retry):
             with self.store.claim(stock.tuning, lambda: watch(None)):
                 stock = self.stock(request, options)  # whoever held the claim may have done the work
-                if behind := stock.behind(solvers, options.budget):
-                    self._search(stock, behind, options.budget, watch)
+                again = stock.unsettled(solvers, options.retry)  # these must race against every solver
+                if due := solvers if again else stock.behind(solvers, options.budget):
+                    self._search(stock, due, again, options.budget, watch)
             stock = self.stock(request, options)
         if options.renew and not options.solvers:
             self.store.forget(stock.tuning, stock.stale)
@@ -138,6 +150,8 @@ class Tuner:
         toolchain = compiler(self.evaluator.info.target.platform).toolchain
         if rows and rows[0].toolchain not in (None, toolchain):
             notes.append(f"built by {rows[0].toolchain}; `finfarm tune --stale` rebuilds with {toolchain}")
+        if unlucky := sum(row.measurement.outside_cause for row in rows):
+            notes.append(f"{unlucky} of the candidates failed for an outside cause; `tune` tries them again")
         if (vendor := stock.tuning.baseline) and vendor.measurement.verdict is not Verdict.OK:
             notes.append(f"{vendor.library} failed, so it has no time: {vendor.measurement.evidence}")
         served = next((t for t in self.store.served(request.problem) if t.card == card), None)
@@ -145,7 +159,9 @@ class Tuner:
             notes.append(f"`find` answers from the campaign {served.campaign}, which is served over this")
         return measured(request, stock.tuning, rows, *notes)
 
-    def _search(self, stock: Stock, solvers: list[Solver[Any]], budget: float, watch: Watch) -> None:
+    def _search(
+        self, stock: Stock, solvers: list[Solver[Any]], again: list[PerfRow], budget: float, watch: Watch
+    ) -> None:
         tuning, problem, target = stock.tuning, stock.tuning.problem, self.evaluator.info.target
         names, started = [solver.name for solver in solvers], monotonic()
         outdated = {row.solver for row in stock.stale}.intersection(names)
@@ -156,18 +172,24 @@ class Tuner:
             self.store.set_floor(tuning, self.evaluator.floor_ms(problem), rates)
 
         objects = self.store.objects.of_rows(row.id for row, _ in stock.fresh if row.measurement.time_ms)
-        known = [Outcome(each, row.measurement, objects.get(row.id, ())) for row, each in stock.fresh]
-        first = [hint for solver in solvers for hint in _old_winners(stock, solver, target)]
+        known = [
+            Outcome(each, row.measurement, objects.get(row.id, ()))
+            for row, each in stock.fresh
+            if row not in again
+        ]
+        first = [(row.solver, row.params) for row in again]
+        first += [hint for solver in solvers for hint in _old_winners(stock, solver, target)]
         first += hints(problem, target, solvers, examples(self.store, problem, target))
         left = budget - min(map(stock.spent, names)) if budget < inf else inf
         for outcome in search(
-            problem, self.pool, self.evaluator, budget=left, solvers=names, known=known, hints=first
+            problem, self.pool, self.evaluator, budget=left, solvers=solvers, known=known, hints=first
         ):
             self.store.record(tuning, outcome)
             watch(outcome)
         # Stale rows go only now, so that a search that is interrupted still has them as hints next time.
         self.store.forget(tuning, [row for row in stock.stale if row.solver in names])
-        self.store.set_budgets(tuning, dict.fromkeys(names, budget), earlier + monotonic() - started)
+        budgets = {name: max(budget, stock.spent(name)) for name in names}
+        self.store.set_budgets(tuning, budgets, earlier + monotonic() - started)
 
 
 def _old_winners(stock: Stock, solver: Solver[Any], target: Target) -> list[tuple[str, Params]]:

@@ -61,7 +61,7 @@ class Workload:
         end = monotonic() + total - sum({stock.tuning.id: stock.tuning.seconds for stock in stocks}.values())
         for index, seconds in _shares([_excess(result) for result in self.report.results], end):
             spent = max(stocks[index].tuning.budgets.values())
-            options = replace(self.options, budget=min(spent + seconds, self.options.budget))
+            options = replace(self.options, budget=min(spent + seconds, self.options.budget), retry=False)
             self._improve(index, glanced[index], options)
 
     def _improve(self, index: int, request: Request, options: Options) -> None:

@@ -1,12 +1,13 @@
 """Verify and time candidates on one device, from a safe distance: they run in a child process."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from math import inf
 from typing import Self, TypeVar
 
-from finfarm.backends.base import CodeObject, DeviceError, DeviceInfo
+from finfarm.backends.base import CodeObject, CompileError, DeviceError, DeviceInfo
 from finfarm.backends.child import Child, ChildDiedError, DeadlineError
 from finfarm.backends.plan import Plan
 from finfarm.problems import Problem, RefusedError, Target
@@ -38,12 +39,14 @@ class Evaluator:
 
     @cached_property
     def info(self) -> DeviceInfo:
-        return self._call(station.describe)
+        with _refusing("cannot open the device"):
+            return self._call(station.describe)
 
     @cached_property
     def bandwidth(self) -> float:
         """The measured copy rate, in bytes a second."""
-        return self._call(station.bandwidth)
+        with _refusing(f"cannot measure the copy rate of {self.info.name}"):
+            return self._call(station.bandwidth)
 
     def floor_ms(self, problem: Problem) -> float:
         return floor_ms(problem, self.info.target, self.info.clock_hz, self.bandwidth)
@@ -66,12 +69,11 @@ class Evaluator:
         """Set the problem up, unless it is. The other methods do so too; this lets it overlap compiling."""
         if self._prepared == problem:
             return
-        with CompilePool(workers=2) as pool:
-            tools = [job.result() for job in [pool.submit(b, self.info.target) for b in kit.builds(problem)]]
-        try:
+        with _refusing(f"cannot set this problem up on {self.info.name}"):
+            with CompilePool(workers=2) as pool:
+                jobs = [pool.submit(build, self.info.target) for build in kit.builds(problem)]
+                tools = [job.result() for job in jobs]
             self._call(station.prepare, 60 + 10 * self._deadline(problem), problem, tools)
-        except (MemoryError, DeviceError, ChildDiedError, kit.FaultyReferenceError) as error:
-            raise RefusedError(f"cannot set this problem up on {self.info.name}: {error}") from error
         self._prepared = problem
 
     def verify(self, problem: Problem, plan: Plan, objects: Sequence[CodeObject]) -> Measurement | None:
@@ -82,9 +84,9 @@ class Evaluator:
         self, problem: Problem, plan: Plan, objects: Sequence[CodeObject], best_ms: float = inf
     ) -> Measurement:
         """Verify, then time. A candidate far slower than `best_ms` is cut short."""
-        return self.evaluate_entry(problem, self._entry(plan, objects), best_ms)
-
-    def evaluate_entry(self, problem: Problem, entry: Entry, best_ms: float = inf) -> Measurement:
+        entry = self._entry(plan, objects)
+        if plan.workspace > self.info.memory - bench.footprint(problem, self.info):
+            return Measurement(Verdict.PRUNED, evidence="its workspace does not fit in the device's memory")
         seconds = min(self._deadline(problem), self._patience / 4 + 0.2 * best_ms)
         return self._attempt(problem, station.evaluate, seconds, entry, best_ms)
 
@@ -132,7 +134,7 @@ class Evaluator:
         except DeadlineError as error:
             return Measurement(Verdict.TIMED_OUT, evidence=str(error))
         except MemoryError:
-            return Measurement(Verdict.PRUNED, evidence="its workspace does not fit in the device's memory")
+            return Measurement(Verdict.PRUNED, evidence="the device ran out of memory")
         except (DeviceError, ChildDiedError) as error:
             return Measurement(Verdict.CRASHED, evidence=str(error))
 
@@ -147,3 +149,12 @@ class Evaluator:
             raise
         finally:
             self.busy_seconds += time.monotonic() - began
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    """With no candidate to hold a failure against, the request fails."""
+    try:
+        yield
+    except (MemoryError, CompileError, DeviceError, ChildDiedError, kit.FaultyReferenceError) as error:
+        raise RefusedError(f"{what}: {error}") from error

@@ -1,11 +1,20 @@
 """What goes into a trial and what comes out."""
 
+import re
 from dataclasses import dataclass
 from enum import StrEnum
+from math import inf
 
 from finfarm.backends.base import CodeObject
 from finfarm.backends.plan import Plan
 from finfarm.solvers import Params
+
+# How drivers, compilers and the operating system word it. A compiler reports these only as text.
+_OUTSIDE_CAUSES = re.compile(
+    r"out.of.memory|cannot allocate memory|bad_alloc|no space left on device|disk quota exceeded"
+    r"|too many open files|resource temporarily unavailable|\bkilled\b|ended with status -(?:9|15)\b",
+    re.IGNORECASE,
+)
 
 
 class Verdict(StrEnum):
@@ -15,6 +24,11 @@ class Verdict(StrEnum):
     CRASHED = "crashed"
     TIMED_OUT = "timed_out"
     PRUNED = "pruned"
+
+    @property
+    def failed(self) -> bool:
+        """A pruned candidate could not win, but nothing is wrong with it."""
+        return self not in (Verdict.OK, Verdict.PRUNED)
 
 
 @dataclass(frozen=True)
@@ -33,12 +47,22 @@ class Measurement:
     spread_ms: float | None = None  # between the quartiles
     evidence: str = ""
 
+    @property
+    def outside_cause(self) -> bool:
+        """Whether the machine failed, not the candidate: it ran out of something, or a process was killed."""
+        return bool(_OUTSIDE_CAUSES.search(self.evidence))
+
 
 @dataclass(frozen=True)
 class Outcome:
     candidate: Candidate
     measurement: Measurement
     objects: tuple[CodeObject, ...] = ()  # one for each of the plan's builds, if they compiled
+
+    @property
+    def ms(self) -> float:
+        """The time to rank by, which for a failure is infinite."""
+        return self.measurement.time_ms or inf
 
 
 @dataclass(frozen=True)

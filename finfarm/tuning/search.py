@@ -1,14 +1,15 @@
 """Tune one problem: compile ahead in the pool while the device verifies and times, then race the finalists."""
 
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
 from math import inf, prod
+from typing import Any
 
 from finfarm.backends.base import CodeObject, CompileError
-from finfarm.problems import Problem, RefusedError
-from finfarm.solvers import Params, applicable, registry, survey
+from finfarm.problems import Problem
+from finfarm.solvers import Params, Solver, applicable, registry
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
@@ -35,25 +36,19 @@ def search(
     evaluator: Evaluator,
     *,
     budget: float,
-    solvers: Collection[str] | None = None,
+    solvers: Sequence[Solver[Any]] = (),
     known: Sequence[Outcome] = (),
     hints: Sequence[tuple[str, Params]] = (),
 ) -> Iterator[Outcome]:
     """Yield each outcome at once, and the finalists a second time with their final times.
 
-    `known` outcomes are not tried again. The hints and each solver's default come first. The search ends when
-    `budget` seconds have passed and some candidate has verified, or when every one has been tried.
+    `solvers` are by default all that apply. `known` outcomes are not tried again. The hints and each solver's
+    default come first. The search ends when `budget` seconds have passed and some candidate has verified, or
+    when every one has been tried.
     """
     target = evaluator.info.target
     evaluator.admit(problem, target)
-    chosen = {s.name: s for s in applicable(problem, target) if not solvers or s.name in solvers}
-    if not chosen:
-        reasons = [
-            f"{name}: {why}"
-            for name, why in survey(problem, target).items()
-            if why and name in (solvers or [name])
-        ]
-        raise RefusedError("; ".join(["no solver applies", *reasons]))
+    chosen = {solver.name: solver for solver in solvers or applicable(problem, target)}
     spaces = {name: list(solver.space(problem, target)) for name, solver in chosen.items()}
 
     def locate(name: str, params: Params) -> Point | None:
@@ -75,7 +70,7 @@ def search(
     end, settled = time.monotonic() + budget, len(outcomes)
     latency = 0.0  # from proposal to verdict; proposals stop early enough for their compiles to be used
     while True:
-        best_ms = min(map(_time, outcomes.values()), default=inf)
+        best_ms = min((outcome.ms for outcome in outcomes.values()), default=inf)
         if time.monotonic() + latency / 2 < end or best_ms == inf:
             while len(pending) < pool.workers + 2 and (point := strategy.propose()):
                 pending[point] = start(point, best_ms=best_ms)
@@ -94,10 +89,6 @@ def search(
         yield outcomes[point]
     if len(outcomes) > settled:
         yield from _final(problem, pool, evaluator, outcomes)
-
-
-def _time(outcome: Outcome) -> float:
-    return outcome.measurement.time_ms or inf
 
 
 def _first_compiled(pending: dict[Point, Pending]) -> Point:
@@ -148,17 +139,13 @@ def _try(problem: Problem, evaluator: Evaluator, job: Pending, best_ms: float) -
 
 def _leaders(outcomes: dict[Point, Outcome], count: int) -> set[Point]:
     """The fastest few, and the fastest for each kind of request: deterministic, without workspace, or both."""
-    ranked = sorted(
-        (point for point in outcomes if _time(outcomes[point]) < inf), key=lambda p: _time(outcomes[p])
-    )
+    ranked = sorted((point for point in outcomes if outcomes[point].ms < inf), key=lambda p: outcomes[p].ms)
     steady = [point for point in ranked if outcomes[point].candidate.plan.deterministic]
 
     def lean(points: Iterable[Point]) -> list[Point]:
         return [point for point in points if not outcomes[point].candidate.plan.workspace]
 
-    close = [
-        point for point in ranked[:count] if _time(outcomes[point]) < CONTENDER * _time(outcomes[ranked[0]])
-    ]
+    close = [point for point in ranked[:count] if outcomes[point].ms < CONTENDER * outcomes[ranked[0]].ms]
     return {*close, *steady[:1], *lean(ranked)[:1], *lean(steady)[:1]}
 
 

@@ -7,6 +7,7 @@ import pytest
 from finfarm.db import Store, claims
 from finfarm.jobs.tune import Options
 from finfarm.problems import RefusedError, Target
+from finfarm.tuning.records import Measurement, Verdict
 from tests.simulation import GLANCE, Card, Toy, conv
 
 EVERYTHING = Options(inf)
@@ -43,6 +44,44 @@ def test_a_larger_budget_goes_on_from_the_stored_rows(tuner):
     assert len(tuner.tune(conv(), Options(GLANCE)).candidates) == 3
     assert tuner.tune(conv(), EVERYTHING).best.params == {"tile": 8}
     assert len(tuner.evaluator.tried) == len(set(tuner.evaluator.tried)) == 15
+
+
+@pytest.mark.parametrize("budget", [GLANCE, 100, inf])
+def test_a_failure_with_an_outside_cause_is_tried_again(tuner, monkeypatch, budget):
+    card, honest = tuner.evaluator, tuner.evaluator.evaluate
+    card.wrong = lambda solver, tile: (solver, tile) == ("Plain", 2)
+
+    def crowded(problem, plan, *rest):
+        if plan.deterministic or dict(plan.builds[0].defines)["TILE"] != 8:
+            return honest(problem, plan, *rest)
+        return Measurement(Verdict.PRUNED, evidence="the device ran out of memory")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(card, "evaluate", crowded)
+        first = tuner.tune(conv(), EVERYTHING)
+    assert first.best.time_ms == 1.1 and "outside cause" in first.notes[0]
+
+    card.tried.clear()
+    second = tuner.tune(conv(), Options(budget))
+    assert (second.best.time_ms, second.notes) == (1, [])
+    assert set(tuner.stock(conv(), EVERYTHING).tuning.budgets.values()) == {inf}
+    assert tuner.tune(conv(), EVERYTHING) == second
+    assert card.tried == [(16, "Atomic", 8)]
+
+
+def test_any_other_failure_is_tried_again_only_on_request(tuner):
+    tuner.evaluator.wrong = lambda solver, tile: (solver, tile) == ("Atomic", 8)
+    tuner.tune(conv(), EVERYTHING)
+    tuner.evaluator.wrong = lambda solver, tile: False
+    assert tuner.tune(conv(), EVERYTHING).best.time_ms == 1.1
+    assert tuner.tune(conv(), Options(GLANCE, retry=True)).best.time_ms == 1
+    assert tuner.evaluator.tried[15:] == [(16, "Atomic", 8)]
+
+
+def test_a_refusal_says_why_each_solver_asked_for_declines(tuner, toys):
+    toys["Plain"].why_not = lambda problem, target: "too wide"
+    with pytest.raises(RefusedError, match=r"^no solver applies; Plain: too wide$"):
+        tuner.tune(conv(), Options(1, ("Plain",)))
 
 
 def test_an_exhaustive_search_follows_a_space_that_grew(tuner, toys):

@@ -4,9 +4,11 @@ import pytest
 
 from finfarm import backends, kernels
 from finfarm.backends.base import CompileError
+from finfarm.backends.clang import Clang
 from finfarm.backends.plan import Build
 from finfarm.problems import TARGETS
 from finfarm.tuning.compiler import CompilePool, FolderCache
+from finfarm.tuning.records import Measurement, Verdict
 
 BUILD = Build("check/batchnorm.hip")
 
@@ -40,3 +42,18 @@ def test_spills_and_shared_memory_are_read_from_a_cubin():
         __syncthreads(); p[0] = a[i / 2] + s[threadIdx.x]; }"""
     (used,) = backends.compile_source(source, TARGETS["sm_80"]).kernels
     assert (used.shared_bytes, used.spill_bytes) == (4000, 400)
+
+
+@pytest.mark.parametrize(
+    ("script", "outside"),
+    [
+        ("kill -9 $$", True),
+        ('echo "int x;" | "$0" "$1" -xc -S - -o - >/dev/full', True),
+        ('echo "int x" | "$0" "$1" -xc -S - -o -', False),
+    ],
+)
+def test_a_killed_compiler_and_a_full_disk_are_outside_causes(script, outside):
+    clang = Clang(("sh", "-c", script, *Clang.bundled().compiler), ())
+    with pytest.raises(CompileError) as error:
+        clang.assembly("", [])
+    assert Measurement(Verdict.COMPILE_ERROR, evidence=str(error.value)).outside_cause == outside

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import pytest
 
 from finfarm.backends.base import CompileError, Resources
-from finfarm.problems import RefusedError
 from finfarm.tuning import search as module
 from finfarm.tuning.records import Measurement, Verdict
 from finfarm.tuning.search import SPILL_LIMIT, search
@@ -160,12 +159,6 @@ def test_a_finalist_that_fails_its_second_check_does_not_win(pool, card):
 def test_the_best_for_each_kind_of_request_is_raced(pool, card):
     raced = list(search(PROBLEM, pool, card, budget=inf))[24:]
     assert {("Atomic", 64), ("Scratch", 64), ("Plain", 64)} <= set(map(name, raced))
-
-
-def test_a_refusal_says_why_each_solver_asked_for_declines(pool, card, toys):
-    toys["Plain"].why_not = lambda problem, target: "too wide"
-    with pytest.raises(RefusedError, match=r"^no solver applies; Plain: too wide$"):
-        next(search(PROBLEM, pool, card, budget=1, solvers=["Plain"]))
 
 
 def test_a_fallback_waits_for_a_time_and_is_skipped_if_it_cannot_come_near(pool, card, toys, monkeypatch):

@@ -3,6 +3,8 @@
 FINFARM_TEST_DEVICE=nvidia:0 (or amd:0) runs these on a GPU.
 """
 
+import os
+import signal
 from dataclasses import replace
 
 import pytest
@@ -92,7 +94,7 @@ class Planted(solvers.Solver):
 def test_the_search_outlives_every_fault(pool, monkeypatch):
     monkeypatch.setitem(solvers.registry(), "Planted", Planted())
     with Evaluator(patience=2) as evaluator:
-        outcomes = list(search(DATA, pool, evaluator, budget=float("inf"), solvers=["Planted"]))
+        outcomes = list(search(DATA, pool, evaluator, budget=float("inf"), solvers=[Planted()]))
     found = {FAULTS[o.candidate.params["fault"]]: o.measurement for o in outcomes}
     assert {fault: measurement.verdict for fault, measurement in found.items()} == {
         "none": "ok",
@@ -102,6 +104,7 @@ def test_the_search_outlives_every_fault(pool, monkeypatch):
         "endless": "timed_out",
         "half_only": "wrong_result",
     }
+    assert not any(measurement.outside_cause for measurement in found.values())
     assert "faults.hip" in found["not a name"].evidence
     assert [fault for fault, measurement in found.items() if measurement.time_ms] == ["none"]
 
@@ -140,3 +143,24 @@ def test_another_arch_is_refused_naming_both(pool, evaluator):
 def test_a_problem_too_large_for_the_device_is_refused(evaluator):
     with pytest.raises(RefusedError, match="GiB"):
         evaluator.admit(replace(DATA, n=2**40), evaluator.info.target)
+
+
+class Killed:
+    def open(self, bench):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Crowded:
+    def open(self, bench):
+        bench.device.allocate(2**60)
+
+
+@pytest.mark.parametrize("entrant", [Killed(), Crowded()])
+def test_a_killed_process_and_a_full_device_are_outside_causes(evaluator, entrant):
+    [found] = evaluator.race(DATA, [entrant])
+    assert found.outside_cause and found.time_ms is None
+
+
+def test_a_workspace_that_can_never_fit_is_the_candidates_own_fault(pool, evaluator):
+    found = evaluate(DATA, replace(planted(DATA, "none"), workspace=2**60), pool, evaluator)
+    assert (found.verdict, found.outside_cause) == ("pruned", False)
