@@ -33,16 +33,19 @@ def examine(db: Location) -> Iterator[Check]:
     """Really use each part. A failure of any kind is a finding, and the other checks still run."""
     yield _check("database", partial(_database, db))
     yield _check("solvers", lambda: f"{len(registry())} registered")
-    with CompilePool() as pool:
-        for target in (TARGETS[arch] for arch in PROBE_TARGETS):
-            yield _check(f"{target.platform} compiler", partial(_compiler, target))
-        try:
-            names = backends.device_names()
-        except RefusedError as error:
-            yield Check(name="devices", ok=False, detail=str(error))
-            return
-        for name in names:
-            yield _check(f"device {name}", partial(_device, name, pool))
+    for target in (TARGETS[arch] for arch in PROBE_TARGETS):
+        yield _check(f"{target.platform} compiler", partial(_compiler, target))
+    try:
+        names = backends.device_names()
+    except RefusedError as error:
+        yield Check(name="devices", ok=False, detail=str(error))
+        return
+    yield from map(check_device, names)
+
+
+def check_device(name: str) -> Check:
+    """Verify a kernel that is known to be right, in a new process."""
+    return _check(f"device {name}", partial(_device, name))
 
 
 def _check(name: str, test: Callable[[], str]) -> Check:
@@ -68,8 +71,8 @@ def _compiler(target: Target) -> str:
     return f"{code.toolchain} built a kernel for {code.arch}"
 
 
-def _device(name: str, pool: CompilePool) -> str:
-    with Evaluator(name) as evaluator:
+def _device(name: str) -> str:
+    with CompilePool() as pool, Evaluator(name) as evaluator:
         info, target = evaluator.info, evaluator.info.target
         if failure := evaluator.verify(PROBE, _plan(target), pool.compile(_plan(target), target)):
             raise RefusedError(f"{info.name}: a test kernel got {failure.verdict}: {failure.evidence}")

@@ -8,7 +8,7 @@ from math import inf, prod
 from typing import Any
 
 from finfarm.backends.base import CodeObject, CompileError
-from finfarm.problems import Problem
+from finfarm.problems import Problem, Target
 from finfarm.solvers import Params, Solver, applicable, registry
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
@@ -30,6 +30,35 @@ class Pending:
     started: float = field(default_factory=time.monotonic)
 
 
+class Configurations:
+    """All that a search may try, and the strategy that orders them."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        target: Target,
+        solvers: Sequence[Solver[Any]],
+        hints: Sequence[tuple[str, Params]],
+    ) -> None:
+        self._problem, self._target, self._hints = problem, target, hints
+        self._solvers = {solver.name: solver for solver in solvers}
+        self._spaces = {solver.name: list(solver.space(problem, target)) for solver in solvers}
+        precedences = {solver.name: solver.precedence for solver in solvers}
+        self.strategy = Strategy(self._spaces, handicaps(precedences, dict(hints)))
+
+    def locate(self, name: str, params: Params) -> Point | None:
+        return (name, self._spaces[name].index(params)) if params in self._spaces.get(name, ()) else None
+
+    def candidate(self, point: Point) -> Candidate:
+        name, params = point[0], self._spaces[point[0]][point[1]]
+        return Candidate(name, params, self._solvers[name].plan(self._problem, self._target, params))
+
+    def openers(self) -> list[Point]:
+        """Claim the hints and each solver's default, unless they are taken."""
+        points = [*(self.locate(*hint) for hint in self._hints), *self.strategy.defaults()]
+        return [point for point in points if point and self.strategy.claim(point)]
+
+
 def search(
     problem: Problem,
     pool: CompilePool,
@@ -48,24 +77,18 @@ def search(
     """
     target = evaluator.info.target
     evaluator.admit(problem, target)
-    chosen = {solver.name: solver for solver in solvers or applicable(problem, target)}
-    spaces = {name: list(solver.space(problem, target)) for name, solver in chosen.items()}
-
-    def locate(name: str, params: Params) -> Point | None:
-        return (name, spaces[name].index(params)) if params in spaces.get(name, ()) else None
+    choices = Configurations(problem, target, solvers or applicable(problem, target), hints)
+    strategy, locate = choices.strategy, choices.locate
 
     def start(point: Point, *, opener: bool = False, best_ms: float = inf) -> Pending:
-        name, params = point[0], spaces[point[0]][point[1]]
-        candidate = Candidate(name, params, chosen[name].plan(problem, target, params))
+        candidate = choices.candidate(point)
         builds = () if _hopeless(problem, evaluator, candidate, best_ms) else candidate.plan.builds
         return Pending(candidate, [pool.submit(b, target) for b in builds], opener)
 
-    strategy = Strategy(spaces, handicaps({n: s.precedence for n, s in chosen.items()}, dict(hints)))
     outcomes = {point: old for old in known if (point := locate(old.candidate.solver, old.candidate.params))}
     for point, old in outcomes.items():
         strategy.tell(point, old.measurement.time_ms)
-    openers = [*(locate(*hint) for hint in hints), *strategy.defaults()]
-    pending = {point: start(point, opener=True) for point in openers if point and strategy.claim(point)}
+    pending = {point: start(point, opener=True) for point in choices.openers()}
 
     end, settled = time.monotonic() + budget, len(outcomes)
     latency = 0.0  # from proposal to verdict; proposals stop early enough for their compiles to be used
