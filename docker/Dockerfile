@@ -16,9 +16,13 @@ RUN apt-get update \
     && python3 -m venv /opt/finfarm \
     && useradd --uid 10001 --create-home finfarm
 
+# The lock file's second line is the command that renews it.
+COPY docker/requirements.txt /src/
+RUN /opt/finfarm/bin/pip install --no-cache-dir --require-hashes --only-binary :all: -r /src/requirements.txt
+
 COPY pyproject.toml README.md LICENSE /src/
 COPY finfarm /src/finfarm
-RUN /opt/finfarm/bin/pip install --no-cache-dir /src
+RUN /opt/finfarm/bin/pip install --no-cache-dir --no-index --no-build-isolation /src
 
 ENV PATH=/opt/finfarm/bin:$PATH \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
