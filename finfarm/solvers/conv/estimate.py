@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from operator import itemgetter
 
 from finfarm.problems import Conv, Target
-from finfarm.solvers.base import Params, Solver, ceil_div
+from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 
 # Of one compute unit of a typical recent GPU.
 BYTES_A_CLOCK = 13
@@ -33,9 +33,19 @@ def issuing(threads: int) -> float:
     return max(waves, 2) * (1 + 0.15 / max(waves, 2))
 
 
-def even_lengths(total: int, longest: tuple[int, ...]) -> list[int]:
-    """For each limit, the length that cuts `total` into the fewest equal pieces."""
-    return sorted({ceil_div(total, ceil_div(total, limit)) for limit in longest})
+def threads_with(registers: int) -> int:
+    """How many a compute unit holds. Registers come in eights, and its four schedulers have a quarter each."""
+    return REGISTER_FILE // round_up(registers, 8) // 128 * 128
+
+
+def even_part(total: int, longest: int) -> int:
+    """The length that cuts `total` into the fewest pieces, as evenly as it can."""
+    return ceil_div(total, ceil_div(total, longest))
+
+
+def even_lengths(total: int, limits: tuple[int, ...], step: int = 1) -> list[int]:
+    """The even part for each limit, as a multiple of `step`."""
+    return sorted({round_up(even_part(total, longest), step) for longest in limits})
 
 
 def shortlist(estimates: Iterable[tuple[float, Params]], family: tuple[str, ...]) -> list[Params]:

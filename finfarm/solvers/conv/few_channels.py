@@ -8,8 +8,8 @@ from math import gcd, hypot, prod
 from finfarm.backends.plan import Plan
 from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, combinations
-from finfarm.solvers.conv.depthwise import ConvDepthwise
-from finfarm.solvers.conv.estimate import LATENCY, REGISTER_FILE, first_applying, shortlist
+from finfarm.solvers.conv.depthwise.solver import ConvDepthwise
+from finfarm.solvers.conv.estimate import LATENCY, REGISTER_FILE, even_part, first_applying, shortlist
 from finfarm.solvers.conv.small_groups import ConvSmallGroups
 from finfarm.solvers.conv.splits import filtering_plan
 from finfarm.solvers.conv.stem.solver import ConvStem
@@ -79,7 +79,7 @@ class Bundles:
             if self.gradient
             else self.target.shared_per_block // 2 // (4 * self.filter_rows * self.row_pitch)
         )
-        return ceil_div(self.count, ceil_div(self.count, max(1, min(most, fitting))))
+        return even_part(self.count, max(1, min(most, fitting)))
 
     @property
     def shared_bytes(self) -> int:
@@ -205,7 +205,7 @@ class ConvFewChannels(Solver[Conv]):
             "CORNER_H": down.first,
             "SOURCE_H": down.source,
             "TARGET_H": down.target,
-            "WINDOW_ROWS": down.last(1) + 1 - down.first,
+            "WINDOW_ROWS": down.sources(1),
             "FILTER_TAP": problem.w.strides[-1],
             "OUTS": bundles.outs,
             "ROW_PITCH": bundles.row_pitch,

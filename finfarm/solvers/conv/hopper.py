@@ -1,7 +1,7 @@
 """What the Hopper solvers share: tiles of 64 × 64 panels, and the tensor maps that fetch them."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
+from functools import lru_cache
 from itertools import accumulate, product
 from math import gcd, prod
 from operator import mul
@@ -186,13 +186,16 @@ class Tile:
         return Tile(**{field.name: params[field.name] for field in fields(Tile)})
 
     @staticmethod
-    def every(target: Target, run: int) -> Iterator["Tile"]:
+    @lru_cache
+    def every(target: Target, run: int) -> list["Tile"]:
         """Those that fit, if gathers copy `run` elements. A thread has registers for four panels of sums."""
         shapes = ((1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2))
-        for groups, (strips, width), spare in product((2, 3), shapes, (4, 8, 0) if run == 4 else (0,)):
-            for outgoing in sorted({1, min(2, strips * width), strips * width}):
-                if (tile := Tile(groups, strips, width, outgoing, spare)).stages(target) >= 3:
-                    yield tile
+        tiles = (
+            Tile(groups, strips, width, outgoing, spare)
+            for groups, (strips, width), spare in product((2, 3), shapes, (4, 8, 0) if run == 4 else (0,))
+            for outgoing in sorted({1, min(2, strips * width), strips * width})
+        )
+        return [tile for tile in tiles if tile.stages(target) >= 3]
 
     @property
     def height(self) -> int:

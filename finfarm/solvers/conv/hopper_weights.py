@@ -1,6 +1,6 @@
 """Backward weights with wgmma and TMA."""
 
-from functools import lru_cache
+from collections.abc import Iterator
 from itertools import product
 from math import prod
 
@@ -33,14 +33,9 @@ class ConvHopperWeights(Solver[Conv]):
     def space(self, problem: Conv, target: Target) -> list[Params]:
         p = hopper.simplified(problem)
         estimates = [
-            (
-                _clocks(p, target, tile, swapped, splits, run),
-                {**vars(tile), "swapped": swapped, "splits": splits, "gather": run},
-            )
+            (clocks, {**vars(tile), "swapped": swapped, "splits": splits, "gather": run})
             for run, swapped in product(hopper.gather_runs(p, p.y), (0, 1))
-            for tile in Tile.every(target, run)
-            if tile.outgoing == 1
-            for splits in _splits(p, target, _tiles(p, tile, swapped))
+            for tile, splits, clocks in _estimates(p, target, run, swapped)
         ]
         return shortlist(estimates, ("groups", "strips", "width", "gather"))
 
@@ -81,28 +76,33 @@ class ConvHopperWeights(Solver[Conv]):
         return Plan((*staging.steps(), correlate, reduce), staging.workspace)
 
 
-def _splits(p: Conv, target: Target, tiles: int) -> list[int]:
+def _splits(chunks: int, tiles: int, units: int) -> list[int]:
     """The counts that fill the chip a whole number of times, or half of it."""
-    chunks = hopper.pixel_panels(p, p.out)
     fewest = ceil_div(chunks, MAX_CHUNKS)
-    rounds = ceil_div(tiles * fewest, target.num_cu)
-    filling = (int(times * target.num_cu) // tiles for times in (rounds - 0.5, rounds, rounds + 1))
+    rounds = ceil_div(tiles * fewest, units)
+    filling = (int(times * units) // tiles for times in (rounds - 0.5, rounds, rounds + 1))
     return sorted({min(max(count, fewest), chunks) for count in filling})
 
 
-def _clocks(p: Conv, target: Target, tile: Tile, swapped: int, splits: int, run: int) -> float:
-    blocks, units = _tiles(p, tile, swapped) * splits, target.num_cu
-    gathered = tile.height + tile.width if _gathers_x(p) else tile.width if swapped else tile.height
-    copied = (p.x, p.y) if not run else () if _gathers_x(p) else (p.x,)
-    each = ceil_div(hopper.pixel_panels(p, p.out), splits) * tile.chunk_clocks(run, gathered) + 1500
-    work = ceil_div(blocks, units) * each
-    memory = p.traffic / hopper.PANEL * hopper.MEMORY_CLOCKS / min(blocks / 0.7, units)
-    partials = 2 * splits * prod(_panels(p)) / units * hopper.MEMORY_CLOCKS
-    adding = 0 if _sent(p, splits) else (2 if swapped else 3) * partials + REDUCE_CLOCKS
-    return max(work, memory) + 0.1 * work + adding + sum(hopper.copy_clocks(p, t, target) for t in copied)
+def _estimates(p: Conv, target: Target, run: int, swapped: int) -> Iterator[tuple[Tile, int, float]]:
+    """The tiles and splits worth trying, with rough times."""
+    units, chunks, panels = target.num_cu, hopper.pixel_panels(p, p.out), prod(_panels(p))
+    both = _gathers_x(p)
+    copied = (p.x, p.y) if not run else () if both else (p.x,)
+    copying = sum(hopper.copy_clocks(p, tensor, target) for tensor in copied)
+    for tile in Tile.every(target, run):
+        if tile.outgoing > 1:
+            continue
+        gathered = tile.height + tile.width if both else tile.width if swapped else tile.height
+        tiles, chunk = _tiles(p, tile, swapped), tile.chunk_clocks(run, gathered)
+        for splits in _splits(chunks, tiles, units):
+            work = ceil_div(tiles * splits, units) * (ceil_div(chunks, splits) * chunk + 1500)
+            memory = p.traffic / hopper.PANEL * hopper.MEMORY_CLOCKS / min(tiles * splits / 0.7, units)
+            partials = 2 * splits * panels / units * hopper.MEMORY_CLOCKS
+            adding = 0 if _sent(p, splits) else (2 if swapped else 3) * partials + REDUCE_CLOCKS
+            yield tile, splits, max(work, memory) + 0.1 * work + adding + copying
 
 
-@lru_cache
 def _gathers_x(p: Conv) -> bool:
     """Whether x is gathered whenever dy is."""
     return not p.x_last and max(p.filter) == 1 and Window.forward(p).pointwise

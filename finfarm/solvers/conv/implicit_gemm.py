@@ -49,6 +49,7 @@ class Product:
         self.tiles = down * across * view.problem.groups * view.phases
         self.steps = ceil_div(view.lengths[view.depth_axis], view.phases * depth)  # of an average tile
         self.stage_bytes = (rows + columns) * depth * view.problem.dtype.size
+        self.result_bytes = rows * columns * view.problem.y.dtype.size
         # For a and b: the vectors that a thread copies in a step, and the registers that each passes through.
         self.copies = [
             (ceil_div(lines * depth, side.vector * self.threads), self._held(side))
@@ -64,7 +65,7 @@ class Product:
     def _registers(self) -> int:
         """An estimate of a thread's: sums, fragments, and each copy's address and data."""
         rows, columns = self.wave_tile
-        fragments = (rows + columns) // (2 if self.target.has("wmma_gfx11") else 4)
+        fragments = (rows + columns) * cores.fragment_words(self.target) // 16
         total = 40 + rows * columns // self.target.wave + fragments
         address = 2 if self.target.has("mma") and self.view.macros["OFFSET"] == "int" else 4
         for copies, held in self.copies:
@@ -77,9 +78,7 @@ class Product:
         return packs and 1 < splits <= MAX_CLUSTER and self.target.has("cluster")
 
     def shared_bytes(self, stages: int, splits: int) -> int:
-        t = self.tiling
-        staged = t.rows * t.columns * self.view.problem.y.dtype.size if splits == 1 else 0
-        return max(stages * self.stage_bytes, staged)
+        return max(stages * self.stage_bytes, self.result_bytes if splits == 1 else 0)
 
     def workspace(self, splits: int) -> int:
         return self.tiles * splits * self.tiling.rows * self.tiling.columns * 4 if splits > 1 else 0
@@ -96,13 +95,6 @@ class Product:
         counts = (2,) if all(held for _, held in self.copies) else (2, 3, 4)
         return [count for count in counts if self.shared_bytes(count, 1) <= self.target.shared_per_block]
 
-    def _splits(self, resident: int) -> set[int]:
-        """None, and the counts that fill the chip evenly."""
-        filling = {self.target.num_cu * turns // self.tiles for turns in {1, 2, resident}}
-        counts = {1, *filling, *((2, 4, MAX_CLUSTER) if max(filling) > 1 else ())}
-        fewest = ceil_div(self.steps * self.tiling.depth, cores.LONGEST_SUM)
-        return {max(count, fewest) for count in counts if count <= self.steps}
-
     def _step_clocks(self) -> float:
         t, dtype = self.tiling, self.view.problem.dtype
         multiply = t.rows * t.columns * t.depth / cores.matrix_rate(self.target, dtype)
@@ -115,20 +107,25 @@ class Product:
 
         Each is the compute units' work or their waiting, whichever is longer, beside the memory's.
         """
+        if not (choices := self._stages()):
+            return
         units, area = self.target.num_cu, self.tiling.rows * self.tiling.columns
         step, synchronous = self._step_clocks(), any(held for _, held in self.copies)
         memory = self.view.problem.traffic / (BYTES_A_CLOCK * units)
-        for stages in self._stages():
+        storing = area * (0.05 + 0.15 / self.view.operands[2].vector)
+        for stages in choices:
+            if stages > self.steps + 1:
+                return
             ahead = 1 if synchronous else stages - 1
             lone_step = hypot(step * max(4 / self.tiling.waves, 1) + 120, LATENCY / 1.5 / ahead)
-            whole, split = self.resident(stages, 1), self.resident(stages, 2)
-            for splits in self._splits(whole):
+            whole = self.resident(stages, 1)
+            split = whole if stages * self.stage_bytes >= self.result_bytes else self.resident(stages, 2)
+            for splits in _splits(self.tiles, self.steps, self.tiling.depth, whole, units):
                 steps, turns = ceil_div(self.steps, splits), ceil_div(self.tiles * splits, units)
                 if stages > steps + 1:
                     continue
                 if splits == 1:
-                    resident, adding = whole, 0.0
-                    finish = area * (0.05 + 0.15 / self.view.operands[2].vector)
+                    resident, finish, adding = whole, storing, 0.0
                 else:
                     resident, finish = split, area * (4 / cores.L2_RATE)
                     meeting = LATENCY if self.clustered(splits, resident) else LAUNCH
@@ -174,8 +171,17 @@ class Product:
         steps = [Launch(build, "implicit_gemm", grid, self.threads, args, shared, cluster, early=True)]
         if splits > 1 and not clustered:
             size = t.rows * t.columns
-            steps.append(cores.adding(build, "add_partials", self.tiles, splits, size, results, early=True))
+            steps.append(cores.adding(build, "add_partials", self.tiles, splits, size, results))
         return steps
+
+
+@lru_cache(maxsize=1024)
+def _splits(tiles: int, steps: int, depth: int, resident: int, units: int) -> set[int]:
+    """None, and the counts that fill the chip evenly."""
+    filling = {units * turns // tiles for turns in {1, 2, resident}}
+    counts = {1, *filling, *((2, 4, MAX_CLUSTER) if max(filling) > 1 else ())}
+    fewest = ceil_div(steps * depth, cores.LONGEST_SUM)
+    return {max(count, fewest) for count in counts if count <= steps}
 
 
 def _products(view: GemmView, target: Target) -> Iterator[Product]:

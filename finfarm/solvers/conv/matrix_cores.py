@@ -1,5 +1,7 @@
 """What the solvers that use kernels/matrix/tile.h have in common."""
 
+from math import cbrt
+
 from finfarm.backends.plan import Argument, Build, Launch
 from finfarm.problems import Conv, DType, Target
 from finfarm.solvers.base import ceil_div
@@ -30,6 +32,11 @@ def fragment_bytes(target: Target) -> int:
     return 64 if target.has("mfma") else 32
 
 
+def fragment_words(target: Target) -> int:
+    """The registers that a thread has for a fragment."""
+    return 8 if target.has("wmma_gfx11") else 4
+
+
 def matrix_rate(target: Target, dtype: DType) -> float:
     """Multiply-adds a clock on one compute unit. Hopper and later reach their peak only by other means."""
     share = 0.62 if target.has("tma") else 0.9
@@ -48,9 +55,9 @@ def blocks_to_ask(target: Target, resident: int) -> int:
     return min(resident, 4) if target.has("mma") else 1
 
 
-def blend(*times: float) -> float:
+def blend(a: float, b: float, c: float = 0, d: float = 0) -> float:
     """The time of things that overlap, though not perfectly."""
-    return float(sum([time**3 for time in times]) ** (1 / 3))
+    return cbrt(a * a * a + b * b * b + c * c * c + d * d * d)
 
 
 def slices(splits: int) -> int:
@@ -59,17 +66,11 @@ def slices(splits: int) -> int:
 
 
 def adding(
-    build: Build,
-    kernel: str,
-    pieces: int,
-    splits: int,
-    size: int,
-    args: tuple[Argument, ...],
-    early: bool = False,
+    build: Build, kernel: str, pieces: int, splits: int, size: int, args: tuple[Argument, ...]
 ) -> Launch:
     """The launch of a kernel that calls add_partial_sums."""
     blocks = pieces * ceil_div(size * slices(splits), 4 * ADDING_THREADS)
-    return Launch(build, kernel, (blocks, 1, 1), ADDING_THREADS, args, early=early)
+    return Launch(build, kernel, (blocks, 1, 1), ADDING_THREADS, args, early=True)
 
 
 def listed(*numbers: int) -> str:

@@ -1,23 +1,33 @@
 """Convolution with small groups, as block-diagonal products on the matrix cores."""
 
-from collections.abc import Iterator
-from functools import cached_property
 from math import gcd, prod
 
 from finfarm.problems import Conv, Target
-from finfarm.solvers.base import Params, ceil_div, combinations, round_up
+from finfarm.solvers.base import ceil_div, round_up
 from finfarm.solvers.conv.estimate import even_lengths
-from finfarm.solvers.conv.slabs import MATRIX_BYTES, Jobs, Patch, SlabSolver
+from finfarm.solvers.conv.slabs import MATRIX_BYTES, Choices, Jobs, Patch, Rows, SlabSolver
 from finfarm.solvers.conv.window import axes
 
 SLAB = 16
 
 
-class GroupJobs(Jobs):
+class GroupRows(Rows):
+    slab = SLAB
+
+    def __init__(self, problem: Conv, target: Target, columns: int) -> None:
+        super().__init__(problem, target, columns)
+        across = self.across
+        self.strips, self.pieces = self.width, across.taps
+        whole = self.count == 1  # whole rows need no margin, as the zero column is their padding
+        grain = self._grain(across.source, 0 if whole else columns * across.down)
+        self.corner = 0 if whole else across.first // grain * grain
+        self.wide = across.source if whole else round_up(across.last(columns) + 1 - self.corner, grain)
+        self.grains = grain, self._grain(across.target, self.width)
+
     @staticmethod
-    def candidates(problem: Conv) -> Iterator[Params]:
+    def choices(problem: Conv) -> Choices:
         down, across = axes(problem)
-        return combinations(
+        return Choices(
             slabs=[count for count in (1, 2, 3, 4, 8) if problem.c % (SLAB * count) == 0],
             run=even_lengths(down.steps, (1, 2, 4, 8)),
             runs=(1, 2, 4),
@@ -25,60 +35,26 @@ class GroupJobs(Jobs):
             images=(1, 2),
         )
 
-    @property
-    def channels(self) -> int:
-        return SLAB * self.slabs
-
-    @property
-    def strips(self) -> int:
-        return self.width
-
-    @property
-    def pieces(self) -> int:
-        return self.across.taps
-
-    @property
-    def whole(self) -> bool:
-        """Whole rows need no margin, as the zero column is their padding."""
-        return self.counts[2] == 1
-
     def _grain(self, *lengths: int) -> int:
         return 1 if self.problem.x_last else gcd(4, *lengths)
 
-    @cached_property
-    def source_grain(self) -> int:
-        return self._grain(self.across.source, 0 if self.whole else self.columns * self.across.down)
-
-    @property
-    def corner(self) -> int:
-        return 0 if self.whole else self.across.first // self.source_grain * self.source_grain
-
-    def _patch(self, height: int, width: int, rows: int, columns: int, grain: int) -> Patch:
+    def _patch(self, jobs: Jobs, height: int, width: int, rows: int, columns: int, grain: int) -> Patch:
         words = 4 if self.problem.x_last else 8 * ceil_div(grain, 2)
-        items = self.images * rows * columns // grain * self.channels // 8
-        nbytes = 2 * self.images * rows * (columns + 1) * (self.channels + 8)
+        items = jobs.images * rows * columns // grain * jobs.channels // 8
+        nbytes = 2 * jobs.images * rows * (columns + 1) * (jobs.channels + 8)
         return Patch((height, width, rows, columns, grain), rows * columns, words, items, nbytes)
 
-    @cached_property
-    def patches(self) -> tuple[Patch, Patch]:
-        down, across, steps, grain = self.down, self.across, self.run * self.runs, self.source_grain
-        wide = across.source if self.whole else round_up(across.last(self.columns) + 1 - self.corner, grain)
+    def patches(self, jobs: Jobs) -> tuple[Patch, Patch]:
+        down, across, steps = self.down, self.across, jobs.run * jobs.runs
         return (
-            self._patch(down.source, across.source, self.source_rows(steps), wide, grain),
-            self._patch(
-                down.target,
-                across.target,
-                steps * down.up,
-                self.width,
-                self._grain(across.target, self.width),
-            ),
+            self._patch(jobs, down.source, across.source, down.sources(steps), self.wide, self.grains[0]),
+            self._patch(jobs, down.target, across.target, steps * down.up, self.width, self.grains[1]),
         )
 
-    @property
-    def filter_bytes(self) -> int:
+    def filter_bytes(self, jobs: Jobs) -> int:
         if self.gradient:
-            return 4 * self.waves * SLAB * self.problem.w.size // self.problem.k
-        return self.slabs * prod(self.problem.filter) * MATRIX_BYTES
+            return 4 * jobs.waves * SLAB * self.problem.w.size // self.problem.k
+        return jobs.slabs * prod(self.problem.filter) * MATRIX_BYTES
 
 
 class ConvSmallGroups(SlabSolver):
@@ -88,7 +64,7 @@ class ConvSmallGroups(SlabSolver):
     """
 
     kernel = "small_groups"
-    jobs = GroupJobs
+    rows = GroupRows
 
     def wrong_shape(self, problem: Conv) -> str | None:
         if problem.c != problem.k or problem.c // problem.groups not in (2, 4, 8, 16):

@@ -8,7 +8,7 @@ from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan
 from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 from finfarm.solvers.conv import matrix_cores
-from finfarm.solvers.conv.depthwise import ConvDepthwise
+from finfarm.solvers.conv.depthwise.solver import ConvDepthwise
 from finfarm.solvers.conv.estimate import first_applying, shortlist
 from finfarm.solvers.conv.few_channels import ConvFewChannels
 from finfarm.solvers.conv.product import Product, Tiling

@@ -1,16 +1,25 @@
 """Depthwise convolution with large filters, as products with band matrices on the matrix cores."""
 
-from collections.abc import Iterator
-from functools import cached_property
 from math import gcd, prod
+from typing import NamedTuple
 
-from finfarm.problems import Conv
-from finfarm.solvers.base import Params, ceil_div, combinations, round_up
-from finfarm.solvers.conv.slabs import MATRIX_BYTES, Jobs, Patch, SlabSolver
+from finfarm.problems import Conv, Target
+from finfarm.solvers.base import ceil_div, round_up
+from finfarm.solvers.conv.slabs import MATRIX_BYTES, Choices, Jobs, Patch, Rows, SlabSolver
 from finfarm.solvers.conv.window import axes
 
 WORD = 8  # elements in 16 bytes
 FEWEST_TAPS = 16  # with fewer, plain multiply-adds keep up with memory
+
+
+class Line(NamedTuple):
+    """A patch's row. Of a tensor's `width`, `wide` columns from `left` on are moved, `grain` at a time."""
+
+    width: int
+    left: int
+    wide: int
+    grain: int
+    pitch: int  # in shared memory
 
 
 def _odd_words(elements: int) -> int:
@@ -26,12 +35,28 @@ def _moved(corner: int, length: int, size: int, grain: int, patches: int) -> tup
     return start, max(grain, round_up(min(length, size - corner) - start, grain))
 
 
-class BandJobs(Jobs):
+class BandRows(Rows):
+    def __init__(self, problem: Conv, target: Target, columns: int) -> None:
+        super().__init__(problem, target, columns)
+        across = self.across
+        self.slab = 2 if problem.x_last else 1
+        self.strip = 16 // self.slab
+        self.strips = ceil_div(self.width, self.strip)
+        grain = self._grain(across.source)
+        self.corner, last = across.first // grain * grain, across.last(min(self.strip, across.target))
+        if across.target <= self.strip:  # one strip covers a row, so its padding is left out of the matrices
+            self.corner, last = max(self.corner, 0), min(last, across.source - 1)
+        self.pieces = max(1, ceil_div(last + 1 - self.corner, self.strip))
+        reached = max(1, across.last(self.width) + 1 - self.corner)
+        self.source = self._line(across.source, self.corner, reached, self.strips + self.pieces - 1)
+        # Where a wave has units to spare, they get a strip of the target to themselves.
+        self.targets = [self._line(across.target, 0, self.width, self.strips + spare) for spare in (0, 1)]
+
     @staticmethod
-    def candidates(problem: Conv) -> Iterator[Params]:
+    def choices(problem: Conv) -> Choices:
         down, across = axes(problem)
         pair, counts = (2, (4, 8, 16)) if problem.x_last else (1, (1, 2, 4))
-        return combinations(
+        return Choices(
             slabs=[count for count in counts if problem.c % (pair * count) == 0],
             run=sorted({min(down.steps, rows) for rows in (3, 5, 7, 9, 14)}),
             runs=(1, 2, 4, 8),
@@ -39,80 +64,40 @@ class BandJobs(Jobs):
             images=(1, 2, 4, 8, 16),
         )
 
-    @property
-    def pair(self) -> int:
-        return 2 if self.problem.x_last else 1
+    def _grain(self, width: int) -> int:
+        return 1 if self.problem.x_last else gcd(WORD, width)
 
-    @property
-    def channels(self) -> int:
-        return self.pair * self.slabs
+    def _line(self, width: int, corner: int, used: int, strips: int) -> Line:
+        """A row of `strips`, of which `used` columns matter."""
+        grain = self._grain(width)
+        left, wide = _moved(corner, min(used, strips * self.strip), width, grain, self.count)
+        return Line(width, left, wide, grain, _odd_words(16 * strips))
 
-    @property
-    def strip(self) -> int:
-        return 16 // self.pair
-
-    @property
-    def strips(self) -> int:
-        return ceil_div(self.width, self.strip)
-
-    def _grain(self, size: int) -> int:
-        return 1 if self.problem.x_last else gcd(WORD, size)
-
-    @property
-    def lone(self) -> bool:
-        """One strip covers a row, so its padding can be left out of the matrices."""
-        return self.across.target <= self.strip
-
-    @property
-    def corner(self) -> int:
-        grain = self._grain(self.across.source)
-        first = self.across.first // grain * grain
-        return max(first, 0) if self.lone else first
-
-    @cached_property
-    def pieces(self) -> int:
-        last = self.across.last(min(self.strip, self.across.target))
-        return max(
-            1,
-            ceil_div(
-                (min(last, self.across.source - 1) if self.lone else last) + 1 - self.corner, self.strip
-            ),
-        )
-
-    @property
-    def conflicts(self) -> int:
-        return 2 if self.runs * self.images == 1 else min(gcd(self.run, WORD), self.runs * self.images)
-
-    def _patch(
-        self, size: tuple[int, int], corner: tuple[int, int], rows: int, used: int, strips: int
-    ) -> Patch:
-        """A window of `rows` × `strips`, of which `used` columns matter."""
-        grain = self._grain(size[1])
-        top, high = _moved(corner[0], rows, size[0], 1, self.counts[1])
-        left, wide = _moved(corner[1], min(used, strips * self.strip), size[1], grain, self.counts[2])
-        row = _odd_words(16 * strips)
+    def _patch(self, jobs: Jobs, line: Line, height: int, corner: int, rows: int) -> Patch:
+        width, left, wide, grain, pitch = line
+        top, high = _moved(corner, rows, height, 1, jobs.counts[1])
         # Banks go on from one image to the next as they do from run to run.
-        image = rows * row + (self.runs * self.run - rows) * row % (8 * WORD)
-        slab = _odd_words(self.images * image)
+        image = rows * pitch + (jobs.runs * jobs.run - rows) * pitch % (8 * WORD)
+        slab = _odd_words(jobs.images * image)
         moved = WORD if self.problem.x_last else grain
-        arguments = (*size, top, left, high, wide, grain, row, image, slab)
-        items = self.images * high * wide * self.channels // moved
-        return Patch(arguments, high * wide, ceil_div(moved, 2), items, 2 * self.slabs * slab)
+        arguments = (height, width, top, left, high, wide, grain, pitch, image, slab)
+        items = jobs.images * high * wide * jobs.channels // moved
+        return Patch(arguments, high * wide, ceil_div(moved, 2), items, 2 * jobs.slabs * slab)
 
-    @cached_property
-    def patches(self) -> tuple[Patch, Patch]:
-        down, across, rows = self.down, self.across, self.run * self.runs
-        reached = max(1, across.last(self.width) + 1 - self.corner)
-        source = (down.source, across.source), (down.first, self.corner), self.source_rows(rows), reached
-        spare = self.units % self.wave_units > 0
+    def patches(self, jobs: Jobs) -> tuple[Patch, Patch]:
+        down, rows = self.down, jobs.run * jobs.runs
+        spare = jobs.images * jobs.runs * self.strips % self.wave_units > 0
         return (
-            self._patch(*source, self.strips + self.pieces - 1),
-            self._patch((down.target, across.target), (0, 0), rows, self.width, self.strips + spare),
+            self._patch(jobs, self.source, down.source, down.first, down.sources(rows)),
+            self._patch(jobs, self.targets[spare], down.target, 0, rows),
         )
 
-    @property
-    def filter_bytes(self) -> int:
-        return self.waves * (4 * 16 * (16 * self.pieces + 1) if self.gradient else MATRIX_BYTES)
+    def filter_bytes(self, jobs: Jobs) -> int:
+        return jobs.waves * (4 * 16 * (16 * self.pieces + 1) if self.gradient else MATRIX_BYTES)
+
+    def conflicts(self, jobs: Jobs) -> int:
+        runs = jobs.runs * jobs.images
+        return 2 if runs == 1 else min(gcd(jobs.run, WORD), runs)
 
 
 class ConvDepthwiseToeplitz(SlabSolver):
@@ -124,7 +109,7 @@ class ConvDepthwiseToeplitz(SlabSolver):
 
     precedence = 3  # ahead of ConvDepthwise
     kernel = "toeplitz"
-    jobs = BandJobs
+    rows = BandRows
 
     def wrong_shape(self, problem: Conv) -> str | None:
         if not problem.groups == problem.c == problem.k:

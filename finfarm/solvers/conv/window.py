@@ -45,6 +45,10 @@ class Axis:
         """The last source that so many steps can reach."""
         return ((steps * self.up - 1) * self.down + self.offset + (self.taps - 1) * self.dilation) // self.up
 
+    def sources(self, steps: int) -> int:
+        """How many lie between the first and the last that so many steps can reach, both included."""
+        return self.last(steps) + 1 - self.first
+
     def arguments(self, corner: int) -> str:
         """The template arguments of the kernel's Axis, whose sources count from `corner`."""
         return f"{self.taps}, {self.dilation}, {self.up}, {self.down}, {self.offset - corner * self.up}"
@@ -99,52 +103,24 @@ def index_type(problem: Conv) -> str:
     return "int" if widest < NARROW_LIMIT else "i64"
 
 
-@dataclass(frozen=True)
 class Strip:
     """A thread's share of a row: `steps` steps of `target_vec` channels, and its window of `vec`."""
 
-    problem: Conv
-    steps: int
-    vec: int
-    target_vec: int
-
-    @cached_property
-    def axis(self) -> Axis:
-        return axes(self.problem)[-1]
-
-    @cached_property
-    def count(self) -> int:
-        """Strips in a row."""
-        return ceil_div(self.axis.steps, self.steps)
-
-    @cached_property
-    def targets(self) -> int:
-        return self.steps * self.axis.up
-
-    @cached_property
-    def grains(self) -> tuple[int, int]:
-        """The columns that one access moves, in the source and in the target."""
-        source, target = sides(self.problem)
-        word = 16 // self.problem.dtype.size
-        return (
-            1 if source.channels_last else gcd(word, self.axis.source, self.steps * self.axis.down),
-            1 if target.channels_last else gcd(word, self.axis.target, self.targets),
+    def __init__(self, problem: Conv, steps: int, vec: int, target_vec: int) -> None:
+        self.problem, self.steps, self.vec, self.target_vec = problem, steps, vec, target_vec
+        self.axis = axis = axes(problem)[-1]
+        self.count = ceil_div(axis.steps, steps)  # of strips in a row
+        self.targets = steps * axis.up
+        (source, target), word = sides(problem), 16 // problem.dtype.size
+        # The columns that one access moves, in the source and in the target.
+        self.grains = (
+            1 if source.channels_last else gcd(word, axis.source, steps * axis.down),
+            1 if target.channels_last else gcd(word, axis.target, self.targets),
         )
-
-    @property
-    def corner(self) -> int:
-        return self.axis.first // self.grains[0] * self.grains[0]
-
-    @cached_property
-    def span(self) -> int:
-        """The window's columns, in whole accesses."""
-        return round_up(self.axis.last(self.steps) + 1 - self.corner, self.grains[0])
-
-    @cached_property
-    def reached(self) -> int:
-        """The window's columns that hold a term."""
-        axis = self.axis
-        return min(axis.last(self.steps) + 1 - axis.first, self.steps * axis.taps)
+        self.corner = axis.first // self.grains[0] * self.grains[0]
+        # The window's columns in whole accesses, and those of them that hold a term.
+        self.span = round_up(axis.last(steps) + 1 - self.corner, self.grains[0])
+        self.reached = min(axis.sources(steps), steps * axis.taps)
 
     @property
     def defines(self) -> dict[str, int | str]:

@@ -11,7 +11,7 @@ from finfarm.backends.clang import Clang
 from finfarm.formats import parse_problem
 from finfarm.problems import TARGETS
 from finfarm.solvers.conv.implicit_gemm import ConvImplicitGemm
-from finfarm.solvers.conv.patch_gemm import ConvPatchGemm
+from finfarm.solvers.conv.patch.solver import ConvPatchGemm
 
 GEMM, PATCH = ConvImplicitGemm(), ConvPatchGemm()
 SLOW = pytest.mark.slow

@@ -73,7 +73,7 @@ class Block(ABC):
 
     @property
     def fragment_words(self) -> int:
-        return 8 if self.target.has("wmma_gfx11") else 4
+        return cores.fragment_words(self.target)
 
     @property
     def lane_columns(self) -> int:

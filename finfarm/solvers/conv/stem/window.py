@@ -1,7 +1,7 @@
 """Forward and backward weights, which gather their fragments from a window of x."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
 
@@ -9,14 +9,10 @@ from finfarm.backends.plan import WORKSPACE, Buffer, Plan
 from finfarm.problems import Conv
 from finfarm.solvers.base import Params, ceil_div, combinations, round_up
 from finfarm.solvers.conv import matrix_cores as cores
+from finfarm.solvers.conv.estimate import even_lengths
 from finfarm.solvers.conv.stem.block import Block, Round
 
 SECTOR = 16  # elements
-
-
-def _even_parts(size: int, limits: tuple[int, ...], step: int) -> list[int]:
-    """For each limit, the multiple of `step` that cuts `size` into the fewest parts, as evenly as it can."""
-    return sorted({round_up(ceil_div(size, ceil_div(size, most)), step) for most in limits})
 
 
 @dataclass(frozen=True)
@@ -107,8 +103,8 @@ class WindowBlock(Block):
 class ForwardBlock(WindowBlock):
     @classmethod
     def choices(cls, problem: Conv) -> Iterator[Params]:
-        bands = _even_parts(problem.out[1], (16, 32, 64, 128), 8)
-        features = _even_parts(problem.k, (16, 32, 64, 96), 16)
+        bands = even_lengths(problem.out[1], (16, 32, 64, 128), 8)
+        features = even_lengths(problem.k, (16, 32, 64, 96), 16)
         for params in combinations(waves=(4, 8), stages=(2,), band=bands, features=features):
             yield from ({**params, "tile": params["waves"] * pixels} for pixels in (16, 32, 64))
 
@@ -149,8 +145,8 @@ class WeightsBlock(WindowBlock):
     @classmethod
     def choices(cls, problem: Conv) -> Iterator[Params]:
         teams = ((4, 1), (4, 2), (4, 4), (6, 3), (5, 5), (8, 2), (8, 4), (8, 8))
-        features = _even_parts(problem.k, (32, 64), 16)
-        for band in _even_parts(problem.out[1], (16, 64, 128), 8):
+        features = even_lengths(problem.k, (32, 64), 16)
+        for band in even_lengths(problem.out[1], (16, 64, 128), 8):
             tiles = sorted({64, 128, 256} | {rows * band for rows in (1, 2, 4) if 64 < rows * band < 256})
             for params in combinations(stages=(2, 3), band=(band,), tile=tiles, features=features):
                 yield from ({**params, "waves": waves, "term_waves": team} for waves, team in teams)
@@ -196,4 +192,4 @@ class WeightsBlock(WindowBlock):
         args = (Buffer("dw"), Buffer(WORKSPACE))
         add = cores.adding(build, "add_stem_weights", self.feature_tiles, self.splits, size, args)
         multiply = self._launch(build, "stem_weights", "x", "dy", WORKSPACE)
-        return Plan((multiply, replace(add, early=True)), 4 * self.schedule[0] * size)
+        return Plan((multiply, add), 4 * self.schedule[0] * size)

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from math import gcd, prod
 from typing import NamedTuple
 
 from finfarm.problems import Conv, Direction, Role, Tensor
 from finfarm.solvers.base import ceil_div, round_up
+from finfarm.solvers.conv.estimate import even_part
 from finfarm.solvers.conv.matrix_cores import listed
 from finfarm.solvers.conv.shape import in_3d
 
@@ -80,28 +81,41 @@ class Folded:
     def boxes(self, pixels: int) -> Iterator[Box]:
         """Tiles of up to this many pixels that divide each axis as evenly as they can."""
         images, depth, height, width = self.tiled
-        widths = {_even_part(width, most) for most in (8, 16, 32, 64, 128)}
+        widths = {even_part(width, most) for most in (8, 16, 32, 64, 128)}
         widths |= {round_up(w, step) for w in widths for step in (2, 8) if w < width}
         for w in sorted(w for w in widths if w <= pixels):
-            for d in sorted({_even_part(depth, min(most, pixels // w)) for most in (1, 2, 4, 8, 16)}):
-                h = _even_part(height, pixels // (w * d))
-                yield _even_part(images, pixels // (w * d * h)), d, h, w
+            for d in sorted({even_part(depth, min(most, pixels // w)) for most in (1, 2, 4, 8, 16)}):
+                h = even_part(height, pixels // (w * d))
+                yield even_part(images, pixels // (w * d * h)), d, h, w
 
 
-def _even_part(size: int, most: int) -> int:
-    return ceil_div(size, ceil_div(size, most))
+class Filling(NamedTuple):
+    """What it takes to bring a box to shared memory."""
+
+    nbytes: float  # that leave the L2 cache
+    clocks: float  # of the load units
+    loads: float = 0  # that threads wait for
+    trips: float = 0  # further times that they wait for memory
 
 
-@dataclass(frozen=True)
 class Cut:
     """A folded problem cut into tiles of one size."""
 
-    folded: Folded
-    tile: Box
-
-    @cached_property
-    def tiles(self) -> int:
-        return prod(map(ceil_div, self.folded.tiled, self.tile))
+    def __init__(self, folded: Folded, tile: Box) -> None:
+        self.folded, self.tile, self.pixels = folded, tile, prod(tile)
+        self.tiles = prod(map(ceil_div, folded.tiled, tile))
+        self.runs = self.run(folded.sides[0]), self.run(folded.sides[1])
+        self.gathers = not all(self.is_copied(side) for side in folded.sides if side.role is Role.IN)
+        # A patch's rows are widened to whole runs, and for that they begin `skew` pixels early.
+        run = 1 if folded.sides[0].channels_last else self.runs[0]
+        *outer, width = (size + span.reach for size, span in zip(tile, folded.spans, strict=True))
+        self.skew = -folded.spans[3].lead % run
+        self.patch = (*outer, round_up(width + self.skew, run))
+        self.patch_pixels = prod(self.patch)
+        # How much slower eight of a tile's pixels are read from the patch, because they span rows.
+        aligned = (self.patch[3] - tile[3]) % 8 == 0
+        self.bank_conflicts = 1 if aligned else 1 + min((8 - gcd(tile[3], 8)) / tile[3], 1.5)
+        self.filling = cache(self._filling)
 
     def run(self, side: Tensor) -> int:
         """The elements that move at once: channels if they are last, else pixels of a row."""
@@ -116,35 +130,24 @@ class Cut:
         """Whether it is read in whole chunks, or else gathered."""
         return side.channels_last and self.run(side) > 1
 
-    @cached_property
-    def gathers(self) -> bool:
-        return not all(self.is_copied(side) for side in self.folded.sides if side.role is Role.IN)
+    def _filling(self, which: int, chunks: int) -> Filling:
+        """For so many 16-byte chunks of channels of the patch (0) or the tile (1)."""
+        side, box = self.folded.sides[which], (self.patch, self.tile)[which]
+        pixels, width = prod(box), box[3]
+        nbytes = 16 * chunks * pixels
+        if self.is_copied(side):
+            return Filling(max(nbytes, 32 * pixels), nbytes / 64)
+        size, run = side.dtype.size, 1 if side.channels_last else self.runs[which]
+        channels = min(16 * chunks // size, self.folded.widths[which])
+        loads = pixels * channels / run
+        lines = 8 if side.channels_last else 1.3 + 32 * run / width  # of the cache, that 32 lanes touch
+        waste = 1 + 24 / (width * size * self.folded.fold(side))
+        return Filling(pixels * channels * size * waste, loads / 32 * lines + nbytes / 64, loads, 0.5)
 
-    @cached_property
-    def runs(self) -> tuple[int, int]:
-        """Of each of the sides."""
-        return self.run(self.folded.sides[0]), self.run(self.folded.sides[1])
-
-    @cached_property
-    def patch(self) -> tuple[tuple[int, ...], int]:
-        """Its size, with rows widened to whole runs, and by how much they begin early for that."""
-        source, spans = self.folded.sides[0], self.folded.spans
-        run = 1 if source.channels_last else self.run(source)
-        *outer, width = (size + span.reach for size, span in zip(self.tile, spans, strict=True))
-        skew = -spans[3].lead % run
-        return (*outer, round_up(width + skew, run)), skew
-
-    @cached_property
-    def bank_conflicts(self) -> float:
-        """How much slower eight of a tile's pixels are read from the patch, because they span rows."""
-        width = self.tile[3]
-        return 1 if (self.patch[0][3] - width) % 8 == 0 else 1 + min((8 - gcd(width, 8)) / width, 1.5)
-
-    @cached_property
+    @property
     def macros(self) -> dict[str, int | str]:
         folded, p = self.folded, self.folded.problem
         x, y = folded.sides[:: -1 if folded.backward_data else 1]
-        patch, skew = self.patch
         macros: dict[str, int | str] = {
             "ELEMENT": p.dtype.ctype,
             "RESULT": p.y.dtype.ctype,
@@ -159,9 +162,9 @@ class Cut:
             "X_RUN": self.run(x),
             "Y_RUN": self.run(y),
         }
-        for axis, (span, early) in enumerate(zip(folded.spans, (0, 0, 0, skew), strict=True)):
+        for axis, (span, early) in enumerate(zip(folded.spans, (0, 0, 0, self.skew), strict=True)):
             widened = span._replace(lead=span.lead + early)
-            macros[f"SPAN_{axis}"] = listed(*widened, early, self.tile[axis], patch[axis])
+            macros[f"SPAN_{axis}"] = listed(*widened, early, self.tile[axis], self.patch[axis])
         return macros
 
 

@@ -1,0 +1,1 @@
+"""The solver for depthwise convolution with the filter in registers."""

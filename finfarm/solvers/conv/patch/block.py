@@ -1,0 +1,93 @@
+"""What the blocks of every direction have in common: their resources, and a rough time."""
+
+from abc import ABC, abstractmethod
+
+from finfarm.backends.plan import Build, Plan
+from finfarm.problems import Target
+from finfarm.solvers.base import ceil_div
+from finfarm.solvers.conv import matrix_cores as cores
+from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY
+from finfarm.solvers.conv.patch.cut import Cut, Filling, Folded
+
+MAX_COLUMN_FRAGMENTS = 8
+
+
+class Chip:
+    """What a target offers a problem, however it is cut."""
+
+    def __init__(self, folded: Folded, target: Target) -> None:
+        problem, self.target = folded.problem, target
+        self.depth = cores.fragment_bytes(target)
+        self.fragment_words = cores.fragment_words(target)
+        # On RDNA the compiler reads far ahead, and has no second register file to spill to.
+        self.base_registers = 36 + 60 * (target.wave == 32 and not target.has("mma"))
+        self.matrix_rate = cores.matrix_rate(target, problem.dtype)
+        self.memory_clocks = problem.traffic / (BYTES_A_CLOCK * target.num_cu)
+
+
+class Block(ABC):
+    """A block takes `features` channels of the tiled side and `chunks` of the patched one, in rounds."""
+
+    def __init__(self, cut: Cut, chip: Chip, features: int, chunks: int, waves: int) -> None:
+        self.cut, self.chip, self.target, self.problem = cut, chip, chip.target, cut.folded.problem
+        self.features, self.chunks, self.waves = features, chunks, waves
+        self.threads, self.feature_waves = waves * self.target.wave, ceil_div(features, 64)
+        self.columns = self._columns()
+        # A wave's fragments: of features, and of the patch.
+        down = features // (16 * self.feature_waves)
+        across = ceil_div(self.columns, 16 * waves // self.feature_waves)
+        self.fragments, self.products = (down, across), down * across
+        # Gathering and multiplying take turns with the same registers.
+        passing = max(48 * cut.gathers, (down + across) * chip.fragment_words)
+        registers = chip.base_registers + self.products * 256 // self.target.wave + across + passing
+        # How many blocks of channels the patched side has, and the tiled side.
+        patched, tiled = cut.folded.widths
+        self.channel_tiles = (
+            ceil_div(patched * self.problem.dtype.size, 16 * chunks),
+            ceil_div(tiled, features),
+        )
+        self.steps = self._steps()
+        self.shared_bytes = self._shared_bytes()
+        self.resident = cores.resident_blocks(self.target, self.threads, registers, self.shared_bytes)
+        self.fits = (
+            across <= MAX_COLUMN_FRAGMENTS
+            and registers <= cores.MAX_REGISTERS
+            and self.shared_bytes <= self.target.shared_per_block
+        )
+
+    @abstractmethod
+    def _columns(self) -> int:
+        """What the patch gives to a block's product, for each feature."""
+
+    @abstractmethod
+    def _steps(self) -> int:
+        """The fragments along the depth of one round."""
+
+    @abstractmethod
+    def _shared_bytes(self) -> int: ...
+
+    @abstractmethod
+    def clocks(self) -> float: ...
+
+    @abstractmethod
+    def plan(self) -> Plan: ...
+
+    def _clocks(self, blocks: int, rounds: int, other: Filling, finish: float) -> float:
+        """A rough time: the compute units' work or their waiting, whichever is longer, beside the memory's."""
+        chip, patch, (down, across) = self.chip, self.cut.filling(0, self.chunks), self.fragments
+        nbytes, loading = patch.nbytes + other.nbytes, patch.clocks + other.clocks
+        delay = LATENCY * (patch.trips + other.trips + (patch.loads + other.loads) / (48 * self.threads))
+        passes = self.waves * self.steps * chip.depth
+        multiply = passes * self.products * 256 / self.problem.dtype.size / chip.matrix_rate
+        reading = passes * 16 * (down + across * self.cut.bank_conflicts) / cores.SHARED_RATE
+        work = cores.blend(multiply, reading + loading, nbytes / cores.L2_RATE)
+        alone = cores.blend(multiply, reading) * 1.2 + LATENCY + delay + max(loading, nbytes / 50)
+        turns = ceil_div(blocks, self.target.num_cu)
+        working = turns * (rounds * work + finish / 2)
+        waiting = ceil_div(turns, self.resident) * (rounds * alone + finish)
+        return cores.blend(working, waiting, chip.memory_clocks)
+
+    def _build(self, file: str, **more: int) -> Build:
+        blocks = cores.blocks_to_ask(self.target, self.resident)
+        own = {"FEATURES": self.features, "CHUNKS": self.chunks, "BLOCKS_PER_CU": blocks}
+        return Build.of(file, {**self.cut.macros, **own, **more})

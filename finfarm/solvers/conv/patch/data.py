@@ -1,0 +1,66 @@
+"""Forward and backward data, on kernels/conv/patch_gemm.hip."""
+
+from math import prod
+
+from finfarm.backends.plan import WORKSPACE, Buffer, Launch, Plan
+from finfarm.solvers.base import ceil_div
+from finfarm.solvers.conv.patch.block import Block
+from finfarm.solvers.conv.patch.cut import Filling, box_bytes
+
+MAX_UNROLLED = 300  # tiles of 16 × 16 multiplied in one pass of a loop
+
+
+class DataBlock(Block):
+    """A round is some of the source's channels."""
+
+    def _columns(self) -> int:
+        return self.cut.pixels
+
+    def _steps(self) -> int:
+        return ceil_div(self.cut.folded.taps * self.chunks * 16, self.chip.depth)
+
+    @property
+    def filter_bytes(self) -> int:
+        return self.steps * self.chip.depth * self.features
+
+    def _shared_bytes(self) -> int:
+        dest, pixels = self.cut.folded.sides[1], 16 * self.fragments[1] * self.waves // self.feature_waves
+        rows, columns = (pixels, self.features) if dest.channels_last else (self.features, pixels)
+        loaded = self.filter_bytes + box_bytes(self.cut.patch_pixels, self.chunks)
+        return max(loaded, rows * (columns * dest.dtype.size + 16))
+
+    @property
+    def blocks(self) -> int:
+        return self.cut.tiles * self.problem.groups * self.channel_tiles[1]
+
+    def clocks(self) -> float:
+        dest, width = self.cut.folded.sides[1], self.cut.tile[3]
+        cost = 0.04 + 0.25 / self.cut.runs[1] + (0 if dest.channels_last else 1 / width)
+        filters = Filling(nbytes := self.filter_bytes, nbytes / 128)
+        return self._clocks(
+            self.blocks, self.channel_tiles[0], filters, self.cut.pixels * self.features * cost
+        )
+
+    @property
+    def unrolled(self) -> int:
+        """The steps of the whole filter, or of a plane, a row or a tap of it: the most that are not too many."""
+        taps = [span.taps for span in self.cut.folded.spans]
+        shortest = self.chunks * 16 // self.chip.depth
+        choices = [shortest * prod(taps[first:]) for first in range(1, 5)] if shortest else [self.steps, 1]
+        return next((steps for steps in choices if steps * self.products <= MAX_UNROLLED), choices[-1])
+
+    def plan(self) -> Plan:
+        source, dest = self.cut.folded.sides
+        pixel_waves = self.waves // self.feature_waves
+        build = self._build(
+            "conv/patch_gemm.hip",
+            WAVES_DOWN=pixel_waves,
+            WAVES_ACROSS=self.feature_waves,
+            UNROLLED=self.unrolled,
+        )
+        packed = self.problem.groups * prod(self.channel_tiles) * self.filter_bytes
+        grid = (ceil_div(packed, 16 * 256), 1, 1)
+        pack = Launch(build, "pack_filters", grid, 256, (Buffer("w"), Buffer(WORKSPACE)), early=True)
+        grid, args = (self.blocks, 1, 1), (Buffer(source.name), Buffer(WORKSPACE), Buffer(dest.name))
+        multiply = Launch(build, "patch_gemm", grid, self.threads, args, self.shared_bytes, early=True)
+        return Plan((pack, multiply), packed)

@@ -1,0 +1,73 @@
+"""Which problems suit patches, and the configurations to try."""
+
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from itertools import product
+from math import prod
+
+from finfarm.backends.plan import Plan
+from finfarm.problems import Conv, Direction, Target
+from finfarm.solvers.base import Params, Solver
+from finfarm.solvers.conv import matrix_cores as cores
+from finfarm.solvers.conv.estimate import shortlist
+from finfarm.solvers.conv.patch.block import Block, Chip
+from finfarm.solvers.conv.patch.cut import Cut, Folded
+from finfarm.solvers.conv.patch.data import DataBlock
+from finfarm.solvers.conv.patch.weights import WeightsBlock
+from finfarm.solvers.conv.small_groups import left_to_small_groups
+
+MAX_FOLDED_CHANNELS = 64
+
+_folded = lru_cache(Folded)
+
+
+def _kind(problem: Conv) -> type[DataBlock | WeightsBlock]:
+    return WeightsBlock if problem.direction is Direction.BACKWARD_WEIGHTS else DataBlock
+
+
+def _blocks(problem: Conv, target: Target) -> Iterator[tuple[Params, Block]]:
+    folded = _folded(problem)
+    (patched, tiled), kind, chip = folded.widths, _kind(problem), Chip(folded, target)
+    widths = [count for count in (16, 32, 64, 128) if count < 2 * tiled or count == 16]
+    depths = [count for count in (1, 2, 4, 8) if 8 * count < patched * problem.dtype.size or count == 1]
+    for box in dict.fromkeys(box for pixels in (64, 128, 256, 512) for box in folded.boxes(pixels)):
+        cut, tile = Cut(folded, box), dict(zip(("images", "depth", "height", "width"), box, strict=True))
+        for features, chunks, waves in product(widths, depths, (4, 8)):
+            if (block := kind(cut, chip, features, chunks, waves)).fits:
+                yield {**tile, "features": features, "chunks": chunks, "waves": waves}, block
+
+
+class ConvPatchGemm(Solver[Conv]):
+    """Filters with several taps, on matrix cores: a patch of the image stays in shared memory for all of them."""
+
+    kind = Conv
+    algorithm = "ImplicitGEMM"
+
+    def why_not(self, problem: Conv, target: Target) -> str | None:
+        if reason := cores.why_not(problem, target) or left_to_small_groups(problem, target):
+            return reason
+        wide = problem.groups == 1 and min(problem.c, problem.k) >= 128 and problem.dtype.size == 2
+        if wide and problem.channels_last and target.has("wgmma"):
+            return "wgmma is over twice as fast on this many channels"
+        folded = _folded(problem)
+        if any(span.stride > 1 and span.dilation > 1 for span in folded.spans):
+            return "an axis has both a stride and a dilation"
+        if all(span.filter <= span.stride for span in folded.spans):
+            return "no pixel is read by two taps"
+        if (
+            max(problem.stride) > 1
+            and problem.c // problem.groups * prod(problem.stride) > MAX_FOLDED_CHANNELS
+        ):
+            return "strides are folded only into a few channels"
+        if problem.w.size >= 2**27:
+            return "the filters are too large to pack with 32-bit indices"
+        return None if any(_blocks(problem, target)) else "the patch or the filter does not fit on the chip"
+
+    def space(self, problem: Conv, target: Target) -> Sequence[Params]:
+        estimates = ((block.clocks(), params) for params, block in _blocks(problem, target))
+        return shortlist(estimates, ("features", "chunks", "waves"))
+
+    def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
+        cut = Cut(_folded(problem), (params["images"], params["depth"], params["height"], params["width"]))
+        chip = Chip(cut.folded, target)
+        return _kind(problem)(cut, chip, params["features"], params["chunks"], params["waves"]).plan()
