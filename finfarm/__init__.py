@@ -6,16 +6,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from finfarm.jobs.api import find, prepare, run, tune
     from finfarm.jobs.bundle import Bundle
+    from finfarm.jobs.results import Report, Result
     from finfarm.problems import RefusedError
+    from finfarm.runtime.kernel import Kernel
     from finfarm.service.client import Client
 
 __version__ = "0.1.0"
-__all__ = ["Bundle", "Client", "RefusedError", "find", "prepare", "run", "tune"]
+__all__ = ["Bundle", "Client", "Kernel", "RefusedError", "Report", "Result", "find", "prepare", "run", "tune"]
 
 _HOMES = {
     "Bundle": "jobs.bundle",
     "Client": "service.client",
+    "Kernel": "runtime.kernel",
     "RefusedError": "problems",
+    "Report": "jobs.results",
+    "Result": "jobs.results",
     "find": "jobs.api",
     "prepare": "jobs.api",
     "run": "jobs.api",

@@ -1,6 +1,6 @@
 """The command line.
 
-Each module in COMMANDS has a Typer `app`. So that `--help` is quick, it imports nothing at the top but Typer
+Each module in MODULES has a Typer `app`. So that `--help` is quick, it imports nothing at the top but Typer
 and `options`, and the rest inside its commands.
 A RefusedError that leaves a command makes the request unusable.
 """
@@ -13,30 +13,24 @@ from typing import Annotated
 import typer
 
 from finfarm import __version__
+from finfarm.cli.quoting import Commands
 
-COMMANDS = [
-    "tune",
-    "find",
-    "compile",
-    "campaigns",
-    "doctor",
-    "qualify",
-    "problems",
-    "fin",
-    "exchange",
-    "service",
-    "jobs",
-]
+MODULES = (
+    *("tune", "find", "problems", "solvers", "compile", "fin", "imports", "export", "campaigns", "diff"),
+    *("service", "jobs", "doctor", "qualify"),
+)
 
 app = typer.Typer(
+    cls=Commands,
     help="Compile, verify, time and store the fastest kernels for convolution and batch norm.",
+    epilog='For example: finfarm tune "conv -n 2 -c 8 -H 14 -W 14 -k 8 -F 1"',
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name in COMMANDS:
+for name in MODULES:
     app.add_typer(import_module(f"{__name__}.{name}").app)
 
 

@@ -1,19 +1,15 @@
-"""`finfarm campaigns` and `finfarm diff`."""
+"""`finfarm campaigns`."""
 
 import json
-from contextlib import ExitStack
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from finfarm.cli.options import Db, Json
 
 app = typer.Typer()
-
-SIDE = "A database's path or URL, or the label of a campaign in --db."
 
 
 @app.command()
@@ -28,7 +24,7 @@ def campaigns(
     as_json: Json = False,
 ) -> None:
     """List the tuning campaigns, serve one, or withdraw one."""
-    from finfarm.cli import report
+    from finfarm.cli import tables
     from finfarm.db import Store
 
     with Store(db) as store:
@@ -41,35 +37,4 @@ def campaigns(
         print(json.dumps({"campaigns": [asdict(campaign) for campaign in found]}, indent=2))
     else:
         rows = ([c.label or "(no label)", c.tunings, "yes" if c.served else "no"] for c in found)
-        report.table(["campaign", ">problems", "served"], rows)
-
-
-@app.command()
-def diff(
-    old: Annotated[str, Argument(help=SIDE)],
-    new: Annotated[str, Argument(help=SIDE)],
-    tolerance: Annotated[
-        float, Option(min=0, max=1000, metavar="PERCENT", help="A smaller change counts as noise.")
-    ] = 3,
-    db: Db = None,
-    as_json: Json = False,
-) -> None:
-    """Compare the winners of two databases or campaigns. The exit status is 1 if any got worse."""
-    from finfarm.cli import report, tables
-    from finfarm.db import Store
-    from finfarm.jobs.diff import Side, diff
-    from finfarm.problems import RefusedError
-
-    def side(name: str) -> Side:
-        if "://" in name or Path(name).is_file():
-            return Side(stores.enter_context(Store(name)))
-        store = stores.enter_context(Store(db))
-        if name not in (campaign.label for campaign in store.campaigns.all()):
-            raise RefusedError(f"{name!r} is neither a database file nor a campaign in {store}")
-        return Side(store, name)
-
-    if not tolerance >= 0:
-        raise RefusedError(f"the tolerance must be a percentage, not {tolerance}")
-    with ExitStack() as stores:
-        changes = diff(side(old), side(new), tolerance / 100)
-    report.finish(changes, as_json, tables.changed)
+        tables.table(["campaign", ">problems", "served"], rows)

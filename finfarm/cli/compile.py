@@ -1,39 +1,13 @@
-"""`finfarm solvers` and `finfarm compile`, which need no GPU."""
+"""`finfarm compile`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from finfarm.cli.options import Arch, Db, Inputs, Json, NumCu, OptionalInputs, Solvers, Strict
+from finfarm.cli.options import Arch, Db, Inputs, Json, NumCu, Solvers, Strict
 
 app = typer.Typer()
-
-
-@app.command()
-def solvers(
-    inputs: OptionalInputs = None,
-    arch: Arch = None,
-    num_cu: NumCu = None,
-    as_json: Json = False,
-    strict: Strict = False,
-) -> None:
-    """List the solvers, or say which apply and why the others don't."""
-    from finfarm.cli import report, tables
-    from finfarm.jobs.batch import aim, each
-    from finfarm.jobs.solvers import applicability, catalogue
-
-    if inputs:
-        report.finish(
-            each(report.read(inputs, strict, arch, num_cu), applicability), as_json, tables.surveyed
-        )
-    aim([], arch, num_cu)
-    listed = [solver.model_dump() for solver in catalogue()]
-    if as_json:
-        print(json.dumps({"solvers": listed}, indent=2))
-    else:
-        report.table(["solver", "operation", "algorithm", "summary"], (list(s.values()) for s in listed))
 
 
 @app.command()
@@ -50,15 +24,19 @@ def compile(
     as_json: Json = False,
     strict: Strict = False,
 ) -> None:
-    """Compile for any arch, with no GPU. Builds each solver's best known kernel, and shows what it uses."""
+    """Compile for any arch, with no GPU.
+
+    Builds each solver's best known kernel, and shows what it uses.
+    """
     from finfarm.cli import report, tables
+    from finfarm.cli.inputs import read
     from finfarm.db import Store
     from finfarm.jobs.batch import each
     from finfarm.jobs.compile import Builder
     from finfarm.jobs.solvers import solver_names
     from finfarm.tuning.compiler import CompilePool
 
-    reading, names = report.read(inputs, strict, arch, num_cu), solver_names(solver or ())
+    reading, names = read(inputs, strict=strict, arch=arch, num_cu=num_cu), solver_names(solver or ())
     if out:
         out.mkdir(parents=True, exist_ok=True)
     with Store(db) as store, CompilePool() as pool:

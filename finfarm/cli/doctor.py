@@ -18,6 +18,5 @@ def doctor(db: Db = None, as_json: Json = False) -> None:
         checks.append(check)
         if not as_json:
             print(f"{'ok' if check.ok else 'FAILED':<7} {check.name:<16} {check.detail}", flush=True)
-    if as_json:
-        print(Checkup(checks=checks).model_dump_json(indent=2))
-    raise typer.Exit(report.DONE if all(check.ok for check in checks) else report.FAILED)
+    status = report.DONE if all(check.ok for check in checks) else report.FAILED
+    report.leave(Checkup(checks=checks) if as_json else None, status=status)

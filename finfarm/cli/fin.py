@@ -1,6 +1,5 @@
 """`finfarm fin`."""
 
-import sys
 from math import inf
 from typing import Annotated
 
@@ -28,25 +27,29 @@ def fin(
     db: Db = None,
     strict: Strict = False,
 ) -> None:
-    """Stand in for Fin. OUT is valid JSON after every job, and a failed job's element has "error"."""
+    """Stand in for Fin.
+
+    OUT is valid JSON after every job, and a failed job's element has "error".
+    """
     import traceback
     from contextlib import closing
     from dataclasses import replace
 
-    from finfarm.cli.report import FAILED
+    from finfarm.cli import report
     from finfarm.db import Store
     from finfarm.formats import read_inputs
     from finfarm.formats.output import GrowingList
-    from finfarm.jobs.fin import Fin, document, failed_output
+    from finfarm.jobs.fin import HEADER, Fin, failed_output
+    from finfarm.jobs.results import Error
+    from finfarm.jobs.tune import check_budget
     from finfarm.problems import RefusedError
     from finfarm.tuning.compiler import CompilePool
     from finfarm.tuning.evaluator import Evaluator
 
-    if not budget > 0:
-        raise RefusedError(f"the budget must be above 0 seconds, not {budget}")
+    check_budget(budget)
     reading = read_inputs([source])
     if not reading.jobs and reading.errors and not reading.requests:
-        raise RefusedError(f"{reading.errors[0].where}: {reading.errors[0].message}")
+        raise report.NothingUsableError(reading.errors)
     if not reading.jobs:
         raise RefusedError(f"{source} is not Fin JSON; `finfarm tune` takes driver commands")
 
@@ -54,7 +57,7 @@ def fin(
     with Store(db) as store, CompilePool() as pool, Evaluator() as evaluator:
         runner = Fin(store, pool, evaluator, trusted=True, budget=budget)
         with closing(GrowingList(out)) as outputs:
-            outputs.append(document([])[0])
+            outputs.append(HEADER)
             for job in reading.jobs:
                 try:
                     output = runner.run(
@@ -65,9 +68,9 @@ def fin(
                     output = failed_output(job.raw, f"internal error: {error!r}")
                 outputs.append(output)
                 for note in output.get("notes", ()):
-                    print(f"note: {job.where}: {note}", file=sys.stderr)
+                    report.note(job.where, note)
                 if "error" in output:
-                    print(f"error: {job.where}: {output['error']}", file=sys.stderr)
+                    report.complain(Error(where=job.where, message=output["error"]))
                     failed = True
     if failed:
-        raise typer.Exit(FAILED)
+        raise typer.Exit(report.FAILED)

@@ -26,11 +26,12 @@ def find(
 ) -> None:
     """Give the best known kernel at once, measured or predicted."""
     from finfarm.cli import report, tables
+    from finfarm.cli.inputs import read
     from finfarm.db import Store
     from finfarm.jobs.batch import each
     from finfarm.jobs.find import Limits, find
 
-    reading = report.read(inputs, strict, arch, num_cu)
+    reading = read(inputs, strict=strict, arch=arch, num_cu=num_cu)
     with Store(db) as store:
         found = each(reading, lambda request: find(store, request, Limits(max_workspace, deterministic)))
     report.finish(found, as_json, tables.found)

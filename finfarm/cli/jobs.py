@@ -33,7 +33,7 @@ def jobs(
     context.obj = (server, as_json)
     if context.invoked_subcommand:
         return
-    from finfarm.cli.report import table
+    from finfarm.cli.tables import table
     from finfarm.service.client import Client
     from finfarm.service.models import JobList
 

@@ -4,6 +4,16 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+
+def _known_arch(name: str | None) -> str | None:
+    """A bad one is refused before a long log is read, and even if nothing would use it."""
+    if name is not None:
+        from finfarm.problems import Target
+
+        Target.parse(name)
+    return name
+
+
 _INPUTS = Argument(
     metavar="INPUT",
     help="A file (Fin JSON, driver commands or a log), - for standard input, or a driver command in quotes.",
@@ -22,7 +32,12 @@ Db = Annotated[
 ]
 Arch = Annotated[
     str | None,
-    Option("--arch", metavar="ARCH", help="Such as gfx942 or sm_90. By default the local device's."),
+    Option(
+        "--arch",
+        metavar="ARCH",
+        callback=_known_arch,
+        help="Such as gfx942 or sm_90. By default the local device's.",
+    ),
 ]
 NumCu = Annotated[int | None, Option("--num-cu", metavar="N", help="The number of compute units.")]
 Solvers = Annotated[

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from finfarm.cli.options import OptionalInputs, Solvers
+from finfarm.cli.options import Json, OptionalInputs, Solvers
 
 app = typer.Typer()
 
@@ -12,21 +12,34 @@ app = typer.Typer()
 @app.command()
 def qualify(
     inputs: OptionalInputs = None,
-    count: Annotated[int, typer.Option(min=1, help="Random problems for each solver.")] = 50,
-    seed: Annotated[int, typer.Option(help="Another seed gives other problems.")] = 0,
+    count: Annotated[int, typer.Option(min=1, metavar="N", help="Random problems for each solver.")] = 50,
+    seed: Annotated[int, typer.Option(metavar="N", help="Another seed gives other problems.")] = 0,
     solver: Solvers = None,
+    as_json: Json = False,
 ) -> None:
-    """Check every solver on this device: on random shapes and configurations, or on INPUT with its default."""
-    from collections import Counter
+    """Check every solver on this device.
 
+    Verifies random shapes and configurations, or each solver's default on INPUT. Nothing is stored.
+    """
     from finfarm.cli import report
-    from finfarm.jobs.qualify import qualify as run
+    from finfarm.cli.inputs import read
+    from finfarm.jobs.qualify import default_cases, qualify, random_cases
+    from finfarm.jobs.solvers import solver_names
+    from finfarm.problems import RefusedError
+    from finfarm.tuning.compiler import CompilePool
+    from finfarm.tuning.evaluator import Evaluator
 
-    passed, failed = Counter[str](), Counter[str]()
-    for name, failure in run(inputs or [], solver or [], seed, count):
-        (failed if failure else passed)[name] += 1
-        if failure:
-            print(f"FAILED {name} {failure}", flush=True)
-    for name in sorted(passed + failed):
-        print(f"{name:<24} {passed[name]} passed, {failed[name]} failed")
-    raise typer.Exit(report.FAILED if failed else report.DONE)
+    names, reading = solver_names(solver or ()), read(inputs) if inputs else None
+    if reading and reading.errors:
+        raise report.NothingUsableError(reading.errors)
+    with CompilePool() as pool, Evaluator() as evaluator:
+        if reading:
+            todo = list(default_cases(evaluator, names, reading.requests))
+        else:
+            todo = list(random_cases(evaluator.info.target, names, seed, count))
+        if not todo:
+            raise RefusedError(f"nothing was checked: these solvers are not for {evaluator.info.target.arch}")
+        done = qualify(todo, pool, evaluator, report.complain)
+    for score in () if as_json else done.results:
+        print(f"{score.solver:<24} {score.passed} passed, {score.failed} failed")
+    report.leave(done if as_json else None, status=report.FAILED if done.errors else report.DONE)

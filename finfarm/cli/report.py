@@ -1,18 +1,13 @@
-"""What every command does first and last: read its inputs, and print a report with the right exit status."""
+"""How every command ends: results on stdout, notes and errors on stderr, and the exit status."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from sqlalchemy.exc import DBAPIError
+from pydantic import BaseModel
 
-from finfarm.formats import Fault, Reading, read_inputs
-from finfarm.jobs.batch import aim
+from finfarm.formats import Fault
 from finfarm.jobs.results import E, Entry, Error, Report
 from finfarm.problems import RefusedError
 
@@ -27,71 +22,46 @@ class NothingUsableError(RefusedError):
         self.faults = faults
 
 
-def read(
-    inputs: Sequence[str], strict: bool = False, arch: str | None = None, num_cu: int | None = None
-) -> Reading:
-    aim([], arch, num_cu)  # a bad arch is refused before a long log is read
-    reading = read_inputs(inputs)
-    if reading.skipped:
-        calls = ", ".join(f"{number} {name}" for name, number in reading.skipped.items())
-        print(f"note: skipped other operations: {calls}", file=sys.stderr)
-    if not reading.requests:
-        raise NothingUsableError(reading.errors or [Fault("input", "it holds no convolution or batch norm")])
-    noted = [request for request in reading.requests if strict and request.notes]
-    return replace(
-        reading,
-        requests=aim((each for each in reading.requests if not (strict and each.notes)), arch, num_cu),
-        errors=[*reading.errors, *(Fault(each.where, "; ".join(each.notes)) for each in noted)],
-    )
+def note(where: str, text: str) -> None:
+    print(f"note: {where}: {text}", file=sys.stderr)
+
+
+def complain(error: Error) -> None:
+    print(f"error: {error.where}: {error.message}", file=sys.stderr)
 
 
 def finish(report: Report[E], as_json: bool, show: Callable[[list[E]], None], status: int = DONE) -> NoReturn:
-    """Print the results on stdout, as JSON or through `show`, and the notes and errors on stderr."""
-    if as_json:
-        print(report.model_dump_json(indent=2))
-    else:
-        if report.results:
-            show(report.results)
+    """End a command that works on problems. Without JSON, a note that several of them share is printed once."""
+    if report.results and not as_json:
+        show(report.results)
+        noted = defaultdict(list)
         for result in report.results:
-            for note in result.notes:
-                print(f"note: {result.key}: {note}", file=sys.stderr)
-    _complain(report.errors)
-    raise typer.Exit(status or (FAILED if report.errors else DONE))
+            for text in result.notes:
+                noted[text].append(result.key)
+        for text, (key, *others) in noted.items():
+            note(f"{key} and {len(others)} more" if others else key, text)
+    leave(report if as_json else None, report.errors, status)
+
+
+def leave(document: BaseModel | None, errors: Sequence[Error] = (), status: int = DONE) -> NoReturn:
+    """Print the JSON, if there is any, and the errors, which make the status FAILED unless it is another."""
+    if document:
+        print(document.model_dump_json(indent=2))
+    for error in errors:
+        complain(error)
+    sys.exit(status or (FAILED if errors else DONE))
 
 
 def give_up(error: Exception, as_json: bool) -> NoReturn:
     """End a command that could not go on. Any error but these is a fault of ours, and keeps its traceback."""
     if isinstance(error, NothingUsableError):
         errors = Error.of(error.faults)
-    elif isinstance(error, DBAPIError):
-        errors = [Error(where="database", message=str(error.orig))]
     elif isinstance(error, RefusedError | OSError):
         errors = [Error(where="request", message=str(error))]
     else:
-        raise error
-    if as_json:
-        print(Report[Entry](errors=errors).model_dump_json(indent=2))
-    _complain(errors)
-    sys.exit(UNUSABLE)
+        from sqlalchemy.exc import DBAPIError  # slow to load, and some commands open no database
 
-
-def _complain(errors: Iterable[Error]) -> None:
-    for error in errors:
-        print(f"error: {error.where}: {error.message}", file=sys.stderr)
-
-
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print rows as plain text. A header that starts with > is a column of numbers."""
-    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for header in headers:
-        number = header.startswith(">")
-        grid.add_column(
-            header.lstrip(">"), justify="right" if number else "left", no_wrap=number, overflow="fold"
-        )
-    for row in rows:
-        grid.add_row(*("" if cell is None else str(cell) for cell in row))
-    width = None if sys.stdout.isatty() else 10_000  # a pipe gets each row on one line
-    console = Console(markup=False, emoji=False, highlight=False, width=width)
-    with console.capture() as text:
-        console.print(grid)
-    print("\n".join(line.rstrip() for line in text.get().splitlines()))
+        if not isinstance(error, DBAPIError):
+            raise error
+        errors = [Error(where="database", message=str(error.orig))]
+    leave(Report[Entry](errors=errors) if as_json else None, errors, UNUSABLE)

@@ -26,7 +26,10 @@ def serve(
     no_worker: Annotated[bool, Option("--no-worker", help="Only the API; workers run elsewhere.")] = False,
     db: Db = None,
 ) -> None:
-    """Run the REST service, with workers on this machine's CPU and GPUs."""
+    """Run the REST service and its dashboard.
+
+    It starts workers on this machine's CPU and GPUs.
+    """
     from finfarm.service.crew import posts
     from finfarm.service.server import serve
 
@@ -48,7 +51,10 @@ def worker(
     ] = False,
     db: Db = None,
 ) -> None:
-    """Join a farm through its database. SIGTERM or Ctrl-C drains; a second one hands the tasks back."""
+    """Join a farm through its database.
+
+    SIGTERM or Ctrl-C drains; a second one hands the tasks back.
+    """
     from finfarm.service.crew import healthy, posts, work
 
     if check:

@@ -1,10 +1,39 @@
 """Results as tables for a terminal."""
 
+import sys
 from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from finfarm.cli.report import table
-from finfarm.jobs.diff import Change
-from finfarm.jobs.results import Compilation, Kernel, Result, Survey
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from finfarm.jobs.results import Compilation, Entry, Kernel, Result, Survey
+
+if TYPE_CHECKING:
+    from finfarm.jobs.diff import Change
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print rows as plain text. A header that starts with > is a column of numbers."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in headers:
+        number = header.startswith(">")
+        grid.add_column(
+            header.lstrip(">"), justify="right" if number else "left", no_wrap=number, overflow="fold"
+        )
+    for row in rows:
+        grid.add_row(*("" if cell is None else str(cell) for cell in row))
+    width = None if sys.stdout.isatty() else 10_000  # a pipe gets each row on one line
+    console = Console(markup=False, emoji=False, highlight=False, width=width)
+    with console.capture() as text:
+        console.print(grid)
+    print("\n".join(line.rstrip() for line in text.get().splitlines()))
+
+
+def listed(results: list[Entry]) -> None:
+    table([">count", "key", "command"], ((each.count, each.key, each.command) for each in results))
 
 
 def tuned(results: list[Result]) -> None:
@@ -71,7 +100,7 @@ def compiled(results: list[Compilation]) -> None:
         print()
 
 
-def changed(changes: list[Change]) -> None:
+def changed(changes: "list[Change]") -> None:
     if rows := [
         [
             *(change.key, change.device.name, change.status),

@@ -42,11 +42,11 @@ def tune(
 ) -> None:
     """Find and store the fastest verified kernel for each problem."""
     from finfarm.cli import report, tables
+    from finfarm.cli.inputs import read
     from finfarm.cli.progress import progress
     from finfarm.db import Store
-    from finfarm.jobs.batch import aim
     from finfarm.jobs.solvers import solver_names
-    from finfarm.jobs.tune import DEFAULT_BUDGET, Options, Tuner
+    from finfarm.jobs.tune import Options, Tuner, problem_budget
     from finfarm.jobs.workload import Workload
     from finfarm.problems import RefusedError
     from finfarm.tuning.compiler import CompilePool
@@ -67,19 +67,17 @@ def tune(
             "solvers": solver or (),
             "baseline": baseline,
         }
-        tune_remotely(server, report.read(inputs or (), strict), arch, num_cu, as_json, **options_there)
+        tune_remotely(server, read(inputs or (), strict=strict), arch, num_cu, as_json, **options_there)
     if priority:
         raise RefusedError("--priority orders a farm's jobs, so it needs --server")
     if exhaustive and (budget is not None or total_budget is not None):
         raise RefusedError("--exhaustive has no budget: give one or the other")
     if stale and total_budget is not None:
         raise RefusedError("--stale takes --budget, not --total-budget")
-    if exhaustive or (budget is None and total_budget is not None):
-        budget = inf
-    seconds = DEFAULT_BUDGET if budget is None else budget
+    budget = inf if exhaustive else budget
+    seconds = problem_budget(budget, total_budget)
     options = Options(seconds, solver_names(solver or ()), campaign, baseline=baseline, retry=retry)
-    aim([], arch, num_cu)
-    reading = report.read(inputs, strict) if inputs else None
+    reading = read(inputs, strict=strict) if inputs else None
 
     status = report.DONE
     with Store(db) as store, CompilePool() as pool, Evaluator() as evaluator:
@@ -89,10 +87,8 @@ def tune(
             with progress(len(reading.requests) if reading and not stale else None) as workload.watch:
                 if stale or reading is None:
                     workload.renew(reading, budget)
-                elif total_budget is None:
-                    workload.tune(reading)
                 else:
-                    workload.share(reading, total_budget)
+                    workload.tune(reading, total_budget)
         except KeyboardInterrupt:
             typer.echo(
                 "Interrupted. What was measured is stored; the same command goes on from there.", err=True

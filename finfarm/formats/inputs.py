@@ -27,11 +27,8 @@ OPENERS: dict[str, Any] = {".bz2": bz2.open, ".gz": gzip.open}
 READ_ERRORS = (OSError, EOFError, zlib.error)
 
 _HEAD = 2**16
-_FIN = re.compile(
-    r'\A\s*\[\s*(?:[{\]]|\Z)|\A\s*\{(?=.*"(?:steps|config|cmd)"\s*:)'
-    rf'|"steps"\s*:\s*\[\s*"(?:{"|".join(STEPS)})"',
-    re.DOTALL,
-)
+_FIN = re.compile(r'\s*\[\s*(?:[{\]]|\Z)|\s*\{(?=.*"(?:steps|config|cmd)"\s*:)', re.DOTALL)
+_PASTED_JOB = re.compile(rf'"steps"\s*:\s*\[\s*"(?:{"|".join(STEPS)})"')
 _COMMAND = re.compile(r"\s-|\s[–—−]|miopendriver\s", re.IGNORECASE)
 _NOTHING = "no driver command or Fin job was found (text is read as UTF-8)"
 
@@ -40,10 +37,10 @@ def read_inputs(inputs: Sequence[str]) -> Reading:
     """Each input is a file, "-" for standard input, or a command or key. Equal problems are merged."""
     whole = Reading()
     requests: dict[object, Request] = {}
-    for number, name in enumerate(inputs, 1):
-        if name == "-" and inputs.index(name) < number - 1:
+    for number, name in enumerate(inputs):
+        if name == "-" and inputs.index(name) < number:
             continue  # standard input can be read only once
-        reading = _read_input(name, f"argument {number}")
+        reading = _read_input(name)
         for request in reading.requests:
             key = len(requests) if request.job else request.problem
             requests[key] = requests[key].plus(request) if key in requests else request
@@ -93,11 +90,11 @@ def lines_of(stream: TextIO) -> Iterator[str]:
             line = stream.readline(MAX_LINE)
 
 
-def _read_input(name: str, origin: str) -> Reading:
+def _read_input(name: str) -> Reading:
     if not os.path.exists(name) and (_COMMAND.search(name) or is_key(name.strip())):  # noqa: PTH110
-        reading = read_text(name, origin)
-        reading.requests = [replace(request, where=origin) for request in reading.requests]
-        reading.errors = [Fault(name[:200], fault.message) for fault in reading.errors]
+        reading = read_text(name, where := name[:200])
+        reading.requests = [replace(request, where=where) for request in reading.requests]
+        reading.errors = [replace(fault, where=where) for fault in reading.errors]
         return reading
     try:
         with open_text(name) as stream:
@@ -108,13 +105,19 @@ def _read_input(name: str, origin: str) -> Reading:
 
 def _read_stream(stream: TextIO, origin: str, at_most: float = inf) -> Reading:
     head = stream.read(_HEAD)
-    if _FIN.search(head) and "Command [" not in head:
+    logged = "Command [" in head
+    if _FIN.match(head) and not logged:
         text = head + stream.read(MAX_JSON)
         if len(text) > MAX_JSON:
             return Reading(errors=[Fault(origin, f"a Fin file may hold at most {MAX_JSON >> 20} MiB")])
         return read_fin(text, origin, at_most)
     rest = lines_of(stream)
     reading = read_lines(chain(io.StringIO(head + next(rest, "")), rest), origin, at_most)
+    if not logged and (job := _PASTED_JOB.search(head)):
+        line = head.count("\n", 0, job.start()) + 1
+        reading.errors.append(
+            Fault(f"{origin}:{line}", "a Fin job is read only from a file that is all JSON")
+        )
     if not (reading.requests or reading.errors or reading.skipped):
         reading.errors.append(Fault(origin, _NOTHING))
     return reading

@@ -4,13 +4,22 @@ import json
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 from uuid import uuid4
 
 from finfarm.formats.inputs import OPENERS
 from finfarm.problems import RefusedError
+
+
+def as_folder(name: str) -> Path | None:
+    """The folder, if the name is one's or ends in a slash. It is made if need be."""
+    if not (name.endswith("/") or Path(name).is_dir()):
+        return None
+    with suppress(OSError):  # writing in it then says what is wrong
+        Path(name).mkdir(parents=True, exist_ok=True)
+    return Path(name)
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from functools import lru_cache
-from math import inf
 from typing import Any
 
 from sqlalchemy import URL
@@ -19,7 +18,7 @@ from finfarm.jobs.find import Limits
 from finfarm.jobs.results import Report, Result
 from finfarm.jobs.run import kernel
 from finfarm.jobs.solvers import solver_names
-from finfarm.jobs.tune import DEFAULT_BUDGET, Options, Tuner
+from finfarm.jobs.tune import Options, Tuner, problem_budget
 from finfarm.jobs.workload import Workload
 from finfarm.runtime.kernel import Kernel
 from finfarm.runtime.libraries import gpu_of
@@ -37,23 +36,22 @@ def tune(
     campaign: str = UNLABELLED,
     baseline: bool = False,
     retry: bool = False,
+    device: str | None = None,
     db: Location = None,
 ) -> Report[Result]:
-    """Tune the problems in some files or driver commands on the local device, and store the results.
+    """Tune the problems in some files or driver commands on a local device, and store the results.
 
     `budget` is in seconds a problem, and `math.inf` tries everything. `total_budget` is for all together.
-    `baseline` also verifies and times the vendor's library, through PyTorch.
+    `baseline` also verifies and times the vendor's library, through PyTorch. `retry` tries the candidates that
+    failed again. A problem that is refused or fails raises nothing: it is listed in the report's `errors`.
     """
-    if budget is None:
-        budget = DEFAULT_BUDGET if total_budget is None else inf
-    options = Options(budget, solver_names(solvers), campaign, baseline=baseline, retry=retry)
+    seconds = problem_budget(budget, total_budget)
+    options = Options(seconds, solver_names(solvers), campaign, baseline=baseline, retry=retry)
     reading = _read(inputs)
-    with CompilePool() as pool, Evaluator() as evaluator:
+    with CompilePool() as pool, Evaluator(device) as evaluator:
         workload = Workload(Tuner(opened(db), pool, evaluator), options)
-        if total_budget is None:
-            workload.tune(reading)
-        else:
-            workload.share(reading, total_budget)
+        workload.tuner.require()  # an unusable device fails the request, not each problem
+        workload.tune(reading, total_budget)
     return workload.report
 
 

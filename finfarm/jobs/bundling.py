@@ -1,12 +1,13 @@
 """Gathering the store's winners into a bundle."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from pathlib import Path
 
 from finfarm.db import Store, Tuning
 from finfarm.formats import Request
-from finfarm.formats.dbtext import arch_name
+from finfarm.formats.output import as_folder, atomic
 from finfarm.jobs.results import Error
+from finfarm.jobs.selection import Selection
 from finfarm.jobs.staleness import revive
 from finfarm.problems import Problem, RefusedError
 from finfarm.runtime.bundle import VERSION, Contents, Manifest, Winner
@@ -39,40 +40,30 @@ def pack(store: Store, tunings: Iterable[Tuning]) -> Contents | None:
     return Contents(Manifest(VERSION, *tuning.card, tuple(ordered)), binaries)
 
 
-@dataclass(frozen=True)
-class Selection:
-    """Which results go into a bundle. They must all be one card's."""
+def gather(
+    store: Store, selection: Selection, workload: Sequence[Request] | None = None
+) -> tuple[Contents, list[Error]]:
+    """One card's winners for a workload, or else for everything, and an error for each problem that has none."""
+    tunings = selection.tunings(store)
+    if workload is not None:
+        keys = {request.problem.key for request in workload}
+        tunings = [tuning for tuning in tunings if tuning.key in keys]
+    if len(cards := sorted({tuning.card for tuning in tunings})) > 1:
+        choices = ", ".join(f"{card.arch}/{card.num_cu} ({card.name})" for card in cards)
+        raise RefusedError(f"a bundle is for one device; give the arch, CUs or model of one of: {choices}")
+    if (contents := pack(store, tunings)) is None:
+        raise selection.lacks("tuned kernels to bundle")
+    held = {winner.problem for winner in contents.manifest.winners}
+    return contents, [
+        Error(where=request.where, message=f"{request.problem.key} has no fresh winner: tune it first")
+        for request in workload or ()
+        if request.problem not in held
+    ]
 
-    arch: str | None = None
-    num_cu: int | None = None
-    model: str | None = None
-    campaign: str | None = None  # by default, what `find` serves
 
-    def bundle(self, store: Store, workload: Sequence[Request] | None = None) -> tuple[Contents, list[Error]]:
-        """The winners of a workload, or else of everything, and an error for each problem that has none."""
-        tunings = [tuning for tuning in store.tunings(self.campaign) if self._wants(tuning)]
-        if workload is not None:
-            keys = {request.problem.key for request in workload}
-            tunings = [tuning for tuning in tunings if tuning.key in keys]
-        if len(cards := sorted({tuning.card for tuning in tunings})) > 1:
-            choices = ", ".join(f"{card.arch}/{card.num_cu} ({card.name})" for card in cards)
-            raise RefusedError(
-                f"a bundle is for one device; give the arch, CUs or model of one of: {choices}"
-            )
-        if (contents := pack(store, tunings)) is None:
-            raise RefusedError(
-                "there are no tuned kernels to bundle" + (f" for {self.arch}" if self.arch else "")
-            )
-        held = {winner.problem for winner in contents.manifest.winners}
-        return contents, [
-            Error(where=request.where, message=f"{request.problem.key} has no fresh winner: tune it first")
-            for request in workload or ()
-            if request.problem not in held
-        ]
-
-    def _wants(self, tuning: Tuning) -> bool:
-        return (
-            (self.arch is None or arch_name(self.arch) == tuning.card.arch)
-            and self.num_cu in (None, tuning.card.num_cu)
-            and self.model in (None, tuning.card.name)
-        )
+def save(contents: Contents, out: str) -> Path:
+    """Write a bundle to a file, or into a folder under its arch's name."""
+    path = folder / f"{contents.manifest.arch}.bundle" if (folder := as_folder(out)) else Path(out)
+    with atomic(path) as file:
+        file.buffer.write(contents.pack())
+    return path

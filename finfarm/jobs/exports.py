@@ -9,19 +9,33 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Literal, NamedTuple, TextIO
 
+from pydantic import BaseModel, Field
+
 from finfarm.db import PerfRow, Store, Tuning
 from finfarm.formats import command
 from finfarm.formats.dbcsv import write_csv
-from finfarm.formats.dbtext import Chip, Kind, Line, Timing, arch_name, named_chip
+from finfarm.formats.dbtext import Chip, Kind, Line, Timing, named_chip
 from finfarm.formats.keys import parse_key, perf_key
-from finfarm.formats.output import atomic
+from finfarm.formats.output import as_folder, atomic
 from finfarm.jobs.naming import algorithm, params_text
+from finfarm.jobs.results import Error, Printable
+from finfarm.jobs.selection import Selection
 from finfarm.jobs.staleness import revive
 from finfarm.problems import RefusedError
 from finfarm.solvers import registry
 
 Format = Literal["fdb", "perfdb", "csv"]
 Source = Literal["measured", "imported"]
+
+
+class Written(BaseModel):
+    file: Printable
+    rows: int = Field(description="The solver entries, or a bundle's kernels")
+
+
+class Exports(BaseModel):
+    results: list[Written] = []
+    errors: list[Error] = []
 
 
 class Ranking(NamedTuple):
@@ -38,18 +52,15 @@ class Export:
     """The rows that pass some filters: each solver's fastest fresh kernel, and all that was imported."""
 
     store: Store
-    arch: str | None = None
-    num_cu: int | None = None
-    model: str | None = None
+    selection: Selection
     source: Source | None = None
-    campaign: str | None = None  # by default, what `find` serves
 
     def chips(self, form: Format) -> list[Chip]:
         """Those that have rows of this kind."""
-        held = self.store.imported.chips(None if form == "csv" else form) if self.source != "measured" else []
-        chips = sorted({*filter(self._wanted, held), *(each.chip for each in self._measured)})
+        held = self.store.imported.chips(None if form == "csv" else form) if self._takes_imported else []
+        chips = sorted({*filter(self.selection.wants, held), *(each.chip for each in self._measured)})
         if not chips:
-            raise RefusedError("there are no results to export" + (f" for {self.arch}" if self.arch else ""))
+            raise self.selection.lacks("results to export")
         return chips
 
     def only_chip(self, kind: Kind) -> Chip:
@@ -70,43 +81,43 @@ class Export:
 
     def save(self, form: Format, out: str) -> dict[Path, int]:
         """Write a file, or into a folder one for each chip, named as MIOpen does. Gives the rows of each."""
-        path = Path(out)
-        if path.is_dir() or out.endswith("/"):
+        if folder := as_folder(out):
             names = (
                 {"finfarm.csv": None} if form == "csv" else {c.file_name(form): c for c in self.chips(form)}
             )
-            with suppress(OSError):  # writing then says what is wrong
-                path.mkdir(parents=True, exist_ok=True)
-            return {path / name: self._save(form, path / name, chip) for name, chip in names.items()}
+            return {folder / name: self._save(form, folder / name, chip) for name, chip in names.items()}
+        path, selection = Path(out), self.selection
         arch, num_cu = named_chip(path.name)
-        named = replace(self, arch=arch, num_cu=self.num_cu or num_cu) if arch and not self.arch else self
-        return {path: named._save(form, path, None)}
+        if arch and not selection.arch:
+            selection = replace(selection, arch=arch, num_cu=selection.num_cu or num_cu)
+        return {path: replace(self, selection=selection)._save(form, path, None)}
 
     def _save(self, form: Format, path: Path, chip: Chip | None) -> int:
         with atomic(path) as file:
             return self.write(form, file, chip)
 
-    def _wanted(self, chip: Chip) -> bool:
-        return (self.arch is None or arch_name(self.arch) == chip.arch) and self.num_cu in (None, chip.num_cu)
+    @property
+    def _takes_imported(self) -> bool:
+        """Imported rows belong to no model and no campaign."""
+        return self.source != "measured" and self.selection.model is None and self.selection.campaign is None
 
     @cached_property
     def _measured(self) -> list[Ranking]:
         found = []
-        for tuning in self.store.tunings(self.campaign) if self.source != "imported" else ():
-            if self._wanted(Chip(*tuning.card[:2])) and self.model in (None, tuning.card.name):
-                leaders: dict[str, PerfRow] = {}
-                for row in self.store.rows(tuning):
-                    timed = row.measurement.time_ms and row.solver not in leaders
-                    if timed and revive(row, tuning.problem, tuning.card.target):
-                        leaders[row.solver] = row
-                found += [Ranking(tuning, list(leaders.values()))] if leaders else []
+        for tuning in self.selection.tunings(self.store) if self.source != "imported" else ():
+            leaders: dict[str, PerfRow] = {}
+            for row in self.store.rows(tuning):
+                timed = row.measurement.time_ms and row.solver not in leaders
+                if timed and revive(row, tuning.problem, tuning.card.target):
+                    leaders[row.solver] = row
+            found += [Ranking(tuning, list(leaders.values()))] if leaders else []
         return found
 
     def _rankings(self, chip: Chip) -> list[Ranking]:
         return [each for each in self._measured if each.chip == chip]
 
     def _imported(self, chip: Chip, kind: Kind | None = None) -> Iterator[Line]:
-        return self.store.imported.lines(chip, kind) if self.source != "measured" else iter(())
+        return self.store.imported.lines(chip, kind) if self._takes_imported else iter(())
 
     def _lines(self, chip: Chip, kind: Kind) -> Iterator[Line]:
         if len(models := {each.tuning.card.name for each in self._rankings(chip)}) > 1:

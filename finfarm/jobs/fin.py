@@ -26,13 +26,14 @@ from finfarm.tuning.predict import predict
 from finfarm.tuning.records import Candidate, Outcome
 
 MAX_REASON = 1000
+HEADER: Json = {"process_env": []}  # Fin begins its output with its environment, secrets included
 
 _DATA_TYPES = {DType.FP16: 0, DType.FP32: 1, DType.INT8: 3, DType.BF16: 5}
 
 
 def document(outputs: Iterable[Json]) -> list[Json]:
-    """A whole output file. Fin begins it with its environment, secrets included; here that stays empty."""
-    return [{"process_env": []}, *outputs]
+    """A whole output file."""
+    return [HEADER, *outputs]
 
 
 def failed_output(raw: Json, error: str) -> Json:

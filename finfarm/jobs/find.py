@@ -8,7 +8,7 @@ from finfarm.backends import open_device
 from finfarm.db import PerfRow, Store, Tuning
 from finfarm.formats import Request
 from finfarm.jobs import results
-from finfarm.jobs.imports import imported
+from finfarm.jobs.imported import imported
 from finfarm.jobs.neighbours import examples
 from finfarm.jobs.solvers import usable
 from finfarm.jobs.staleness import revive

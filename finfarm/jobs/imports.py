@@ -1,17 +1,18 @@
-"""Importing MIOpen's databases, and answering from what was imported."""
+"""Importing MIOpen's databases."""
 
+import sys
+from collections.abc import Iterable
 from io import BufferedReader
 
 from pydantic import BaseModel, Field
 
 from finfarm.db import Store
-from finfarm.formats import Fault, Request
+from finfarm.formats import Fault
 from finfarm.formats.dbfiles import read_database
-from finfarm.formats.dbtext import Chip, Line, Timing, named_chip
-from finfarm.formats.keys import spellings
+from finfarm.formats.dbtext import Line, arch_name, named_chip
 from finfarm.formats.logs import MAX_FAULTS
-from finfarm.jobs.results import Candidate, Device, Error, Printable, Result, entry
-from finfarm.problems import RefusedError, Target
+from finfarm.jobs.results import Device, Error, Printable
+from finfarm.problems import RefusedError
 
 _BATCH = 5000  # lines a transaction, so that other writers never wait for long
 
@@ -61,40 +62,15 @@ def import_database(
     return Imports(results=[done] if done.rows else [], errors=Error.of(faults))
 
 
-def candidates(lines: list[Line]) -> list[Candidate]:
-    """Each solver with its time from a find-db and its parameters from a perf-db, the fastest first."""
-    values: dict[str, dict[str, str]] = {"fdb": {}, "perfdb": {}}
-    for line in lines:
-        values[line.kind] = line.values | values[line.kind]
-    timings = {solver: Timing.of(value) for solver, value in values["fdb"].items()}
-    return [
-        Candidate(
-            solver=solver,
-            params=values["perfdb"].get(solver, ""),
-            time_ms=timings[solver].time_ms if solver in timings else None,
-            workspace=timings[solver].workspace if solver in timings else None,
-        )
-        for solver in dict.fromkeys([*sorted(timings, key=timings.__getitem__), *values["perfdb"]])
-    ]
-
-
-def imported(store: Store, request: Request, target: Target, max_workspace: int | None) -> Result | None:
-    """What imported files say of a problem on this very chip, if anything."""
-    keys = spellings(request.problem)
-    lines = store.imported.under(keys, Chip(target.arch, target.num_cu))
-    found = [
-        each
-        for each in candidates(sorted(lines, key=lambda line: keys.index(line.key)))
-        if max_workspace is None or (each.workspace is not None and each.workspace <= max_workspace)
-    ]
-    if not found:
-        return None
-    return Result(
-        **entry(request, "imported from a file: finfarm has not verified these rows and cannot run them"),
-        source="imported",
-        device=Device(arch=target.arch, num_cu=target.num_cu),
-        best=found[0].kernel() if found[0].time_ms else None,
-        candidates=found,
-        flops=request.problem.flops,
-        bytes=request.problem.traffic,
-    )
+def import_files(store: Store, names: Iterable[str], arch: str | None, num_cu: int | None) -> Imports:
+    """An unusable file costs only itself. "-" is standard input."""
+    whole, arch = Imports(), None if arch is None else arch_name(arch)
+    for name in names:
+        try:
+            with open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-") as stream:
+                one = import_database(store, stream, name, arch, num_cu)
+        except (RefusedError, OSError) as error:
+            one = Imports(errors=[Error(where=name, message=getattr(error, "strerror", None) or str(error))])
+        whole.results += one.results
+        whole.errors += one.errors
+    return whole

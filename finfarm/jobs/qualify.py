@@ -1,10 +1,13 @@
 """Check the solvers on the local device. Nothing is timed or stored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from finfarm.formats import command, read_inputs
+from pydantic import BaseModel
+
+from finfarm.formats import Request, command
+from finfarm.jobs.results import Error
 from finfarm.jobs.solvers import usable
-from finfarm.problems import Problem, RefusedError, Target
+from finfarm.problems import Target
 from finfarm.solvers import registry
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
@@ -14,39 +17,48 @@ from finfarm.tuning.sweep import Case, cases, sweep
 GPU_SCALE = 4  # large enough that blocks take several tiles each
 
 
+class Score(BaseModel):
+    solver: str
+    passed: int = 0
+    failed: int = 0
+
+
+class Qualification(BaseModel):
+    results: list[Score] = []
+    errors: list[Error] = []
+
+
+def random_cases(target: Target, names: Sequence[str], seed: int, count: int) -> Iterator[Case]:
+    """`count` for each of these solvers, or of all."""
+    scale = 1 if target.platform == "cpu" else GPU_SCALE
+    for name in names or registry():
+        yield from cases(registry()[name], target, seed, count, scale)
+
+
+def default_cases(evaluator: Evaluator, names: Sequence[str], requests: Sequence[Request]) -> Iterator[Case]:
+    """Each applicable solver's default configuration for each problem."""
+    target = evaluator.info.target
+    for request in requests:
+        evaluator.admit(problem := request.problem, request.target or target)
+        for solver in usable(problem, target, names):
+            params = solver.space(problem, target)[0]
+            yield Case(problem, Candidate(solver.name, params, solver.plan(problem, target, params)))
+
+
 def qualify(
-    inputs: Sequence[str], names: Sequence[str], seed: int, count: int
-) -> Iterator[tuple[str, str | None]]:
-    """For each case, its solver's name and what went wrong, if anything."""
-    if unknown := set(names) - registry().keys():
-        raise RefusedError(f"there is no solver {min(unknown)!r}; the solvers are {', '.join(registry())}")
-    reading = read_inputs(inputs) if inputs else None
-    if reading and reading.errors:
-        raise RefusedError(f"{reading.errors[0].where}: {reading.errors[0].message}")
-    with CompilePool() as pool, Evaluator() as evaluator:
-        target = evaluator.info.target
-        if reading:
-            for request in reading.requests:
-                evaluator.admit(request.problem, request.target or target)
-            todo = [
-                case for request in reading.requests for case in _defaults(request.problem, target, names)
-            ]
+    todo: Sequence[Case], pool: CompilePool, evaluator: Evaluator, watch: Callable[[Error], None]
+) -> Qualification:
+    """`watch` is told each failure at once."""
+    scores: dict[str, Score] = {}
+    errors = []
+    for case, failure in sweep(todo, evaluator.info.target, pool, evaluator):
+        name = case.candidate.solver
+        score = scores.setdefault(name, Score(solver=name))
+        if failure:
+            score.failed += 1
+            where = f'{name} {case.candidate.params} on "{command(case.problem)}"'
+            errors.append(Error(where=where, message=f"{failure.verdict}: {failure.evidence}"))
+            watch(errors[-1])
         else:
-            scale = 1 if target.platform == "cpu" else GPU_SCALE
-            todo = [
-                case
-                for name in names or registry()
-                for case in cases(registry()[name], target, seed, count, scale)
-            ]
-        for case, failure in sweep(todo, target, pool, evaluator):
-            place = f'{case.candidate.params} on "{command(case.problem)}"'
-            yield (
-                case.candidate.solver,
-                f"{place}: {failure.verdict}: {failure.evidence}" if failure else None,
-            )
-
-
-def _defaults(problem: Problem, target: Target, names: Sequence[str]) -> Iterator[Case]:
-    for solver in usable(problem, target, tuple(names)):
-        params = solver.space(problem, target)[0]
-        yield Case(problem, Candidate(solver.name, params, solver.plan(problem, target, params)))
+            score.passed += 1
+    return Qualification(results=[scores[name] for name in sorted(scores)], errors=errors)

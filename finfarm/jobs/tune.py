@@ -31,6 +31,16 @@ Watch = Callable[[Outcome | None], None]
 """Told each outcome once it is stored, and None while another process tunes the same problem. May raise."""
 
 
+def problem_budget(budget: float | None, total: float | None) -> float:
+    """The seconds for each problem. Under a total, only a budget that was asked for caps a problem's share."""
+    return budget if budget is not None else DEFAULT_BUDGET if total is None else inf
+
+
+def check_budget(seconds: float, name: str = "budget") -> None:
+    if not seconds > 0:
+        raise RefusedError(f"the {name} must be above 0 seconds, not {seconds}")
+
+
 @dataclass(frozen=True)
 class Options:
     budget: float = DEFAULT_BUDGET  # seconds a problem, earlier searches included; infinity is exhaustive
@@ -41,8 +51,7 @@ class Options:
     retry: bool = False  # try every failed candidate again, whatever the cause
 
     def __post_init__(self) -> None:
-        if not self.budget > 0:
-            raise RefusedError(f"the budget must be above 0 seconds, not {self.budget}")
+        check_budget(self.budget)
         if self.baseline:
             baseline.library()
 
@@ -125,7 +134,7 @@ class Tuner:
             stock = self.stock(request, options)
         return self.result(request, stock, options)
 
-    def require(self, arch: str | None, num_cu: int | None) -> None:
+    def require(self, arch: str | None = None, num_cu: int | None = None) -> None:
         """Refuse a whole request that names another device."""
         info = self.evaluator.info
         asked = Target.parse(info.target.id if arch is None else arch, num_cu)

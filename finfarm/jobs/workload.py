@@ -8,7 +8,7 @@ from finfarm.db import Card
 from finfarm.formats import Reading, Request
 from finfarm.jobs.batch import each
 from finfarm.jobs.results import Error, Report, Result
-from finfarm.jobs.tune import DEFAULT_BUDGET, Options, Tuner, Watch
+from finfarm.jobs.tune import DEFAULT_BUDGET, Options, Tuner, Watch, check_budget
 from finfarm.problems import RefusedError
 
 GLANCE = 0.001  # a budget that buys only the defaults and the hints, which every search tries
@@ -24,8 +24,11 @@ class Workload:
     watch: Callable[[Request], Watch] = lambda _: lambda _: None
     report: Report[Result] = field(default_factory=Report[Result])
 
-    def tune(self, reading: Reading) -> None:
-        each(reading, lambda request: self._tune(request, self.options), self.report)
+    def tune(self, reading: Reading, total: float | None = None) -> None:
+        if total is None:
+            each(reading, lambda request: self._tune(request, self.options), self.report)
+        else:
+            self._share(reading, total)
 
     def renew(self, reading: Reading | None, budget: float | None) -> None:
         """Redo the stale rows of these problems, or of all on this device; by default in the old budget."""
@@ -42,13 +45,12 @@ class Workload:
 
         each(replace(reading, requests=stale), again, self.report)
 
-    def share(self, reading: Reading, total: float) -> None:
+    def _share(self, reading: Reading, total: float) -> None:
         """Glance at every problem, then spend the rest of `total` where calls × time above the floor is most.
 
         Earlier searches of these problems count towards the total. No problem gets more than its own budget.
         """
-        if not total > 0:
-            raise RefusedError(f"the total budget must be above 0 seconds, not {total}")
+        check_budget(total, "total budget")
         glanced: list[Request] = []
 
         def glance(request: Request) -> Result:

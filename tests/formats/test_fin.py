@@ -83,7 +83,7 @@ def test_a_bad_job_costs_only_itself(raw, cause):
     ("text", "cause"),
     [
         ('[{"steps": [\n"get_solvers",]}]', "not valid JSON"),
-        ('My jobs\n[{"steps": ["applicability"], "driver": "MIOpenDriver conv -n 1"}]', "not valid JSON"),
+        ('My jobs\n[{"steps": ["applicability"]}]', "all JSON"),
         ("[]", "no jobs"),
         ('[{"a":' * 20 + "1" + "}]" * 20, "nested"),
         ('[{"a":' * 50_000, "nested"),

@@ -34,3 +34,16 @@ def test_text_never_opens_a_path(tmp_path):
 def test_an_endless_line_is_cut_and_the_numbers_stay_right(monkeypatch):
     monkeypatch.setattr(inputs, "MAX_LINE", 100)
     assert read_text("x" * 200_000 + "\n" + COMMAND, "log").requests[0].where == "log:2"
+
+
+def test_a_job_pasted_into_a_report_does_not_hide_its_commands():
+    reading = read_text(
+        f"It fails:\n./bin/MIOpenDriver {COMMAND}\nand so does\n{json.dumps([job()])}", "mail"
+    )
+    assert [request.problem.key for request in reading.requests] == [CONV_KEY]
+    assert [(error.where, "all JSON" in error.message) for error in reading.errors] == [("mail:4", True)]
+
+
+def test_a_command_is_its_own_place():
+    reading = read_inputs([COMMAND, "conv -n 0"])
+    assert (reading.requests[0].where, reading.errors[0].where) == (COMMAND, "conv -n 0")

@@ -10,6 +10,7 @@ from finfarm.formats import Request, parse_problem
 from finfarm.jobs import imports
 from finfarm.jobs.exports import Export
 from finfarm.jobs.find import Limits, choose, find
+from finfarm.jobs.selection import Selection
 from finfarm.problems import TARGETS, RefusedError
 from finfarm.solvers import applicable, registry
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
@@ -26,7 +27,7 @@ def load(store, text, name="gfx942130", **chip):
 
 
 def dump(store, form, **filters):
-    Export(store, **filters).write(form, out := io.StringIO())
+    Export(store, Selection(**filters)).write(form, out := io.StringIO())
     return out.getvalue()
 
 
@@ -72,7 +73,7 @@ def test_export_then_import_loses_nothing(store, evaluator, form, tmp_path):
     commands = ["bnorm -m 1", "conv -H 9 -u 2 -F 2", "conv -H 10 -u 2 -F 2"]  # the two share a perf-db key
     problems = [PROBLEM, *(parse_problem(text)[0].problem for text in commands)]
     solvers = [measure(store, evaluator.info, problem, 0.3, 0.1 + 0.2, 1 / 7) for problem in problems]
-    ((path, rows),) = Export(store).save(form, f"{tmp_path}/out/").items()
+    ((path, rows),) = Export(store, Selection()).save(form, f"{tmp_path}/out/").items()
     with Store(tmp_path / "other.db") as other, path.open("rb") as stream:
         done = imports.import_database(other, stream, path.name)
         assert not done.errors and done.results[0].rows >= rows
@@ -98,6 +99,13 @@ def test_stale_rows_are_not_exported(store, evaluator, monkeypatch):
         dump(store, "fdb")
 
 
+@pytest.mark.parametrize("narrowed", [{"campaign": "typo"}, {"model": "typo"}])
+def test_imported_rows_belong_to_no_campaign_or_model(store, narrowed):
+    load(store, FDB)
+    with pytest.raises(RefusedError, match=r"no results to export with (campaign|model) 'typo'"):
+        dump(store, "csv", **narrowed)
+
+
 def test_a_spreadsheet_sees_no_formula(store, tmp_path):
     load(store, PERFDB)
     text = dump(store, "csv")
@@ -111,9 +119,11 @@ def test_a_spreadsheet_sees_no_formula(store, tmp_path):
 def test_a_text_database_is_for_one_chip(store, tmp_path):
     load(store, FDB), load(store, FDB, "gfx803_36")
     with pytest.raises(RefusedError, match="gfx803 with 36 CUs, gfx942 with 304 CUs"):
-        Export(store).save("fdb", str(tmp_path / "all.txt"))
+        Export(store, Selection()).save("fdb", str(tmp_path / "all.txt"))
     assert not (tmp_path / "all.txt").exists()
-    assert list(Export(store).save("fdb", str(tmp_path / "gfx803_36.fdb.txt.bz2")).values()) == [2]
+    assert list(Export(store, Selection()).save("fdb", str(tmp_path / "gfx803_36.fdb.txt.bz2")).values()) == [
+        2
+    ]
 
 
 @pytest.mark.slow
@@ -123,7 +133,9 @@ def test_the_corpus_survives_import_and_export(store, tmp_path):
             assert imports.import_database(store, stream, path.name).results
     for forms in (["fdb", "perfdb"], ["csv"]):
         with Store(tmp_path / f"{forms[0]}.db") as other:
-            for path in (path for form in forms for path in Export(store).save(form, f"{tmp_path}/out/")):
+            for path in (
+                path for form in forms for path in Export(store, Selection()).save(form, f"{tmp_path}/out/")
+            ):
                 with path.open("rb") as stream:
                     assert not imports.import_database(other, stream, path.name).errors
             for chip in store.imported.chips():

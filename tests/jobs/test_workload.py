@@ -73,12 +73,12 @@ def test_a_total_budget_goes_where_calls_times_excess_is_largest(tuner, monkeypa
     monkeypatch.setattr(workload, "monotonic", lambda: clock.now)
     reading = Reading([replace(conv(c), count=count) for c, count in ((8, 1), (16, 100), (32, 300))])
     work = Workload(tuner, Options(inf))
-    work.share(reading, 40)
+    work.tune(reading, 40)
     assert given == pytest.approx({8: 0, 16: 10, 32: 30}, abs=0.01)
     assert [result.count for result in work.report.results] == [1, 100, 300]
 
     given.clear()
-    Workload(tuner, Options(inf)).share(reading, 40)
+    Workload(tuner, Options(inf)).tune(reading, 40)
     assert given == {}
-    Workload(tuner, Options(budget=35)).share(reading, 80)
+    Workload(tuner, Options(budget=35)).tune(reading, 80)
     assert given == pytest.approx({16: 25, 32: 5}, abs=0.01)

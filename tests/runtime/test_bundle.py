@@ -15,7 +15,8 @@ import finfarm
 from finfarm.cli import main
 from finfarm.db import Store
 from finfarm.formats import command, parse_problem
-from finfarm.jobs.bundling import Selection
+from finfarm.jobs.bundling import gather
+from finfarm.jobs.selection import Selection
 from finfarm.jobs.tune import Options, Tuner
 from finfarm.problems import RefusedError, Target
 from finfarm.runtime import bundle
@@ -37,7 +38,7 @@ def tuned(tmp_path, toys, compiler):
 
 @pytest.fixture
 def path(tuned, tmp_path):
-    (tmp_path / "a.bundle").write_bytes(Selection().bundle(tuned.store)[0].pack())
+    (tmp_path / "a.bundle").write_bytes(gather(tuned.store, Selection())[0].pack())
     return tmp_path / "a.bundle"
 
 
@@ -77,7 +78,7 @@ assert not {{"sqlalchemy", "finfarm.solvers", "finfarm.kernels", "httpx"}} & set
 def test_a_workload_chooses_the_problems_and_an_untuned_one_is_named(tuned, tmp_path, capsys):
     wanted = [command(conv(channels).problem) for channels in (32, 64)]
     assert export(tuned.store.url, tmp_path / "out", *wanted) == 1
-    assert f"argument 2: {conv(64).problem.key} has no fresh winner" in capsys.readouterr().err
+    assert f"{wanted[1]}: {conv(64).problem.key} has no fresh winner" in capsys.readouterr().err
     loaded = finfarm.Bundle(tmp_path / "out")
     assert (loaded.arch, loaded.commands) == ("gfx942", wanted[:1])
     assert export(tuned.store.url, tmp_path / "none", "--arch", "sm_90") == 2
@@ -88,7 +89,7 @@ def test_it_holds_fresh_kernels_of_one_card_and_never_the_vendors(tuned, toys):
     tuning = tuned.store.tuning(conv(16).problem, tuned.evaluator.info)
     tuned.store.set_baseline(tuning, Baseline("a library", Measurement(Verdict.OK, 0.01)))
     toys["Atomic"].version = 2
-    winners = Selection().bundle(tuned.store)[0].manifest.winners
+    winners = gather(tuned.store, Selection())[0].manifest.winners
     assert [(each.solver, each.vendor_is_faster) for each in winners] == [
         ("Scratch", True),
         ("Scratch", False),
@@ -96,8 +97,8 @@ def test_it_holds_fresh_kernels_of_one_card_and_never_the_vendors(tuned, toys):
 
     replace(tuned, evaluator=Card("sm_90", 132)).tune(conv(), Options(GLANCE))
     with pytest.raises(RefusedError, match=r"one of: gfx942/304 .* sm_90/132"):
-        Selection().bundle(tuned.store)
-    assert Selection("sm_90").bundle(tuned.store)[0].manifest.arch == "sm_90"
+        gather(tuned.store, Selection())
+    assert gather(tuned.store, Selection("sm_90"))[0].manifest.arch == "sm_90"
 
 
 def test_the_service_gives_the_same_bytes(tuned, path, tmp_path):

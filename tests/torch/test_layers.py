@@ -11,7 +11,8 @@ import pytest
 import finfarm
 from finfarm.db import Store
 from finfarm.formats import read_inputs
-from finfarm.jobs.bundling import Selection
+from finfarm.jobs.bundling import gather
+from finfarm.jobs.selection import Selection
 from finfarm.runtime.kernel import Kernel
 from finfarm.solvers import applicable
 from finfarm.tuning.records import Baseline, Candidate, Measurement, Outcome, Verdict
@@ -192,7 +193,7 @@ def test_inference_from_a_bundle(torch, stock, launched, tmp_path):
     with torch.inference_mode(), finfarm.torch.collect(ours) as problems:
         ours(x)
     with Store(stock(problems)) as store:
-        (tmp_path / "bundle").write_bytes(Selection().bundle(store)[0].pack())
+        (tmp_path / "bundle").write_bytes(gather(store, Selection())[0].pack())
     finfarm.torch.apply(ours, bundle=tmp_path / "bundle")
     with torch.inference_mode():
         assert_agree([ours(x)], [theirs(x)])

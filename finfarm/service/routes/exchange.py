@@ -15,10 +15,12 @@ from finfarm.db import Store
 from finfarm.formats import parse_problem
 from finfarm.formats.dbtext import Kind, arch_name
 from finfarm.formats.keys import is_key, spellings
-from finfarm.jobs.bundling import Selection
+from finfarm.jobs.bundling import gather
 from finfarm.jobs.exports import Export, Format, Source
-from finfarm.jobs.imports import Imports, candidates, import_database
+from finfarm.jobs.imported import candidates
+from finfarm.jobs.imports import Imports, import_database
 from finfarm.jobs.results import Candidate, Device
+from finfarm.jobs.selection import Selection
 from finfarm.problems import RefusedError
 from finfarm.service.context import TheFarm
 from finfarm.service.errors import ApiError, blaming, refusals
@@ -128,13 +130,14 @@ def export_file(
 
     A `bundle` holds one device's winners, ready to run.
     """
+    selection = Selection(arch, num_cu, model, campaign)
     if format == "bundle":
         if source == "imported":
             raise ApiError(422, "source", "imported rows cannot be run, so a bundle has none")
-        return _bundle(farm.store, Selection(arch, num_cu, model, campaign), problem)
+        return _bundle(farm.store, selection, problem)
     if problem:
         raise ApiError(422, "problem", "only a bundle can be limited to some problems")
-    export = Export(farm.store, arch, num_cu, model, source, campaign)
+    export = Export(farm.store, selection, source)
     with blaming("arch"):
         chip = None if format == "csv" else export.only_chip(format)
     name = "finfarm.csv" if format == "csv" or chip is None else chip.file_name(format)
@@ -151,7 +154,7 @@ def _bundle(store: Store, selection: Selection, texts: tuple[str, ...]) -> Respo
     with blaming("problem"):
         requests = [replace(request, where="problem") for text in texts for request in parse_problem(text)]
     with blaming("arch"):
-        contents, missing = selection.bundle(store, requests or None)
+        contents, missing = gather(store, selection, requests or None)
     if missing:
         raise ApiError.of(422, missing)
     disposition = f'attachment; filename="{contents.manifest.arch}.bundle"'

@@ -1,0 +1,99 @@
+"""`finfarm export`."""
+
+import sys
+from enum import StrEnum
+from typing import Annotated, cast
+
+import typer
+
+from finfarm.cli.options import Db, Json, NumCu
+
+app = typer.Typer()
+
+
+class Format(StrEnum):
+    FDB = "fdb"
+    PERFDB = "perfdb"
+    CSV = "csv"
+    BUNDLE = "bundle"
+
+
+class Source(StrEnum):
+    MEASURED = "measured"
+    IMPORTED = "imported"
+
+
+@app.command()
+def export(
+    form: Annotated[
+        Format,
+        typer.Option("--format", metavar="F", case_sensitive=False, help="fdb, perfdb, csv or bundle."),
+    ],
+    out: Annotated[
+        str,
+        typer.Option(
+            metavar="PATH", help="A file (.bz2 compresses), a folder for one file a chip, or - for stdout."
+        ),
+    ],
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="INPUT", help="For a bundle: the workload. By default all that is tuned."),
+    ] = None,
+    arch: Annotated[
+        str | None,
+        typer.Option("--arch", metavar="ARCH", help="By default the one in PATH's name, else all."),
+    ] = None,
+    num_cu: NumCu = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only what was measured on this model.")
+    ] = None,
+    source: Annotated[
+        Source | None, typer.Option(metavar="KIND", help="Only measured, or only imported rows.")
+    ] = None,
+    campaign: Annotated[
+        str | None, typer.Option(metavar="LABEL", help="This campaign's results, not those that are served.")
+    ] = None,
+    db: Db = None,
+    as_json: Json = False,
+) -> None:
+    """Write the results as a find-db, a perf-db, CSV or a bundle.
+
+    A file appears whole or not at all.
+    """
+    from finfarm.cli import report
+    from finfarm.cli.inputs import read
+    from finfarm.db import Store
+    from finfarm.formats import Reading
+    from finfarm.jobs import bundling, exports
+    from finfarm.jobs.exports import Export, Exports, Written
+    from finfarm.jobs.results import Error
+    from finfarm.jobs.selection import Selection
+    from finfarm.problems import RefusedError
+
+    if form is Format.BUNDLE and source is Source.IMPORTED:
+        raise RefusedError("imported rows cannot be run, so a bundle has none")
+    if form is not Format.BUNDLE and inputs:
+        raise RefusedError("only a bundle takes an INPUT")
+    if out == "-" and as_json:
+        raise RefusedError("--json and --out - cannot share standard output")
+    reading, selection = read(inputs) if inputs else Reading(), Selection(arch, num_cu, model, campaign)
+    errors, written = Error.of(reading.errors), {}
+    with Store(db) as store:
+        if form is Format.BUNDLE:
+            contents, missing = bundling.gather(store, selection, reading.requests or None)
+            errors += missing
+            if out == "-":
+                sys.stdout.buffer.write(contents.pack())
+            else:
+                written = {bundling.save(contents, out): len(contents.manifest.winners)}
+        else:
+            kind = cast("exports.Format", form.value)
+            rows = Export(store, selection, source.value if source else None)
+            if out == "-":
+                rows.write(kind, sys.stdout)
+            else:
+                written = rows.save(kind, out)
+    for path, count in written.items():
+        print(f"wrote {count} {'kernels' if form is Format.BUNDLE else 'rows'} to {path}", file=sys.stderr)
+    results = [Written(file=str(path), rows=count) for path, count in written.items()]
+    report.leave(Exports(results=results, errors=errors) if as_json else None, errors)
