@@ -11,7 +11,7 @@ from finfarm.problems import Conv, DType, Target, Tensor
 from finfarm.solvers.base import Params, ceil_div
 from finfarm.solvers.conv.layout import MAX_PIXELS, Packed, Staging
 from finfarm.solvers.conv.patchify import rows_as_channels
-from finfarm.solvers.conv.shape import in_3d
+from finfarm.solvers.conv.shape import in_3d, is_pointwise
 
 PANEL = 8192
 MAX_STAGES = 8
@@ -52,8 +52,7 @@ def simplified(p: Conv) -> Conv:
 
 def is_planar(p: Conv) -> bool:
     """Whether TMA can take the channels-first x and y as they are."""
-    pointwise = max(*p.filter, *p.stride) == 1 and not any(p.pad) and p.image == p.out
-    return pointwise and not (p.x_last or p.y_last) and prod(p.image) % 8 == 0
+    return is_pointwise(p) and not (p.x_last or p.y_last) and prod(p.image) % 8 == 0
 
 
 def gather_runs(p: Conv, tensor: Tensor) -> tuple[int, ...]:

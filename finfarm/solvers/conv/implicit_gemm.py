@@ -227,6 +227,8 @@ def _only_samples(p: Conv) -> bool:
 
 
 class ConvImplicitGemm(Solver[Conv]):
+    """fp16, bf16 and int8 as one matrix product on MFMA, WMMA or mma.sync, with groups, in 2D and 3D."""
+
     kind = Conv
     algorithm = "ImplicitGEMM"
 

@@ -7,6 +7,11 @@ def in_3d(values: tuple[int, ...], missing: int) -> tuple[int, ...]:
     return (missing, *values)[-3:]
 
 
+def is_pointwise(p: Conv) -> bool:
+    """Whether each pixel of y takes just the same pixel of x."""
+    return max(*p.filter, *p.stride) == 1 and not any(p.pad) and p.image == p.out
+
+
 def shape_macros(p: Conv) -> dict[str, int | str]:
     """A 2D problem is a 3D one of depth 1."""
     axes = {

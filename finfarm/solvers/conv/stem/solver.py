@@ -38,6 +38,8 @@ def _too_large(p: Conv) -> bool:
 
 
 class ConvStem(Solver[Conv]):
+    """A first layer of up to 7 input channels, on matrix cores: fragments are gathered from the image's rows."""
+
     kind = Conv
     algorithm = "ImplicitGEMM"
     precedence = 2
