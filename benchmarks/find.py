@@ -3,7 +3,8 @@
 python -m benchmarks.find [--rows N] [--arch ARCH] [--db PATH|URL]
 
 The problems are random, and the times in the rows are made up. Each solver's best row has its real plan and
-fingerprint, since `find` checks those; the other rows are copies with other parameters.
+fingerprint, since `find` checks those; the other rows are copies with other parameters. So a kept database
+must be deleted after a change to a kernel or a plan.
 """
 
 import argparse
@@ -14,20 +15,23 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from statistics import median, quantiles
+from typing import Any
 
-from sqlalchemy import Text, cast, func, literal, select, true
+from sqlalchemy import Text, cast, func, literal, select, true, update
 
 import finfarm
 from finfarm.backends.base import DeviceInfo
-from finfarm.db import Store
-from finfarm.db.schema import perf_db
-from finfarm.formats import parse_problem
+from finfarm.db import Store, Tuning
+from finfarm.db.schema import find_db, perf_db
+from finfarm.formats import parse_problem, read_inputs
+from finfarm.jobs.staleness import revive, seal
 from finfarm.problems import TARGETS, Target
 from finfarm.solvers import applicable
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
 
 ROWS_A_PROBLEM = 200
 QUERIES = 300
+SUITES = sorted(Path(__file__).with_name("suites").glob("bench-*.txt"))
 
 
 def commands() -> Iterator[str]:
@@ -73,19 +77,28 @@ def fill(store: Store, command: str, target: Target) -> None:
         )
         copies = copies.order_by(copy.c.number).limit(ROWS_A_PROBLEM - len(solvers))
         connection.execute(perf_db.insert().from_select(list(row), copies))
+    seal_leaders(store, tuning)
 
 
-def measure(label: str, queries: list[str], source: str, arch: str, db: str) -> None:
+def seal_leaders(store: Store, tuning: Tuning) -> None:
+    """As `tune` does when it ends."""
+    leaders = store.ranking(tuning)
+    if not all(revive(row, tuning.problem, tuning.card.target) for row in leaders):
+        raise SystemExit(f"{store} has stale rows: delete it, and it is filled again")
+    seal(store, tuning, leaders)
+
+
+def measure(label: str, queries: list[str], source: str, **options: Any) -> None:
     """Each problem is asked for once, so no cache of answers could help."""
     wall, busy = [], []
-    for command in queries:
+    for query in queries:
         start, used = time.perf_counter(), time.thread_time()
-        [result] = finfarm.find(command, arch=arch, db=db).results
+        [result] = finfarm.find(query, **options).results
         wall.append(1000 * (time.perf_counter() - start))
         busy.append(1000 * (time.thread_time() - used))
         assert result.source == source, result
     figures = (f"median {median(ms):5.2f}, p95 {quantiles(ms, n=20)[-1]:5.2f} ms" for ms in (wall, busy))
-    print("{:<22} elapsed: {}   on the CPU: {}".format(label, *figures))
+    print("{:<40} elapsed: {}   on the CPU: {}".format(f"{source} {label}", *figures))
 
 
 def main() -> None:
@@ -97,24 +110,28 @@ def main() -> None:
     source = commands()
     stored = list(islice(source, arguments.rows // ROWS_A_PROBLEM // 2 * 2))
     unknown = list(islice(source, 2 * QUERIES))
-    with tempfile.TemporaryDirectory() as folder:
-        db = arguments.db or str(Path(folder, "find.db"))
-        with Store(db) as store:
-            for command in [] if store.tunings() else stored:
-                fill(store, command, TARGETS[arguments.arch])
-            with store.engine.connect() as connection:
-                print(f"{connection.scalar(select(func.count()).select_from(perf_db)):,} rows in {store}")
-        finfarm.find(next(source), arch=arguments.arch, db=db)  # imports, and the first connection
-        for offset, operation in enumerate(("convolution", "batch norm")):
-            known = stored[offset::2]
-            measure(
-                f"measured {operation}",
-                random.sample(known, min(QUERIES, len(known))),
-                "measured",
-                arguments.arch,
-                db,
+    real = [request.problem.key for request in read_inputs(list(map(str, SUITES))).requests]
+    with tempfile.TemporaryDirectory() as folder, Store(db := arguments.db or f"{folder}/find.db") as store:
+        for command in [] if store.tunings() else stored:
+            fill(store, command, TARGETS[arguments.arch])
+        with store.write() as connection:
+            print(f"{connection.scalar(select(func.count()).select_from(perf_db)):,} rows in {store}")
+            connection.execute(
+                update(perf_db).where(perf_db.c.id.in_(select(find_db.c.perf_id))).values(seal=None)
             )
-            measure(f"predicted {operation}", unknown[offset::2], "predicted", arguments.arch, db)
+        options = {"arch": arguments.arch, "db": db}
+        finfarm.find(next(source), **options)  # imports, and the first connection
+        for offset, operation in enumerate(("convolution", "batch norm")):
+            known = random.sample(stored[offset::2], min(3 * QUERIES, len(stored) // 2))
+            plain, limited, unsealed = known[0::3], known[1::3], known[2::3]
+            for command in plain + limited:
+                seal_leaders(store, *store.served(parse_problem(command)[0].problem))
+            measure(operation, plain, "measured", **options)
+            measure(f"{operation}, no workspace", limited, "measured", max_workspace=0, **options)
+            measure(f"{operation}, unsealed", unsealed, "measured", **options)
+            measure(operation, unknown[offset::2], "predicted", **options)
+        untuned = [key for key in real if not store.served(parse_problem(key)[0].problem)]
+        measure("problems of the suites", untuned, "predicted", **options)
 
 
 if __name__ == "__main__":

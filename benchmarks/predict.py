@@ -39,7 +39,11 @@ class Trial:
         if not tuned.rows:
             raise RefusedError("it has no fresh winner")
         near = store.neighbours(self.problem, tuning.card.arch, tuning.card.num_cu, 3 * NEIGHBOURS)
-        others = [example(store, other) for other in near if shape(other.problem) != shape(self.problem)]
+        others = [
+            example(other, store.ranking(other))
+            for other in near
+            if shape(other.problem) != shape(self.problem)
+        ]
         self.guess, self.winner = next(predict(self.problem, self._target, others)), tuned.candidates[0]
         if self.guess != self.winner:
             for build in [

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import Engine, func, select, update
+from sqlalchemy import Engine, ScalarSelect, func, select, update
 
 from finfarm.db.connection import writing
 from finfarm.db.schema import campaigns, tunings
@@ -36,15 +36,15 @@ class Campaigns:
 
     def serve(self, label: str) -> None:
         """Lay a campaign over those that are served already."""
-        with self.engine.connect() as connection:
-            top = connection.scalar(select(func.max(campaigns.c.precedence)))
-        self._set(label, (top or 0) + 1)
+        self._set(
+            label, select(func.coalesce(func.max(campaigns.alias().c.precedence), 0) + 1).scalar_subquery()
+        )
 
     def withdraw(self, label: str) -> None:
         """Stop serving a campaign. Its rows stay, and what lay beneath it is served again."""
         self._set(label, None)
 
-    def _set(self, label: str, precedence: int | None) -> None:
+    def _set(self, label: str, precedence: ScalarSelect[int] | None) -> None:
         named = (campaigns.c.label == label) & (campaigns.c.label != UNLABELLED)
         with writing(self.engine) as connection:
             if not connection.execute(update(campaigns).where(named).values(precedence=precedence)).rowcount:

@@ -8,7 +8,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
-from sqlalchemy import select
+from sqlalchemy import Text, cast, select
 
 from finfarm.db.schema import campaigns, devices, perf_db, problems, tunings
 from finfarm.problems import Problem, Target
@@ -42,26 +42,27 @@ class Tuning:
     budgets: dict[str, float]
     seconds: float
     floor_ms: float | None
-    definition: dict[str, Any] = field(repr=False)
+    definition: str = field(repr=False)
     baseline: Baseline | None = None
 
     @cached_property
     def problem(self) -> Problem:
-        return PROBLEM.validate_python(self.definition)
+        return PROBLEM.validate_json(self.definition)
 
     @staticmethod
     def read(row: Sequence[Any]) -> "Tuning":
         """From a row that starts with the columns of TUNINGS."""
-        number, key, arch, num_cu, name, label, budgets = row[:7]
-        budgets = {solver: inf if seconds is None else seconds for solver, seconds in budgets.items()}
-        seconds, floor_ms, definition, baseline = row[7:11]
-        facts = (budgets, seconds, floor_ms, definition, baseline and BASELINE.validate_python(baseline))
+        number, key, arch, num_cu, name, label, seconds, floor_ms, budgets, definition, baseline = row[:11]
+        budgets = {solver: inf if spent is None else spent for solver, spent in json.loads(budgets).items()}
+        facts = (budgets, seconds, floor_ms, definition, baseline and BASELINE.validate_json(baseline))
         return Tuning(number, key, Card(arch, num_cu, name), label, *facts)
 
 
+# The JSON comes as text, since a join repeats it for each perf-db row and only the first is read.
 TUNINGS = select(
     *(tunings.c.id, problems.c.key, devices.c.arch, devices.c.num_cu, devices.c.name, campaigns.c.label),
-    *(tunings.c.budgets, tunings.c.seconds, tunings.c.floor_ms, problems.c.definition, tunings.c.baseline),
+    *(tunings.c.seconds, tunings.c.floor_ms),
+    *(cast(column, Text) for column in (tunings.c.budgets, problems.c.definition, tunings.c.baseline)),
 ).select_from(tunings.join(problems).join(devices).join(campaigns))
 
 
@@ -77,16 +78,17 @@ class PerfRow:
     deterministic: bool
     fingerprint: str
     toolchain: str | None
+    seal: str | None = field(compare=False)
 
     @staticmethod
     def read(row: Sequence[Any]) -> "PerfRow":
         """From a row that starts with the columns of PERF_ROWS."""
         number, solver, params, verdict, time_ms, spread_ms, evidence = row[:7]
         measurement = Measurement(Verdict(verdict), time_ms, spread_ms, evidence)
-        return PerfRow(number, solver, json.loads(params), measurement, *row[7:11])
+        return PerfRow(number, solver, json.loads(params), measurement, *row[7:12])
 
 
 PERF_ROWS = select(
     *perf_db.c["id", "solver", "params", "verdict", "time_ms", "spread_ms", "evidence"],
-    *perf_db.c["workspace", "deterministic", "fingerprint", "toolchain"],
+    *perf_db.c["workspace", "deterministic", "fingerprint", "toolchain", "seal"],
 )

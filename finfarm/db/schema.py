@@ -11,6 +11,7 @@ from sqlalchemy import (
     DateTime,
     Double,
     ForeignKey,
+    Index,
     Integer,
     LargeBinary,
     MetaData,
@@ -48,9 +49,14 @@ problems = Table(
     Column("id", ID, primary_key=True),
     _required("key", Text, unique=True),
     _required("command", Text),
-    _required("family", Text, index=True),  # neighbours are sought within one
+    _required("family", Text),  # neighbours are sought within one
     *(_required(f"log_{axis}", Double) for axis in Shape._fields),
     _required("definition", JSON),
+    Index(  # a search for neighbours reads this alone, over a range of channels
+        "ix_problems_family",
+        *("family", "log_channels", "log_batch", "log_filters"),
+        *("log_pixels", "log_taps", "log_stride", "log_groups"),
+    ),
 )
 
 devices = Table(
@@ -101,6 +107,7 @@ perf_db = Table(
     _required("workspace", BigInteger),
     _required("deterministic", Boolean),
     _required("fingerprint", Text),
+    Column("seal", Text),  # spares the code that last found the row fresh from planning it again
     Column("toolchain", Text),
     _required("measured_at", DateTime(timezone=True)),
     _required("evidence", Text),

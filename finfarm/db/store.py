@@ -1,7 +1,7 @@
 """The store: tunings, their perf-db rows, and the find-db that ranks them."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from functools import reduce
@@ -20,15 +20,16 @@ from finfarm.db.connection import Location, connect, connect_reader, describe, i
 from finfarm.db.imported import Imported
 from finfarm.db.objects import Objects, save_objects
 from finfarm.db.rows import BASELINE, PERF_ROWS, PROBLEM, TUNINGS, PerfRow, Tuning
-from finfarm.db.schema import campaigns, devices, find_db, perf_db, perf_objects, problems, tunings
+from finfarm.db.schema import ID, campaigns, devices, find_db, perf_db, perf_objects, problems, tunings
 from finfarm.formats import command
 from finfarm.kernels import fingerprint
 from finfarm.problems import Problem, Target
 from finfarm.tuning.predict import WEIGHTS, family, shape
 from finfarm.tuning.records import Baseline, Outcome
 
-MAX_EVIDENCE = 16_000
-PLAN = TypeAdapter(Plan)
+_MAX_EVIDENCE = 16_000
+_MAX_INTEGER = 2**63 - 1
+_PLAN = TypeAdapter(Plan)
 _TUNING_COLUMNS = len(TUNINGS.selected_columns)
 
 # The queries behind `find` are built once: building one costs more than running it.
@@ -52,10 +53,26 @@ _STAMP = (
 _ROWS = PERF_ROWS.where(perf_db.c.tuning_id == bindparam("tuning")).order_by(
     perf_db.c.time_ms.nulls_last(), perf_db.c.id
 )
-_RANKING = (
-    PERF_ROWS.join_from(find_db, perf_db, find_db.c.perf_id == perf_db.c.id)
-    .where(find_db.c.tuning_id == bindparam("tuning"))
+_AMONG = bindparam("tunings", type_=ID, expanding=True)
+_LEADERS = (
+    PERF_ROWS.add_columns(perf_db.c.tuning_id)
+    .join_from(find_db, perf_db, find_db.c.perf_id == perf_db.c.id)
+    .where(find_db.c.tuning_id.in_(_AMONG))
     .order_by(find_db.c.rank)
+)
+_FASTEST = (perf_db.c.time_ms, perf_db.c.id)
+_PLACE = func.row_number().over(partition_by=perf_db.c["tuning_id", "solver"], order_by=_FASTEST)
+_PLACES = select(*_FASTEST, perf_db.c.tuning_id, _PLACE.label("place")).where(perf_db.c.time_ms.is_not(None))
+_PLACES_WITHIN = _PLACES.where(
+    perf_db.c.tuning_id.in_(_AMONG),
+    perf_db.c.workspace <= bindparam("max_workspace"),
+    perf_db.c.deterministic >= bindparam("deterministic"),
+).subquery()
+_LEADERS_WITHIN = (
+    PERF_ROWS.add_columns(perf_db.c.tuning_id)
+    .join(_PLACES_WITHIN, _PLACES_WITHIN.c.id == perf_db.c.id)
+    .where(_PLACES_WITHIN.c.place == 1)
+    .order_by(*_FASTEST)
 )
 _ARCHS = select(devices.c.arch)
 _DISTANCE = reduce(
@@ -67,10 +84,13 @@ _DISTANCE = reduce(
 )
 _NEIGHBOURS = (
     _SERVED.where(problems.c.family == bindparam("family"), devices.c.arch == bindparam("arch"))
-    .where(exists().where(find_db.c.tuning_id == tunings.c.id))
-    .order_by(_DISTANCE, func.abs(devices.c.num_cu - bindparam("num_cu")), campaigns.c.precedence.desc())
+    .where(problems.c.log_channels.between(bindparam("fewest"), bindparam("most")))
+    .where(bindparam("radius") >= _DISTANCE, exists().where(find_db.c.tuning_id == tunings.c.id))
+    .order_by(_DISTANCE, func.abs(devices.c.num_cu - bindparam("num_cu")))
+    .order_by(campaigns.c.precedence.desc(), tunings.c.id)
     .limit(bindparam("limit"))
 )
+_RADII = (1.5, 4.5, inf)  # neighbours are sought near by first, where few problems have to be joined
 
 
 class Store:
@@ -132,13 +152,13 @@ class Store:
             "verdict": measurement.verdict.value,
             "time_ms": measurement.time_ms,
             "spread_ms": measurement.spread_ms,
-            "evidence": measurement.evidence[:MAX_EVIDENCE].replace("\0", ""),  # PostgreSQL text has no NUL
+            "evidence": measurement.evidence[:_MAX_EVIDENCE].replace("\0", ""),  # PostgreSQL text has no NUL
             "workspace": candidate.plan.workspace,
             "deterministic": candidate.plan.deterministic,
             "fingerprint": fingerprint(candidate.plan, tuning.card.target),
             "toolchain": outcome.objects[0].toolchain if outcome.objects else None,
             "measured_at": datetime.now(UTC),
-            "plan": PLAN.dump_python(candidate.plan, mode="json"),
+            "plan": _PLAN.dump_python(candidate.plan, mode="json"),
         }
         with self.write() as connection:
             _lock(connection, tuning)
@@ -160,6 +180,13 @@ class Store:
             unchanged = [row.id for row in rows if now.get(row.id) == row]
             connection.execute(delete(perf_db).where(perf_db.c.id.in_(unchanged)))
             _rank(connection, tuning)
+
+    def set_seals(self, tuning: Tuning, seals: Mapping[int, str]) -> None:
+        """Give some of a tuning's rows, by id, their seals."""
+        change = update(perf_db).where(perf_db.c.id == bindparam("row"))
+        with self.write() as connection:
+            _lock(connection, tuning)
+            connection.execute(change, [{"row": row, "seal": seal} for row, seal in seals.items()])
 
     def set_budgets(self, tuning: Tuning, budgets: Mapping[str, float], seconds: float) -> None:
         """Note the budgets that these solvers have had, and the time that all searches of the tuning took."""
@@ -187,8 +214,20 @@ class Store:
 
     def ranking(self, tuning: Tuning) -> list[PerfRow]:
         """The find-db: each solver's best, the fastest first."""
+        return self.leaders([tuning])[0]
+
+    def leaders(
+        self, among: Sequence[Tuning], max_workspace: int | None = None, deterministic: bool = False
+    ) -> list[list[PerfRow]]:
+        """The `ranking` that each tuning would have if it held only the rows within these limits."""
+        found: dict[int, list[PerfRow]] = {tuning.id: [] for tuning in among}
+        query = _LEADERS if max_workspace is None and not deterministic else _LEADERS_WITHIN
+        room = _MAX_INTEGER if max_workspace is None else min(max_workspace, _MAX_INTEGER)
+        values = {"tunings": list(found), "max_workspace": room, "deterministic": deterministic}
         with self.engine.connect() as connection:
-            return [PerfRow.read(row) for row in connection.execute(_RANKING, {"tuning": tuning.id})]
+            for row in connection.execute(query, values).all():
+                found[row[-1]].append(PerfRow.read(row))
+        return [found[tuning.id] for tuning in among]
 
     def served(self, problem: Problem) -> list[Tuning]:
         """A problem's tunings on every card, in the order of their campaigns' precedence."""
@@ -219,10 +258,15 @@ class Store:
 
     def neighbours(self, problem: Problem, arch: str, num_cu: int, limit: int) -> list[Tuning]:
         """The served tunings of the most similar problems on an arch, the nearest first."""
-        values = {"family": family(problem), "arch": arch, "num_cu": num_cu, "limit": limit}
+        here = shape(problem)
+        values = {"family": family(problem), "arch": arch, "num_cu": num_cu, "limit": limit, **here._asdict()}
         with self.engine.connect() as connection:
-            rows = connection.execute(_NEIGHBOURS, values | shape(problem)._asdict())
-            return [Tuning.read(row) for row in rows]
+            for radius in _RADII:
+                reach = radius / WEIGHTS.channels
+                bounds = {"radius": radius, "fewest": here.channels - reach, "most": here.channels + reach}
+                if len(rows := connection.execute(_NEIGHBOURS, values | bounds).all()) == limit:
+                    break
+        return [Tuning.read(row) for row in rows]
 
     def tunings(self, campaign: str | None = None) -> list[Tuning]:
         """A campaign's tunings; by default, for each problem and card, the one that is served."""
@@ -248,10 +292,7 @@ def _lock(connection: Connection, tuning: Tuning) -> dict[str, float | None]:
 
 
 def _rank(connection: Connection, tuning: Tuning) -> None:
-    fastest = (perf_db.c.time_ms, perf_db.c.id)
-    place = func.row_number().over(partition_by=perf_db.c.solver, order_by=fastest).label("place")
-    timed = select(perf_db.c.tuning_id, *fastest, place)
-    rows = timed.where(perf_db.c.tuning_id == tuning.id, perf_db.c.time_ms.is_not(None)).subquery()
+    rows = _PLACES.where(perf_db.c.tuning_id == tuning.id).subquery()
     rank = func.row_number().over(order_by=(rows.c.time_ms, rows.c.id))
     leaders = select(rows.c.tuning_id, rank, rows.c.id).where(rows.c.place == 1)
     connection.execute(delete(find_db).where(find_db.c.tuning_id == tuning.id))

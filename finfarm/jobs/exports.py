@@ -20,7 +20,7 @@ from finfarm.formats.output import as_folder, atomic
 from finfarm.jobs.naming import algorithm, params_text
 from finfarm.jobs.results import Error, Printable
 from finfarm.jobs.selection import Selection
-from finfarm.jobs.staleness import revive
+from finfarm.jobs.staleness import is_fresh
 from finfarm.problems import RefusedError
 from finfarm.solvers import registry
 
@@ -108,7 +108,7 @@ class Export:
             leaders: dict[str, PerfRow] = {}
             for row in self.store.rows(tuning):
                 timed = row.measurement.time_ms and row.solver not in leaders
-                if timed and revive(row, tuning.problem, tuning.card.target):
+                if timed and is_fresh(row, tuning.problem, tuning.card.target):
                     leaders[row.solver] = row
             found += [Ranking(tuning, list(leaders.values()))] if leaders else []
         return found

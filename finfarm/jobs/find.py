@@ -1,23 +1,24 @@
 """Immediate mode: the best known kernel for any problem on any target, with no device and no compile."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
 
 from finfarm.backends import open_device
+from finfarm.backends.plan import Plan
 from finfarm.db import PerfRow, Store, Tuning
 from finfarm.formats import Request
 from finfarm.jobs import results
 from finfarm.jobs.imported import imported
 from finfarm.jobs.neighbours import examples
 from finfarm.jobs.solvers import usable
-from finfarm.jobs.staleness import revive
+from finfarm.jobs.staleness import is_fresh, revive
 from finfarm.problems import Problem, RefusedError, Target
-from finfarm.tuning.predict import closest, predict
+from finfarm.tuning.predict import predict
 from finfarm.tuning.records import Candidate, Verdict
 
 # Each predicted solver costs the building of its space, so only a close runner-up is named.
-PREDICTIONS, CLOSE = 2, 1.25
+_PREDICTIONS, _CLOSE = 2, 1.25
 
 
 @dataclass(frozen=True)
@@ -25,9 +26,9 @@ class Limits:
     max_workspace: int | None = None
     deterministic: bool = False
 
-    def allow(self, workspace: int, deterministic: bool) -> bool:
-        fits = self.max_workspace is None or workspace <= self.max_workspace
-        return fits and (deterministic or not self.deterministic)
+    def allow(self, kernel: Plan | PerfRow) -> bool:
+        fits = self.max_workspace is None or kernel.workspace <= self.max_workspace
+        return fits and (kernel.deterministic or not self.deterministic)
 
 
 NO_LIMITS = Limits()
@@ -39,71 +40,39 @@ class Choice:
 
     candidates: list[Candidate]
     rows: list[PerfRow]
-    tuning: Tuning | None = None
     notes: tuple[str, ...] = ()
 
 
 def find(store: Store, request: Request, limits: Limits = NO_LIMITS) -> results.Result:
     """The answer for a request's target, or for the local device if it has none."""
-    problem, target, name = request.problem, request.target, None
-    if target is None:
-        target, name = open_device().info.target, open_device().info.name
-    choice = choose(store, problem, target, limits, name)
-    if choice.tuning:
-        return measured(request, choice.tuning, choice.rows, *choice.notes)
-    if not limits.deterministic and (answer := imported(store, request, target, limits.max_workspace)):
-        return answer
-    candidates = [
-        results.Candidate(
-            solver=each.solver,
-            params=each.params,
-            workspace=each.plan.workspace,
-            deterministic=each.plan.deterministic,
-        )
-        for each in choice.candidates
-    ]
-    return results.Result(
-        **results.entry(request, *choice.notes),
-        source="predicted",
-        device=results.Device(arch=target.arch, num_cu=target.num_cu),
-        best=candidates[0].kernel(),
-        candidates=candidates,
-        flops=problem.flops,
-        bytes=problem.traffic,
-    )
+    return recall(store, request, limits) or _guess(store, request, limits)
+
+
+def recall(store: Store, request: Request, limits: Limits = NO_LIMITS) -> results.Result | None:
+    """The quick part of `find`: the measured answer, if there is one."""
+    problem, (target, name) = request.problem, _card(request)
+    for tuning, ranking in _own(store, problem, target, name):
+        if rows := _leaders(store, tuning, ranking, limits, lambda row: is_fresh(row, problem, target)):
+            notes = (f"from the campaign {tuning.campaign}",) if tuning.campaign else ()
+            return measured(request, tuning, rows, *notes)
+    return None
 
 
 def choose(
     store: Store, problem: Problem, target: Target, limits: Limits = NO_LIMITS, name: str | None = None
 ) -> Choice:
-    """What was measured on this card (of any model, if none is named), or else a prediction."""
-    own = [pair for pair in store.rankings(problem, target) if name in (None, pair[0].card.name)]
-    for tuning, ranking in own:
-        leaders = _leaders(ranking, problem, target, limits)
-        if len(leaders) < len(ranking):
-            leaders = _leaders(store.rows(tuning), problem, target, limits)
-        if leaders:
-            notes = (f"from the campaign {tuning.campaign}",) if tuning.campaign else ()
-            return Choice([each for each, _ in leaders], [row for _, row in leaders], tuning, notes)
+    """The plans of what was measured on this card (of any model, if none is named), or else predicted."""
+    revived: dict[int, Candidate] = {}
 
-    rows = [row for tuning, _ in own for row in store.rows(tuning)]
-    failed = [row for row in rows if row.measurement.verdict.failed and not row.measurement.outside_cause]
+    def fresh(row: PerfRow) -> bool:
+        if candidate := revive(row, problem, target):
+            revived[row.id] = candidate
+        return candidate is not None
 
-    def allowed(candidate: Candidate) -> bool:
-        same = (row for row in failed if (row.solver, row.params) == (candidate.solver, candidate.params))
-        fits = limits.allow(candidate.plan.workspace, candidate.plan.deterministic)
-        return fits and not any(revive(row, problem, target) for row in same)
-
-    near = examples(store, problem, target, None if limits == NO_LIMITS else limits.allow)
-    candidates = list(
-        islice(predict(problem, target, near, allowed, usable(problem, target), CLOSE), PREDICTIONS)
-    )
-    if not candidates:
-        raise RefusedError("no kernel is within the limits and not known to fail")
-    basis = next((example.origin for _, example in closest(problem, near)), "the solvers' defaults")
-    stale = any(row.measurement.time_ms and not revive(row, problem, target) for row in rows[:1])
-    notes = ("the stored results are stale: `finfarm tune --stale` measures them again",) if stale else ()
-    return Choice(candidates, [], None, (f"predicted from {basis}", *notes))
+    for tuning, ranking in _own(store, problem, target, name):
+        if rows := _leaders(store, tuning, ranking, limits, fresh):
+            return Choice([revived[row.id] for row in rows], rows)
+    return _prediction(store, problem, target, limits, name)
 
 
 def measured(request: Request, tuning: Tuning, rows: Iterable[PerfRow], *notes: str) -> results.Result:
@@ -132,14 +101,71 @@ def measured(request: Request, tuning: Tuning, rows: Iterable[PerfRow], *notes: 
     )
 
 
+def _card(request: Request) -> tuple[Target, str | None]:
+    """The target that is asked about, and the model if that is the local device."""
+    return (request.target, None) if request.target else (open_device().info.target, open_device().info.name)
+
+
+def _own(
+    store: Store, problem: Problem, target: Target, name: str | None
+) -> list[tuple[Tuning, list[PerfRow]]]:
+    return [pair for pair in store.rankings(problem, target) if name in (None, pair[0].card.name)]
+
+
 def _leaders(
-    rows: Iterable[PerfRow], problem: Problem, target: Target, limits: Limits
-) -> list[tuple[Candidate, PerfRow]]:
-    """Each solver's first row that is verified, fresh and within the limits."""
-    found: dict[str, tuple[Candidate, PerfRow]] = {}
-    for row in rows:
-        if row.solver in found or not row.measurement.time_ms:
-            continue
-        if limits.allow(row.workspace, row.deterministic) and (candidate := revive(row, problem, target)):
-            found[row.solver] = (candidate, row)
+    store: Store, tuning: Tuning, ranking: list[PerfRow], limits: Limits, fresh: Callable[[PerfRow], bool]
+) -> list[PerfRow]:
+    """Each solver's fastest row that is fresh and within the limits. Only a stale one makes it read all."""
+    if not all(map(limits.allow, ranking)):
+        [ranking] = store.leaders([tuning], limits.max_workspace, limits.deterministic)
+    if all(map(fresh, ranking)):
+        return ranking
+    found: dict[str, PerfRow] = {}
+    for row in store.rows(tuning):
+        if row.solver not in found and row.measurement.time_ms and limits.allow(row) and fresh(row):
+            found[row.solver] = row
     return list(found.values())
+
+
+def _guess(store: Store, request: Request, limits: Limits) -> results.Result:
+    """What imported files say, or else a prediction."""
+    problem, (target, name) = request.problem, _card(request)
+    if not limits.deterministic and (answer := imported(store, request, target, limits.max_workspace)):
+        return answer
+    choice = _prediction(store, problem, target, limits, name)
+    candidates = [
+        results.Candidate(
+            solver=each.solver,
+            params=each.params,
+            workspace=each.plan.workspace,
+            deterministic=each.plan.deterministic,
+        )
+        for each in choice.candidates
+    ]
+    return results.Result(
+        **results.entry(request, *choice.notes),
+        source="predicted",
+        device=results.Device(arch=target.arch, num_cu=target.num_cu),
+        best=candidates[0].kernel(),
+        candidates=candidates,
+        flops=problem.flops,
+        bytes=problem.traffic,
+    )
+
+
+def _prediction(store: Store, problem: Problem, target: Target, limits: Limits, name: str | None) -> Choice:
+    rows = [row for tuning, _ in _own(store, problem, target, name) for row in store.rows(tuning)]
+    failed = [row for row in rows if row.measurement.verdict.failed and not row.measurement.outside_cause]
+
+    def allowed(candidate: Candidate) -> bool:
+        same = (row for row in failed if (row.solver, row.params) == (candidate.solver, candidate.params))
+        return limits.allow(candidate.plan) and not any(is_fresh(row, problem, target) for row in same)
+
+    near = examples(store, problem, target, limits.max_workspace, limits.deterministic)
+    likeliest = predict(problem, target, near, allowed, usable(problem, target), _CLOSE)
+    if not (candidates := list(islice(likeliest, _PREDICTIONS))):
+        raise RefusedError("no kernel is within the limits and not known to fail")
+    basis = near[0].origin if near else "the solvers' defaults"
+    stale = any(row.measurement.time_ms and not is_fresh(row, problem, target) for row in rows[:1])
+    notes = ("the stored results are stale: `finfarm tune --stale` measures them again",) if stale else ()
+    return Choice(candidates, [], (f"predicted from {basis}", *notes))

@@ -5,41 +5,50 @@ Neither kind is ever served as a measurement, so stale rows count here: they are
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
 from finfarm.db import Card, PerfRow, Store, Tuning
 from finfarm.formats.keys import parse_key
-from finfarm.jobs.staleness import revive
+from finfarm.jobs.staleness import is_fresh
 from finfarm.problems import Problem, Target
-from finfarm.tuning.predict import NEIGHBOURS, Example, family, kin, shape
+from finfarm.tuning.predict import NEIGHBOURS, Example, closest, family, kin, shape
 
 SHIPPED = Path(__file__).with_name("winners.jsonl")
 
-Allow = Callable[[int, bool], bool]
-"""Whether a kernel with this workspace and determinism will do."""
 
-
-def examples(store: Store, problem: Problem, target: Target, allow: Allow | None = None) -> list[Example]:
-    """Examples from the target's arch, or else from the most similar arch that has some."""
-    shipped = _shipped(SHIPPED)
-    for arch in kin(target, store.archs() | {arch for arch, _ in shipped}):
+def examples(
+    store: Store,
+    problem: Problem,
+    target: Target,
+    max_workspace: int | None = None,
+    deterministic: bool = False,
+) -> list[Example]:
+    """The nearest examples from the target's arch, or else from the most similar arch that has some."""
+    for arch in _archs(store, target):
         tunings = store.neighbours(problem, arch, target.num_cu, NEIGHBOURS)
-        found = [example(store, tuning, allow) for tuning in tunings]
-        if found := found + shipped.get((arch, family(problem)), []):
-            return found
+        found = list(map(example, tunings, store.leaders(tunings, max_workspace, deterministic)))
+        if found := found + _shipped(SHIPPED).get((arch, family(problem)), []):
+            return [each for _, each in closest(problem, found)]
     return []
+
+
+def example(tuning: Tuning, leaders: Sequence[PerfRow]) -> Example:
+    ranking = [(row.solver, row.params, time_ms) for row in leaders if (time_ms := row.measurement.time_ms)]
+    beaten = tuning.budgets.keys() - {row.solver for row in leaders}
+    return Example(shape(tuning.problem), ranking, beaten, _origin(tuning.key, tuning.card))
 
 
 def ship(store: Store, path: Path = SHIPPED) -> int:
     """Write a store's fresh find-db rows for GPUs, a problem a line. Gives the number of lines."""
     lines = []
     for tuning in sorted(store.tunings(), key=lambda tuning: (tuning.card, tuning.key)):
-        rows = [row for row in store.ranking(tuning) if revive(row, tuning.problem, tuning.card.target)]
+        leaders = store.ranking(tuning)
+        rows = [row for row in leaders if is_fresh(row, tuning.problem, tuning.card.target)]
         if rows and tuning.card.arch != "cpu":
             ranking = [(row.solver, row.params, float(f"{row.measurement.time_ms:.4g}")) for row in rows]
-            beaten = sorted(tuning.budgets.keys() - {row.solver for row in store.ranking(tuning)})
+            beaten = sorted(example(tuning, leaders).beaten)
             lines.append(json.dumps([tuning.card, tuning.key, ranking, beaten], separators=(",", ":")) + "\n")
     path.write_text("".join(lines), encoding="utf-8")
     return len(lines)
@@ -57,15 +66,9 @@ def _shipped(path: Path) -> dict[tuple[str, str], list[Example]]:
     return dict(found)
 
 
-def example(store: Store, tuning: Tuning, allow: Allow | None = None) -> Example:
-    leaders: dict[str, tuple[PerfRow, float]] = {}
-    for row in store.rows(tuning) if allow else store.ranking(tuning):
-        if row.measurement.time_ms and (not allow or allow(row.workspace, row.deterministic)):
-            leaders.setdefault(row.solver, (row, row.measurement.time_ms))
-    ranking = [(row.solver, row.params, time_ms) for row, time_ms in leaders.values()]
-    return Example(
-        shape(tuning.problem), ranking, tuning.budgets.keys() - leaders, _origin(tuning.key, tuning.card)
-    )
+def _archs(store: Store, target: Target) -> Iterator[str]:
+    yield target.arch
+    yield from kin(target, store.archs().union(arch for arch, _ in _shipped(SHIPPED)) - {target.arch})
 
 
 def _origin(key: str, card: Card) -> str:

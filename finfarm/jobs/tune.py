@@ -14,7 +14,7 @@ from finfarm.jobs.find import measured
 from finfarm.jobs.neighbours import examples
 from finfarm.jobs.results import Result
 from finfarm.jobs.solvers import usable
-from finfarm.jobs.staleness import revive
+from finfarm.jobs.staleness import revive, seal
 from finfarm.problems import RefusedError, Target
 from finfarm.solvers import Params, Solver
 from finfarm.tuning import baseline
@@ -100,6 +100,7 @@ def take_stock(store: Store, tuning: Tuning, toolchain: str | None = None) -> St
             stock.fresh.append((row, candidate))
         else:
             stock.stale.append(row)
+    seal(store, tuning, (row for row, _ in stock.fresh))
     return stock
 
 

@@ -1,5 +1,7 @@
 """What is computed and for which chip, as frozen values."""
 
+from time import time
+
 from finfarm.problems.batchnorm import BatchNorm, Phase
 from finfarm.problems.conv import Conv, Direction
 from finfarm.problems.errors import RefusedError
@@ -8,7 +10,11 @@ from finfarm.problems.tensor import DType, Role, Tensor
 
 Problem = Conv | BatchNorm
 
+IMPORTED_AT = time()
+"""When this process began to load the code that makes plans, all of which imports this package."""
+
 __all__ = [
+    "IMPORTED_AT",
     "TARGETS",
     "BatchNorm",
     "Conv",

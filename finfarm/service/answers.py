@@ -1,20 +1,21 @@
 """`find` at the rate that many applications ask for it.
 
-Most of an answer's cost is planning each solver's winner again, to see that it is not stale, and that cannot
-come out otherwise while this process runs. So a measured answer is kept, and given again for as long as one
-indexed read shows that the rows behind it are the same. It is never out of date, even for a moment.
+A measured answer is kept, and given again for as long as one indexed read shows that the rows behind it are
+the same. It is never out of date, even for a moment, since no row can go stale while this process runs.
 """
 
+import asyncio
 from collections import OrderedDict
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from sqlalchemy.exc import DBAPIError
 
 from finfarm.db import Store
 from finfarm.db.farm import Workers
-from finfarm.formats import Reading, parse_problem
+from finfarm.formats import Reading, Request, parse_problem
 from finfarm.jobs.batch import each
-from finfarm.jobs.find import Limits, find
+from finfarm.jobs.find import Limits, find, recall
 from finfarm.jobs.results import Report, Result
 from finfarm.problems import RefusedError, Target
 from finfarm.service.errors import blaming
@@ -30,25 +31,30 @@ class _Answer:
 
 
 class Answers:
-    """For the event loop's thread alone: handing a request to another would cost more than answering it."""
+    """For the event loop, where a measured answer costs less than handing it to another thread would.
+
+    Predictions take longer, so they get a thread: only one, as more would crowd the loop out of the GIL.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = Store(store.url, reader=True)
         self._kept = OrderedDict[tuple[str, Target, Limits], _Answer]()
+        self._predictor = ThreadPoolExecutor(1, "predict")
 
-    def find(self, problem: str, arch: str | None, num_cu: int | None, limits: Limits) -> bytes:
+    async def find(self, problem: str, arch: str | None, num_cu: int | None, limits: Limits) -> bytes:
         """A Report as JSON."""
         try:
-            return self._find(problem, self._target(arch, num_cu), limits)
+            return await self._find(problem, self._target(arch, num_cu), limits)
         except DBAPIError as error:
             if not error.connection_invalidated:
                 raise
-            return self._find(problem, self._target(arch, num_cu), limits)  # the database has restarted
+            return await self._find(problem, self._target(arch, num_cu), limits)  # the database has restarted
 
     def close(self) -> None:
+        self._predictor.shutdown(cancel_futures=True)
         self._store.close()
 
-    def _find(self, problem: str, target: Target, limits: Limits) -> bytes:
+    async def _find(self, problem: str, target: Target, limits: Limits) -> bytes:
         question = (problem, target, limits)
         answer = self._kept.pop(question, None)
         if answer is None or any(self._store.stamp(key) != stamp for key, stamp in answer.stamps.items()):
@@ -56,14 +62,18 @@ class Answers:
                 requests = [replace(request, target=target) for request in parse_problem(problem)]
             keys = [request.problem.key for request in requests]
             stamps = {key: self._store.stamp(key) for key in keys}  # first, in case a row changes meanwhile
-            report = each(Reading(requests), lambda one: find(self._store, one, limits), Report[Result]())
-            answer = _Answer(stamps, report.model_dump_json().encode())
-            if report.errors or any(result.source != "measured" for result in report.results):
-                return answer.body  # a prediction depends on other problems' rows too
+            results = [result for one in requests if (result := recall(self._store, one, limits))]
+            if len(results) < len(requests):  # not kept: a prediction depends on other problems' rows too
+                return await asyncio.wrap_future(self._predictor.submit(self._predict, requests, limits))
+            answer = _Answer(stamps, Report[Result](results=results).model_dump_json().encode())
         self._kept[question] = answer
         if len(self._kept) > KEPT:
             self._kept.popitem(last=False)
         return answer.body
+
+    def _predict(self, requests: list[Request], limits: Limits) -> bytes:
+        report = each(Reading(requests), lambda one: find(self._store, one, limits), Report[Result]())
+        return report.model_dump_json().encode()
 
     def _target(self, arch: str | None, num_cu: int | None) -> Target:
         """What is left out is taken from the workers, as it is for a job, so that a job's results are found."""

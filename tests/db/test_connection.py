@@ -4,10 +4,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import text
+from sqlalchemy import inspect, text
 
 from finfarm.db import Store, migrations
 from finfarm.db.connection import REVISION, locate
@@ -15,9 +13,20 @@ from finfarm.db.schema import metadata
 from finfarm.problems import RefusedError
 
 
+def structure(engine):
+    """All that the database tells of its tables, where Alembic's comparison would skip checks and defaults."""
+    inspector, found = inspect(engine), {}
+    for part in ("columns", "indexes", "foreign_keys", "unique_constraints", "check_constraints"):
+        for (_, table), items in getattr(inspector, f"get_multi_{part}")().items():
+            found[table, part] = sorted(map(repr, items))
+    return found, inspector.get_multi_pk_constraint()
+
+
 def test_the_migration_builds_the_tables(store):
-    with store.engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+    migrated = structure(store.engine)
+    metadata.drop_all(store.engine)
+    metadata.create_all(store.engine)
+    assert migrated == structure(store.engine)
     assert ScriptDirectory(migrations.__path__[0]).get_current_head() == REVISION
 
 

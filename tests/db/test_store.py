@@ -3,13 +3,13 @@ from datetime import timedelta
 from math import inf, nan
 
 import pytest
+from pydantic import TypeAdapter
 from sqlalchemy import func, select
 from sqlalchemy.exc import IntegrityError
 
 from finfarm.backends.base import CodeObject, DeviceInfo, Resources
 from finfarm.backends.plan import Buffer, Build, Clear, Launch, Plan, Scalar, Setting
 from finfarm.db.schema import code_objects, find_db, perf_db
-from finfarm.db.store import PLAN
 from finfarm.formats import parse_problem
 from finfarm.problems import TARGETS, RefusedError
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
@@ -58,7 +58,8 @@ def test_a_row_names_all_that_produced_it(store, tuning):
     assert (row.solver, row.params, row.workspace, row.toolchain) == ("A", {"tile": 2}, 2**33, "cc 1")
     assert store.objects.of_rows([row.id]) == {row.id: (CODE,)}
     with store.engine.connect() as connection:
-        assert PLAN.validate_python(connection.scalar(select(perf_db.c.plan))) == Plan(STEPS, workspace=2**33)
+        plan = TypeAdapter(Plan).validate_python(connection.scalar(select(perf_db.c.plan)))
+        assert plan == Plan(STEPS, workspace=2**33)
         usage = select(*code_objects.c["arch", "registers", "shared_bytes", "spill_bytes"])
         assert connection.execute(usage).one() == ("gfx942", 40, 1024, 8)
 
@@ -123,6 +124,34 @@ def test_rankings_are_those_of_a_targets_served_tunings(store, tuning):
     empty = store.tuning(CONV, DEVICE, "empty")
     store.campaigns.serve("empty")
     assert store.rankings(CONV, DEVICE.target) == [(empty, []), (tuning, store.ranking(tuning))]
+
+
+def test_leaders_within_limits(store, tuning):
+    for time_ms, workspace, deterministic in [(1, 64, False), (2, 64, True), (3, 0, False), (4, 0, True)]:
+        for solver, lag in {"A": 0.5, "B": 0}.items():
+            candidate = Candidate(solver, {"a": time_ms}, Plan(STEPS, workspace, deterministic))
+            store.record(tuning, Outcome(candidate, Measurement(Verdict.OK, time_ms + lag)))
+    empty = store.tuning(CONV, DEVICE, "empty")
+    for limits, best in {
+        (None, False): 1,
+        (2**70, False): 1,
+        (None, True): 2,
+        (63, False): 3,
+        (0, True): 4,
+    }.items():
+        none, rows = store.leaders([empty, tuning], *limits)
+        assert (none, [row.measurement.time_ms for row in rows]) == ([], [best, best + 0.5])
+
+
+def test_neighbours_are_the_nearest_however_far(store):
+    sizes = [(2, 16), (3, 20), (64, 16), (2, 128), (2, 4096), (9999, 1), (9999, 9999)]
+    problems = [replace(CONV, n=n, c=c) for n, c in sizes]
+    for problem in problems:
+        store.record(store.tuning(problem, DEVICE), outcome("A", 1))
+    store.tuning(replace(CONV, n=1), DEVICE)  # it has no winner to learn from
+    for limit in range(1, 9):
+        assert [each.problem for each in store.neighbours(CONV, "gfx942", 304, limit)] == problems[:limit]
+    assert store.neighbours(CONV, "gfx950", 304, 5) == []
 
 
 def test_campaigns_stack(store, tuning):

@@ -1,4 +1,6 @@
+import asyncio
 import json
+import threading
 from contextlib import closing
 
 from finfarm.backends.base import DeviceInfo
@@ -22,13 +24,34 @@ def record(store, time_ms, campaign=""):
     store.record(tuning, Outcome(candidate, measurement))
 
 
+async def ask(kept, num_cu):
+    return json.loads(await kept.find(CONV, "gfx942", num_cu, Limits()))["results"][0]
+
+
+def test_a_prediction_holds_up_no_measured_answer(store, monkeypatch):
+    answered, find = threading.Event(), answers.find
+    monkeypatch.setattr(answers, "find", lambda *arguments: answered.wait(20) and find(*arguments))
+    record(store, 2)
+
+    async def both(kept):
+        return await asyncio.gather(ask(kept, 228), measured(kept))
+
+    async def measured(kept):
+        result = await ask(kept, 304)
+        answered.set()
+        return result
+
+    with closing(answers.Answers(store)) as kept:
+        assert [result["source"] for result in asyncio.run(both(kept))] == ["predicted", "measured"]
+
+
 def test_a_kept_answer_is_never_out_of_date(store, monkeypatch):
-    computed, find = [], answers.find
-    monkeypatch.setattr(answers, "find", lambda *arguments: computed.append(1) or find(*arguments))
+    computed, recall = [], answers.recall
+    monkeypatch.setattr(answers, "recall", lambda *arguments: computed.append(1) or recall(*arguments))
     with closing(answers.Answers(store)) as kept:
 
         def best_ms(num_cu=304):
-            return json.loads(kept.find(CONV, "gfx942", num_cu, Limits()))["results"][0]["best"]["time_ms"]
+            return asyncio.run(ask(kept, num_cu))["best"]["time_ms"]
 
         assert best_ms() is None
         record(store, 2)

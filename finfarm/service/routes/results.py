@@ -10,7 +10,7 @@ from finfarm.formats import command, parse_problem
 from finfarm.jobs.find import Limits
 from finfarm.jobs.results import Device, Report, Result
 from finfarm.jobs.solvers import catalogue
-from finfarm.jobs.staleness import revive
+from finfarm.jobs.staleness import is_fresh
 from finfarm.problems import TARGETS, Target
 from finfarm.service.context import Farm, TheFarm
 from finfarm.service.errors import blaming
@@ -39,7 +39,7 @@ async def find_best(
     deterministic: bool = False,
 ) -> Response:
     """The best known kernel for each direction of a problem, at once: measured, or else predicted."""
-    body = farm.answers.find(problem, arch, num_cu, Limits(max_workspace, deterministic))
+    body = await farm.answers.find(problem, arch, num_cu, Limits(max_workspace, deterministic))
     return Response(body, media_type="application/json")
 
 
@@ -101,7 +101,7 @@ def _rows(farm: Farm, only: Filter, after: int, limit: int) -> RowPage:
             device=Device(**tuning.card._asdict()),
             campaign=tuning.campaign,
             rank=rank,
-            stale=revive(row, tuning.problem, tuning.card.target) is None,
+            stale=not is_fresh(row, tuning.problem, tuning.card.target),
         )
         for tuning, row, rank in found[:limit]
     ]

@@ -67,7 +67,8 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="pk_problems"),
         sa.UniqueConstraint("key", name="uq_problems_key"),
     )
-    op.create_index("ix_problems_family", "problems", ["family"])
+    axes = ("channels", "batch", "filters", "pixels", "taps", "stride", "groups")
+    op.create_index("ix_problems_family", "problems", ["family", *(f"log_{axis}" for axis in axes)])
     op.create_table(
         "builds",
         sa.Column("key", sa.Text(), nullable=False),
@@ -114,6 +115,7 @@ def upgrade() -> None:
         sa.Column("workspace", sa.BigInteger(), nullable=False),
         sa.Column("deterministic", sa.Boolean(), nullable=False),
         sa.Column("fingerprint", sa.Text(), nullable=False),
+        sa.Column("seal", sa.Text(), nullable=True),
         sa.Column("toolchain", sa.Text(), nullable=True),
         sa.Column("measured_at", sa.DateTime(timezone=True), nullable=False),
         sa.Column("evidence", sa.Text(), nullable=False),
