@@ -107,7 +107,7 @@ FAULTS = [
 def run(count: int, folder: Path) -> str:
     """What happened, in a sentence. Raises AssertionError if anything was lost or doubled."""
     began, everything = time.monotonic(), problems(count)
-    with Postgres() as postgres, Farm(folder, postgres.url, worker_timeout=TIMEOUT) as farm:
+    with Postgres() as postgres, Farm(folder, postgres.url, worker_timeout_seconds=TIMEOUT) as farm:
         chaos = Chaos(farm, postgres)
         client, asked = chaos.client, dict[str, list[str]]()
         with ThreadPoolExecutor() as pool:

@@ -10,6 +10,7 @@ from finfarm.jobs.results import Device
 from finfarm.problems import TARGETS
 from finfarm.service.logs import start_logging
 from finfarm.service.settings import Settings
+from finfarm.service.work import work_of
 from finfarm.service.worker import Worker
 
 
@@ -18,7 +19,7 @@ class Sleeper:
         self.device: Device | None = Device(arch=arch, num_cu=TARGETS[arch].num_cu, name="simulated")
 
     def run(self, task: Task, check: Callable[[], None]) -> Ending:
-        time.sleep(task.payload["budget"])
+        time.sleep(work_of(task).budget or 0)
         return Ending()
 
     def prepare(self, task: Task, check: Callable[[], None]) -> None:
@@ -26,6 +27,9 @@ class Sleeper:
 
     def interrupt(self) -> None:
         pass
+
+    def fault(self) -> str | None:
+        return None
 
     def tally(self) -> dict[str, float]:
         return {}

@@ -52,7 +52,7 @@ def main() -> None:
     parser.add_argument("--logs", type=Path, help="a folder to keep the processes' logs in")
     options = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as folder, Farm(Path(folder), worker_timeout=12) as farm:
+    with tempfile.TemporaryDirectory() as folder, Farm(Path(folder), worker_timeout_seconds=12) as farm:
         try:
             server = farm.serve(*["--no-worker"] * options.split)
             workers = [

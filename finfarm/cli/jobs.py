@@ -38,7 +38,7 @@ def jobs(
     from finfarm.service.models import JobList
 
     with Client(server) as client:
-        found = client.jobs(state, limit)
+        found = client.jobs(state=state, limit=limit)
     if as_json:
         print(JobList(jobs=found).model_dump_json(indent=2))
         return
@@ -64,7 +64,9 @@ def show(
 
     server, as_json = _shared(context, server, as_json)
     with Client(server) as client:
-        job = client.wait(id, say) if wait else client.job(id)
+        for summary in client.events(id) if wait else ():
+            say(summary)
+        job = client.job(id)
     failed = report.FAILED if job.errors or job.state == "cancelled" else report.DONE
     if as_json:
         print(job.model_dump_json(indent=2))
@@ -96,7 +98,7 @@ def prune(
 
     server, as_json = _shared(context, server, as_json)
     with Client(server) as client:
-        gone = client.prune(older_than)
+        gone = client.prune(older_than_days=older_than)
     text = f"deleted {gone.jobs} jobs, {gone.workers} workers and {gone.code_objects} code objects"
     print(gone.model_dump_json(indent=2) if as_json else text)
 
@@ -106,7 +108,8 @@ def tune_remotely(
 ) -> NoReturn:
     """`finfarm tune --server`."""
     from finfarm.cli import report, tables
-    from finfarm.service.client import Client, RemoteTuning
+    from finfarm.service.client import Client
+    from finfarm.service.remote import RemoteTuning
 
     exit_status = report.DONE
     with Client(server) as client:
@@ -125,6 +128,7 @@ def status(job: "JobSummary") -> str:
     return (
         text
         + (f", {progress.failed} failed" if progress.failed else "")
+        + (f", {progress.refused} refused" if progress.refused else "")
         + (f": {job.waiting}" if job.waiting else "")
     )
 

@@ -47,7 +47,7 @@ def worker(
         str | None, Option("--name", metavar="NAME", help="Unique in the farm. By default the host's name.")
     ] = None,
     check: Annotated[
-        bool, Option("--check", help="Start nothing; exit 0 if this host has a live worker and no lost one.")
+        bool, Option("--check", help="Start nothing; exit 0 if this host has workers, none lost or broken.")
     ] = False,
     db: Db = None,
 ) -> None:

@@ -12,7 +12,7 @@ from finfarm.service.logs import log
 from finfarm.service.routes import dashboard
 from finfarm.service.settings import Settings
 
-OPEN_PATHS = (*dashboard.FILES, "/healthz", "/docs", "/openapi.json")
+OPEN_PATHS = (*dashboard.FILES, "/healthz", "/openapi.json")
 READING = ("GET", "HEAD")
 
 

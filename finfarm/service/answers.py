@@ -19,7 +19,7 @@ from finfarm.jobs.find import Limits, find, recall
 from finfarm.jobs.results import Report, Result
 from finfarm.problems import RefusedError, Target
 from finfarm.service.errors import blaming
-from finfarm.service.intake import Fleet
+from finfarm.service.fleet import Fleet
 
 KEPT = 30_000  # answers, of about 2 KB each
 

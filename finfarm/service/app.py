@@ -68,6 +68,7 @@ def create_app(store: Store, settings: Settings) -> Api:
         dependencies=[Depends(_refuse_unknown_parameters)],
         responses=refusals(401, 403, 422, 503),
         generate_unique_id_function=lambda route: route.name,
+        docs_url=None,  # these pages would run another host's script beside the dashboard's token
         redoc_url=None,
     )
     app.state.farm = farm

@@ -3,30 +3,28 @@
 import json
 import os
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from functools import partial
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 from uuid import uuid4
 
 import httpx
+from pydantic import BaseModel, ValidationError
 
-from finfarm.db.farm import OPEN
-from finfarm.formats import Reading, Request, command, read_inputs
+from finfarm.formats import command, read_inputs
 from finfarm.formats.output import atomic
-from finfarm.jobs.batch import aim
+from finfarm.formats.records import Json
 from finfarm.jobs.results import Error, Report, Result
-from finfarm.problems import RefusedError, Target
-from finfarm.service.models import Job, JobList, JobSummary, Pruned, Worker, WorkerList
+from finfarm.problems import RefusedError
+from finfarm.service.models import Job, JobList, JobSummary, Pruned, Queue, QueueList, Worker, WorkerList
+from finfarm.service.remote import RemoteTuning, aims, as_asked
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 PAGE = 1000
 
-T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
 
 
 class _AwayError(Exception):
@@ -66,8 +64,9 @@ class Client:
 
     def submit(
         self,
-        body: str | bytes | dict[str, Any] | list[dict[str, Any]],
+        body: str | bytes | Json | list[Json],
         *,
+        name: str | None = None,
         arch: str | None = None,
         num_cu: int | None = None,
         budget: float | None = None,
@@ -77,66 +76,69 @@ class Client:
         idempotency_key: str | None = None,
     ) -> Job:
         """Start a job from driver text, or from Fin jobs as JSON text, a dict or a list."""
-        query: dict[str, Any] = {"arch": arch, "num_cu": num_cu, "budget": budget, "priority": priority}
+        query: Json = {"name": name, "arch": arch, "num_cu": num_cu, "budget": budget, "priority": priority}
         query |= {"solver": solvers if isinstance(solvers, str) else [*solvers], "baseline": baseline}
         content = body if isinstance(body, str | bytes) else json.dumps(body)
         headers = {"Idempotency-Key": idempotency_key or uuid4().hex}  # makes our own retries safe
-        return Job(**self._call("POST", "/v1/jobs", query, content=content, headers=headers))
+        return self._call(Job, "POST", "/v1/jobs", query, content=content, headers=headers)
 
     def job(self, id: str) -> Job:
         """A job with its results so far."""
-        pages = [Job(**self._call("GET", _path(id), {"limit": PAGE}))]
-        for offset in range(PAGE, pages[0].progress.total, PAGE):
-            pages.append(Job(**self._call("GET", _path(id), {"offset": offset, "limit": PAGE})))
-        results, errors = chain(*(page.results for page in pages)), chain(*(page.errors for page in pages))
-        return pages[0].model_copy(update={"results": [*results], "errors": [*errors]})
+        job = self._call(Job, "GET", _path(id), {"limit": PAGE})
+        while job.next is not None:
+            page = self._call(Job, "GET", _path(id), {"after": job.next, "limit": PAGE})
+            job.results += page.results
+            job.errors += page.errors
+            job.next = page.next
+        return job
 
-    def jobs(self, state: str | None = None, limit: int = 100) -> list[JobSummary]:
+    def jobs(self, *, state: str | None = None, limit: int = 100) -> list[JobSummary]:
         """The newest first."""
-        return JobList(**self._call("GET", "/v1/jobs", {"state": state, "limit": limit})).jobs
+        return self._call(JobList, "GET", "/v1/jobs", {"state": state, "limit": limit}).jobs
 
     def cancel(self, id: str) -> JobSummary:
-        return JobSummary(**self._call("DELETE", _path(id)))
+        return self._call(JobSummary, "DELETE", _path(id))
 
     def events(self, id: str) -> Iterator[JobSummary]:
         """A job's summary now and at each change, until it has ended."""
-        request = self._http.build_request("GET", f"{_path(id)}/events")
         while True:
-            response = self._patiently(partial(self._send, request, stream=True))
-            try:
-                with suppress(httpx.TransportError):  # then it connects again
-                    for line in response.iter_lines():
-                        if line.startswith("data:"):
-                            yield (summary := JobSummary.model_validate_json(line.removeprefix("data:")))
-                            if summary.state not in OPEN:
-                                return
-            finally:
-                response.close()
+            response = self._send("GET", f"{_path(id)}/events", stream=True)
+            with closing(response), suppress(httpx.TransportError):  # then it connects again
+                for line in response.iter_lines():
+                    if line.startswith("data:"):
+                        yield (summary := JobSummary.model_validate_json(line.removeprefix("data:")))
+                        if summary.finished_at:
+                            return
             time.sleep(0.2)
 
-    def wait(self, id: str, watch: Callable[[JobSummary], None] = lambda _: None) -> Job:
-        """The job once it has ended. `watch` is told each change."""
-        for summary in self.events(id):
-            watch(summary)
+    def wait(self, id: str) -> Job:
+        """The job once it has ended."""
+        for _ in self.events(id):
+            pass
         return self.job(id)
 
-    def fin(self, id: str) -> list[dict[str, Any]]:
+    def fin(self, id: str) -> list[Json]:
         """A finished Fin job's output."""
-        return list(self._call("GET", f"{_path(id)}/fin"))
+        return list(self._send("GET", f"{_path(id)}/fin").json())
 
     def find(
         self,
-        problem: str,
-        *,
+        *inputs: str | os.PathLike[str],
         arch: str | None = None,
         num_cu: int | None = None,
         max_workspace: int | None = None,
         deterministic: bool = False,
     ) -> Report[Result]:
-        """The best known kernel for each direction of a driver command, or for a key."""
+        """As `finfarm.find`, from the farm's results."""
+        reading = read_inputs([os.fspath(name) for name in inputs])
+        report = Report[Result](errors=Error.of(reading.errors))
         limits = {"max_workspace": max_workspace, "deterministic": deterministic}
-        query = {"problem": problem, "arch": arch, "num_cu": num_cu, **limits}
-        return Report[Result](**self._call("GET", "/v1/find", query))
+        for request, own in zip(reading.requests, aims(reading.requests, arch, num_cu), strict=True):
+            query = {"problem": command(request.problem), "arch": own[0], "num_cu": own[1], **limits}
+            answer = self._call(Report[Result], "GET", "/v1/find", query)
+            report.results += (as_asked(result, request) for result in answer.results)
+            report.errors += (Error(where=request.where, message=each.message) for each in answer.errors)
+        return report
 
     def tune(
         self,
@@ -160,32 +162,46 @@ class Client:
         arch: str | None = None,
         num_cu: int | None = None,
         model: str | None = None,
+        campaign: str | None = None,
     ) -> None:
         """Download one device's winners as a bundle."""
-        query = {"format": "bundle", "arch": arch, "num_cu": num_cu, "model": model}
-        given = {name: value for name, value in query.items() if value is not None}
-        response = self._patiently(
-            partial(self._send, self._http.build_request("GET", "/v1/export", params=given))
-        )
+        query = {"format": "bundle", "arch": arch, "num_cu": num_cu, "model": model, "campaign": campaign}
+        response = self._send("GET", "/v1/export", query)
         with atomic(Path(out)) as file:
             file.buffer.write(response.content)
 
     def workers(self) -> list[Worker]:
-        return WorkerList(**self._call("GET", "/v1/workers")).workers
+        return self._call(WorkerList, "GET", "/v1/workers").workers
 
-    def prune(self, older_than_days: float) -> Pruned:
+    def queues(self) -> list[Queue]:
+        return self._call(QueueList, "GET", "/v1/queues").queues
+
+    def prune(self, *, older_than_days: float) -> Pruned:
         """Delete ended jobs, workers that are away, and code objects that no result uses."""
-        return Pruned(**self._call("POST", "/v1/prune", {"older_than_days": older_than_days}))
+        return self._call(Pruned, "POST", "/v1/prune", {"older_than_days": older_than_days})
 
-    def _call(self, method: str, path: str, query: dict[str, Any] | None = None, **options: Any) -> Any:
+    def _call(self, model: type[M], method: str, path: str, query: Json | None = None, **options: Any) -> M:
+        response = self._send(method, path, query, **options)
+        try:
+            return model.model_validate_json(response.content)
+        except ValidationError:
+            raise RefusedError(f"{self._name} does not answer as a finfarm server does") from None
+
+    def _send(
+        self, method: str, path: str, query: Json | None = None, *, stream: bool = False, **options: Any
+    ) -> httpx.Response:
         given = {name: value for name, value in (query or {}).items() if value is not None}
         request = self._http.build_request(method, path, params=given, **options)
-        try:
-            return self._patiently(partial(self._send, request)).json()
-        except json.JSONDecodeError:
-            raise RefusedError(f"{self._name} is not a finfarm server") from None
+        deadline = time.monotonic() + self._patience
+        while True:
+            try:
+                return self._send_once(request, stream)
+            except _AwayError as error:
+                if not self._answered or time.monotonic() > deadline:
+                    raise RefusedError(f"cannot reach the server at {self._name}: {error}") from None
+            time.sleep(0.5)
 
-    def _send(self, request: httpx.Request, stream: bool = False) -> httpx.Response:
+    def _send_once(self, request: httpx.Request, stream: bool) -> httpx.Response:
         try:
             response = self._http.send(request, stream=stream)
             self._answered = True
@@ -196,82 +212,9 @@ class Client:
             raise _AwayError(str(error) or type(error).__name__) from None
         raise (_AwayError if response.status_code in (502, 503, 504) else RefusedError)(_complaint(response))
 
-    def _patiently(self, action: Callable[[], T]) -> T:
-        deadline = time.monotonic() + self._patience
-        while True:
-            try:
-                return action()
-            except _AwayError as error:
-                if not self._answered or time.monotonic() > deadline:
-                    raise RefusedError(f"cannot reach the server at {self._name}: {error}") from None
-            time.sleep(0.5)
-
     @property
     def _name(self) -> str:
         return f"{self._http.base_url.scheme}://{self._http.base_url.netloc.decode()}"
-
-
-class RemoteTuning:
-    """Problems that were read here, tuned as one job for each target that they name."""
-
-    def __init__(self, client: Client, reading: Reading) -> None:
-        self.report = Report[Result](errors=Error.of(reading.errors))
-        self._client = client
-        self._requests = reading.requests
-
-    def run(
-        self,
-        arch: str | None,
-        num_cu: int | None,
-        watch: Callable[[JobSummary], None] = lambda _: None,
-        **options: Any,
-    ) -> None:
-        """Fill `report`. If it is interrupted, the jobs are cancelled, and it has what was done by then."""
-        aim([request for request in self._requests if request.target], arch, num_cu)
-        groups: dict[tuple[str | None, int | None], list[Request]] = defaultdict(list)
-        for request in self._requests:
-            groups[_own_target(request) or (arch, num_cu)].append(request)
-        started: dict[str, list[Request]] = {}
-        try:
-            for (their_arch, their_cu), requests in groups.items():
-                text = "\n".join(command(request.problem) for request in requests)
-                try:
-                    job = self._client.submit(text, arch=their_arch, num_cu=their_cu, **options)
-                    started[job.id] = requests
-                except RefusedError as error:
-                    if len(groups) == 1:
-                        raise
-                    self.report.errors += [Error(where=each.where, message=str(error)) for each in requests]
-            for id in list(started):
-                self._collect(self._client.wait(id, watch), started.pop(id))
-        except KeyboardInterrupt:
-            for id, requests in started.items():
-                self._client.cancel(id)
-                self._collect(self._client.job(id), requests)
-            raise
-
-    def _collect(self, job: Job, requests: list[Request]) -> None:
-        """Put back what the canonical commands left out: each problem's count, notes and place."""
-        by_command = {result.command: result for result in job.results}
-        for request in requests:
-            if result := by_command.get(command(request.problem)):
-                own = {"count": request.count, "notes": [*request.notes, *result.notes]}
-                self.report.results.append(result.model_copy(update=own))
-        places = {f"body:{line}": request.where for line, request in enumerate(requests, 1)}
-        self.report.errors += [
-            Error(where=places.get(e.where, e.where), message=e.message) for e in job.errors
-        ]
-        if job.progress.cancelled:
-            message = f"cancelled with {job.progress.cancelled} of {job.progress.total} problems to go"
-            self.report.errors.append(Error(where=f"job {job.id}", message=message))
-
-
-def _own_target(request: Request) -> tuple[str, int | None] | None:
-    """A Fin job's arch, and its compute units if it gives them."""
-    target: Target | None = request.target
-    if target is None:
-        return None
-    return target.arch, target.num_cu if request.job and "num_cu" in request.job.raw else None
 
 
 def _path(job: str) -> str:

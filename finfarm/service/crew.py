@@ -18,8 +18,9 @@ from typing import Self
 from finfarm.backends import device_names
 from finfarm.db import Store
 from finfarm.db.connection import locate
-from finfarm.db.farm import Workers
+from finfarm.db.farm import Status, Workers
 from finfarm.problems import RefusedError
+from finfarm.service.heartbeat import DismissedError
 from finfarm.service.logs import log, start_logging
 from finfarm.service.settings import Settings
 
@@ -49,10 +50,10 @@ def work(database: str | None, name: str | None, devices: Sequence[str | None]) 
 
 
 def healthy(database: str | None) -> bool:
-    """Whether the farm hears this host's workers."""
+    """Whether the farm hears this host's workers, and none is broken."""
     with Store(database) as store:
-        states = {row.status for row in Workers(store.engine).all() if row.host == socket.gethostname()}
-    return "running" in states and "lost" not in states
+        states = {row.state for row in Workers(store.engine).all() if row.host == socket.gethostname()}
+    return Status.RUNNING in states and states.isdisjoint((Status.LOST, Status.BROKEN))
 
 
 class Crew:
@@ -142,7 +143,7 @@ def _work(
     threading.Thread(target=_die_with_parent, daemon=True).start()
 
     from finfarm.service.runner import JobRunner
-    from finfarm.service.worker import DismissedError, Worker
+    from finfarm.service.worker import Worker
 
     def ready() -> None:
         with answer:

@@ -1,4 +1,4 @@
-"""Jobs and workers as their public JSON."""
+"""Jobs, workers and queues as their public JSON."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -8,15 +8,14 @@ from finfarm.db.farm import OPEN, Record, State
 from finfarm.jobs.results import Error, Result
 from finfarm.service.context import Farm
 from finfarm.service.errors import ApiError
-from finfarm.service.models import Job, JobSummary, Progress, Worker
-from finfarm.service.work import TUNE
+from finfarm.service.models import Job, JobSummary, Progress, Queue, Task, Worker
 
 
 def summaries(farm: Farm, jobs: Sequence[Record]) -> list[JobSummary]:
     counts = defaultdict(list)
     for count in farm.jobs.counts([job.id for job in jobs]):
         counts[count.job_id].append(count)
-    served = set(farm.workers.live().values())
+    served = set(farm.workers.serving())
     return [_summary(job, counts[job.id], served) for job in jobs]
 
 
@@ -26,12 +25,13 @@ def summary(farm: Farm, job_id: str) -> JobSummary:
     return summaries(farm, [job])[0]
 
 
-def job(farm: Farm, job_id: str, offset: int, limit: int) -> Job:
+def job(farm: Farm, job_id: str, after: int, limit: int) -> Job:
     """The state is read first, so a job that is shown as ended has all of its results."""
-    whole = Job(**dict(summary(farm, job_id)), results=[], errors=[])
-    if offset == 0:
+    head, end = summary(farm, job_id), after + limit
+    whole = Job(**dict(head), results=[], errors=[], next=end if end < head.progress.total else None)
+    if after == 0:
         whole.errors += map(Error.model_validate, farm.jobs.refused(job_id))
-    for label, result, error in farm.jobs.results(job_id, offset, limit):
+    for label, result, error in farm.jobs.results(job_id, after, limit):
         if result:
             notes = list(dict.fromkeys([*label["notes"], *result["notes"]]))
             whole.results.append(Result.model_validate(result | {"count": label["count"], "notes": notes}))
@@ -41,14 +41,25 @@ def job(farm: Farm, job_id: str, offset: int, limit: int) -> Job:
 
 
 def workers(farm: Farm) -> list[Worker]:
-    doing = {worker: _describe(kind, payload) for worker, kind, payload in farm.tasks.running()}
+    tasks: dict[int, Task] = {}
+    latest: dict[str, Task] = {}  # by worker
+    for row in farm.tasks.running():
+        latest[row.worker] = tasks.setdefault(row.id, Task(**row._asdict(), jobs=[]))
+        tasks[row.id].jobs.append(row.job_id)
     return [
-        Worker(
-            **row._asdict() | {"state": row.status},
-            task=doing.get(row.id),
-            busy_share=busy_share(row, "task_seconds"),
-        )
+        Worker(**row._asdict(), task=latest.get(row.id), busy_share=busy_share(row, "task_seconds"))
         for row in farm.workers.all()
+    ]
+
+
+def queues(farm: Farm) -> list[Queue]:
+    """Those that have a known worker or an unfinished task."""
+    serving = farm.workers.serving()
+    depths = Counter({(queue, state): number for queue, state, number in farm.tasks.depths()})
+    names = {worker.queue for worker in farm.workers.all()} | {queue for queue, _ in depths}
+    return [
+        Queue(name=name, workers=serving[name], **{state.value: depths[name, state] for state in OPEN})
+        for name in sorted(names)
     ]
 
 
@@ -67,10 +78,6 @@ def _summary(job: Record, counts: list[Record], served: set[str]) -> JobSummary:
     return JobSummary(
         **job._asdict(),
         finished_at=None if job.state in OPEN else job.cancelled_at or last,
-        progress=Progress(total=states.total(), **states),
-        waiting=f"no worker for {' or '.join(away)} is there; it goes on when one starts" if away else None,
+        progress=Progress(total=states.total(), refused=job.refused, **states),
+        waiting=f"no worker is serving {' or '.join(away)}; it goes on when one does" if away else None,
     )
-
-
-def _describe(kind: str, payload: dict[str, Any]) -> str:
-    return str(payload["command"]) if kind == TUNE else f"Fin steps {payload['job']['steps']!r}"

@@ -43,7 +43,7 @@ class Engine:
         tasks = Tasks(self._store.engine)
         if not tasks.any_undispatched():
             return False
-        compile_ahead = COMPILE_QUEUE in Workers(self._store.engine).live().values()
+        compile_ahead = COMPILE_QUEUE in Workers(self._store.engine).serving()
         return tasks.dispatch(partial(self._enqueue, compile_ahead), BATCH) == BATCH
 
     def withdraw(self, tasks: Iterable[Record]) -> None:

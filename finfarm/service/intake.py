@@ -8,7 +8,7 @@ from functools import partial
 from hashlib import sha256
 from typing import Any
 
-from finfarm.db.farm import Item, Submission, Work, Workers
+from finfarm.db.farm import Item, Submission, Work
 from finfarm.formats import FinJob, Reading, Request, command, read_text
 from finfarm.formats.records import TooManyError
 from finfarm.jobs.batch import aim
@@ -16,12 +16,9 @@ from finfarm.jobs.results import Device, Error
 from finfarm.jobs.tune import DEFAULT_BUDGET
 from finfarm.problems import Problem, RefusedError, Target
 from finfarm.service.errors import ApiError, blaming
+from finfarm.service.fleet import Fleet, NoWorkerError
 from finfarm.service.settings import Settings
-from finfarm.service.work import FIN, TUNE, queue_for
-
-
-class NoWorkerError(RefusedError):
-    """The work needs a device that no worker has ever offered."""
+from finfarm.service.work import FIN, TUNE, FinWork, TuneWork, queue_for
 
 
 @dataclass(frozen=True)
@@ -33,42 +30,15 @@ class Order:
     budget: float | None
     solvers: tuple[str, ...]
     priority: int
-    baseline: bool = False
-
-
-@dataclass(frozen=True)
-class Fleet:
-    """The kinds of device that workers have offered, be they there at the moment or not."""
-
-    kinds: list[Device]
-
-    @staticmethod
-    def of(workers: Workers) -> "Fleet":
-        kinds = sorted({(device["arch"], device["num_cu"]) for device in workers.devices()})
-        return Fleet([Device(arch=arch, num_cu=num_cu) for arch, num_cu in kinds])
-
-    def matching(self, arch: str | None, num_cu: int | None) -> list[Device]:
-        return [kind for kind in self.kinds if arch in (None, kind.arch) and num_cu in (None, kind.num_cu)]
-
-    def choose(self, arch: str | None, num_cu: int | None) -> Device:
-        """The one kind that fits. Nothing falls back to another."""
-        found = self.matching(arch, num_cu)
-        if not found:
-            wanted = f"{arch or 'a device'}{f' with {num_cu} compute units' if num_cu else ''}"
-            raise NoWorkerError(
-                f"timing needs a worker with {wanted}, and the workers have {_listed(self.kinds)}: "
-                "start `finfarm worker` on such a machine, or ask only for compiling"
-            )
-        if len(found) > 1:
-            raise RefusedError(f"name the {'num_cu' if arch else 'arch'}: the workers have {_listed(found)}")
-        return found[0]
+    baseline: bool
+    name: str | None
 
 
 def plan_job(body: bytes, order: Order, fleet: Fleet, settings: Settings, key: str | None) -> Submission:
     """Bad entries become the job's errors. If there are only such, ApiError says so."""
     with blaming("arch"):
         arch = None if order.arch is None else Target.parse(order.arch, order.num_cu).arch
-    reading = _read(body, settings.max_problems)
+    reading = _read(body, order.name or "body", settings.max_problems)
     intake = _Intake(order, fleet, settings)
     if reading.jobs:
         with blaming("arch" if arch else "num_cu"):
@@ -81,12 +51,13 @@ def plan_job(body: bytes, order: Order, fleet: Fleet, settings: Settings, key: s
         nothing = Error(where="body", message="it holds no convolution or batch-norm problem")
         raise ApiError.of(409 if intake.lacks_worker else 422, errors or [nothing])
     digest = sha256(json.dumps(astuple(order)).encode() + body).hexdigest()
-    return Submission(FIN if reading.jobs else TUNE, intake.items, intake.errors, digest, order.priority, key)
+    kind = FIN if reading.jobs else TUNE
+    return Submission(kind, intake.items, intake.errors, digest, order.priority, key, order.name)
 
 
-def _read(body: bytes, at_most: int) -> Reading:
+def _read(body: bytes, origin: str, at_most: int) -> Reading:
     with suppress(TooManyError):
-        reading = read_text(body.decode(errors="replace"), "body", at_most)
+        reading = read_text(body.decode(errors="replace"), origin, at_most)
         if len(reading.requests) <= at_most:
             return reading
     raise ApiError(413, "body", f"a job may have at most {at_most} problems")
@@ -127,14 +98,11 @@ class _Intake:
 
     def _tuning(self, request: Request, device: Device) -> Work:
         self._check_size(request.problem)
-        payload = {
-            "command": command(request.problem),
-            "target": (device.arch, device.num_cu),
-            "budget": self._order.budget or DEFAULT_BUDGET,
-            "solvers": self._order.solvers,
-            "baseline": self._order.baseline,
-        }
-        return Work(TUNE, queue_for(device), payload)
+        order, budget = self._order, self._order.budget or DEFAULT_BUDGET
+        work = TuneWork(
+            command(request.problem), device.arch, device.num_cu, budget, order.solvers, order.baseline
+        )
+        return Work(TUNE, queue_for(device), vars(work), work.command)
 
     def _fin(self, job: FinJob) -> Work:
         if job.error or not job.steps:
@@ -148,7 +116,8 @@ class _Intake:
         device = None
         if job.needs_device and job.target:
             device = self._fleet.choose(job.target.arch, job.target.num_cu if "num_cu" in job.raw else None)
-        return Work(FIN, queue_for(device), {"job": job.raw, "budget": self._order.budget})
+        work = FinWork(job.raw, self._order.budget)
+        return Work(FIN, queue_for(device), vars(work), command(job.problem) if job.problem else None)
 
     def _check_size(self, problem: Problem) -> None:
         limit = self._settings.max_tensor_bytes
@@ -157,7 +126,3 @@ class _Intake:
                 raise RefusedError(
                     f"{tensor.name} takes {tensor.nbytes} bytes; a tensor may take at most {limit}"
                 )
-
-
-def _listed(kinds: list[Device]) -> str:
-    return ", ".join(f"{kind.arch} with {kind.num_cu} compute units" for kind in kinds) or "none"

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from finfarm.db.farm import OPEN
+from finfarm.db.farm import State
 from finfarm.service.context import Farm
-from finfarm.service.documents import busy_share
+from finfarm.service.documents import busy_share, queues
 from finfarm.tuning.records import Verdict
 
 
@@ -20,13 +20,12 @@ class FarmCollector(Collector):
         workers = self._farm.workers.all()
 
         depth = GaugeMetricFamily("finfarm_queue_depth", "Unfinished tasks", labels=["queue", "state"])
-        depths = {(worker.queue, str(state)): 0 for worker in workers for state in OPEN}
-        depths |= {(queue, state): number for queue, state, number in self._farm.tasks.depths()}
-        for labels, number in depths.items():
-            depth.add_metric(labels, number)
+        for queue in queues(self._farm):
+            depth.add_metric([queue.name, State.QUEUED], queue.queued)
+            depth.add_metric([queue.name, State.RUNNING], queue.running)
 
         roll = GaugeMetricFamily("finfarm_workers", "Known workers", labels=["queue", "state"])
-        for labels, number in Counter((worker.queue, worker.status) for worker in workers).items():
+        for labels, number in Counter((worker.queue, worker.state) for worker in workers).items():
             roll.add_metric(labels, number)
 
         each = ["worker", "queue"]

@@ -5,8 +5,13 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from finfarm.db.farm import State
+from finfarm.formats.dbtext import Kind
 from finfarm.jobs.results import Candidate, Device, Error, Result, SolverInfo
+
+JobKind = Literal["tune", "fin"]
+JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+_NEXT = "The `after` for the next page; null on the last"
 
 
 class Progress(BaseModel):
@@ -18,12 +23,14 @@ class Progress(BaseModel):
     succeeded: int = 0
     failed: int = 0
     cancelled: int = 0
+    refused: int = Field(default=0, description="Entries that were not accepted, so are not in the total")
 
 
 class JobSummary(BaseModel):
     id: str
-    kind: Literal["tune", "fin"]
-    state: State
+    name: str | None
+    kind: JobKind
+    state: JobState
     priority: int
     created_at: datetime
     finished_at: datetime | None
@@ -34,10 +41,22 @@ class JobSummary(BaseModel):
 class Job(JobSummary):
     results: list[Result] = Field(description="Of the problems that are done, in the order of the input")
     errors: list[Error] = Field(description="The entries that were refused, then those that failed")
+    next: int | None = Field(description=_NEXT)
 
 
 class JobList(BaseModel):
     jobs: list[JobSummary]
+
+
+class JobPage(JobList):
+    next: str | None = Field(description=_NEXT)
+
+
+class Task(BaseModel):
+    kind: JobKind
+    command: str | None = Field(description="Null for a Fin job that has no problem")
+    jobs: list[str] = Field(description="The ids of the jobs that want it")
+    started_at: datetime
 
 
 class Worker(BaseModel):
@@ -47,15 +66,27 @@ class Worker(BaseModel):
     version: str
     queue: str
     device: Device | None = Field(description="Null for a compile worker")
-    state: Literal["running", "draining", "stopped", "lost", "refused"]
+    state: Literal["running", "draining", "broken", "stopped", "lost", "refused"]
+    reason: str | None = Field(description="Why it is broken or refused")
     started_at: datetime
     seen_at: datetime
-    task: str | None = Field(description="What it is working on")
+    task: Task | None = Field(description="What it is working on")
     busy_share: float = Field(description="Of the time since it started, the part spent on tasks")
 
 
 class WorkerList(BaseModel):
     workers: list[Worker]
+
+
+class Queue(BaseModel):
+    name: str
+    workers: int = Field(description="Those that are running or draining")
+    queued: int
+    running: int
+
+
+class QueueList(BaseModel):
+    queues: list[Queue]
 
 
 class Pruned(BaseModel):
@@ -81,7 +112,23 @@ class Row(Candidate):
 
 class RowPage(BaseModel):
     rows: list[Row]
-    next: int | None = Field(description="The `after` for the next page; null on the last")
+    next: int | None = Field(description=_NEXT)
+
+
+class ImportedRow(BaseModel):
+    """One line of an imported file. finfarm has not verified its solvers and cannot run them."""
+
+    source: Literal["imported"] = "imported"
+    kind: Kind
+    key: str = Field(description="As the file spells it")
+    device: Device
+    candidates: list[Candidate]
+
+
+class ImportedPage(BaseModel):
+    rows: list[ImportedRow]
+    next: int | None = Field(description=_NEXT)
+    total: int = Field(description="On all pages")
 
 
 class SolverList(BaseModel):

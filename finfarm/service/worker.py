@@ -1,24 +1,22 @@
 """A worker: one process that serves one queue, a task at a time."""
 
-import os
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, Protocol, TypeVar
-from uuid import uuid4
 
 from sqlalchemy import event
 from sqlalchemy.exc import DBAPIError, OperationalError
 
-from finfarm import __version__
 from finfarm.backends.child import InterruptedCallError
 from finfarm.db import Store
-from finfarm.db.farm import Ending, Task, Tasks, Workers
+from finfarm.db.farm import Ending, Pulse, Status, Task, Tasks, Workers
 from finfarm.jobs.results import Device
 from finfarm.problems import RefusedError
+from finfarm.service.device import BrokenDeviceError
 from finfarm.service.engine import Engine
+from finfarm.service.heartbeat import DismissedError, Heartbeat
 from finfarm.service.logs import log
 from finfarm.service.settings import Settings
 from finfarm.service.work import queue_for
@@ -29,22 +27,22 @@ WATCH_SECONDS = 0.5
 T = TypeVar("T")
 
 
-class DismissedError(RefusedError):
-    """The farm will not have this worker, and starting it again cannot help."""
-
-
 class Runner(Protocol):
     """What does a worker's tasks. It calls `check` often, which raises once the task is to stop."""
 
     device: Device | None
 
-    def run(self, task: Task, check: Callable[[], None]) -> Ending: ...
+    def run(self, task: Task, check: Callable[[], None]) -> Ending:
+        """Raises BrokenDeviceError if the device is at fault, and not the task."""
 
     def prepare(self, task: Task, check: Callable[[], None]) -> None:
         """Compile what a task that is waiting for a device will need first."""
 
     def interrupt(self) -> None:
         """From another thread, stop the kernel that is running."""
+
+    def fault(self) -> str | None:
+        """Try the device, and say what is wrong with it."""
 
     def tally(self) -> dict[str, float]: ...
 
@@ -55,79 +53,45 @@ class Worker:
         self.stopping = threading.Event()  # take no more tasks
         self.hurried = threading.Event()  # and hand back the one that is running
         self._runner = runner
-        self._settings = settings
-        self._queue = queue_for(runner.device)
+        self._timeout, self._drain_seconds = settings.worker_timeout_seconds, settings.drain_seconds
         self._tasks, self._workers = Tasks(store.engine), Workers(store.engine)
-        self._incarnation = uuid4().hex
-        self._state = "running"
+        self._heartbeat = Heartbeat(self._workers, name, runner.device, self._timeout)
         self._dismissal: str | None = None
+        self._fault: str | None = None
         self._stopwatch: tuple[float, float | None] = (0, None)  # seconds on tasks, and when this one began
-        self._reap_after = time.monotonic() + settings.worker_timeout
-        _release_locks_if_frozen(store, settings.worker_timeout)
+        _release_locks_if_frozen(store, self._timeout)
         self._engine = Engine(store)
 
     def serve(self, ready: Callable[[], None]) -> None:
         """Work until `stopping` is set, then drain. Raises DismissedError if the farm turns it away."""
-        self._join()
-        done = threading.Event()
-        heart = _every(self._settings.worker_timeout / 6, self._beat, done)
-        self._engine.listen(self.name, self._queue, self._perform, self._prepare)
-        _every(self._settings.worker_timeout / 6, self._upkeep, self.stopping)
-        log.info("worker started", extra={"queue": self._queue})
+        queue, done = queue_for(self._runner.device), threading.Event()
+        self._heartbeat.join()
+        heart = _every(self._timeout / 6, self._beat, done)
+        self._engine.listen(self.name, queue, self._perform, self._prepare)
+        _every(self._timeout / 6, self._upkeep, self.stopping)
+        log.info("worker started", extra={"queue": queue})
         ready()
         self.stopping.wait()
 
         log.info("worker draining")
-        self._state = "draining"
         self._beat()
-        grace = threading.Timer(self._settings.drain_seconds, self.hurried.set)
+        grace = threading.Timer(self._drain_seconds, self.hurried.set)
         grace.start()
-        self._engine.stop_listening(patience=self._settings.drain_seconds + 15)
+        self._engine.stop_listening(patience=self._drain_seconds + 15)
         grace.cancel()
         done.set()
         heart.join()
-        self._state = "refused" if self._dismissal else "stopped"
-        self._beat()
+        last = Status.REFUSED if self._dismissal else Status.STOPPED
+        self._heartbeat.beat(Pulse(last, self._dismissal, self._tally()))
         if self._dismissal:
             raise DismissedError(self._dismissal)
         log.info("worker stopped")
 
-    def _join(self) -> None:
-        objection = self._objection()
-        self._workers.join(
-            self._settings.worker_timeout,
-            id=self.name,
-            incarnation=self._incarnation,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            version=__version__,
-            queue=self._queue,
-            device=self._runner.device and self._runner.device.model_dump(),
-            state="refused" if objection else self._state,
-        )
-        if objection:
-            raise DismissedError(objection)
-
-    def _objection(self) -> str | None:
-        required = self._workers.required_version()
-        if required in (None, __version__):
-            return None
-        return (
-            f"this worker is finfarm {__version__}, but the farm's server is {required}: install that version"
-        )
-
     def _beat(self) -> None:
-        timeout = self._settings.worker_timeout
-        try:
-            if self._workers.beat(self.name, self._incarnation, timeout, self._state, self._tally()):
-                objection = self._objection()
-            else:
-                objection = f"{self.name} was pruned, or another process joined under that id: see --name"
-        except DBAPIError as error:
-            log.warning("no heartbeat: the database is away", extra={"error": error.orig})
-            self._reap_after = time.monotonic() + timeout  # the others could not beat either
-            return
-        if objection:
+        fault, working = self._fault, Status.DRAINING if self.stopping.is_set() else Status.RUNNING
+        if objection := self._heartbeat.beat(
+            Pulse(Status.BROKEN if fault else working, fault, self._tally())
+        ):
             self._dismissal = objection
             self.hurried.set()
             self.stopping.set()
@@ -139,7 +103,7 @@ class Worker:
     def _upkeep(self) -> None:
         """What any worker does for the whole farm, so that work goes on while the server is away."""
         with suppress(DBAPIError):  # the heartbeat reports it
-            if time.monotonic() > self._reap_after and (gone := self._engine.recover(self._workers.live)):
+            if self._heartbeat.steady and (gone := self._engine.recover(self._workers.live)):
                 log.warning("took tasks back from lost workers", extra={"lost": ", ".join(gone)})
             self._engine.dispatch()
 
@@ -152,6 +116,8 @@ class Worker:
         except InterruptedCallError:
             _patiently(lambda: self._tasks.hand_back(task))  # void if it was cancelled or taken over
             log.info("task given up", extra={"task": task.id})
+        except BrokenDeviceError as error:
+            self._stand_down(task, str(error))
         except RefusedError as error:
             self._finish(task, Ending(error=str(error)))
         except Exception as error:
@@ -160,7 +126,9 @@ class Worker:
 
     def _attempt(self, task: Task) -> Ending:
         if task.attempts > MAX_ATTEMPTS:
-            raise RefusedError(f"given up: a worker died or hung on each of {MAX_ATTEMPTS} attempts at it")
+            raise RefusedError(
+                f"given up: a worker died, hung or broke its device on each of {MAX_ATTEMPTS} attempts at it"
+            )
         log.info("task begun", extra={"task": task.id, "kind": task.kind, "attempt": task.attempts})
         with self._watched(lambda: self._tasks.holds(task)) as check:
             return _patiently(lambda: self._runner.run(task, check), check)
@@ -168,6 +136,17 @@ class Worker:
     def _finish(self, task: Task, ending: Ending) -> None:
         if _patiently(lambda: self._tasks.finish(task, ending)):
             log.info("task ended", extra={"task": task.id, "error": ending.error})
+
+    def _stand_down(self, task: Task, fault: str) -> None:
+        """Leave the task to others. The engine brings no other until this returns, with the device mended."""
+        self._fault = fault
+        log.error("device broken", extra={"task": task.id, "error": fault})
+        self._beat()
+        _patiently(lambda: self._tasks.hand_back(task, counted=True))  # it may be what breaks devices
+        while self._fault and not self.stopping.wait(self._timeout):
+            self._fault = self._runner.fault()
+        if not self._fault:
+            log.info("device works again")
 
     def _prepare(self, number: int, _round: int) -> None:
         """Only a head start: the worker with the device compiles whatever it finds missing."""

@@ -7,13 +7,26 @@ from sqlalchemy import select
 from benchmarks.farm import Farm
 from finfarm import __version__
 from finfarm.db import Store
-from finfarm.db.farm import Tasks, Workers
+from finfarm.db.farm import Member, Pulse, Tasks, Workers
 from finfarm.db.farm.tables import tasks
 from finfarm.jobs.results import Device
 from finfarm.service.app import create_app
 from finfarm.service.runner import JobRunner
 from finfarm.service.settings import Settings
 from finfarm.service.work import queue_for
+
+FRAGILE = """
+from pathlib import Path
+from finfarm.backends.base import DeviceError
+from finfarm.backends.cpu.device import CpuDevice
+
+def kernel(self, module, launch, sound=CpuDevice.kernel):
+    if Path(__file__).with_name("dead").exists():
+        raise DeviceError("it fell off the bus")
+    return (lambda *_: None) if Path(__file__).with_name("dumb").exists() else sound(self, module, launch)
+
+CpuDevice.kernel = kernel
+"""
 
 
 class Api(TestClient):
@@ -26,11 +39,10 @@ class Api(TestClient):
     def submit(self, body, **query):
         return self.post("/v1/jobs", params=query, **{"json" if isinstance(body, list) else "content": body})
 
-    def add_worker(self, arch, num_cu, timeout=3600, state="running"):
+    def add_worker(self, arch, num_cu, timeout=3600, **pulse):
         device = Device(arch=arch, num_cu=num_cu)
-        facts = {"incarnation": "", "host": "host", "pid": 1, "version": __version__, "state": state}
-        queue = queue_for(device)
-        Workers(self.store.engine).join(timeout, id=queue, queue=queue, device=device.model_dump(), **facts)
+        member = Member(queue_for(device), "host", 1, __version__, queue_for(device), device.model_dump())
+        Workers(self.store.engine).join(member, Pulse(**pulse), timeout)
 
     def queued(self):
         with self.store.engine.connect() as connection:
@@ -69,8 +81,16 @@ def any_api(store):
 @pytest.fixture
 def farm(tmp_path):
     """Real processes on SQLite."""
-    with Farm(tmp_path, worker_timeout=6) as farm:
+    with Farm(tmp_path, worker_timeout_seconds=6) as farm:
         yield farm
+
+
+@pytest.fixture
+def fragile(tmp_path):
+    """A folder for PYTHONPATH. Processes that have it find their CPU broken while it holds `dead` or `dumb`."""
+    (folder := tmp_path / "fragile").mkdir()
+    (folder / "sitecustomize.py").write_text(FRAGILE)
+    return folder
 
 
 @pytest.fixture

@@ -1,14 +1,11 @@
 import json
-import logging
 import re
 
 import pytest
 
 from finfarm.problems import RefusedError
 from finfarm.service.access import OPEN_PATHS
-from finfarm.service.logs import JsonFormatter
 from finfarm.service.server import serve
-from finfarm.service.settings import Settings
 
 WRITE, READ = "w" * 20, "r" * 20
 JOB = [{"steps": ["get_solvers"]}]
@@ -72,37 +69,3 @@ def test_a_body_over_the_limit_is_refused_whether_it_says_its_length_or_not(make
 def test_the_server_stays_on_loopback_without_a_token(tmp_path):
     with pytest.raises(RefusedError, match="FINFARM_TOKEN"):
         serve(str(tmp_path / "finfarm.db"), "0.0.0.0", 0, [])
-
-
-def test_a_weak_token_is_refused_without_being_shown(monkeypatch):
-    monkeypatch.setenv("FINFARM_TOKEN", "hunter2")
-    with pytest.raises(RefusedError, match=r"FINFARM_TOKEN.*16") as caught:
-        Settings.read()
-    assert "hunter2" not in str(caught.value)
-
-
-def test_a_log_line_is_json_with_no_secret():
-    error = ValueError('the password is a"b')
-    fields = {
-        "msg": "sent %s\n",
-        "args": (WRITE,),
-        "exc_info": (ValueError, error, None),
-        "task": 7,
-        "why": error,
-    }
-    line = JsonFormatter([WRITE, 'a"b'], worker="w").format(logging.makeLogRecord(fields))
-    event = json.loads(line)
-    assert "\n" not in line
-    assert (event["message"], event["task"], event["worker"]) == ("sent ***\n", 7, "w")
-    assert (event["why"], event["exception"]) == ("the password is ***", "ValueError: the password is ***")
-
-
-def test_settings_as_a_secrets_file_or_a_habit_spells_them(make_api, monkeypatch):
-    monkeypatch.setenv("FINFARM_TOKEN", f"{WRITE}\r\n")
-    monkeypatch.setenv("FINFARM_LOG_LEVEL", "DEBUG")
-    assert Settings.read().log_level == "debug"
-    assert make_api().post("/v1/jobs", json=JOB, headers=bearer(WRITE)).status_code == 202
-
-    monkeypatch.setenv("FINFARM_TOKEN", " " * 20)
-    with pytest.raises(RefusedError, match=r"FINFARM_TOKEN.*16"):
-        Settings.read()

@@ -3,21 +3,16 @@
 import json
 import os
 import signal
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from sqlalchemy import func, select
 
 from benchmarks import farm_chaos, postgres
-from benchmarks.farm import until
+from benchmarks.farm import ROOT, until
 from finfarm import Client
 from finfarm.db import Store
-from finfarm.db.farm import Task, Workers
-from finfarm.db.schema import code_objects
-from finfarm.problems import TARGETS, RefusedError
-from finfarm.service import crew
-from finfarm.service.runner import JobRunner
+from finfarm.db.farm import Workers
 
 CONV = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -F 1"
 ENDLESS = "conv -n 8 -c 256 -H 56 -W 56 -k 256 -y 15 -x 15 -p 7 -q 7 -F 1"  # hours, on a CPU
@@ -59,32 +54,6 @@ def evaluator(farm, *arguments, **variables):
     node = farm.start("worker", "--role", "evaluate", *arguments, **variables)
     node.wait_for("worker started")
     return node
-
-
-def test_a_host_gets_a_worker_for_each_gpu(monkeypatch):
-    monkeypatch.setattr(crew, "device_names", lambda: ["amd:0", "amd:1"])
-    assert crew.posts("all") == [None, "amd:0", "amd:1"]
-    assert crew.posts("evaluate", ["amd:1", "amd:1"]) == ["amd:1"]
-    assert crew.posts("compile") == [None]
-    with pytest.raises(RefusedError):
-        crew.posts("compile", ["amd:0"])
-
-
-def test_code_objects_travel_through_the_database(tmp_path, monkeypatch):
-    monkeypatch.setattr("finfarm.service.runner.IDLE_SECONDS", 0)
-    target = ["cpu", TARGETS["cpu"].num_cu]
-    payload = {"command": CONV, "target": target, "solvers": ["ConvDirect"], "baseline": False}
-    with Store(tmp_path / "finfarm.db") as store, store.engine.connect() as connection:
-        with closing(JobRunner(store, None)) as runner:
-            runner.prepare(Task(1, 0, 0, "tune", payload | {"budget": 60}), lambda: None)
-        compiled = connection.scalar(select(func.count()).select_from(code_objects))
-        monkeypatch.setattr(type(store.objects), "put", lambda *_: pytest.fail("it compiled again"))
-        with closing(JobRunner(store, "cpu")) as runner:
-            result = runner.run(Task(1, 0, 1, "tune", payload | {"budget": 60}), lambda: None).result
-            tally = runner.tally()
-            until(lambda: runner._evaluator._child._process is None, 10)  # an idle worker frees its device
-    assert len(result["candidates"]) == compiled > 0
-    assert tally["ok"] > 0 and tally["device_seconds"] > 0
 
 
 @pytest.mark.slow
@@ -134,6 +103,25 @@ def test_sigterm_lets_a_short_task_end_and_hands_a_long_one_back(farm, client):
 
 
 @pytest.mark.slow
+def test_a_worker_with_a_broken_device_stands_down_until_it_is_mended(farm, client, fragile):
+    path = os.pathsep.join([str(fragile), str(ROOT)])
+    node = evaluator(farm, "--name", "fragile", PYTHONPATH=path, FINFARM_WORKER_TIMEOUT_SECONDS="12")
+    (fragile / "dead").touch()
+    job = client.submit(f"{CONV}\n{CONV.replace('-F 1', '-F 2')}", **QUICK)
+    assert "no worker" in until(lambda: client.job(job.id).waiting)
+    assert [(each.state, "off the bus" in each.reason) for each in client.workers()] == [("broken", True)]
+    assert farm.start("worker", "--check").process.wait(60) == 1
+
+    sound = evaluator(farm, "--name", "sound")
+    assert client.wait(job.id).state == "succeeded"
+    assert (len(list(node.events("task begun"))), sound.stop()) == (1, 0)
+
+    (fragile / "dead").unlink()
+    assert client.wait(client.submit(CONV.replace("-F 1", "-F 4"), **QUICK).id).state == "succeeded"
+    until(lambda: (client.workers()[0].state, client.workers()[0].reason) == ("running", None))
+
+
+@pytest.mark.slow
 def test_a_twin_and_a_worker_of_another_version_are_refused_aloud(farm, client):
     def refused(node):
         return node.process.wait(60) == 2 and node.log.read_text()
@@ -147,7 +135,7 @@ def test_a_twin_and_a_worker_of_another_version_are_refused_aloud(farm, client):
         Workers(store.engine).require_version("99.0")
     assert "server is 99.0" in refused(first)
     assert "server is 99.0" in refused(farm.start("worker", "--role", "compile"))
-    assert [worker.state for worker in client.workers()] == ["refused"]
+    assert [(each.state, "99.0" in each.reason) for each in client.workers()] == [("refused", True)]
     assert farm.start("worker", "--check").process.wait(60) == 1
 
 

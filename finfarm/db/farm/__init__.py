@@ -3,7 +3,7 @@
 from finfarm.db.farm.jobs import Item, Jobs, KeyReusedError, QueueFullError, Submission, Work
 from finfarm.db.farm.tables import OPEN, Record, State
 from finfarm.db.farm.tasks import Ending, Task, Tasks
-from finfarm.db.farm.workers import Workers
+from finfarm.db.farm.workers import Member, Pulse, Status, Workers
 
 __all__ = [
     "OPEN",
@@ -11,9 +11,12 @@ __all__ = [
     "Item",
     "Jobs",
     "KeyReusedError",
+    "Member",
+    "Pulse",
     "QueueFullError",
     "Record",
     "State",
+    "Status",
     "Submission",
     "Task",
     "Tasks",

@@ -18,7 +18,9 @@ from sqlalchemy import (
     delete,
     exists,
     func,
+    literal,
     select,
+    tuple_,
     update,
 )
 
@@ -44,6 +46,7 @@ class Work:
     kind: str
     queue: str
     payload: dict[str, Any]
+    command: str | None = None  # only to be shown
 
     @cached_property
     def identity(self) -> str:
@@ -64,6 +67,7 @@ class Submission:
     digest: str
     priority: int = 0
     idempotency_key: str | None = None
+    name: str | None = None
 
 
 def _has_task(*states: State) -> ColumnElement[bool]:
@@ -79,7 +83,9 @@ _STATE = case(
     (_has_task(State.FAILED), State.FAILED.value),
     else_=State.SUCCEEDED.value,
 )
-_JOBS = select(*jobs.c["id", "kind", "priority", "created_at", "cancelled_at"], _STATE.label("state"))
+_JOBS = select(
+    *jobs.c["id", "name", "kind", "priority", "created_at", "cancelled_at", "refused"], _STATE.label("state")
+)
 _UNFINISHED = (
     select(func.count(jobs.c.id.distinct()))
     .select_from(tasks.join(job_items).join(jobs))
@@ -99,8 +105,8 @@ class Jobs:
             if connection.execute(_UNFINISHED).scalar_one() >= max_unfinished:
                 raise QueueFullError(f"{max_unfinished} jobs are unfinished, which is the limit; try later")
             job = uuid4().hex
-            fields = ("kind", "priority", "idempotency_key", "digest", "errors")
-            facts = {name: getattr(submission, name) for name in fields}
+            fields = ("name", "kind", "priority", "idempotency_key", "digest", "errors")
+            facts = {name: getattr(submission, name) for name in fields} | {"refused": len(submission.errors)}
             connection.execute(jobs.insert().values(id=job, created_at=Now(), **facts))
             ids = _join_or_add(connection, [item.work for item in submission.items], submission.priority)
             links = [
@@ -143,10 +149,17 @@ class Jobs:
         with self.engine.connect() as connection:
             return connection.execute(_JOBS.where(jobs.c.id == job)).first()
 
-    def newest(self, state: State | None, offset: int, limit: int) -> Sequence[Record]:
-        query = _JOBS.order_by(jobs.c.created_at.desc(), jobs.c.id).offset(offset).limit(limit)
+    def newest(self, state: str | None, after: str | None, limit: int) -> Sequence[Record]:
+        """The newest first, from the one that follows the job `after`."""
+        query = _JOBS.order_by(jobs.c.created_at.desc(), jobs.c.id.desc()).limit(limit)
+        if state:
+            query = query.where(_STATE.in_([state]))
+        if after:
+            last = jobs.alias()
+            moment = select(last.c.created_at).where(last.c.id == after).scalar_subquery()
+            query = query.where(tuple_(jobs.c.created_at, jobs.c.id) < tuple_(moment, literal(after)))
         with self.engine.connect() as connection:
-            return connection.execute(query.where(_STATE.in_([state])) if state else query).all()
+            return connection.execute(query).all()
 
     def counts(self, ids: Sequence[str]) -> Sequence[Record]:
         """For each job, queue and state: how many items there are, and when the last one ended."""
@@ -163,9 +176,9 @@ class Jobs:
         with self.engine.connect() as connection:
             return connection.scalar(select(jobs.c.errors).where(jobs.c.id == job)) or []
 
-    def results(self, job: str, offset: int, limit: int) -> Sequence[Record]:
-        """Among `limit` items from position `offset` on, the label, result and error of each that has run."""
-        window = job_items.c.position.between(offset, offset + limit - 1)
+    def results(self, job: str, after: int, limit: int) -> Sequence[Record]:
+        """Among the `limit` items that follow the first `after`, the label, result and error of each that has run."""
+        window = job_items.c.position.between(after, after + limit - 1)
         with self.engine.connect() as connection:
             return connection.execute(_ended(job, "result", "error").where(window)).all()
 
@@ -208,7 +221,7 @@ def _join_or_add(connection: Connection, works: Sequence[Work], priority: int) -
         connection.execute(update(tasks).where(*slower).values(hurried))
     start = {"priority": priority, "state": State.QUEUED, "round": 0, "dispatched": False, "attempts": 0}
     new = [
-        {"identity": identity, "kind": work.kind, "queue": work.queue, "payload": work.payload, **start}
+        {**vars(work), "identity": identity, **start}
         for identity, work in wanted.items()
         if identity not in ids
     ]

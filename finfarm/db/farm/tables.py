@@ -49,6 +49,7 @@ jobs = Table(
     "jobs",
     metadata,
     Column("id", Text, primary_key=True),
+    Column("name", Text),
     Column("kind", Text, nullable=False),
     Column("priority", Integer, nullable=False),
     Column("created_at", Double, nullable=False, index=True),
@@ -56,6 +57,7 @@ jobs = Table(
     Column("idempotency_key", Text, unique=True),
     Column("digest", Text, nullable=False),  # of the request, to tell a retry from a key used twice
     Column("errors", JSON, nullable=False),  # the entries that were refused at once
+    Column("refused", Integer, nullable=False),  # how many, so that a list of jobs need not read them
 )
 
 tasks = Table(
@@ -64,6 +66,7 @@ tasks = Table(
     Column("id", ID, primary_key=True),
     Column("identity", Text, unique=True),  # a hash of the work while it is open, so that jobs share it
     Column("kind", Text, nullable=False),
+    Column("command", Text),  # of its problem, if it has one
     Column("queue", Text, nullable=False),
     Column("priority", Integer, nullable=False),
     Column("state", Text, nullable=False),
@@ -87,9 +90,7 @@ job_items = Table(
     Column("job_id", Text, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
     Column("position", Integer, primary_key=True, autoincrement=False),
     Column("task_id", ID, ForeignKey("tasks.id"), nullable=False, index=True),
-    Column(
-        "label", JSON, nullable=False
-    ),  # how this job's input asked for it: where, how often, with what notes
+    Column("label", JSON, nullable=False),  # where this job's input asks for it, how often, with what notes
 )
 
 workers = Table(
@@ -102,7 +103,8 @@ workers = Table(
     Column("version", Text, nullable=False),
     Column("queue", Text, nullable=False),
     Column("device", JSON(none_as_null=True)),
-    Column("state", Text, nullable=False),  # as it last said: running, draining, stopped or refused
+    Column("state", Text, nullable=False),  # as it last said
+    Column("reason", Text),  # why it is broken or refused
     Column("started_at", Double, nullable=False),
     Column("seen_at", Double, nullable=False),
     Column("expires_at", Double, nullable=False),  # with no heartbeat by then, it is taken for dead

@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Engine, func, select, update
 
 from finfarm.db.connection import writing
-from finfarm.db.farm.tables import OPEN, Now, Record, State, tasks
+from finfarm.db.farm.tables import OPEN, Now, Record, State, job_items, jobs, tasks
 
 
 @dataclass(frozen=True)
@@ -93,11 +93,10 @@ class Tasks:
             task, **vars(ending) | {"error": error}, state=state, identity=None, finished_at=Now()
         )
 
-    def hand_back(self, task: Task) -> None:
-        """Queue a task anew, without counting this attempt against it."""
-        self._change(
-            task, state=State.QUEUED, round=task.round + 1, dispatched=False, attempts=task.attempts - 1
-        )
+    def hand_back(self, task: Task, *, counted: bool = False) -> None:
+        """Queue a task anew. This attempt is held against it only if it is `counted`."""
+        attempts = task.attempts if counted else task.attempts - 1
+        self._change(task, state=State.QUEUED, round=task.round + 1, dispatched=False, attempts=attempts)
 
     def depths(self) -> Sequence[Record]:
         """How many tasks are queued and running on each queue."""
@@ -107,10 +106,12 @@ class Tasks:
             return connection.execute(query).all()
 
     def running(self) -> Sequence[Record]:
-        """Each running task's worker, kind and payload, in the order that they began."""
-        query = select(*tasks.c["worker", "kind", "payload"]).where(tasks.c.state == State.RUNNING)
+        """The running tasks in the order that they began, each once for every job that wants it."""
+        query = select(*tasks.c["id", "worker", "kind", "command", "started_at"], job_items.c.job_id)
+        query = query.select_from(tasks.join(job_items).join(jobs)).distinct()
+        query = query.where(tasks.c.state == State.RUNNING, jobs.c.cancelled_at.is_(None))
         with self.engine.connect() as connection:
-            return connection.execute(query.order_by(tasks.c.started_at)).all()
+            return connection.execute(query.order_by(tasks.c.started_at, job_items.c.job_id)).all()
 
     def _change(self, task: Task, **values: Any) -> bool:
         with writing(self.engine) as connection:

@@ -1,48 +1,87 @@
 """The roll of workers, their heartbeats, and the version that they must have."""
 
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
+from uuid import uuid4
 
 from sqlalchemy import Engine, case, delete, select, update
 
 from finfarm.db.connection import insert, writing
 from finfarm.db.farm.tables import Now, Record, farm, workers
 
-LIVE = ("running", "draining")
-_STATUS = case((workers.c.state.in_(LIVE) & (workers.c.expires_at < Now()), "lost"), else_=workers.c.state)
 
-_DEVICES = select(workers.c.device).where(workers.c.device.is_not(None), workers.c.state != "refused")
+class Status(StrEnum):
+    RUNNING = "running"
+    DRAINING = "draining"
+    BROKEN = "broken"
+    STOPPED = "stopped"
+    REFUSED = "refused"
+    LOST = "lost"  # never stored: it is what an overdue heartbeat means
+
+
+_SERVING = (Status.RUNNING, Status.DRAINING)
+_LIVE = (*_SERVING, Status.BROKEN)
+_OVERDUE = workers.c.state.in_(_LIVE) & (workers.c.expires_at < Now())
+_STATUS = case((_OVERDUE, Status.LOST.value), else_=workers.c.state)
+_ROLL = select(*(column for column in workers.c if column.name != "state"), _STATUS.label("state"))
+_DEVICES = select(workers.c.device).where(workers.c.device.is_not(None), workers.c.state != Status.REFUSED)
+
+
+@dataclass(frozen=True)
+class Member:
+    """Who a worker is, for as long as its process lives."""
+
+    id: str
+    host: str
+    pid: int
+    version: str
+    queue: str
+    device: dict[str, Any] | None
+    incarnation: str = field(default_factory=lambda: uuid4().hex)
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """What a worker reports."""
+
+    state: Status = Status.RUNNING
+    reason: str | None = None
+    tally: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Workers:
     engine: Engine
 
-    def join(self, timeout: float, **facts: Any) -> None:
+    def join(self, member: Member, pulse: Pulse, timeout: float) -> None:
         """Add a worker, in place of an earlier one with its id."""
-        row = facts | {"started_at": Now(), "seen_at": Now(), "expires_at": Now() + timeout, "tally": {}}
+        row = vars(member) | _heard(pulse, timeout) | {"started_at": Now()}
         with writing(self.engine) as connection:
             upsert = insert(connection, workers).values(row)
             connection.execute(upsert.on_conflict_do_update(index_elements=["id"], set_=row))
 
-    def beat(self, worker: str, incarnation: str, timeout: float, state: str, tally: dict[str, Any]) -> bool:
+    def beat(self, member: Member, pulse: Pulse, timeout: float) -> bool:
         """Show a sign of life. False if another process has joined under this id, or it was pruned."""
-        change = update(workers).where(workers.c.id == worker, workers.c.incarnation == incarnation)
-        change = change.values(seen_at=Now(), expires_at=Now() + timeout, state=state, tally=tally)
+        change = update(workers).where(workers.c.id == member.id, workers.c.incarnation == member.incarnation)
         with writing(self.engine) as connection:
-            return connection.execute(change).rowcount == 1
+            return connection.execute(change.values(_heard(pulse, timeout))).rowcount == 1
 
     def all(self) -> Sequence[Record]:
-        """Every known worker. Its `status` is its state, or "lost" if its heartbeat is overdue."""
         with self.engine.connect() as connection:
-            return connection.execute(select(workers, _STATUS.label("status")).order_by(workers.c.id)).all()
+            return connection.execute(_ROLL.order_by(workers.c.id)).all()
 
-    def live(self) -> dict[str, str]:
-        """The queue of each worker that is there."""
+    def live(self) -> Sequence[str]:
+        """The ids of the workers whose process is there."""
         with self.engine.connect() as connection:
-            rows = connection.execute(select(workers.c.id, workers.c.queue).where(_STATUS.in_(LIVE)))
-            return {row.id: row.queue for row in rows}
+            return connection.scalars(select(workers.c.id).where(_STATUS.in_(_LIVE))).all()
+
+    def serving(self) -> Counter[str]:
+        """How many workers each queue has that are there and not broken."""
+        with self.engine.connect() as connection:
+            return Counter(connection.scalars(select(workers.c.queue).where(_STATUS.in_(_SERVING))))
 
     def devices(self) -> Sequence[dict[str, Any]]:
         """The device of each evaluate worker that was not refused, be it there or away."""
@@ -51,7 +90,7 @@ class Workers:
 
     def prune(self, older_than: float) -> int:
         """Forget the workers that have been away for so many seconds, and say how many there were."""
-        away = (_STATUS.not_in(LIVE), workers.c.seen_at < Now() - older_than)
+        away = (_STATUS.not_in(_LIVE), workers.c.seen_at < Now() - older_than)
         with writing(self.engine) as connection:
             return connection.execute(delete(workers).where(*away)).rowcount
 
@@ -64,3 +103,8 @@ class Workers:
         with self.engine.connect() as connection:
             version: str | None = connection.scalar(select(farm.c.version))
             return version
+
+
+def _heard(pulse: Pulse, timeout: float) -> dict[str, Any]:
+    reason = pulse.reason and pulse.reason.replace("\0", "")  # PostgreSQL text has no NUL
+    return vars(pulse) | {"reason": reason, "seen_at": Now(), "expires_at": Now() + timeout}

@@ -1,7 +1,7 @@
 // Searching the find-db.
 
 import { json } from "./api.js";
-import { address, card, device, field, fill, form, h, link, parameters, problemLink, row, state, table, time, wide } from "./view.js";
+import { address, byTuning, card, device, field, fill, form, h, link, parameters, problemLink, row, state, table, time, wide } from "./view.js";
 
 export async function find(root, { problem = "", arch = "", solver = "", after }) {
   const search = form(
@@ -16,7 +16,7 @@ export async function find(root, { problem = "", arch = "", solver = "", after }
   fill(root, card("Search the find-db", search));
   const filter = { problem, arch: arch.trim(), solver: solver.trim() };
   const { rows, next } = await json("v1/find-db", { ...filter, after });
-  const ranked = [...Map.groupBy(rows, (each) => each.key).values()].flatMap((same) => same.sort((a, b) => a.rank - b.rank));
+  const ranked = byTuning(rows).flatMap((same) => same.sort((a, b) => a.rank - b.rank));
   const columns = {
     Problem: problemLink,
     Device: (each) => device(each.device),
@@ -29,6 +29,7 @@ export async function find(root, { problem = "", arch = "", solver = "", after }
     card(
       "Each solver's best",
       table(ranked, columns, "Nothing that was measured matches."),
+      problem && !rows.length && row(link("problem", { problem, arch: filter.arch }, "See what is predicted")),
       next !== null && row(link("find", { ...filter, after: next }, "Next")),
     ),
   );

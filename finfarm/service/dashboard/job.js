@@ -1,7 +1,8 @@
 // A job's page: its progress, where its workload's time goes, and the roofline.
 
 import { json, request, watch } from "./api.js";
-import { ended } from "./jobs.js";
+import { doing } from "./farm.js";
+import { done, tally } from "./jobs.js";
 import { colour, plot } from "./plot.js";
 import {
   bar, card, code, device, digits, figures, fill, form, h, link, note, pair, percent, problemLink, row, state, sum, table, time,
@@ -13,22 +14,29 @@ const LARGEST = 10;
 const spent = (result) => result.count * result.best.time_ms;
 const precision = ({ key }) => key.match(/FP32|INT8/)?.[0] ?? "FP16, BF16"; // those that share a peak rate
 
-export async function job(root, { id, offset = 0 }, signal) {
+export async function job(root, { id, after = 0 }, signal) {
   const path = `v1/jobs/${encodeURIComponent(id)}`;
-  await watch(signal, () => json(path, { limit: 0 }), async () => {
-    const job = await json(path, { offset, limit: PAGE });
-    const open = ["queued", "running"].includes(job.state);
+  const busy = async () => (await json("v1/workers")).workers.filter(({ task }) => task?.jobs.includes(id));
+  const ask = async () => ({
+    summary: await json(path, { limit: 0 }),
+    workers: (await busy()).map(({ id, device, task }) => ({ id, device, task })), // a heartbeat is no news
+  });
+  await watch(signal, ask, async ({ workers }) => {
+    const job = await json(path, { after, limit: PAGE });
+    const open = !job.finished_at;
     const cancel = () => request(path, {}, { method: "DELETE" });
     fill(
       root,
-      h("h1", {}, `Job ${job.id} `, state(job.state)),
-      note(`${ended(job.progress)} of ${job.progress.total} done`, job.waiting && `; ${job.waiting}`),
-      open && h("progress", { max: job.progress.total, value: ended(job.progress) }),
+      h("h1", {}, job.name ?? `Job ${job.id}`, " ", state(job.state)),
+      note(job.name && `Job ${job.id}: `, tally(job.progress), job.waiting && `; ${job.waiting}`),
+      open && h("progress", { max: job.progress.total, value: done(job.progress) }),
       open && form(cancel, h("button", {}, "Cancel")),
-      job.kind === "fin" && !open && form(() => download(`${path}/fin`), h("button", {}, "Download Fin's output")),
-      pager(job, Number(offset)),
+      job.kind === "fin" && ["succeeded", "failed"].includes(job.state) &&
+        form(() => download(`${path}/fin`), h("button", {}, "Download Fin's output")),
+      workers.length > 0 && card("Running now", table(workers, { Problem: doing, Worker: (worker) => code(worker.id) })),
+      pager(job, Number(after)),
       job.errors.length > 0 &&
-        card("Errors", table(job.errors, { Where: (error) => code(error.where), Why: (error) => h("pre", {}, error.message) })),
+        card("Errors", table(job.errors, { Where: (error) => error.where, Why: (error) => h("pre", {}, error.message) })),
       workload(job.results.filter((result) => result.source === "measured" && result.best)),
       job.results.length > 0 && card("Problems", results(job.results)),
     );
@@ -42,11 +50,11 @@ async function download(path) {
   URL.revokeObjectURL(href);
 }
 
-function pager({ id, progress: { total } }, offset) {
+function pager({ id, progress: { total } }, after) {
   return total > PAGE && row(
-    `All that follows is of problems ${offset + 1} to ${Math.min(offset + PAGE, total)}.`,
-    offset > 0 && link("job", { id, offset: Math.max(offset - PAGE, 0) }, "Previous"),
-    offset + PAGE < total && link("job", { id, offset: offset + PAGE }, "Next"),
+    `All that follows is of problems ${after + 1} to ${Math.min(after + PAGE, total)}.`,
+    after > 0 && link("job", { id, after: Math.max(after - PAGE, 0) }, "Previous"),
+    after + PAGE < total && link("job", { id, after: after + PAGE }, "Next"),
   );
 }
 

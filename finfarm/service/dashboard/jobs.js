@@ -5,17 +5,22 @@ import { address, bar, card, code, field, fill, form, h, link, moment, row, stat
 
 const EXAMPLE = "MIOpenDriver convfp16 -n 32 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -p 1 -q 1 -F 1";
 
-export const ended = ({ total, queued, running }) => total - queued - running;
+export const done = ({ succeeded, failed }) => succeeded + failed;
+
+export function tally(progress) {
+  const others = ["failed", "cancelled", "refused"].filter((name) => progress[name]);
+  return [`${done(progress)} of ${progress.total} done`, ...others.map((name) => `${progress[name]} ${name}`)].join(", ");
+}
 
 export async function jobs(root, _, signal) {
   const list = h("div");
   fill(root, card("Start a job", starter(signal)), card("The latest jobs", list));
   const columns = {
-    Job: ({ id }) => link("job", { id }, code(id)),
+    Job: ({ id, name }) => link("job", { id }, code(name ?? id)),
     Kind: (job) => job.kind,
     State: (job) => state(job.state),
-    Done: ({ progress }) => `${ended(progress)} of ${progress.total}`,
-    "": ({ progress }) => bar(ended(progress) / progress.total),
+    Progress: (job) => tally(job.progress),
+    "": ({ progress }) => bar(done(progress) / progress.total),
     Priority: (job) => job.priority,
     Submitted: (job) => moment(job.created_at),
   };
@@ -26,7 +31,8 @@ function starter(signal) {
   const file = h("input", { type: "file" });
   const text = h("textarea", { rows: 5, placeholder: EXAMPLE, spellcheck: false, oninput: () => (file.value = "") });
   const start = async (options) => {
-    const { id } = await json("v1/jobs", options, { method: "POST", body: file.files[0] ?? text.value });
+    const [chosen] = file.files;
+    const { id } = await json("v1/jobs", { ...options, name: chosen?.name }, { method: "POST", body: chosen ?? text.value });
     location.hash = address("job", { id });
   };
   const node = form(

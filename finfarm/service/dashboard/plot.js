@@ -2,8 +2,8 @@
 
 import { digits, fill, h } from "./view.js";
 
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [580, 320, 56, 570, 10, 282];
-const COLOURS = ["accent", "warm", "good", "bad", "dim"];
+const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [580, 320, 66, 570, 10, 282];
+const COLOURS = ["accent", "warm", "good", "bad", "violet", "teal", "pink", "dim"];
 
 export const colour = (index) => COLOURS[index % COLOURS.length];
 

@@ -2,24 +2,23 @@
 
 import { json, watch } from "./api.js";
 import { colour, plot } from "./plot.js";
-import { bar, card, code, device, digits, figures, fill, h, note, pair, parameters, percent, state, table, time } from "./view.js";
+import { bar, byTuning, card, code, device, digits, figures, fill, h, note, pair, parameters, percent, state, table, time } from "./view.js";
 
 export async function problem(root, { problem, arch, num_cu }, signal) {
   const filter = { problem, arch, num_cu };
   const searching = async () => {
     const { workers } = await json("v1/workers");
-    return workers.some(({ task, device }) => task === problem && device?.arch === arch);
+    return workers.some(({ task, device }) => task?.command === problem && device?.arch === arch);
   };
   const ask = async () => ({ live: await searching(), rows: await tried(filter), found: await json("v1/find", filter) });
   await watch(signal, ask, ({ live, rows, found }) => {
-    const tunings = Map.groupBy(rows, (each) => JSON.stringify([each.key, each.device, each.campaign]));
     fill(
       root,
       h("h1", {}, (rows[0] ?? found.results[0])?.key ?? "Problem", " ", live && state("running")),
       note(code(problem)),
       found.errors.map((error) => h("p", { role: "alert" }, error.message)),
       found.results.filter((result) => result.source !== "measured").map(unmeasured),
-      [...tunings.values()].map((own) => tuning(own, found.results.find((result) => isOf(result, own)))),
+      byTuning(rows).map((own) => tuning(own, found.results.find((result) => isOf(result, own)))),
     );
     return live;
   });
@@ -84,17 +83,18 @@ function ranking(entries) {
 function search(rows) {
   const solvers = [...new Set(rows.filter((each) => each.time_ms).map((each) => each.solver))];
   if (!solvers.length) return note("No candidate has passed.");
+  const [unit, scale] = rows.some((each) => each.time_ms && each.time_ms < 1) ? ["µs", 1000] : ["ms", 1];
   const dots = [];
   const points = [];
   let best = Infinity;
   for (const [index, each] of rows.entries()) {
     if (!each.time_ms) continue;
-    const point = [index + 1, 1000 * each.time_ms];
+    const point = [index + 1, scale * each.time_ms];
     const title = `${each.solver}, ${time(each.time_ms)}\n${parameters(each).textContent}`;
     dots.push({ point, title, style: colour(solvers.indexOf(each.solver)) });
     if (points.length) points.push([index + 1, best]);
     best = Math.min(best, point[1]);
     points.push([index + 1, best]);
   }
-  return plot({ xLabel: "candidate", yLabel: "µs", linear: true, lines: [{ points, style: "dim" }], dots, legend: solvers });
+  return plot({ xLabel: "candidate", yLabel: unit, linear: true, lines: [{ points, style: "dim" }], dots, legend: solvers });
 }

@@ -69,6 +69,11 @@ export const moment = (text) => new Date(text).toLocaleString();
 export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 export const device = ({ name, arch, num_cu }) => `${name ?? arch} (${name ? `${arch}, ` : ""}${num_cu} CUs)`;
 
+/** Rows of the perf-db or find-db, as a list for each problem, device and campaign. */
+export const byTuning = (rows) => [
+  ...Map.groupBy(rows, ({ key, device, campaign }) => JSON.stringify([key, device, campaign])).values(),
+];
+
 export function time(ms) {
   if (ms == null) return null;
   return ms < 1 ? `${digits(ms * 1000)} µs` : `${digits(ms)} ms`;

@@ -7,9 +7,8 @@ from io import BufferedReader, BytesIO
 from tempfile import TemporaryFile
 from typing import IO, Annotated, Literal
 
-from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, Field
 
 from finfarm.db import Store
 from finfarm.formats import parse_problem
@@ -19,16 +18,16 @@ from finfarm.jobs.bundling import gather
 from finfarm.jobs.exports import Export, Format, Source
 from finfarm.jobs.imported import candidates
 from finfarm.jobs.imports import Imports, import_database
-from finfarm.jobs.results import Candidate, Device
+from finfarm.jobs.results import Device
 from finfarm.jobs.selection import Selection
 from finfarm.problems import RefusedError
 from finfarm.service.context import TheFarm
 from finfarm.service.errors import ApiError, blaming, refusals
-from finfarm.service.routes.parameters import Arch, NumCu, Offset
+from finfarm.service.models import ImportedPage, ImportedRow
+from finfarm.service.routes.parameters import PRINTABLE, After, Arch, Body, Name, NumCu, PageSize
 
 router = APIRouter(prefix="/v1", tags=["import and export"])
 
-_PRINTABLE = r"^[^\x00-\x1f]*$"
 _BINARY = {"schema": {"type": "string", "format": "binary"}}
 _BODY = {
     "required": True,
@@ -37,26 +36,7 @@ _BODY = {
 }
 _importing = threading.Lock()  # one at a time, since each is unpacked on disk
 
-Text = Annotated[str | None, Query(max_length=200, pattern=_PRINTABLE)]
-
-
-class ImportedRow(BaseModel):
-    """One line of an imported file. finfarm has not verified its solvers and cannot run them."""
-
-    source: Source = "imported"
-    kind: Kind
-    key: str = Field(description="As the file spells it")
-    device: Device
-    candidates: list[Candidate]
-
-
-class ImportedPage(BaseModel):
-    total: int
-    rows: list[ImportedRow]
-
-
-async def _body(request: Request) -> bytes:
-    return await request.body()
+Text = Annotated[str | None, Query(max_length=200, pattern=PRINTABLE)]
 
 
 def _arch(arch: Arch = None) -> str | None:
@@ -68,18 +48,10 @@ AnyArch = Annotated[str | None, Depends(_arch)]
 
 
 @router.post("/import", responses=refusals(413), openapi_extra={"requestBody": _BODY})
-def import_file(
-    farm: TheFarm,
-    body: Annotated[bytes, Depends(_body)],
-    arch: AnyArch,
-    num_cu: NumCu = None,
-    name: Annotated[
-        str, Query(max_length=255, pattern=_PRINTABLE, description="The file's name, which may give the chip")
-    ] = "body",
-) -> Imports:
-    """Keep a file's good rows. The bad ones are listed in `errors`."""
+def import_file(farm: TheFarm, body: Body, arch: AnyArch, num_cu: NumCu = None, name: Name = None) -> Imports:
+    """Keep a file's good rows. The bad ones are listed in `errors`. The name may give the chip."""
     with _importing, blaming("body"):
-        done = import_database(farm.store, BufferedReader(BytesIO(body)), name, arch, num_cu)
+        done = import_database(farm.store, BufferedReader(BytesIO(body)), name or "body", arch, num_cu)
     if not done.results:
         raise ApiError.of(422, done.errors)
     return done
@@ -93,14 +65,14 @@ def list_imported(
     problem: Annotated[str | None, Query(max_length=4000, description="A key or a driver command")] = None,
     kind: Kind | None = None,
     solver: Text = None,
-    offset: Offset = 0,
-    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
+    after: After = 0,
+    limit: PageSize = 100,
 ) -> ImportedPage:
     """The imported lines, for any arch, be it a target or not."""
     with blaming("problem"):
         keys = None if problem is None else _keys(problem)
     total, lines = farm.store.imported.page(
-        kind, arch, num_cu, keys=keys, solver=solver, limit=limit, offset=offset
+        kind, arch, num_cu, keys=keys, solver=solver, limit=limit, offset=after
     )
     rows = [
         ImportedRow(
@@ -108,7 +80,7 @@ def list_imported(
         )
         for line in lines
     ]
-    return ImportedPage(total=total, rows=rows)
+    return ImportedPage(rows=rows, next=after + limit if after + limit < total else None, total=total)
 
 
 @router.get(

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterable
 from typing import Annotated, Any
 
 import anyio
-from fastapi import APIRouter, Depends, Header, Path, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Path, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 from sqlalchemy.exc import OperationalError
@@ -17,15 +17,18 @@ from finfarm.jobs.tune import DEFAULT_BUDGET
 from finfarm.service import documents
 from finfarm.service.context import TheFarm
 from finfarm.service.errors import ApiError, blaming, refusals
-from finfarm.service.intake import Fleet, Order, plan_job
+from finfarm.service.fleet import Fleet
+from finfarm.service.intake import Order, plan_job
 from finfarm.service.logs import log
-from finfarm.service.models import Job, JobList, JobSummary
-from finfarm.service.routes.parameters import MAX_COUNT, Arch, NumCu, Offset
+from finfarm.service.models import Job, JobPage, JobState, JobSummary
+from finfarm.service.routes.parameters import AFTER, Arch, Body, Name, NumCu, PageSize
 from finfarm.service.work import FIN, MAX_PRIORITY
 
 router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
-JobId = Annotated[str, Path(pattern="^[0-9A-Za-z_-]+$", max_length=64)]
+_ID = "^[0-9A-Za-z_-]{1,64}$"
+JobId = Annotated[str, Path(pattern=_ID)]
+EVERY_PROBLEM = 10**9
 MAX_BUDGET = 86_400
 EVENT_SECONDS = 0.25
 
@@ -43,14 +46,10 @@ _BODY = {
 }
 
 
-async def _body(request: Request) -> bytes:
-    return await request.body()
-
-
 @router.post("", status_code=202, responses=refusals(409, 413, 429), openapi_extra={"requestBody": _BODY})
 def submit_job(
     farm: TheFarm,
-    body: Annotated[bytes, Depends(_body)],
+    body: Body,
     response: Response,
     arch: Arch = None,
     num_cu: NumCu = None,
@@ -60,6 +59,7 @@ def submit_job(
     baseline: Annotated[
         bool, Query(description="Time the vendor's library too, with the worker's PyTorch")
     ] = False,
+    name: Name = None,
     idempotency_key: Annotated[
         str | None,
         Header(pattern="^[ -~]+$", max_length=255, description="A retry with it gets the same job"),
@@ -67,7 +67,8 @@ def submit_job(
 ) -> Job:
     """Accept a job. Its bad entries are listed in `errors`, and the others run."""
     with blaming("solver"):
-        order = Order(arch, num_cu, budget, tuple(sorted(set(solver_names(solver)))), priority, baseline)
+        solvers = tuple(sorted(set(solver_names(solver))))
+    order = Order(arch, num_cu, budget, solvers, priority, baseline, name or None)
     submission = plan_job(body, order, Fleet.of(farm.workers), farm.settings, idempotency_key)
     try:
         job_id = farm.jobs.submit(submission, farm.settings.max_unfinished_jobs)
@@ -78,26 +79,31 @@ def submit_job(
     farm.new_tasks.set()
     log.info("job accepted", extra={"job": job_id, "tasks": len(submission.items)})
     response.headers["Location"] = f"{router.prefix}/{job_id}"
-    return documents.job(farm, job_id, 0, 0)
+    return documents.job(farm, job_id, 0, EVERY_PROBLEM)
 
 
 @router.get("")
 def list_jobs(
     farm: TheFarm,
-    state: State | None = None,
-    offset: Offset = 0,
-    limit: Annotated[int, Query(ge=1, le=1000)] = 100,
-) -> JobList:
+    state: JobState | None = None,
+    after: Annotated[str | None, Query(pattern=_ID, description=AFTER)] = None,
+    limit: PageSize = 100,
+) -> JobPage:
     """The newest first."""
-    return JobList(jobs=documents.summaries(farm, farm.jobs.newest(state, offset, limit)))
+    found = farm.jobs.newest(state, after, limit + 1)
+    jobs = documents.summaries(farm, found[:limit])
+    return JobPage(jobs=jobs, next=jobs[-1].id if len(found) > limit else None)
 
 
 @router.get("/{id}", responses=refusals(404))
 def get_job(
-    farm: TheFarm, id: JobId, offset: Offset = 0, limit: Annotated[int, Query(ge=0, le=MAX_COUNT)] = MAX_COUNT
+    farm: TheFarm,
+    id: JobId,
+    after: Annotated[int, Query(ge=0, le=EVERY_PROBLEM, description="How many problems to pass over")] = 0,
+    limit: Annotated[int, Query(ge=0, le=EVERY_PROBLEM, description="By default, all")] = EVERY_PROBLEM,
 ) -> Job:
-    """A job and its results so far. `offset` and `limit` choose among its problems; by default, all."""
-    return documents.job(farm, id, offset, limit)
+    """A job and its results so far."""
+    return documents.job(farm, id, after, limit)
 
 
 @router.delete("/{id}", responses=refusals(404))

@@ -12,7 +12,7 @@ from finfarm.service import documents
 from finfarm.service.context import TheFarm
 from finfarm.service.logs import log
 from finfarm.service.metrics import FarmCollector
-from finfarm.service.models import Health, Pruned, WorkerList
+from finfarm.service.models import Health, Pruned, QueueList, WorkerList
 
 router = APIRouter(tags=["operations"])
 
@@ -34,6 +34,12 @@ def get_metrics(farm: TheFarm) -> PlainTextResponse:
 def list_workers(farm: TheFarm) -> WorkerList:
     """Every known worker, those that are away included."""
     return WorkerList(workers=documents.workers(farm))
+
+
+@router.get("/v1/queues")
+def list_queues(farm: TheFarm) -> QueueList:
+    """Each queue's workers and unfinished tasks."""
+    return QueueList(queues=documents.queues(farm))
 
 
 @router.post("/v1/prune")

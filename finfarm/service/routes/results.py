@@ -15,7 +15,7 @@ from finfarm.problems import TARGETS, Target
 from finfarm.service.context import Farm, TheFarm
 from finfarm.service.errors import blaming
 from finfarm.service.models import Row, RowPage, SolverList, TargetInfo, TargetList
-from finfarm.service.routes.parameters import MAX_INTEGER, Arch, NumCu
+from finfarm.service.routes.parameters import MAX_INTEGER, After, Arch, NumCu, PageSize
 from finfarm.tuning.records import Verdict
 
 router = APIRouter(prefix="/v1", tags=["results"])
@@ -25,8 +25,6 @@ _PROBLEM = Query(
     description="A key or a driver command",
     examples=["conv -n 8 -c 16 -H 14 -W 14 -k 16 -F 1"],
 )
-After = Annotated[int, Query(ge=0, le=MAX_INTEGER, description="The `next` of the page before")]
-PageSize = Annotated[int, Query(ge=1, le=1000)]
 
 
 @router.get("/find", response_model=Report[Result])

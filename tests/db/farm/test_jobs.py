@@ -2,32 +2,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from finfarm.db.farm import Ending, Item, Jobs, KeyReusedError, QueueFullError, Submission, Tasks, Work
-
-
-@pytest.fixture
-def jobs(store):
-    return Jobs(store.engine)
-
-
-@pytest.fixture
-def tasks(store):
-    return Tasks(store.engine)
-
-
-def submit(jobs, *names, priority=0, key=None, limit=100):
-    items = [Item(Work("tune", "queue", {"name": name}), {"where": name}) for name in names]
-    return jobs.submit(Submission("tune", items, [], "".join(names), priority, key), limit)
-
-
-def dispatched(tasks):
-    found = []
-    tasks.dispatch(lambda _, row: found.append((row.id, row.round)), 100)
-    return found
-
-
-def claim_all(tasks):
-    return [tasks.claim(*workflow, "worker") for workflow in dispatched(tasks)]
+from finfarm.db.farm import Ending, KeyReusedError, QueueFullError
+from tests.db.farm.helpers import claim_all, dispatched, submit
 
 
 @pytest.mark.parametrize(("error", "end"), [(None, "succeeded"), ("no\0 kernel", "failed")])
@@ -41,8 +17,8 @@ def test_a_job_follows_its_tasks(jobs, tasks, error, end):
     assert jobs.get(job).state == end
     assert [row.result for row in jobs.results(job, 0, 10)] == [{"n": 1}, {"n": 2}]
     assert [row.label for row in jobs.results(job, 1, 1)] == [{"where": "b"}]
-    assert [row.id for row in jobs.newest(end, 0, 10)] == [job]
-    assert jobs.newest("queued", 0, 10) == []
+    assert [row.id for row in jobs.newest(end, None, 10)] == [job]
+    assert jobs.newest("queued", None, 10) == []
 
 
 def test_32_clients_share_one_task(jobs, tasks):
@@ -94,32 +70,6 @@ def test_only_unfinished_jobs_count_towards_the_limit(jobs):
         submit(jobs, "b", limit=2)
     jobs.cancel(first)
     assert jobs.get(submit(jobs, "b", limit=2)).state == "queued"
-
-
-def test_only_the_latest_attempt_can_end_a_task(jobs, tasks):
-    job = submit(jobs, "a")
-    (workflow,) = dispatched(tasks)
-    frozen, replacement = tasks.claim(*workflow, "first"), tasks.claim(*workflow, "second")
-    tasks.hand_back(frozen)
-    assert not tasks.finish(frozen, Ending({"by": "first"}))
-    assert tasks.finish(replacement, Ending({"by": "second"}))
-    assert [row.result for row in jobs.results(job, 0, 10)] == [{"by": "second"}]
-    assert tasks.claim(*workflow, "third") is None
-
-
-def test_handing_back_costs_no_attempt(jobs, tasks):
-    submit(jobs, "a")
-    (first,) = claim_all(tasks)
-    tasks.hand_back(first)
-    (second,) = claim_all(tasks)
-    assert (second.attempts, tasks.holds(first), tasks.holds(second)) == (1, False, True)
-
-
-def test_a_failed_dispatch_is_made_again(jobs, tasks):
-    submit(jobs, "a")
-    with pytest.raises(ZeroDivisionError):
-        tasks.dispatch(lambda *_: 1 / 0, 10)
-    assert (len(dispatched(tasks)), dispatched(tasks)) == (1, [])
 
 
 def test_pruning_takes_only_old_jobs_that_have_ended(jobs, tasks):

@@ -168,6 +168,7 @@ def _farm() -> None:
     op.create_table(
         "jobs",
         sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=True),
         sa.Column("kind", sa.Text(), nullable=False),
         sa.Column("priority", sa.Integer(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
@@ -175,6 +176,7 @@ def _farm() -> None:
         sa.Column("idempotency_key", sa.Text(), nullable=True),
         sa.Column("digest", sa.Text(), nullable=False),
         sa.Column("errors", sa.JSON(), nullable=False),
+        sa.Column("refused", sa.Integer(), nullable=False),
         sa.PrimaryKeyConstraint("id", name="pk_jobs"),
         sa.UniqueConstraint("idempotency_key", name="uq_jobs_idempotency_key"),
     )
@@ -184,6 +186,7 @@ def _farm() -> None:
         sa.Column("id", ID, nullable=False),
         sa.Column("identity", sa.Text(), nullable=True),
         sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("command", sa.Text(), nullable=True),
         sa.Column("queue", sa.Text(), nullable=False),
         sa.Column("priority", sa.Integer(), nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
@@ -223,6 +226,7 @@ def _farm() -> None:
         sa.Column("queue", sa.Text(), nullable=False),
         sa.Column("device", sa.JSON(), nullable=True),
         sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("reason", sa.Text(), nullable=True),
         sa.Column("started_at", sa.Double(), nullable=False),
         sa.Column("seen_at", sa.Double(), nullable=False),
         sa.Column("expires_at", sa.Double(), nullable=False),

@@ -95,7 +95,11 @@ def test_a_users_way_through_every_page(api, page):
     shows(page, "0 of 1 done")
 
     row, tasks = until(api.queued)[0], Tasks(api.store.engine)
-    tasks.finish(tasks.claim(row.id, row.round, row.queue), Ending(tune(api.store)))
+    task = tasks.claim(row.id, row.round, row.queue)
+    page.get_by_role("link", name="MIOpenDriver conv -n 8").click()
+    shows(page, "running", "h1")
+    page.go_back()
+    tasks.finish(task, Ending(tune(api.store)))
     shows(page, "succeeded", "h1")
     figures = page.locator(".figures b")
     assert figures.all_inner_texts() == ["1", "2", "4 ms", "50%", "1.5×"]
@@ -117,18 +121,19 @@ def test_a_users_way_through_every_page(api, page):
     page.get_by_label("Arch").fill("gfx942")
     page.get_by_label("A key").fill(CONV.replace("-n 8", "-n 9"))
     page.get_by_role("button", name="Search").click()
-    shows(page, "Nothing that was measured matches")
+    page.get_by_role("link", name="See what is predicted").click()
+    shows(page, "Not measured: predicted")
 
     page.get_by_role("link", name="Jobs").click()
-    shows(page, "1 of 1", "td")
+    shows(page, "1 of 1 done, 1 refused", "td")
     files = page.evaluate_handle(
         "text => { const drag = new DataTransfer(); drag.items.add(new File([text], 'app.log')); return drag }",
         f"\ufeff{CONV}\r\n{CONV.replace('-F 1', '-F 2')}\r\n",
     )
     page.dispatch_event("main", "drop", {"dataTransfer": files})
     page.get_by_role("button", name="Cancel").click()
-    shows(page, "cancelled", "h1")
-    shows(page, "2 of 2 done")
+    shows(page, "app.log cancelled", "h1")
+    shows(page, "0 of 2 done, 2 cancelled")
 
     page.get_by_role("link", name="Jobs").click()
     page.get_by_label("Driver commands").fill('[{"steps": ["get_solvers"]}]')
