@@ -11,7 +11,7 @@ DEVICE void meet_team(u32* arrivals) {
     cluster_sync();
 #else
     __syncthreads();
-    if (threadIdx.x == 0) {
+    if (thread() == 0) {
         __threadfence();
         atomic_add(arrivals, 1u);
         wait_for(arrivals, TEAM);
@@ -22,7 +22,7 @@ DEVICE void meet_team(u32* arrivals) {
 
 // Each thread has slots of its own, so they need no barrier.
 DEVICE Values* slot(int step, int stream) {
-    return (Values*)dynamic_shared() + (step * STREAMS + stream) * THREADS + threadIdx.x;
+    return (Values*)dynamic_shared() + (step * STREAMS + stream) * THREADS + thread();
 }
 
 // The parked steps come in four groups, so that one can be summed while the next is still on its way.

@@ -19,18 +19,18 @@ struct Keeper {
     bool active;
     Given given;
 
-    DEVICE Keeper(const Operands& o, Index slab) : feature(slab * SLAB + threadIdx.x) {
-        active = threadIdx.x < SLAB && feature < FEATURES;
+    DEVICE Keeper(const Operands& o, Index slab) : feature(slab * SLAB + thread()) {
+        active = thread() < SLAB && feature < FEATURES;
         if (active) given = fetch(o, feature);
     }
 
     DEVICE void post_center(Slab& state) const {
-        if (active) state.centers[threadIdx.x] = given.center();
+        if (active) state.centers[thread()] = given.center();
         __syncthreads();
     }
 
     DEVICE void post_affine(Slab& state, const Operands& o, int member) const {
-        if (active) state.affine[threadIdx.x] = conclude(o, feature, given, state.totals + threadIdx.x * SUMS, member == 0);
+        if (active) state.affine[thread()] = conclude(o, feature, given, state.totals + thread() * SUMS, member == 0);
         __syncthreads();
     }
 };
@@ -48,6 +48,9 @@ DEVICE void in_batches(Index slab, int member, int first, int count, Fetch get, 
     _Pragma("unroll 1") for (int done = 0; done < count; done += BATCH) {
         Spot spots[BATCH];
         Item items[BATCH];
+#ifdef __AMDGCN__  // an item that may stay unset would keep its registers all round the enclosing loops
+        UNROLL for (Item& item : items) item = {};
+#endif
         UNROLL for (int i = 0; i < BATCH; i++) {
             spots[i] = locate(slab, member, first + DIRECTION * (done + i));
             spots[i].live &= done + i < count;
@@ -69,11 +72,11 @@ template <int TERMS, class Term> DEVICE void add_up(float* totals, Term term) {
     constexpr int SPARE = lesser(lesser(THREADS / TOTALS, TERMS), WAVE);
     constexpr int GROUP = SPARE >= 32 ? 32 : SPARE >= 16 ? 16 : SPARE >= 8 ? 8 : SPARE >= 4 ? 4 : SPARE >= 2 ? 2 : 1;
     for (int first = 0; first < TOTALS; first += THREADS / GROUP) {
-        int i = first + threadIdx.x / GROUP;
+        int i = first + thread() / GROUP;
         float sum = 0;
-        if (i < TOTALS) _Pragma("unroll 16") for (int j = threadIdx.x % GROUP; j < TERMS; j += GROUP) sum += term(i, j);
+        if (i < TOTALS) _Pragma("unroll 16") for (int j = thread() % GROUP; j < TERMS; j += GROUP) sum += term(i, j);
         UNROLL for (int mask = GROUP / 2; mask; mask /= 2) sum += shuffle_xor(sum, mask);
-        if (i < TOTALS && threadIdx.x % GROUP == 0) totals[i] = sum;
+        if (i < TOTALS && thread() % GROUP == 0) totals[i] = sum;
     }
     __syncthreads();
 }
@@ -99,7 +102,7 @@ struct Summer {
         constexpr bool FOLDED = RUN > LANES && LANES > 2;
         constexpr int SETS = FOLDED ? 2 : LANES, SPAN = FOLDED ? RUN / LANES + 2 : RUN;
         __shared__ float parts[SUMS][PARTS][PERIOD * SETS + 1];
-        int part = threadIdx.x / SHARERS, place = threadIdx.x % SHARERS;
+        int part = thread() / SHARERS, place = thread() % SHARERS;
         UNROLL for (int s = 0; s < SUMS; s++)
             UNROLL for (int set = 0; set < SETS; set++) {
                 float sum = FOLDED ? 0 : sums[set][s];
@@ -124,7 +127,7 @@ constexpr int SHARES = ATOMIC ? 1 : TEAM;
 
 DEVICE void share_totals(const Slab& state, float* shares, Index slab, int member) {
     shares += (i64(slab) * SHARES + member % SHARES) * TOTALS;
-    for (int i = threadIdx.x; i < TOTALS; i += THREADS)
+    for (int i = thread(); i < TOTALS; i += THREADS)
         if (ATOMIC) atomic_add(shares + i, state.totals[i]);
         else shares[i] = state.totals[i];
 }

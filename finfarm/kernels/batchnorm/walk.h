@@ -5,6 +5,16 @@
 
 constexpr Index SLABS = ceil_div(FEATURES, SLAB);
 
+// This thread's number. Round a loop over slabs, AMD's compiler would hold all that follows from it, and spill.
+DEVICE u32 thread() {
+    u32 number = threadIdx.x;
+#if defined(__AMDGCN__) && defined(TEAMS)
+    asm volatile("" : "+v"(number));
+    __builtin_assume(number < THREADS);
+#endif
+    return number;
+}
+
 struct Spot {
     Index offset;
     bool live;
@@ -23,9 +33,9 @@ constexpr int STEPS = ceil_div(ROWS, ROWS_AT_ONCE * TEAM);
 
 DEVICE Spot locate(Index slab, int member, int step) {
     constexpr Index WIDTH = Index(FEATURES) * PLANE;
-    Index row = (Index(step) * TEAM + member) * ROWS_AT_ONCE + threadIdx.x / COLUMNS;
-    Index column = (slab * COLUMNS + threadIdx.x % COLUMNS) * VECTOR;
-    return {row * WIDTH + column, threadIdx.x < ROWS_AT_ONCE * COLUMNS && row < ROWS && column < WIDTH, 0, VECTOR};
+    Index row = (Index(step) * TEAM + member) * ROWS_AT_ONCE + thread() / COLUMNS;
+    Index column = (slab * COLUMNS + thread() % COLUMNS) * VECTOR;
+    return {row * WIDTH + column, thread() < ROWS_AT_ONCE * COLUMNS && row < ROWS && column < WIDTH, 0, VECTOR};
 }
 #else
 // A slab is one feature, and its planes are walked end to end. Where a plane is not a whole number of aligned
@@ -36,7 +46,7 @@ constexpr Index PER_PLANE = RAGGED ? (PLANE + 2 * VECTOR - 2) / VECTOR : PLANE /
 constexpr int STEPS = ceil_div(i64(ROWS) * PER_PLANE, THREADS * TEAM);
 
 DEVICE Spot locate(Index slab, int member, int step) {
-    Index vector = (Index(step) * TEAM + member) * THREADS + threadIdx.x, row = vector / PER_PLANE;
+    Index vector = (Index(step) * TEAM + member) * THREADS + thread(), row = vector / PER_PLANE;
     Index start = (row * FEATURES + slab) * PLANE, along = vector % PER_PLANE * VECTOR;
     bool inside = vector < Index(ROWS) * PER_PLANE;
     if (!RAGGED) return {start + along, inside, 0, VECTOR};
@@ -46,4 +56,4 @@ DEVICE Spot locate(Index slab, int member, int step) {
 #endif
 
 // Within the slab, the feature of one of this thread's sets of sums.
-DEVICE int feature_of(int lane) { return (threadIdx.x % PERIOD * LANES + lane) / RUN; }
+DEVICE int feature_of(int lane) { return (thread() % PERIOD * LANES + lane) / RUN; }
