@@ -19,11 +19,14 @@ FRAGILE = """
 from pathlib import Path
 from finfarm.backends.base import DeviceError
 from finfarm.backends.cpu.device import CpuDevice
+from finfarm.backends.plan import Build
 
 def kernel(self, module, launch, sound=CpuDevice.kernel):
     if Path(__file__).with_name("dead").exists():
         raise DeviceError("it fell off the bus")
-    return (lambda *_: None) if Path(__file__).with_name("dumb").exists() else sound(self, module, launch)
+    if Path(__file__).with_name("wrong").exists() and launch.build != Build(""):  # the checks still run
+        return lambda *_: None
+    return sound(self, module, launch)
 
 CpuDevice.kernel = kernel
 """
@@ -87,7 +90,7 @@ def farm(tmp_path):
 
 @pytest.fixture
 def fragile(tmp_path):
-    """A folder for PYTHONPATH. Processes that have it find their CPU broken while it holds `dead` or `dumb`."""
+    """A folder for PYTHONPATH. Processes that have it find their CPU broken while it holds `dead` or `wrong`."""
     (folder := tmp_path / "fragile").mkdir()
     (folder / "sitecustomize.py").write_text(FRAGILE)
     return folder

@@ -38,7 +38,7 @@ def test_code_objects_travel_through_the_database(store, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("damage", ["dead", "dumb"])
+@pytest.mark.parametrize("damage", ["dead", "wrong"])
 def test_a_device_that_breaks_costs_no_candidate_its_verdict(store, fragile, monkeypatch, damage):
     monkeypatch.syspath_prepend(fragile)
     with closing(JobRunner(store, "cpu")) as runner:
