@@ -8,6 +8,9 @@ reason where there is one that cannot be used.
 import os
 from functools import cache
 from importlib import import_module
+from pathlib import Path
+
+import platformdirs
 
 from finfarm.backends.base import CodeObject, CompileError, Compiler, Device
 from finfarm.problems import RefusedError, Target
@@ -29,6 +32,11 @@ def compile_source(source: str, target: Target) -> CodeObject:
     if arch != wanted:
         raise CompileError(f"{tool.toolchain} built for {arch} when asked for {wanted}")
     return CodeObject(binary, arch, kernels, tool.toolchain)
+
+
+def cache_folder() -> Path:
+    """Where compiled things are kept. It can be deleted at any time."""
+    return Path(os.environ.get("FINFARM_CACHE") or platformdirs.user_cache_dir("finfarm"))
 
 
 def device_names() -> list[str]:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
+from typing import NamedTuple
 
 from finfarm.backends.plan import Launch, TensorMap
 from finfarm.problems import Target
@@ -72,11 +73,22 @@ Kernel = Callable[[int, int], None]
 """Enqueues a launch, given the address of an array of pointers to its arguments, and a stream."""
 
 
+class Driver(NamedTuple):
+    """What compiled code needs to launch with no Python: a context, and the CUDA driver's functions."""
+
+    context: int
+    activate: int  # cuCtxSetCurrent
+    launch: int  # cuLaunchKernelEx
+    fill: int  # cuMemsetD8Async
+    retarget: int  # cuTensorMapReplaceAddress
+
+
 class Device(ABC):
     """One GPU, or the CPU. Addresses and streams are integers; all work goes on `stream` unless told."""
 
     info: DeviceInfo
     stream: int
+    driver: Driver | None = None
 
     def activate(self) -> None:  # noqa: B027
         """Make this the calling thread's current device."""
@@ -110,6 +122,10 @@ class Device(ABC):
 
     @abstractmethod
     def kernel(self, module: int, launch: Launch) -> Kernel: ...
+
+    def handles(self, module: int, launch: Launch) -> tuple[int, int]:
+        """For `driver.launch`: the function, and the address of a configuration that lacks only its stream."""
+        raise DeviceError(f"{self.info.name} cannot be driven from compiled code")
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         """The 128 bytes of a TMA descriptor for the tensor at `address`."""

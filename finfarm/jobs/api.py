@@ -20,8 +20,7 @@ from finfarm.jobs.run import kernel
 from finfarm.jobs.solvers import solver_names
 from finfarm.jobs.tune import Options, Tuner, problem_budget
 from finfarm.jobs.workload import Workload
-from finfarm.runtime.kernel import Kernel
-from finfarm.runtime.libraries import gpu_of
+from finfarm.runtime.kernel import Kernel, run_once
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 
@@ -92,11 +91,8 @@ def run(
     **inputs: Any,
 ) -> dict[str, Any]:
     """Run the best known kernel for one problem on the given arrays, and return its outputs by name."""
-    with gpu_of(inputs.values()) as device:
-        ready = prepare(
-            command, device=device, max_workspace=max_workspace, deterministic=deterministic, db=db
-        )
-        return ready(**inputs)
+    options: dict[str, Any] = {"max_workspace": max_workspace, "deterministic": deterministic, "db": db}
+    return run_once(lambda device: prepare(command, device=device, **options), inputs)
 
 
 def opened(db: Location) -> Store:

@@ -8,8 +8,7 @@ from finfarm.backends import device_names, open_device
 from finfarm.formats import Request, command, parse_problem
 from finfarm.problems import RefusedError
 from finfarm.runtime.bundle import Contents
-from finfarm.runtime.kernel import Kernel
-from finfarm.runtime.libraries import gpu_of
+from finfarm.runtime.kernel import Kernel, run_once
 
 
 class Bundle:
@@ -40,8 +39,7 @@ class Bundle:
 
     def run(self, command: str, **inputs: Any) -> dict[str, Any]:
         """As `finfarm.run`."""
-        with gpu_of(inputs.values()) as device:
-            return self.prepare(command, device=device)(**inputs)
+        return run_once(lambda device: self.prepare(command, device=device), inputs)
 
 
 def one_request(command: str) -> Request:

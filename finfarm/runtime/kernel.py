@@ -1,7 +1,7 @@
 """A prepared kernel: what `finfarm.prepare` and a bundle hand out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, cached_property
 from threading import Lock
 from typing import Any
 
@@ -9,8 +9,9 @@ from finfarm.backends import open_device
 from finfarm.backends.plan import Plan
 from finfarm.problems import BatchNorm, Problem, RefusedError, Role
 from finfarm.problems.batchnorm import SCALARS
+from finfarm.runtime import native
 from finfarm.runtime.arrays import Copying, InPlace
-from finfarm.runtime.libraries import library_of, place
+from finfarm.runtime.libraries import Torch, gpu_of, library_of, place
 from finfarm.runtime.program import Program
 
 Launcher = Callable[[dict[str, Any]], dict[str, Any]]
@@ -38,26 +39,49 @@ class Kernel:
         self._wanted = dict.fromkeys(
             name for name, t in self._tensors.items() if t.role is not Role.OUT
         ).keys()
-        self._allowed = self._wanted | (SCALARS.keys() if isinstance(problem, BatchNorm) else set())
+        self._settings = list(SCALARS) if isinstance(problem, BatchNorm) else []
+        self._allowed = self._wanted | self._settings
         self._first = next(iter(self._wanted))
         self._launchers: dict[type, Launcher] = {}
+        self._quick: Callable[[dict[str, Any]], dict[str, Any] | None] | None = None
 
     def __call__(self, **inputs: Any) -> dict[str, Any]:
+        return (self._quick and self._quick(inputs)) or self._launch(inputs, again=True)
+
+    def _launch(self, inputs: dict[str, Any], again: bool) -> dict[str, Any]:
+        """In Python. If the kernel may be called `again`, later calls on tensors go through C++."""
         if not self._wanted <= inputs.keys() <= self._allowed:
             given = ", ".join(sorted(inputs)) or "none"
             raise RefusedError(f"this problem takes {', '.join(self._wanted)}; got {given}")
         first = inputs[self._first]
         with self._lock:
-            return (self._launchers.get(type(first)) or self._launcher(first))(inputs)
+            return (self._launchers.get(type(first)) or self._launcher(first, again))(inputs)
 
-    def _launcher(self, first: object) -> Launcher:
+    def _launcher(self, first: object, again: bool) -> Launcher:
         """The first input's library is the outputs'."""
         if (library := library_of(first)) is None:
             return Copying(self._program, self._tensors)
         if place(first) != self._device:
             raise RefusedError(f"{self._first} must be on {self._device}, not {place(first)}")
+        if again and isinstance(library, Torch) and self._native:
+            self._quick = self._native.call
         launcher = self._launchers[type(first)] = InPlace(self._program, self._tensors, library, self._device)
         return launcher
+
+    @cached_property
+    def _native(self) -> Any:
+        return native.launcher(self._program, self._tensors, Torch(self._device), self._settings)
+
+
+def native_launcher(kernel: Kernel) -> Any:
+    """The kernel as C++ can launch it, or None."""
+    return kernel._native
+
+
+def run_once(prepare: Callable[[str | None], Kernel], inputs: dict[str, Any]) -> dict[str, Any]:
+    """Prepare a kernel on the GPU that holds the inputs, if one does, and call it."""
+    with gpu_of(inputs.values()) as device:
+        return prepare(device)._launch(inputs, again=False)
 
 
 @cache

@@ -67,11 +67,11 @@ class Torch(Library):
         self.array, self.address, self.from_dlpack = torch.Tensor, torch.Tensor.data_ptr, torch.from_dlpack
         allocators = torch._C._dynamo.guards  # those of compiled graphs, which skip the dispatcher
         if device.startswith("cpu"):
-            self._place, self._empty = torch.device("cpu"), allocators._empty_strided_cpu
+            self.place, self._empty = torch.device("cpu"), allocators._empty_strided_cpu
             self.stream = self.current = lambda: 0
         else:
             torch.cuda.init()
-            self._place, self._empty = torch.device("cuda", self.index), allocators._empty_strided_cuda
+            self.place, self._empty = torch.device("cuda", self.index), allocators._empty_strided_cuda
             self.stream = partial(torch._C._cuda_getCurrentRawStream, self.index)
             self.current = torch._C._cuda_getDevice
 
@@ -79,7 +79,7 @@ class Torch(Library):
         return array.shape, array.dtype, array.stride(), array.device
 
     def expected(self, tensor: Tensor) -> Signature:
-        return tensor.shape, torch_type(tensor.dtype), tensor.strides, self._place
+        return tensor.shape, torch_type(tensor.dtype), tensor.strides, self.place
 
     def matcher(self, tensor: Tensor) -> Callable[[Any], bool]:
         """A tensor knows whether it is contiguous, which is quicker to ask than its strides."""
@@ -97,7 +97,7 @@ class Torch(Library):
         return partial(self._empty, tensor.shape, tensor.strides, torch_type(tensor.dtype))
 
     def selected(self) -> AbstractContextManager[object]:
-        return nullcontext() if self._place.type == "cpu" else self._torch.cuda.device(self.index)
+        return nullcontext() if self.place.type == "cpu" else self._torch.cuda.device(self.index)
 
 
 class CuPy(Library):

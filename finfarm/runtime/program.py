@@ -10,7 +10,7 @@ from finfarm.backends.base import Device, Kernel
 from finfarm.backends.plan import Argument, Buffer, Clear, Launch, Plan, Scalar, Setting, TensorMap
 from finfarm.problems.batchnorm import SCALARS
 
-_CTYPES: dict[str, Any] = {"int": ctypes.c_int32, "i64": ctypes.c_int64, "float": ctypes.c_float}
+CTYPES: dict[str, Any] = {"int": ctypes.c_int32, "i64": ctypes.c_int64, "float": ctypes.c_float}
 DESCRIPTORS = 1024  # kept for each map: encoding one is slow, and a caching allocator repeats its addresses
 
 
@@ -38,7 +38,7 @@ class Arguments:
         slot: Any
         match arg:
             case Scalar(ctype, value):
-                return _CTYPES[ctype](value)  # never rewritten, so not worth sharing
+                return CTYPES[ctype](value)  # never rewritten, so not worth sharing
             case Buffer(name, offset):
                 slot = ctypes.c_uint64()
                 if name is not None:
@@ -69,14 +69,14 @@ class Program:
     def __init__(self, device: Device, plan: Plan, binaries: Sequence[bytes]) -> None:
         self.device, self.plan = device, plan
         device.activate()
-        self._modules = {build: device.load(code) for build, code in zip(plan.builds, binaries, strict=True)}
+        self.modules = {build: device.load(code) for build, code in zip(plan.builds, binaries, strict=True)}
         self._arguments = Arguments(device)
         self._steps = [self._prepared(step) for step in plan.steps]
 
     def _prepared(self, step: Launch | Clear) -> tuple[Kernel, int]:
         """What enqueues a step, and its packed arguments."""
         if isinstance(step, Launch):
-            return self.device.kernel(self._modules[step.build], step), self._arguments.pack(step.args)
+            return self.device.kernel(self.modules[step.build], step), self._arguments.pack(step.args)
         address, fill = self._arguments.slot(step.buffer), self.device.fill
         return (lambda _, stream: fill(address.value, 0, step.nbytes, stream)), 0
 
@@ -100,5 +100,5 @@ class Program:
         return self.device.record(walk)
 
     def close(self) -> None:
-        while self._modules:
-            self.device.unload(self._modules.popitem()[1])
+        while self.modules:
+            self.device.unload(self.modules.popitem()[1])

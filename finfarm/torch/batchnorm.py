@@ -1,16 +1,17 @@
 """Batch norm: its passes, each on a winner or on PyTorch's kernel, and the operators over them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from finfarm.problems import BatchNorm, Phase
+from finfarm.runtime import native
 from finfarm.torch import winners
-from finfarm.torch.winners import DTYPES, ROUTES, Pass, Table, declined, layout, outline
+from finfarm.torch.winners import DTYPES, ROUTES, Pass, Table, Terms, declined, layout, must_repeat, outline
 from finfarm.tuning import vendor
 
 
@@ -23,15 +24,26 @@ class Route:
     gradients: Pass = declined
     inference: Pass = declined
 
+    @cached_property
+    def eager(self) -> Callable[..., Tensor] | None:
+        """From `forward`'s arguments to y with its gradient: in C++ where that can be. None if nothing is tuned."""
+        if self.training is self.gradients is declined:
+            return None
+        passes = winners.launchers(self.training, self.gradients)
+        apply: Callable[..., Tensor] = partial(_Eager.apply, self)
+        if passes and all(passes):
+            apply = native.module().BatchNorm(*passes).apply
+        return apply
+
     def forward(
-        self, x: Tensor, scale: Tensor, bias: Tensor, running: Sequence[Any], momentum: float, epsilon: float
+        self, x: Tensor, scale: Tensor, bias: Tensor, mean: Any, var: Any, momentum: float, epsilon: float
     ) -> Sequence[Tensor]:
-        """y, the mean and the inverse deviation. `running` is a mean and a variance to update, or two Nones."""
-        kept = {} if running[0] is None else {"running_mean": running[0], "running_var": running[1]}
+        """y, the mean and the inverse deviation. `mean` and `var` are running statistics to update, or None."""
+        kept = {} if mean is None else {"running_mean": mean, "running_var": var}
         if found := self.training(x=x, scale=scale, bias=bias, momentum=momentum, epsilon=epsilon, **kept):
             return found["y"], found["saved_mean"], found["saved_inv_std"]
         normalise = vendor.BATCH_NORM[vendor.batch_norm_backend(x, scale, True)]
-        y, *saved = normalise(self._dense(x), scale, bias, *running, True, momentum, epsilon)[:3]
+        y, *saved = normalise(self._dense(x), scale, bias, mean, var, True, momentum, epsilon)[:3]
         return self._dense(y), *saved
 
     def backward(
@@ -50,7 +62,7 @@ class Route:
 
 
 def route(x: Tensor, scale: Tensor, running: bool) -> Route:
-    return _route(winners.table, x.shape, x.stride(), x.dtype, scale.dtype, x.device, running)
+    return _route(winners.table, x.shape, x.stride(), x.dtype, scale.dtype, x.device, running, must_repeat())
 
 
 @lru_cache(ROUTES)
@@ -62,31 +74,27 @@ def _route(
     scale_dtype: torch.dtype,
     device: torch.device,
     running: bool,
+    repeat: bool,
 ) -> Route:
+    find = partial(table.find, place=device, terms=Terms(repeat))
     order = layout(outline(shape, strides))
     if dtype not in DTYPES or scale_dtype != torch.float32 or len(shape) not in (4, 5) or not shape.numel():
         return Route(order)
     n, c, *image = shape
     p = BatchNorm(Phase.INFERENCE, DTYPES[dtype], n, c, tuple(image), True, order != torch.contiguous_format)
     if p.count == 1:  # PyTorch refuses to train on one value a channel
-        return Route(order, inference=table.find(p, device))
+        return Route(order, inference=find(p))
     training = replace(p, phase=Phase.TRAINING, saved=True, running=running)
-    return Route(
-        order,
-        *(table.find(each, device) for each in (training, replace(p, phase=Phase.BACKWARD, saved=True), p)),
-    )
+    return Route(order, find(training), find(replace(p, phase=Phase.BACKWARD, saved=True)), find(p))
 
 
-class Eager(torch.autograd.Function):
+class _Eager(torch.autograd.Function):
     """The operator without the dispatcher. It updates the running statistics in place."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, scale: Tensor, bias: Tensor, call: tuple[Route, Any, float, float]
-    ) -> Tensor:
-        route, running, momentum, epsilon = call
-        y, mean, inv_std = route.forward(x, scale, bias, running, momentum, epsilon)
-        ctx.route, ctx.epsilon = route, epsilon
+    def forward(ctx: Any, route: Route, x: Tensor, scale: Tensor, *rest: Any) -> Tensor:
+        y, mean, inv_std = route.forward(x, scale, *rest)
+        ctx.route, ctx.epsilon = route, rest[-1]
         ctx.save_for_backward(x, scale, mean, inv_std)
         return y
 
@@ -94,8 +102,10 @@ class Eager(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, scale, *saved = ctx.saved_tensors
         if torch.is_grad_enabled():  # a second derivative is wanted, and PyTorch's own pass has one
-            return *vendor.batch_norm_backward(vendor.NATIVE, dy, x, scale, saved, ctx.epsilon), None
-        return *ctx.route.backward(dy, x, scale, saved, ctx.epsilon), None
+            found = vendor.batch_norm_backward(vendor.NATIVE, dy, x, scale, saved, ctx.epsilon)
+        else:
+            found = ctx.route.backward(dy, x, scale, saved, ctx.epsilon)
+        return None, *found, None, None, None, None
 
 
 @torch.library.custom_op("finfarm::batch_norm", mutates_args=())
@@ -114,7 +124,7 @@ def batch_norm(
     """
     running = [None if each is None else each.clone() for each in (running_mean, running_var)]
     y, mean, inv_std = route(x, scale, running_mean is not None).forward(
-        x, scale, bias, running, momentum, epsilon
+        x, scale, bias, running[0], running[1], momentum, epsilon
     )
     new_mean, new_var = (scale.new_empty(0) if each is None else each for each in running)
     return y, mean, inv_std, new_mean, new_var

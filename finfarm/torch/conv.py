@@ -1,7 +1,7 @@
 """Convolution: its three passes, each on a winner or on PyTorch's kernel, and the operators over them."""
 
-from collections.abc import Sequence
-from functools import lru_cache, partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from finfarm.problems import Conv, Direction, RefusedError
 from finfarm.problems.conv import output_size
+from finfarm.runtime import native
 from finfarm.torch import winners
-from finfarm.torch.winners import DTYPES, ROUTES, Pass, Table, declined, layout, outline
+from finfarm.torch.winners import DTYPES, ROUTES, Pass, Table, Terms, declined, layout, must_repeat, outline
 
 Sizes = tuple[int, ...]
 
@@ -51,10 +52,24 @@ class Window(NamedTuple):
 class Route:
     """The passes of one layer on one shape of input. Every result is dense, in `layout`."""
 
-    def __init__(self, window: Window, layout: torch.memory_format, passes: Sequence[Pass]) -> None:
-        self.window, self.layout = window, layout
+    def __init__(
+        self, window: Window, layout: torch.memory_format, dtype: torch.dtype, passes: Sequence[Pass]
+    ) -> None:
+        self.window, self.layout, self._dtype = window, layout, dtype
         self.tuned = any(each is not declined for each in passes)
         self._forward, self._data, self._weights = passes
+
+    @cached_property
+    def eager(self) -> Callable[[Tensor, Tensor], Tensor]:
+        """From x and w, before any cast, to y with its gradient: in C++ where that can be."""
+        apply: Callable[[Tensor, Tensor], Tensor] = self._in_python
+        if passes := winners.launchers(self._forward, self._data, self._weights):
+            apply = native.module().Convolution(*passes, *self.window, self.layout, self._dtype).apply
+        return apply
+
+    def _in_python(self, x: Tensor, w: Tensor) -> Tensor:
+        y: Tensor = _Eager.apply(x.to(self._dtype), w.to(self._dtype), self)  # type: ignore[no-untyped-call]
+        return y
 
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
         if found := self._forward(x=x, w=w):
@@ -75,7 +90,15 @@ class Route:
 
 def route(x: Tensor, w: Tensor, window: Window, dtype: torch.dtype) -> Route:
     """`dtype` is the one that x and w will have by the time of the call."""
-    return _route(winners.table, x.shape, x.stride(), w.shape, w.stride(), dtype, x.device, window)
+    tf32 = dtype is torch.float32 and x.is_cuda and _allows_tf32()
+    return _route(
+        winners.table, x.shape, x.stride(), w.shape, w.stride(), dtype, x.device, window, must_repeat(), tf32
+    )
+
+
+def _allows_tf32() -> bool:
+    cudnn: Any = torch.backends.cudnn
+    return not torch.version.hip and cudnn.conv.fp32_precision == "tf32"
 
 
 @lru_cache(ROUTES)
@@ -88,10 +111,12 @@ def _route(
     dtype: torch.dtype,
     device: torch.device,
     window: Window,
+    *terms: bool,
 ) -> Route:
     order = layout(outline(x, x_strides), outline(w, w_strides))
     problems = _problems(tuple(x), tuple(w), dtype, window, order != torch.contiguous_format)
-    return Route(window, order, [table.find(p, device, names) for p, names in problems] or [declined] * 3)
+    passes = [table.find(p, device, Terms(*terms), names) for p, names in problems]
+    return Route(window, order, dtype, passes or [declined] * 3)
 
 
 def _problems(
@@ -128,7 +153,7 @@ def autocast(x: Tensor, w: Tensor, device_type: str) -> tuple[torch.dtype, torch
     return cast if x.dtype in DTYPES else x.dtype, cast if w.dtype in DTYPES else w.dtype
 
 
-class Eager(torch.autograd.Function):
+class _Eager(torch.autograd.Function):
     """The operator without the dispatcher, whose trips through Python would cost more than the launch."""
 
     @staticmethod

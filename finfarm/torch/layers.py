@@ -1,6 +1,5 @@
 """PyTorch's layers with another forward pass. They add no state, so a layer can change class and back."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +10,6 @@ from torch.compiler import is_compiling
 
 from finfarm.torch import batchnorm, conv
 from finfarm.torch.conv import Window
-from finfarm.torch.winners import declined
 
 _PLAIN = (Tensor, nn.Parameter)
 
@@ -29,21 +27,6 @@ def _is_plain(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _applier(function: Any) -> Callable[..., Tensor]:
-    """`function.apply` less its Python part, which serves only the transforms that `_is_plain` rules out."""
-    base: Any = super(torch.autograd.Function, function)
-    apply: Callable[..., Tensor] = base.apply
-    return apply
-
-
-_eager_convolution, _eager_batch_norm = _applier(conv.Eager), _applier(batchnorm.Eager)
-
-
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`to` is slow to choose among its overloads, even with nothing to do; by keyword it is less so."""
-    return tensor if tensor.dtype == dtype else tensor.to(dtype=dtype)
-
-
 def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, window: Window) -> Tensor | None:
     """None if the whole layer is left to PyTorch."""
     dtype, w_dtype = conv.autocast(x, w, "cuda" if x.is_cuda else "cpu")
@@ -53,10 +36,10 @@ def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, window: Window) -> Tens
     if is_compiling():
         y = torch.ops.finfarm.convolution(x, w, *window)
     elif _is_plain(x, w) and (route := conv.route(x, w, window, dtype)).tuned:
-        y = _eager_convolution(_cast(x, dtype), _cast(w, dtype), route)
+        y = route.eager(x, w)
     else:
         return None
-    return y if bias is None else y.add_(_cast(bias, dtype).view(-1, *[1] * len(window.stride)))
+    return y if bias is None else y.add_(bias.to(dtype).view(-1, *[1] * len(window.stride)))
 
 
 class _Conv(nn.modules.conv._ConvNd):
@@ -103,11 +86,10 @@ class _BatchNorm(nn.modules.batchnorm._BatchNorm):
                 if old is not None:
                     old.copy_(new)
         else:
-            route = _is_plain(input, scale) and batchnorm.route(input, scale, running[0] is not None)
-            if not route or route.training is route.gradients is declined:
+            eager = _is_plain(input, scale) and batchnorm.route(input, scale, running[0] is not None).eager
+            if not eager:
                 return super().forward(input)
-            call = (route, running, self._count_batch(tracked), self.eps)
-            y = _eager_batch_norm(input, scale, bias, call)
+            y = eager(input, scale, bias, *running, self._count_batch(tracked), self.eps)
         return y
 
     def _count_batch(self, tracked: bool) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._prims_common import suggest_memory_format
@@ -13,9 +13,9 @@ from torch._prims_common import suggest_memory_format
 from finfarm.backends import open_device
 from finfarm.backends.base import DeviceInfo
 from finfarm.formats import command
-from finfarm.problems import Conv, DType, Problem, RefusedError
+from finfarm.problems import DType, Problem, RefusedError
 from finfarm.runtime.bundle import Contents, Winner
-from finfarm.runtime.kernel import Kernel
+from finfarm.runtime.kernel import Kernel, native_launcher
 from finfarm.runtime.libraries import Torch
 
 DTYPES = {torch.float32: DType.FP32, torch.float16: DType.FP16, torch.bfloat16: DType.BF16}
@@ -25,6 +25,14 @@ Pass = Callable[..., dict[str, torch.Tensor] | None]
 """Takes a problem's inputs by name. Gives its outputs, or None to leave this call to PyTorch."""
 
 Found = tuple[Winner, Contents] | None
+Names = Mapping[str, str] | None
+
+
+class Terms(NamedTuple):
+    """What PyTorch's settings say about a call."""
+
+    must_repeat: bool
+    tf32: bool = False  # PyTorch may round fp32 to TF32, and our true fp32 was never raced against that
 
 
 def declined(**_: Any) -> None:
@@ -70,8 +78,8 @@ class Table:
     def adding(self, source: File | Database) -> "Table":
         return Table((source, *(other for other in self.sources if other.name != source.name)))
 
-    def find(self, problem: Problem, place: torch.device, names: Mapping[str, str] | None = None) -> Pass:
-        if place.type not in ("cpu", "cuda") or not self.sources:
+    def find(self, problem: Problem, place: torch.device, terms: Terms, names: Names = None) -> Pass:
+        if terms.tf32 or place.type not in ("cpu", "cuda") or not self.sources:
             return declined
         device = "cpu" if place.type == "cpu" else f"{'amd' if torch.version.hip else 'nvidia'}:{place.index}"
         with Torch(device).selected():
@@ -80,11 +88,9 @@ class Table:
             if found is None or found[0].vendor_is_faster:
                 return declined
             winner, contents = found
-            kernel = Kernel(
-                device, problem, winner.plan, [contents.binaries[d] for d in winner.objects], names
-            )
-        rounds = isinstance(problem, Conv) and problem.dtype is DType.FP32 and device.startswith("nvidia")
-        return _heeding_settings(kernel, winner.plan.deterministic, rounds)
+            if terms.must_repeat and not winner.plan.deterministic:
+                return declined
+            return Kernel(device, problem, winner.plan, [contents.binaries[d] for d in winner.objects], names)
 
 
 class Recorder(Table):
@@ -94,25 +100,23 @@ class Recorder(Table):
         super().__init__()
         self.commands: list[str] = []
 
-    def find(self, problem: Problem, place: torch.device, names: Mapping[str, str] | None = None) -> Pass:
+    def find(self, problem: Problem, place: torch.device, terms: Terms, names: Names = None) -> Pass:
         return lambda **_: self.commands.append(command(problem))
 
 
 table = Table()
 
 
-def _heeding_settings(kernel: Kernel, deterministic: bool, could_be_tf32: bool) -> Pass:
-    """PyTorch keeps a call that must repeat where ours does not, or that may use TF32, which ours never beat."""
-    if deterministic and not could_be_tf32:
-        return kernel
-    cudnn: Any = torch.backends.cudnn
+def must_repeat() -> bool:
+    """Whether the user has asked PyTorch for the same bits in every run."""
+    return torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
 
-    def run(**inputs: Any) -> dict[str, torch.Tensor] | None:
-        if not deterministic and (torch.are_deterministic_algorithms_enabled() or cudnn.deterministic):
-            return None
-        return None if could_be_tf32 and cudnn.conv.fp32_precision == "tf32" else kernel(**inputs)
 
-    return run
+def launchers(*passes: Pass) -> list[Any] | None:
+    """The passes as C++ launches them, with None for one that is declined. None if it cannot run them all."""
+    found = [native_launcher(each) if isinstance(each, Kernel) else None for each in passes]
+    usable = all(launcher or each is declined for launcher, each in zip(found, passes, strict=True))
+    return found if usable and any(found) else None
 
 
 def layout(*tensors: torch.Tensor) -> torch.memory_format:

@@ -10,8 +10,6 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Protocol, Self
 
-import platformdirs
-
 from finfarm import backends, kernels
 from finfarm.backends.base import CodeObject, CompileError, Resources
 from finfarm.backends.child import Child, ChildDiedError, deadline
@@ -31,8 +29,7 @@ class FolderCache:
     """A file for each code object: one line of JSON, then the binary. It can be deleted at any time."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        root = os.environ.get("FINFARM_CACHE") or platformdirs.user_cache_dir("finfarm")
-        self.folder = folder or Path(root, "objects")
+        self.folder = folder or backends.cache_folder() / "objects"
 
     def get(self, key: str) -> CodeObject | None:
         try:

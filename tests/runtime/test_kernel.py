@@ -9,6 +9,8 @@ import pytest
 import finfarm
 from finfarm.formats import parse_problem
 from finfarm.problems.reference import reference
+from finfarm.runtime import native
+from finfarm.runtime.program import Program
 
 GPU = os.environ.get("FINFARM_TEST_DEVICE", "cpu") != "cpu"
 DEVICE = "cuda" if GPU else "cpu"
@@ -20,7 +22,7 @@ LAYER = "convfp16 -n 8 -c 64 -H 14 -W 14 -k 64 -p 1 -q 1 -F 1"  # on most GPUs, 
 
 
 @pytest.fixture
-def torch():
+def torch(language):
     return pytest.importorskip("torch")
 
 
@@ -96,14 +98,44 @@ def test_another_order_or_alignment_is_copied(torch):
     inputs, wanted = sample(CONV)
     x, w = tensors(torch, inputs).values()
     shifted = torch.cat([w.new_zeros(1), w.flatten()])[1:].view(w.shape)
-    y = finfarm.run(CONV, x=x.contiguous(memory_format=torch.channels_last), w=shifted)["y"]
-    np.testing.assert_array_equal(y.cpu(), wanted["y"])
+    kernel = finfarm.prepare(CONV)
+    for _ in range(2):
+        y = kernel(x=x.contiguous(memory_format=torch.channels_last), w=shifted)["y"]
+        np.testing.assert_array_equal(y.cpu(), wanted["y"])
+
+
+@pytest.mark.slow
+def test_later_calls_on_tensors_need_no_python(torch, language, monkeypatch):
+    kernel = finfarm.prepare(NORM)
+    kernel(**tensors(torch, sample(NORM)[0]))
+    if language == "c++":
+        monkeypatch.delattr(Program, "__call__")
+    for settings in ({"epsilon": 1.0, "momentum": 0.5}, {"momentum": 1}, {}):
+        inputs, wanted = sample(NORM, **settings)
+        given = tensors(torch, inputs)
+        found = kernel(**given, **settings)
+        assert found.keys() == wanted.keys()
+        assert found["running_var"] is given["running_var"]
+        for name, tensor in found.items():
+            np.testing.assert_allclose(tensor.cpu(), wanted[name], atol=1e-5)
+
+
+@pytest.mark.slow
+def test_without_a_compiler_python_launches(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setenv("FINFARM_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    with pytest.warns(UserWarning, match="slower without its C\\+\\+ launcher: .*absent"):
+        assert native.module.__wrapped__() is None
 
 
 @pytest.mark.slow
 def test_wrong_tensors_are_named(torch):
     kernel, given = finfarm.prepare(NORM), tensors(torch, sample(NORM)[0])
+    kernel(**given)
     for change, message in [
+        ({"y": given["x"]}, "this problem takes"),
+        ({"gain": 1.0}, "this problem takes"),
         ({"x": given["x"][:1]}, r"x must have the shape \(2, 8, 6, 6\), not \(1, 8, 6, 6\)"),
         ({"scale": given["scale"].half()}, "scale must be torch.float32, not torch.float16"),
         ({"bias": None}, "bias must be an array on"),
@@ -132,6 +164,7 @@ def test_any_array_with_dlpack_is_taken(torch):
 def test_pytorchs_stream_and_graph(torch):
     kernel, (inputs, wanted) = finfarm.prepare(LAYER), sample(LAYER)
     source, given = tensors(torch, inputs), tensors(torch, sample(LAYER, 1)[0])
+    kernel(**given)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(50_000_000)  # a launch on any other stream would come before the copy

@@ -4,6 +4,7 @@ import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -13,8 +14,7 @@ from finfarm.db import Store
 from finfarm.formats import read_inputs
 from finfarm.jobs.bundling import gather
 from finfarm.jobs.selection import Selection
-from finfarm.runtime.kernel import Kernel
-from finfarm.solvers import applicable
+from finfarm.solvers import applicable, registry
 from finfarm.tuning.records import Baseline, Candidate, Measurement, Outcome, Verdict
 
 pytestmark = pytest.mark.slow
@@ -32,19 +32,6 @@ def torch(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.manual_seed(0)
     return torch
-
-
-@pytest.fixture
-def launched(monkeypatch):
-    """The names of the outputs of each call to a kernel of finfarm's."""
-    calls, launch = [], Kernel.__call__
-
-    def noting(self, **inputs):
-        calls.append(next(iter(outputs := launch(self, **inputs))))
-        return outputs
-
-    monkeypatch.setattr(Kernel, "__call__", noting)
-    return calls
 
 
 @pytest.fixture
@@ -252,14 +239,32 @@ def test_a_model_can_be_pickled_and_given_back(torch, pair, launched):
     assert [type(layer) for layer in copy] == [type(layer) for layer in p.theirs]
 
 
-def test_a_kernel_that_does_not_repeat_yields_to_the_deterministic_setting(torch, monkeypatch):
-    from finfarm.torch.winners import _heeding_settings
-
-    atomic, exact = (_heeding_settings(lambda: "ran", *flags) for flags in ((False, False), (True, True)))
-    assert (atomic(), exact()) == ("ran", "ran")
+def test_a_kernel_that_does_not_repeat_yields_to_the_deterministic_setting(
+    torch, pair, launched, monkeypatch
+):
+    for solver in registry().values():
+        monkeypatch.setattr(
+            solver, "plan", lambda *a, plan=solver.plan: replace(plan(*a), deterministic=False)
+        )
+    p = pair(small(torch), (2, 4, 6, 6))
+    p.step(p.ours)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    p.step(p.ours)
+    assert launched == ["y", "y", "dx", "dx", "dw"]
+
+
+@on_gpu
+def test_fp32_convolutions_yield_to_tf32(torch, pair, launched, monkeypatch):
+    p = pair(small(torch), (2, 4, 6, 6))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
-    assert (atomic(), exact()) == (None, None)
+    p.step(p.ours)
+    assert launched == ["y", "dx"]
+
+
+def test_a_tuned_step_needs_no_python_for_its_gradients(torch, pair, language):
+    p = pair(small(torch), (2, 4, 6, 6))
+    names = [layer(x).grad_fn.name() for layer, x in zip(p.ours, (p.x, p.theirs[0](p.x)), strict=True)]
+    assert ["CppNode" in name for name in names] == 2 * [language == "c++"]
 
 
 @pytest.mark.parametrize(("last", "half"), [(False, False), (True, True)])

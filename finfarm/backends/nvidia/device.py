@@ -9,11 +9,13 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from finfarm.backends.base import Device, DeviceError, DeviceInfo, Kernel
+from finfarm.backends.base import Device, DeviceError, DeviceInfo, Driver, Kernel
 from finfarm.backends.plan import Launch, TensorMap
 from finfarm.problems import RefusedError, Target
 
 PORTABLE_CLUSTER = 8
+_DRIVER_API = 12000  # the version whose signatures compiled code assumes
+_DRIVER_CALLS = (b"cuCtxSetCurrent", b"cuLaunchKernelEx", b"cuMemsetD8Async", b"cuTensorMapReplaceAddress")
 
 
 def _check(reply: tuple[Any, ...]) -> Any:
@@ -46,6 +48,9 @@ class NvidiaDevice(Device):
         )
         self.stream = int(_check(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))))
         self._start, self._stop = (_check(cu.cuEventCreate(0)) for _ in range(2))
+        calls = (_check(cu.cuGetProcAddress(name, _DRIVER_API, 0)[:2]) for name in _DRIVER_CALLS)
+        self.driver = Driver(int(self._context), *calls)
+        self._configs: list[object] = []  # kept alive for compiled code, which holds only their addresses
 
     def activate(self) -> None:
         _check(cu.cuCtxSetCurrent(self._context))
@@ -79,21 +84,17 @@ class NvidiaDevice(Device):
         _check(cu.cuModuleUnload(module))
 
     def kernel(self, module: int, launch: Launch) -> Kernel:
-        function = _check(cu.cuModuleGetFunction(module, launch.kernel.encode()))
-        for name, value in {
-            "MAX_DYNAMIC_SHARED_SIZE_BYTES": launch.shared_bytes,
-            "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": int(launch.cluster > PORTABLE_CLUSTER),
-        }.items():
-            if value:
-                which = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-                _check(cu.cuFuncSetAttribute(function, which, value))
-        config = _config(launch, self.info.target)
+        function, config = _function(module, launch), _config(launch, self.info.target)
 
         def enqueue(arguments: int, stream: int) -> None:
             config.hStream = stream
             _check(cu.cuLaunchKernelEx(config, function, arguments, 0))
 
         return enqueue
+
+    def handles(self, module: int, launch: Launch) -> tuple[int, int]:
+        self._configs.append(config := _config(launch, self.info.target))
+        return int(_function(module, launch)), config.getPtr()
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         m = tensor_map
@@ -135,6 +136,18 @@ class NvidiaDevice(Device):
         _check(cu.cuEventRecord(self._stop, self.stream))
         _check(cu.cuEventSynchronize(self._stop))
         return float(_check(cu.cuEventElapsedTime(self._start, self._stop)))
+
+
+def _function(module: int, launch: Launch) -> Any:
+    function = _check(cu.cuModuleGetFunction(module, launch.kernel.encode()))
+    for name, value in {
+        "MAX_DYNAMIC_SHARED_SIZE_BYTES": launch.shared_bytes,
+        "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": int(launch.cluster > PORTABLE_CLUSTER),
+    }.items():
+        if value:
+            which = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+            _check(cu.cuFuncSetAttribute(function, which, value))
+    return function
 
 
 def _config(launch: Launch, target: Target) -> Any:

@@ -29,8 +29,10 @@ static int im2col(long* map, int, unsigned rank, long address, long*, long*, int
     return *map = address, printf("im2col %u %d %d %u\n", rank, lower[0], upper[1], pixels), 0;
 }
 
-[[gnu::visibility("default")]] int cuGetProcAddress_v2(const char* symbol, void** function) {
+[[gnu::visibility("default")]] int cuGetProcAddress_v2(const char* symbol, void** function, int, long, int* status) {
+    if (status) *status = 0;
     *function = !strcmp(symbol, "cuDeviceGetAttribute")      ? (void*)attribute
+                : !strcmp(symbol, "cuGetProcAddress")        ? (void*)cuGetProcAddress_v2
                 : !strcmp(symbol, "cuDriverGetVersion")      ? (void*)version
                 : !strcmp(symbol, "cuDeviceGetName")         ? (void*)name
                 : !strcmp(symbol, "cuLaunchKernelEx")        ? (void*)launch

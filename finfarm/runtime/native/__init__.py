@@ -1,0 +1,116 @@
+"""Launching on PyTorch's tensors from C++, which takes a fraction of Python's host time.
+
+PyTorch's C++ interface changes with each version, so the module is compiled on the user's machine, once.
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import warnings
+from collections.abc import Mapping
+from functools import cache
+from hashlib import sha256
+from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Any
+
+from finfarm.backends import cache_folder
+from finfarm.backends.plan import WORKSPACE, Argument, Buffer, Clear, Launch, Scalar, Setting, TensorMap
+from finfarm.problems import Role, Tensor
+from finfarm.problems.batchnorm import SCALARS
+from finfarm.runtime.libraries import Torch, torch_type
+from finfarm.runtime.program import CTYPES, Program
+
+_SOURCES = Path(__file__).parent
+_ANY_ADDRESS = 1 << 20  # a tensor map is encoded once, and given its true address at each launch
+
+
+@cache
+def module() -> Any:
+    """None, with a warning, where it cannot be built. Python then launches."""
+    try:
+        spec = spec_from_file_location("finfarm_native", _built())
+    except (OSError, subprocess.CalledProcessError) as error:
+        reason = getattr(error, "stderr", None) or error
+        warnings.warn(f"finfarm's calls are slower without its C++ launcher: {reason}", stacklevel=1)
+        return None
+    assert spec is not None and spec.loader is not None
+    spec.loader.exec_module(native := module_from_spec(spec))
+    return native
+
+
+def _built() -> Path:
+    torch = import_module("torch")
+    home, sources = Path(torch.__path__[0]), sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")])
+    versions = f"{torch.__version__} {torch.version.git_version} {sysconfig.get_config_var('SOABI')}"
+    key = sha256(b"".join([versions.encode(), *map(Path.read_bytes, sources)])).hexdigest()
+    library = cache_folder() / "launchers" / f"{key}.so"
+    if not library.exists():
+        print(f"finfarm: building its launcher for PyTorch {torch.__version__}, once", file=sys.stderr)
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+            command = [
+                *shlex.split(os.environ.get("CXX", "c++")),
+                *(
+                    "-std=c++20",
+                    "-O1",
+                    "-DNDEBUG",
+                    "-shared",
+                    "-fPIC",
+                    "-fvisibility=hidden",
+                    "-Wfatal-errors",
+                ),
+                *(f"-isystem{home}/include", f"-isystem{sysconfig.get_path('include')}"),
+                *(f"{_SOURCES}/module.cpp", "-o", f"{folder}/new.so"),
+                *(f"-L{home}/lib", "-lc10", "-ltorch_cpu", "-ltorch_python"),
+            ]
+            subprocess.run(command, check=True, capture_output=True, text=True)
+            Path(folder, "new.so").replace(library)
+    return library
+
+
+def launcher(program: Program, tensors: Mapping[str, Tensor], library: Torch, settings: list[str]) -> Any:
+    """launcher.h's Launcher, or None where Python must launch. `tensors` has the caller's names."""
+    device, plan = program.device, program.plan
+    if device.driver is None or (native := module()) is None:
+        return None
+    buffers = [*(t.name for t in tensors.values()), WORKSPACE]
+
+    def argument(arg: Argument) -> Any:
+        match arg:
+            case Scalar(ctype, value):
+                return native.Argument(bytes(CTYPES[ctype](value)), -1, 0, "")
+            case Setting(name):
+                return native.Argument(bytes(CTYPES["float"](SCALARS[name])), -1, 0, name)
+            case Buffer(name, offset):
+                return native.Argument(b"", -1 if name is None else buffers.index(name), offset, "")
+            case TensorMap(Buffer(name, offset)):
+                return native.Argument(device.encode(arg, _ANY_ADDRESS), buffers.index(str(name)), offset, "")
+
+    def step(each: Launch | Clear) -> Any:
+        if isinstance(each, Clear):
+            return native.Step([argument(each.buffer)], 0, 0, each.nbytes)
+        return native.Step([*map(argument, each.args)], *device.handles(program.modules[each.build], each), 0)
+
+    operands = [
+        native.Operand(
+            name, t.shape, t.strides, torch_type(t.dtype), t.role is not Role.OUT, t.role is not Role.IN
+        )
+        for name, t in tensors.items()
+    ]
+    with library.selected():
+        device.activate()
+        steps = [*map(step, plan.steps)]
+        return native.Launcher(
+            native.Driver(device.driver),
+            library.place,
+            operands,
+            settings,
+            steps,
+            plan.workspace,
+            plan.alignment,
+        )
