@@ -14,6 +14,13 @@ def _known_arch(name: str | None) -> str | None:
     return name
 
 
+def _possible_num_cu(number: int | None) -> int | None:
+    from finfarm.problems.target import check_num_cu
+
+    check_num_cu(number)
+    return number
+
+
 _INPUTS = Argument(
     metavar="INPUT",
     help="A file (Fin JSON, driver commands or a log), - for standard input, or a driver command in quotes.",
@@ -39,7 +46,10 @@ Arch = Annotated[
         help="Such as gfx942 or sm_90. By default the local device's.",
     ),
 ]
-NumCu = Annotated[int | None, Option("--num-cu", metavar="N", help="The number of compute units.")]
+NumCu = Annotated[
+    int | None,
+    Option("--num-cu", metavar="N", callback=_possible_num_cu, help="The number of compute units."),
+]
 Solvers = Annotated[
     list[str] | None, Option("--solver", metavar="NAME", help="Use only this solver. May be repeated.")
 ]

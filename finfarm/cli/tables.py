@@ -77,8 +77,8 @@ def found(results: list[Result]) -> None:
 def surveyed(results: list[Survey]) -> None:
     for result in results:
         print(f"{result.command}  on {result.device.arch}\n")
-        rows = ([s.solver, s.configurations or None, s.reason or "applies"] for s in result.solvers)
-        table(["solver", ">configurations", "verdict"], rows)
+        rows = ([s.solver, s.configurations or None, s.reason] for s in result.solvers)
+        table(["solver", ">configurations", "why not"], rows)
         print()
 
 
@@ -127,7 +127,7 @@ def _kernel(kernel: Kernel | None) -> str:
         return "none"
     if isinstance(kernel.params, str):
         return f"{kernel.solver} {kernel.params}"
-    return " ".join([kernel.solver, *(f"{name}={value}" for name, value in kernel.params.items())])
+    return " ".join([kernel.solver, *(f"{name}={value}" for name, value in sorted(kernel.params.items()))])
 
 
 def _against_vendor(result: Result) -> tuple[str | None, str | None]:

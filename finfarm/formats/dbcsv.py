@@ -7,7 +7,7 @@ from itertools import dropwhile
 from typing import TextIO
 
 from finfarm.formats.dbtext import Line, add_value, checked_key, chip_for
-from finfarm.formats.fields import whole
+from finfarm.formats.fields import shown, whole
 from finfarm.formats.records import Fault
 from finfarm.problems import RefusedError
 
@@ -17,6 +17,7 @@ COLUMNS = (
 )
 _NEEDED = ("arch", "num_cu", "key", "solver")
 _HEADER = re.compile(r"^(?=.{0,200}\bnum[_ ]cu\b)(?=.{0,200}\bsolver\b)", re.IGNORECASE | re.MULTILINE)
+_NUMBER = re.compile(r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 _FORMULA = tuple("=+-@\t\r'")
 
 
@@ -51,14 +52,14 @@ def read_csv(lines: Iterable[str], name: str) -> Iterator[Line | Fault]:
         for cells in reader:
             try:
                 if any(cell.strip() for cell in cells):
-                    yield from _lines(columns, cells)
+                    yield from _lines(columns, cells, decimal_comma=delimiter == ";")
             except RefusedError as error:
                 yield Fault(f"{name}:{start + reader.line_num}", str(error))
     except csv.Error as error:
         yield Fault(f"{name}:{start + reader.line_num}", f"the rest cannot be read as CSV: {error}")
 
 
-def _lines(columns: list[str], cells: list[str]) -> Iterator[Line]:
+def _lines(columns: list[str], cells: list[str], decimal_comma: bool) -> Iterator[Line]:
     if len(cells) < len(columns) or any(cells[len(columns) :]):
         raise RefusedError(f"the row has {len(cells)} cells, and the header {len(columns)}")
     row = dict.fromkeys(COLUMNS, "") | {
@@ -69,8 +70,11 @@ def _lines(columns: list[str], cells: list[str]) -> Iterator[Line]:
         raise RefusedError("the row has neither a time nor parameters")
     if row["time_ms"]:
         line = Line("fdb", chip, key, {})
+        time_ms = row["time_ms"].replace(",", ".") if decimal_comma else row["time_ms"]
+        if not _NUMBER.fullmatch(time_ms):
+            raise RefusedError(f"time_ms must be a number, not {shown(row['time_ms'])}")
         workspace = whole(row["workspace"], "workspace")
-        add_value(line, row["solver"], f"{row['time_ms']},{workspace},{row['algorithm']}")
+        add_value(line, row["solver"], f"{time_ms},{workspace},{row['algorithm']}")
         yield line
     if row["params"]:
         line = Line("perfdb", chip, key, {})

@@ -32,7 +32,7 @@ def tune(
     budget: float | None = None,
     total_budget: float | None = None,
     solvers: Sequence[str] = (),
-    campaign: str = UNLABELLED,
+    campaign: str | None = None,
     baseline: bool = False,
     retry: bool = False,
     device: str | None = None,
@@ -45,7 +45,7 @@ def tune(
     failed again. A problem that is refused or fails raises nothing: it is listed in the report's `errors`.
     """
     seconds = problem_budget(budget, total_budget)
-    options = Options(seconds, solver_names(solvers), campaign, baseline=baseline, retry=retry)
+    options = Options(seconds, solver_names(solvers), campaign or UNLABELLED, baseline=baseline, retry=retry)
     reading = _read(inputs)
     with CompilePool() as pool, Evaluator(device) as evaluator:
         workload = Workload(Tuner(opened(db), pool, evaluator), options)

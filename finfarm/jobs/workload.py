@@ -35,6 +35,8 @@ class Workload:
         options, info = replace(self.options, renew=True), self.tuner.evaluator.info
         card = Card(info.target.arch, info.target.num_cu, info.name)
         stored = {t.problem: t for t in self.tuner.store.tunings(options.campaign) if t.card == card}
+        if options.campaign and not stored:
+            raise RefusedError(f"this device has no results in the campaign {options.campaign!r}")
         if reading is None:
             reading = Reading([Request(problem, tuning.key) for problem, tuning in stored.items()])
         stale = [r for r in reading.requests if r.problem in stored and self.tuner.stock(r, options).stale]

@@ -58,9 +58,13 @@ class Target:
                 raise RefusedError(f"no such target {name[:80]!r}: {arch} has no mode {mode[:80]!r}")
         if len({mode[:-1] for mode in modes}) < len(modes):
             raise RefusedError(f"no such target {name[:80]!r}: a mode is given twice")
-        if num_cu is not None and not 1 <= num_cu <= MAX_CU:
-            raise RefusedError(f"num_cu must be between 1 and {MAX_CU}, not {num_cu}")
+        check_num_cu(num_cu)
         return replace(target, num_cu=num_cu or target.num_cu, modes=tuple(sorted(modes)))
+
+
+def check_num_cu(num_cu: int | None) -> None:
+    if num_cu is not None and not 1 <= num_cu <= MAX_CU:
+        raise RefusedError(f"num_cu must be between 1 and {MAX_CU}, not {num_cu}")
 
 
 def _gcn(arch: str, num_cu: int, fp32: int, fp16: int, features: str = "", lds: int = 64 * KIB) -> Target:

@@ -33,6 +33,8 @@ def test_the_json_has_the_promised_fields(finfarm, card):
         (["find", CONV, "--arch", "gfx942", "--num-cu", "0"], "num_cu"),
         (["find", CONV, "--db", __file__], "not a database"),
         (["solvers", "--arch", "gfx"], "unknown arch"),
+        (["solvers", "--num-cu", "0"], "num_cu"),
+        (["tune", "--stale", "--campaign", "nope"], "no results in the campaign 'nope'"),
         (["campaigns", "--serve", "nope"], "no campaign"),
         (["diff", "old.db", "new.db"], "neither"),
     ],
