@@ -113,6 +113,7 @@ perf_db = Table(
     _required("evidence", Text),
     _required("plan", JSON),
     UniqueConstraint("tuning_id", "solver", "params"),
+    Index("ix_perf_db_fastest", "tuning_id", "solver", "time_ms", "workspace", "deterministic"),
     # PostgreSQL puts NaN above every number, and SQLite stores it as null.
     CheckConstraint(
         "(verdict = 'ok') = (time_ms IS NOT NULL) AND (time_ms IS NULL OR time_ms > 0 AND time_ms < 1e300)",

@@ -20,7 +20,7 @@ from finfarm.db.connection import Location, connect, connect_reader, describe, i
 from finfarm.db.imported import Imported
 from finfarm.db.objects import Objects, save_objects
 from finfarm.db.rows import BASELINE, PERF_ROWS, PROBLEM, TUNINGS, PerfRow, Tuning
-from finfarm.db.schema import ID, campaigns, devices, find_db, perf_db, perf_objects, problems, tunings
+from finfarm.db.schema import campaigns, devices, find_db, perf_db, perf_objects, problems, tunings
 from finfarm.formats import command
 from finfarm.kernels import fingerprint
 from finfarm.problems import Problem, Target
@@ -53,26 +53,29 @@ _STAMP = (
 _ROWS = PERF_ROWS.where(perf_db.c.tuning_id == bindparam("tuning")).order_by(
     perf_db.c.time_ms.nulls_last(), perf_db.c.id
 )
-_AMONG = bindparam("tunings", type_=ID, expanding=True)
+_AMONG = find_db.c.tuning_id.in_(bindparam("tunings", expanding=True))
 _LEADERS = (
     PERF_ROWS.add_columns(perf_db.c.tuning_id)
     .join_from(find_db, perf_db, find_db.c.perf_id == perf_db.c.id)
-    .where(find_db.c.tuning_id.in_(_AMONG))
+    .where(_AMONG)
     .order_by(find_db.c.rank)
 )
-_FASTEST = (perf_db.c.time_ms, perf_db.c.id)
-_PLACE = func.row_number().over(partition_by=perf_db.c["tuning_id", "solver"], order_by=_FASTEST)
-_PLACES = select(*_FASTEST, perf_db.c.tuning_id, _PLACE.label("place")).where(perf_db.c.time_ms.is_not(None))
-_PLACES_WITHIN = _PLACES.where(
-    perf_db.c.tuning_id.in_(_AMONG),
-    perf_db.c.workspace <= bindparam("max_workspace"),
-    perf_db.c.deterministic >= bindparam("deterministic"),
-).subquery()
+_leader, _other = perf_db.alias("leader"), perf_db.alias("other")
+_STAND_IN = (  # the fastest row of a leader's solver that is within the limits
+    select(_other.c.id)
+    .filter_by(tuning_id=_leader.c.tuning_id, solver=_leader.c.solver)
+    .where(_other.c.time_ms.is_not(None), _other.c.workspace <= bindparam("max_workspace"))
+    .where(_other.c.deterministic >= bindparam("deterministic"))
+    .order_by(_other.c.time_ms, _other.c.id)
+    .limit(1)
+    .scalar_subquery()
+)
 _LEADERS_WITHIN = (
     PERF_ROWS.add_columns(perf_db.c.tuning_id)
-    .join(_PLACES_WITHIN, _PLACES_WITHIN.c.id == perf_db.c.id)
-    .where(_PLACES_WITHIN.c.place == 1)
-    .order_by(*_FASTEST)
+    .select_from(find_db.join(_leader, find_db.c.perf_id == _leader.c.id))
+    .join(perf_db, perf_db.c.id == _STAND_IN)
+    .where(_AMONG)
+    .order_by(perf_db.c.time_ms, perf_db.c.id)
 )
 _ARCHS = select(devices.c.arch)
 _DISTANCE = reduce(
@@ -90,7 +93,7 @@ _NEIGHBOURS = (
     .order_by(campaigns.c.precedence.desc(), tunings.c.id)
     .limit(bindparam("limit"))
 )
-_RADII = (1.5, 4.5, inf)  # neighbours are sought near by first, where few problems have to be joined
+_RADII = (0.75, 3, inf)  # neighbours are sought near by first, where few problems have to be joined
 
 
 class Store:
@@ -292,7 +295,10 @@ def _lock(connection: Connection, tuning: Tuning) -> dict[str, float | None]:
 
 
 def _rank(connection: Connection, tuning: Tuning) -> None:
-    rows = _PLACES.where(perf_db.c.tuning_id == tuning.id).subquery()
+    fastest = (perf_db.c.time_ms, perf_db.c.id)
+    place = func.row_number().over(partition_by=perf_db.c.solver, order_by=fastest).label("place")
+    timed = select(perf_db.c.tuning_id, *fastest, place)
+    rows = timed.where(perf_db.c.tuning_id == tuning.id, perf_db.c.time_ms.is_not(None)).subquery()
     rank = func.row_number().over(order_by=(rows.c.time_ms, rows.c.id))
     leaders = select(rows.c.tuning_id, rank, rows.c.id).where(rows.c.place == 1)
     connection.execute(delete(find_db).where(find_db.c.tuning_id == tuning.id))

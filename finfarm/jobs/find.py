@@ -1,8 +1,7 @@
 """Immediate mode: the best known kernel for any problem on any target, with no device and no compile."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 
 from finfarm.backends import open_device
 from finfarm.backends.plan import Plan
@@ -14,11 +13,12 @@ from finfarm.jobs.neighbours import examples
 from finfarm.jobs.solvers import usable
 from finfarm.jobs.staleness import is_fresh, revive
 from finfarm.problems import Problem, RefusedError, Target
-from finfarm.tuning.predict import predict
+from finfarm.tuning.predict import lags, predict
 from finfarm.tuning.records import Candidate, Verdict
 
-# Each predicted solver costs the building of its space, so only a close runner-up is named.
-_PREDICTIONS, _CLOSE = 2, 1.25
+_CLOSE = (
+    1.25  # a prediction names the other solvers that are expected to take at most this many times as long
+)
 
 
 @dataclass(frozen=True)
@@ -36,43 +36,32 @@ NO_LIMITS = Limits()
 
 @dataclass(frozen=True)
 class Choice:
-    """Candidates from different solvers, the best first. If they were measured, with their rows."""
+    """Candidates from different solvers, the best first, with their rows; or one that is predicted."""
 
     candidates: list[Candidate]
     rows: list[PerfRow]
-    notes: tuple[str, ...] = ()
 
 
 def find(store: Store, request: Request, limits: Limits = NO_LIMITS) -> results.Result:
     """The answer for a request's target, or for the local device if it has none."""
-    return recall(store, request, limits) or _guess(store, request, limits)
+    lookup = _Lookup.of(store, request, limits)
+    return _recalled(lookup, request) or _imported(lookup, request) or _predicted(lookup, request)
 
 
 def recall(store: Store, request: Request, limits: Limits = NO_LIMITS) -> results.Result | None:
     """The quick part of `find`: the measured answer, if there is one."""
-    problem, (target, name) = request.problem, _card(request)
-    for tuning, ranking in _own(store, problem, target, name):
-        if rows := _leaders(store, tuning, ranking, limits, lambda row: is_fresh(row, problem, target)):
-            notes = (f"from the campaign {tuning.campaign}",) if tuning.campaign else ()
-            return measured(request, tuning, rows, *notes)
-    return None
+    return _recalled(_Lookup.of(store, request, limits), request)
 
 
 def choose(
     store: Store, problem: Problem, target: Target, limits: Limits = NO_LIMITS, name: str | None = None
 ) -> Choice:
-    """The plans of what was measured on this card (of any model, if none is named), or else predicted."""
-    revived: dict[int, Candidate] = {}
-
-    def fresh(row: PerfRow) -> bool:
-        if candidate := revive(row, problem, target):
-            revived[row.id] = candidate
-        return candidate is not None
-
-    for tuning, ranking in _own(store, problem, target, name):
-        if rows := _leaders(store, tuning, ranking, limits, fresh):
-            return Choice([revived[row.id] for row in rows], rows)
-    return _prediction(store, problem, target, limits, name)
+    """What was measured on this card (of any model, if none is named), or else a prediction."""
+    lookup = _Lookup(store, problem, target, limits, name)
+    for _, rows in lookup.leaders():
+        if planned := [(each, row) for row in rows if (each := revive(row, problem, target))]:
+            return Choice([each for each, _ in planned], [row for _, row in planned])
+    return Choice([lookup.prediction()[0]], [])
 
 
 def measured(request: Request, tuning: Tuning, rows: Iterable[PerfRow], *notes: str) -> results.Result:
@@ -101,71 +90,96 @@ def measured(request: Request, tuning: Tuning, rows: Iterable[PerfRow], *notes: 
     )
 
 
-def _card(request: Request) -> tuple[Target, str | None]:
-    """The target that is asked about, and the model if that is the local device."""
-    return (request.target, None) if request.target else (open_device().info.target, open_device().info.name)
+class _Lookup:
+    """One problem on one card: its served tunings, read once, and what follows from them."""
+
+    def __init__(
+        self, store: Store, problem: Problem, target: Target, limits: Limits, name: str | None
+    ) -> None:
+        self.store, self.problem, self.target, self.limits = store, problem, target, limits
+        self._own = [pair for pair in store.rankings(problem, target) if name in (None, pair[0].card.name)]
+
+    @staticmethod
+    def of(store: Store, request: Request, limits: Limits) -> "_Lookup":
+        if request.target:
+            return _Lookup(store, request.problem, request.target, limits, None)
+        return _Lookup(store, request.problem, open_device().info.target, limits, open_device().info.name)
+
+    def is_fresh(self, row: PerfRow) -> bool:
+        return is_fresh(row, self.problem, self.target)
+
+    def leaders(self) -> Iterator[tuple[Tuning, list[PerfRow]]]:
+        """The tunings that can answer, each with its solvers' fastest fresh rows within the limits."""
+        for tuning, rows in self._own:
+            if not all(map(self.limits.allow, rows)):
+                [rows] = self.store.leaders([tuning], self.limits.max_workspace, self.limits.deterministic)
+            if not all(map(self.is_fresh, rows)):
+                rows = self._sifted(tuning)
+            if rows:
+                yield tuning, rows
+
+    def _sifted(self, tuning: Tuning) -> list[PerfRow]:
+        found: dict[str, PerfRow] = {}
+        for row in self.store.rows(tuning):
+            wanted = row.solver not in found and row.measurement.time_ms and self.limits.allow(row)
+            if wanted and self.is_fresh(row):
+                found[row.solver] = row
+        return list(found.values())
+
+    def prediction(self) -> tuple[Candidate, list[str]]:
+        """The likeliest kernel that is within the limits and not known to fail, and notes on it."""
+        problem, target, limits = self.problem, self.target, self.limits
+        rows = [row for tuning, _ in self._own for row in self.store.rows(tuning)]
+        failed = [row for row in rows if row.measurement.verdict.failed and not row.measurement.outside_cause]
+
+        def allowed(candidate: Candidate) -> bool:
+            same = (row for row in failed if (row.solver, row.params) == (candidate.solver, candidate.params))
+            return limits.allow(candidate.plan) and not any(map(self.is_fresh, same))
+
+        solvers = usable(problem, target)
+        near = examples(self.store, problem, target, limits.max_workspace, limits.deterministic)
+        if not (best := next(predict(problem, target, near, allowed, solvers), None)):
+            raise RefusedError("no kernel is within the limits and not known to fail")
+        note = "predicted from " + (near[0].origin if near else "the solvers' defaults")
+        if near and (rivals := _close_behind(best.solver, lags(problem, near, solvers))):
+            note += f"; close behind: {', '.join(rivals)}"
+        if rows and rows[0].measurement.time_ms and not self.is_fresh(rows[0]):
+            return best, [note, "the stored results are stale: `finfarm tune --stale` measures them again"]
+        return best, [note]
 
 
-def _own(
-    store: Store, problem: Problem, target: Target, name: str | None
-) -> list[tuple[Tuning, list[PerfRow]]]:
-    return [pair for pair in store.rankings(problem, target) if name in (None, pair[0].card.name)]
+def _close_behind(best: str, expected: dict[str, float]) -> list[str]:
+    names = list(expected)
+    return [name for name in names[names.index(best) + 1 :] if expected[name] <= _CLOSE * expected[best]]
 
 
-def _leaders(
-    store: Store, tuning: Tuning, ranking: list[PerfRow], limits: Limits, fresh: Callable[[PerfRow], bool]
-) -> list[PerfRow]:
-    """Each solver's fastest row that is fresh and within the limits. Only a stale one makes it read all."""
-    if not all(map(limits.allow, ranking)):
-        [ranking] = store.leaders([tuning], limits.max_workspace, limits.deterministic)
-    if all(map(fresh, ranking)):
-        return ranking
-    found: dict[str, PerfRow] = {}
-    for row in store.rows(tuning):
-        if row.solver not in found and row.measurement.time_ms and limits.allow(row) and fresh(row):
-            found[row.solver] = row
-    return list(found.values())
+def _recalled(lookup: _Lookup, request: Request) -> results.Result | None:
+    for tuning, rows in lookup.leaders():
+        notes = [f"from the campaign {tuning.campaign}"] if tuning.campaign else []
+        return measured(request, tuning, rows, *notes)
+    return None
 
 
-def _guess(store: Store, request: Request, limits: Limits) -> results.Result:
-    """What imported files say, or else a prediction."""
-    problem, (target, name) = request.problem, _card(request)
-    if not limits.deterministic and (answer := imported(store, request, target, limits.max_workspace)):
-        return answer
-    choice = _prediction(store, problem, target, limits, name)
-    candidates = [
-        results.Candidate(
-            solver=each.solver,
-            params=each.params,
-            workspace=each.plan.workspace,
-            deterministic=each.plan.deterministic,
-        )
-        for each in choice.candidates
-    ]
-    return results.Result(
-        **results.entry(request, *choice.notes),
-        source="predicted",
-        device=results.Device(arch=target.arch, num_cu=target.num_cu),
-        best=candidates[0].kernel(),
-        candidates=candidates,
-        flops=problem.flops,
-        bytes=problem.traffic,
+def _imported(lookup: _Lookup, request: Request) -> results.Result | None:
+    if lookup.limits.deterministic:
+        return None  # the files do not say
+    return imported(lookup.store, request, lookup.target, lookup.limits.max_workspace)
+
+
+def _predicted(lookup: _Lookup, request: Request) -> results.Result:
+    best, notes = lookup.prediction()
+    candidate = results.Candidate(
+        solver=best.solver,
+        params=best.params,
+        workspace=best.plan.workspace,
+        deterministic=best.plan.deterministic,
     )
-
-
-def _prediction(store: Store, problem: Problem, target: Target, limits: Limits, name: str | None) -> Choice:
-    rows = [row for tuning, _ in _own(store, problem, target, name) for row in store.rows(tuning)]
-    failed = [row for row in rows if row.measurement.verdict.failed and not row.measurement.outside_cause]
-
-    def allowed(candidate: Candidate) -> bool:
-        same = (row for row in failed if (row.solver, row.params) == (candidate.solver, candidate.params))
-        return limits.allow(candidate.plan) and not any(is_fresh(row, problem, target) for row in same)
-
-    near = examples(store, problem, target, limits.max_workspace, limits.deterministic)
-    likeliest = predict(problem, target, near, allowed, usable(problem, target), _CLOSE)
-    if not (candidates := list(islice(likeliest, _PREDICTIONS))):
-        raise RefusedError("no kernel is within the limits and not known to fail")
-    basis = near[0].origin if near else "the solvers' defaults"
-    stale = any(row.measurement.time_ms and not is_fresh(row, problem, target) for row in rows[:1])
-    notes = ("the stored results are stale: `finfarm tune --stale` measures them again",) if stale else ()
-    return Choice(candidates, [], (f"predicted from {basis}", *notes))
+    return results.Result(
+        **results.entry(request, *notes),
+        source="predicted",
+        device=results.Device(arch=lookup.target.arch, num_cu=lookup.target.num_cu),
+        best=candidate.kernel(),
+        candidates=[candidate],
+        flops=request.problem.flops,
+        bytes=request.problem.traffic,
+    )

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from math import inf, log, log2, prod
+from itertools import islice
+from math import exp, log, log2, prod
+from operator import itemgetter
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -13,9 +15,9 @@ from finfarm.solvers import Params, Solver, applicable
 from finfarm.tuning.records import Candidate
 
 NEIGHBOURS = 5
-ROUT = 8.0  # a solver counts as at most this many times slower than a winner
-UNSEEN = 1.2  # and as this, if no example tried it
-HINTS = 4  # a search tries them all, whatever its budget
+_ROUT = 8.0  # a solver counts as at most this many times slower than a winner
+_UNSEEN = 1.2  # and as this, if no example tried it
+_HINTS = 4  # a search tries them all, whatever its budget
 
 
 class Shape(NamedTuple):
@@ -63,7 +65,7 @@ def shape(problem: Problem) -> Shape:
     return Shape(log2(problem.n), log2(problem.features), 0, log2(problem.count // problem.n))
 
 
-def distance(a: Shape, b: Shape) -> float:
+def _distance(a: Shape, b: Shape) -> float:
     return sum(weight * abs(x - y) for weight, x, y in zip(WEIGHTS, a, b, strict=True))
 
 
@@ -79,8 +81,8 @@ def gap(wanted: Params, params: Params) -> float:
 def closest(problem: Problem, examples: Iterable[Example]) -> list[tuple[float, Example]]:
     """The nearest examples, with their distances."""
     here = shape(problem)
-    measured = ((distance(here, example.shape), example) for example in examples if example.ranking)
-    return sorted(measured, key=lambda pair: pair[0])[:NEIGHBOURS]
+    measured = ((_distance(here, example.shape), example) for example in examples if example.ranking)
+    return sorted(measured, key=itemgetter(0))[:NEIGHBOURS]
 
 
 def kin(target: Target, archs: Iterable[str]) -> list[str]:
@@ -105,7 +107,7 @@ def hints(
     for name, params, _ in (ranking[place] for place in (0, 1) for ranking in usable if ranking[place:]):
         if (hint := (name, min(space(name), key=partial(gap, params)))) not in found:
             found.append(hint)
-    return found[:HINTS]
+    return found[:_HINTS]
 
 
 def _reordered(space: Sequence[Params], wanted: Params, away: float) -> list[Params]:
@@ -114,45 +116,49 @@ def _reordered(space: Sequence[Params], wanted: Params, away: float) -> list[Par
     return [space[position] for position in sorted(range(len(space)), key=costs.__getitem__)]
 
 
+def lags(problem: Problem, examples: Iterable[Example], solvers: Iterable[Solver[Any]]) -> dict[str, float]:
+    """How many times as long as the winner each solver is expected to take, the likeliest winner first.
+
+    It is a geometric mean over the nearest examples, in which the nearer count for more.
+    """
+    seen: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for away, example in closest(problem, examples):
+        ratios = dict.fromkeys(example.beaten, _ROUT)
+        ratios |= {name: min(time_ms / example.ranking[0][2], _ROUT) for name, _, time_ms in example.ranking}
+        for name, ratio in ratios.items():
+            seen[name].append((log(ratio), 1 / (away + 0.01) ** 2))
+
+    def lag(solver: Solver[Any]) -> float:
+        if solver.name not in seen:
+            return _UNSEEN if solver.precedence >= 0 else _ROUT
+        return round(exp(fmean(*zip(*seen[solver.name], strict=True))), 9)  # precedence breaks a tie
+
+    ranked = sorted(solvers, key=lambda solver: -solver.precedence)
+    return dict(sorted(((solver.name, lag(solver)) for solver in ranked), key=itemgetter(1)))
+
+
 def predict(
     problem: Problem,
     target: Target,
-    examples: Iterable[Example],
+    examples: Sequence[Example],
     allowed: Callable[[Candidate], bool] = lambda _: True,
     solvers: Iterable[Solver[Any]] = (),
-    within: float = inf,
 ) -> Iterator[Candidate]:
     """One allowed candidate for each solver (by default all that apply), the likeliest winner first.
 
-    Solvers are ranked by how far behind they were on the nearest examples, the nearer counting for more.
     Each starts from its default, drawn towards its parameters on the nearest example that it ran on.
-    Spaces are built only as the iterator advances, and it ends at a solver that is expected to take more
-    than `within` times as long as the first.
+    Building a space is most of the cost, and is done only as the iterator advances.
     """
-    lags: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    by_name = {solver.name: solver for solver in solvers or applicable(problem, target)}
     borrowed: dict[str, tuple[Params, float]] = {}
     for away, example in closest(problem, examples):
-        ratios = dict.fromkeys(example.beaten, ROUT)
-        for name, params, time_ms in example.ranking:
-            ratios[name] = min(time_ms / example.ranking[0][2], ROUT)
+        for name, params, _ in example.ranking:
             borrowed.setdefault(name, (params, away))
-        for name, ratio in ratios.items():
-            lags[name].append((1 / (away + 0.01) ** 2, log(ratio)))
-
-    def rank(solver: Solver[Any]) -> tuple[float, int]:
-        seen = lags[solver.name] or [(1, log(UNSEEN if solver.precedence >= 0 else ROUT))]
-        return fmean([lag for _, lag in seen], [weight for weight, _ in seen]), -solver.precedence
-
-    cutoff = inf
-    for solver in sorted(solvers or applicable(problem, target), key=rank):
-        if rank(solver)[0] > cutoff:
-            return
-        space = solver.space(problem, target)
-        if solver.name in borrowed:
-            space = _reordered(space, *borrowed[solver.name])
+    for name in lags(problem, examples, by_name.values()):
+        space = by_name[name].space(problem, target)
+        if name in borrowed:
+            space = _reordered(space, *borrowed[name])
         candidates = (
-            Candidate(solver.name, params, solver.plan(problem, target, params)) for params in space
+            Candidate(name, params, by_name[name].plan(problem, target, params)) for params in space
         )
-        if candidate := next(filter(allowed, candidates), None):
-            cutoff = min(cutoff, rank(solver)[0] + log(within))
-            yield candidate
+        yield from islice(filter(allowed, candidates), 1)

@@ -65,6 +65,13 @@ def test_a_sibling_cards_answer_is_a_prediction(tuned):
     assert "304 compute units" in result.notes[0]
 
 
+def test_a_prediction_names_the_solvers_close_behind(tuner, toys):
+    toys["Scratch"].cost, toys["Plain"].cost = 1.2, 1.3
+    tuner.tune(conv(), Options(inf))
+    assert ask(tuner.store, conv(n=4)).notes[0].endswith("; close behind: Scratch")
+    assert ask(tuner.store, conv(n=4), deterministic=True).notes[0].endswith("; close behind: Plain")
+
+
 def test_an_arch_with_no_results_learns_from_the_most_similar(tuner):
     tuner.tune(conv(), Options(inf, ("Scratch",)))
     replace(tuner, evaluator=Card("sm_90", 132)).tune(conv(), Options(inf))

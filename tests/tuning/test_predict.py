@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -48,17 +49,13 @@ def test_with_no_examples_precedence_decides(monkeypatch):
     assert ranked(16) == [("Atomic", 1), ("Scratch", 1), ("Plain", 1)]
 
 
-def test_only_close_runners_up_are_named_if_asked():
+def test_a_space_is_built_only_when_its_solver_is_reached(monkeypatch):
+    monkeypatch.setattr(Plain, "space", lambda *_: pytest.fail("built"))
     examples = [example(16, ("Atomic", 8, 1), ("Scratch", 8, 1.2), ("Plain", 8, 1.3))]
-
-    def named(allowed):
-        found = predict(
-            conv().problem, TARGET, examples, allowed, [Plain(), Scratch(), Atomic()], within=1.25
-        )
-        return [each.solver for each in found]
-
-    assert named(lambda each: True) == ["Atomic", "Scratch"]
-    assert named(lambda each: each.plan.deterministic) == ["Scratch", "Plain"]
+    found = predict(
+        conv().problem, TARGET, examples, lambda each: each.plan.deterministic, [Plain(), Scratch(), Atomic()]
+    )
+    assert next(found).solver == "Scratch"
 
 
 def test_kin():

@@ -131,6 +131,9 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="pk_perf_db"),
         sa.UniqueConstraint("tuning_id", "solver", "params", name="uq_perf_db_tuning_id"),
     )
+    op.create_index(
+        "ix_perf_db_fastest", "perf_db", ["tuning_id", "solver", "time_ms", "workspace", "deterministic"]
+    )
     op.create_table(
         "find_db",
         sa.Column("tuning_id", ID, nullable=False),
