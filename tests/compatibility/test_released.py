@@ -1,0 +1,69 @@
+"""What each release stored must still open, whole."""
+
+import lzma
+import platform
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from fastapi.testclient import TestClient
+
+import finfarm
+from finfarm.db import Store
+from finfarm.db.connection import REVISION
+from finfarm.db.schema import metadata
+from finfarm.runtime.bundle import VERSION
+from finfarm.service.app import create_app
+from finfarm.service.settings import Settings
+from tests.compatibility.samples import BATCH_NORM, CONV, FOLDER, IMPORTED
+
+RELEASES = sorted({finfarm.__version__, *(file.stem for file in FOLDER.glob("*.bundle"))})
+
+
+def query(path, sql):
+    with closing(sqlite3.connect(path)) as connection:
+        return connection.execute(sql).fetchall()
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_database_opens_whole(release, tmp_path):
+    before, after = tmp_path / "before", tmp_path / "after"
+    for path in (before, after):
+        path.write_bytes(lzma.decompress((FOLDER / f"{release}.db.xz").read_bytes()))
+
+    with Store(after) as store:
+        api = TestClient(create_app(store, Settings()), base_url="http://127.0.0.1")
+        rows = api.get("/v1/perf-db").json()["rows"]
+        assert {(row["solver"], row["campaign"]) for row in rows if row["time_ms"]} == {
+            ("ConvDirect", "first"),
+            ("BatchNormSplit", ""),
+        }
+        assert [row["key"] for row in api.get("/v1/imported").json()["rows"]] == [IMPORTED]
+        assert [job["state"] for job in api.get("/v1/jobs").json()["jobs"]] == ["queued"]
+        with store.engine.connect() as connection:
+            for table in metadata.tables.values():
+                connection.execute(table.select())  # fails if a migration has not added a column
+
+    for table in metadata.tables:
+        if columns := ", ".join(f'"{row[1]}"' for row in query(before, f"PRAGMA table_info({table})")):
+            select = f"SELECT {columns} FROM {table}"
+            assert set(query(after, select)) >= set(query(before, select)), table
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the bundles have x86-64 code")
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_bundle_runs(release):
+    bundle = finfarm.Bundle(FOLDER / f"{release}.bundle")
+    x, w = np.ones((2, 4, 6, 6), np.float16), np.ones((4, 4, 3, 3), np.float16)
+    assert (bundle.prepare(CONV, device="cpu")(x=x, w=w)["y"] == 36).all()
+
+    x, ones = np.resize(np.float32([1, 3]), (2, 2, 4, 4)), np.ones(2, np.float32)
+    y = bundle.prepare(BATCH_NORM, device="cpu")(x=x, scale=ones, bias=2 * ones)["y"]
+    np.testing.assert_allclose(y, x, rtol=1e-4)
+
+
+def test_the_docs_give_this_versions_formats():
+    page = (Path(__file__).parents[2] / "docs/compatibility.md").read_text()
+    assert f"| {finfarm.__version__} | {REVISION} | {VERSION} |" in page
