@@ -15,8 +15,6 @@ from pathlib import Path
 
 import httpx
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-
 from benchmarks.farm import Farm
 from finfarm import Client
 

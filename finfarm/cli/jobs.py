@@ -43,10 +43,10 @@ def jobs(
         print(JobList(jobs=found).model_dump_json(indent=2))
         return
     rows = (
-        [job.id, f"{job.created_at.astimezone():%Y-%m-%d %H:%M:%S}", job.kind, job.priority, status(job)]
+        [job.id, f"{job.created_at.astimezone():%F %T}", job.name, job.kind, job.priority, status(job)]
         for job in found
     )
-    table(["id", "submitted", "kind", ">priority", "state"], rows)
+    table(["id", "submitted", "name", "kind", ">priority", "state"], rows)
 
 
 @commands.command()

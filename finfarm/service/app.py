@@ -70,6 +70,7 @@ def create_app(store: Store, settings: Settings) -> Api:
         generate_unique_id_function=lambda route: route.name,
         docs_url=None,  # these pages would run another host's script beside the dashboard's token
         redoc_url=None,
+        redirect_slashes=False,
     )
     app.state.farm = farm
     app.add_middleware(Guard, settings=settings)

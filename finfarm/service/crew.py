@@ -1,18 +1,14 @@
 """A host's workers: a process each, started again if it dies, and gone when this process is."""
 
-import fcntl
 import multiprocessing
 import os
 import signal
 import socket
-import tempfile
 import threading
 from collections.abc import Sequence
-from contextlib import closing, suppress
-from hashlib import sha256
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import Self
 
 from finfarm.backends import device_names
@@ -20,11 +16,10 @@ from finfarm.db import Store
 from finfarm.db.connection import locate
 from finfarm.db.farm import Status, Workers
 from finfarm.problems import RefusedError
-from finfarm.service.heartbeat import DismissedError
 from finfarm.service.logs import log, start_logging
+from finfarm.service.process import DISMISSED, DRAINED, main
 from finfarm.service.settings import Settings
 
-DRAINED, DISMISSED = 0, 2  # a worker that exits with any other status is started again
 RESTART_SECONDS = 1.0
 
 _SPAWN = multiprocessing.get_context("spawn")
@@ -105,7 +100,7 @@ class Crew:
 
     def _start(self, device: str | None) -> Connection:
         answer, theirs = _SPAWN.Pipe(duplex=False)
-        process = _SPAWN.Process(target=_work, args=(*self._arguments, device, theirs))
+        process = _SPAWN.Process(target=main, args=(*self._arguments, device, theirs))
         with theirs:
             process.start()
         self._processes[device] = process
@@ -133,55 +128,3 @@ def _read(answer: Connection) -> str | None:
         except EOFError:
             return "a worker died while starting"
         return refusal
-
-
-def _work(
-    database: str | None, settings: Settings, host: str, device: str | None, answer: Connection
-) -> None:
-    """A worker's process."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-
-    from finfarm.service.runner import JobRunner
-    from finfarm.service.worker import Worker
-
-    def ready() -> None:
-        with answer:
-            answer.send(None)
-
-    try:
-        with Store(database) as store, closing(JobRunner(store, device)) as runner:
-            name = f"{host}-{runner.post}"
-            if not _lock(f"{store}\0{name}"):
-                raise DismissedError(
-                    f"the worker {name} is running already: use worker --name, or serve --no-worker"
-                )
-            start_logging(settings, store.url, worker=name)
-            worker = Worker(name, store, runner, settings)
-            signal.signal(signal.SIGTERM, lambda *_: worker.stopping.set())
-            signal.signal(signal.SIGUSR1, lambda *_: worker.hurried.set())
-            worker.serve(ready)
-    except RefusedError as error:
-        if answer.closed:
-            log.error(str(error))
-        else:
-            answer.send(str(error))
-        os._exit(DISMISSED if isinstance(error, DismissedError) else 1)
-    os._exit(DRAINED)  # a plain exit would wait for the engine's threads, which may wait for the database
-
-
-def _lock(identity: str) -> bool:
-    """Hold a worker's id until this process ends: a second process with it would run its task again."""
-    name = f"finfarm-worker-{os.getuid()}-{sha256(identity.encode()).hexdigest()[:16]}.lock"
-    descriptor = os.open(Path(tempfile.gettempdir(), name), os.O_CREAT | os.O_NOFOLLOW, 0o600)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
-def _die_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

@@ -64,6 +64,9 @@ def reply_to(error: Exception) -> JSONResponse:
     match error:
         case ApiError():
             return JSONResponse(Refusal(errors=error.errors).model_dump(), error.status_code, error.headers)
+        case HTTPException(status_code=404 | 405):
+            hint = "there is no such route; /openapi.json lists them"
+            return reply_to(ApiError(error.status_code, "request", hint, error.headers))
         case HTTPException():
             return reply_to(ApiError(error.status_code, "request", error.detail, error.headers))
         case RequestValidationError():

@@ -95,11 +95,13 @@ class JobRunner:
         """A job that has a problem also gets a result: what `find` says once its steps have run."""
         job, result = read_job(work.job, "the job"), None
         output = Fin(self._store, self._pool, evaluator, budget=work.budget or inf, watch=watch).run(job)
-        if job.problem and job.target and "error" not in output:
+        if "error" in output:  # Fin's own words are terse, and the notes say what to do
+            return Ending(None, output, "; ".join([output["error"], *output.get("notes", ())]))
+        if job.problem and job.target:
             target = evaluator.info.target if evaluator else job.target
             with suppress(RefusedError):  # no solver applies, which is a fine answer to `applicability`
                 result = find(self._store, Request(job.problem, target=target)).model_dump(mode="json")
-        return Ending(result, output, output.get("error"))
+        return Ending(result, output)
 
 
 def _verdict(outcome: Outcome) -> tuple[str, str, str]:

@@ -5,7 +5,8 @@ import { doing } from "./farm.js";
 import { done, tally } from "./jobs.js";
 import { colour, plot } from "./plot.js";
 import {
-  bar, card, code, device, digits, figures, fill, form, h, link, note, pair, percent, problemLink, row, state, sum, table, time,
+  bar, card, code, device, digits, figures, fill, form, h, link, note, pair, percent, plural, problemLink, row, state,
+  sum, table, time,
 } from "./view.js";
 
 const PAGE = 1000; // problems
@@ -61,6 +62,7 @@ function pager({ id, progress: { total } }, after) {
 function workload(timed) {
   if (!timed.length) return null;
   const total = sum(timed, spent);
+  const calls = sum(timed, (result) => result.count);
   const floored = timed.filter((result) => result.floor_ms);
   const compared = timed.filter((result) => result.baseline?.time_ms);
   const against = (some, ms) => sum(some, (result) => result.count * ms(result)) / sum(some, spent);
@@ -72,8 +74,8 @@ function workload(timed) {
   };
   return [
     figures({
-      [`problems timed on ${[...new Set(timed.map((result) => device(result.device)))].join(", ")}`]: timed.length,
-      calls: sum(timed, (result) => result.count),
+      [`${plural(timed.length, "problem")} timed on ${[...new Set(timed.map((result) => device(result.device)))].join(", ")}`]: timed.length,
+      [plural(calls, "call")]: calls,
       "in all": time(total),
       "of the speed at the floor": floored.length ? percent(against(floored, (result) => result.floor_ms)) : null,
       [`the vendor's speed, on ${compared.length} of them`]:
@@ -94,7 +96,10 @@ function roofline(floored, total) {
     const roof = group.map((result) => at(result, result.floor_ms));
     const peak = Math.max(...roof.map(([, rate]) => rate));
     const bandwidth = Math.max(...roof.map(([intensity, rate]) => rate / intensity));
-    lines.push({ style: colour(index), points: [...roof, [peak / bandwidth, peak]].sort((a, b) => a[0] - b[0]) });
+    const points = [...roof, [peak / bandwidth, peak]].sort((a, b) => a[0] - b[0]);
+    const [[least, height], [most]] = [points[0], points.at(-1)];
+    const mark = [least / 1.05, least * 1.05].map((intensity) => [intensity, height]); // one intensity makes no line
+    lines.push({ style: colour(index), points: most / least < 1.05 ? mark : points });
     for (const result of group) {
       const point = at(result, result.best.time_ms);
       const title = `${result.key}\n${result.best.solver}, ${time(result.best.time_ms)}`;

@@ -2,7 +2,7 @@
 
 import { json, watch } from "./api.js";
 import { colour, plot } from "./plot.js";
-import { bar, byTuning, card, code, device, digits, figures, fill, h, note, pair, parameters, percent, state, table, time } from "./view.js";
+import { bar, byTuning, card, code, device, digits, figures, fill, h, note, pair, parameters, percent, plural, state, table, time } from "./view.js";
 
 export async function problem(root, { problem, arch, num_cu }, signal) {
   const filter = { problem, arch, num_cu };
@@ -58,7 +58,7 @@ function tuning(rows, { floor_ms: floor, baseline } = {}) {
   };
   return [
     figures({
-      [`candidates tried on ${device(where)}${campaign && ` in ${campaign}`}`]: rows.length,
+      [`${plural(rows.length, "candidate")} tried on ${device(where)}${campaign && ` in ${campaign}`}`]: rows.length,
       "the best": time(best),
       "of the speed at the floor": best && floor && percent(floor / best),
       "the vendor's speed": best && vendor?.time_ms && `${digits(vendor.time_ms / best)}×`,

@@ -65,6 +65,7 @@ export function form(submit, ...children) {
 
 export const digits = (number) => number.toLocaleString("en", { maximumSignificantDigits: 3 });
 export const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
+export const plural = (count, noun) => (count === 1 ? noun : `${noun}s`);
 export const moment = (text) => new Date(text).toLocaleString();
 export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 export const device = ({ name, arch, num_cu }) => `${name ?? arch} (${name ? `${arch}, ` : ""}${num_cu} CUs)`;

@@ -1,5 +1,6 @@
 """Reading what is known: the best kernel, and the rows behind it."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated
 
@@ -9,9 +10,9 @@ from finfarm.db.listing import Filter, page
 from finfarm.formats import command, parse_problem
 from finfarm.jobs.find import Limits
 from finfarm.jobs.results import Device, Report, Result
-from finfarm.jobs.solvers import catalogue
+from finfarm.jobs.solvers import catalogue, solver_names
 from finfarm.jobs.staleness import is_fresh
-from finfarm.problems import TARGETS, Target
+from finfarm.problems import TARGETS, RefusedError, Target
 from finfarm.service.context import Farm, TheFarm
 from finfarm.service.errors import blaming
 from finfarm.service.models import Row, RowPage, SolverList, TargetInfo, TargetList
@@ -49,6 +50,8 @@ def _filter(
 ) -> Filter:
     with blaming("problem"):
         keys = () if problem is None else tuple(request.problem.key for request in parse_problem(problem))
+    with suppress(RefusedError):  # a solver that is gone may still have rows
+        solver = solver and solver_names([solver])[0]
     with blaming("arch"):
         return Filter(keys, None if arch is None else Target.parse(arch).arch, num_cu, solver)
 

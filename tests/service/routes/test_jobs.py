@@ -42,6 +42,7 @@ def test_a_failed_fin_step_fails_the_job_and_keeps_its_output(api, fin_job):
     api.run_tasks()
     job = api.get(f"/v1/jobs/{job['id']}").json()
     assert (job["state"], job["errors"][0]["where"]) == ("failed", "body: job 1")
+    assert "not one of finfarm's solvers" in job["errors"][0]["message"]
     (item,) = api.get(f"/v1/jobs/{job['id']}/fin").json()[1]["miopen_find_compile_result"]
     assert item["reason"] == "Empty Solver"
 

@@ -34,10 +34,16 @@ def test_a_tuned_problem_is_found_and_listed(any_api):
             found, query["after"] = found + page["rows"], page["next"]
         return found
 
-    assert len(rows("perf-db", problem=CONV, arch="CPU", solver="ConvDirect")) == len(result["candidates"])
+    assert len(rows("perf-db", problem=CONV, arch="CPU", solver="convdirect")) == len(result["candidates"])
     (leader,) = rows("find-db")
     assert (leader["rank"], leader["time_ms"], leader["stale"]) == (1, result["best"]["time_ms"], False)
-    for query in ({"problem": BACKWARD}, {"arch": "gfx942"}, {"num_cu": 4096}, {"verdict": "crashed"}):
+    for query in (
+        {"problem": BACKWARD},
+        {"arch": "gfx942"},
+        {"num_cu": 4096},
+        {"solver": "Gone"},
+        {"verdict": "crashed"},
+    ):
         assert rows("perf-db", **query) == []
 
     with api.store.write() as connection:
