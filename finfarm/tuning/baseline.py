@@ -17,7 +17,7 @@ def library() -> str:
     try:
         return f"PyTorch {version('torch')}"
     except PackageNotFoundError:
-        raise RefusedError("the baseline needs PyTorch: pip install 'finfarm[torch]'") from None
+        raise RefusedError("the baseline needs PyTorch: pip install torch") from None
 
 
 def is_current(baseline: Baseline | None) -> bool:
