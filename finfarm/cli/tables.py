@@ -1,6 +1,5 @@
 """Results as tables for a terminal."""
 
-import sys
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -16,17 +15,13 @@ if TYPE_CHECKING:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print rows as plain text. A header that starts with > is a column of numbers."""
+    """Print each row as one line, so that a key can be copied. A header that starts with > is of numbers."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in headers:
-        number = header.startswith(">")
-        grid.add_column(
-            header.lstrip(">"), justify="right" if number else "left", no_wrap=number, overflow="fold"
-        )
+        grid.add_column(header.lstrip(">"), justify="right" if header.startswith(">") else "left")
     for row in rows:
         grid.add_row(*("" if cell is None else str(cell) for cell in row))
-    width = None if sys.stdout.isatty() else 10_000  # a pipe gets each row on one line
-    console = Console(markup=False, emoji=False, highlight=False, width=width)
+    console = Console(markup=False, emoji=False, highlight=False, width=10_000)
     with console.capture() as text:
         console.print(grid)
     print("\n".join(line.rstrip() for line in text.get().splitlines()))

@@ -60,6 +60,11 @@ def test_the_manuals_examples(db, monkeypatch):
     assert winner[-1] == variables["best"].time_ms
 
 
+def test_an_unusable_device_fails_the_whole_request(db):
+    with pytest.raises(finfarm.RefusedError, match="unknown device 'gpu'"):
+        finfarm.tune(POINTWISE, device="gpu", db=db)
+
+
 def test_run_takes_one_direction(db):
     with pytest.raises(finfarm.RefusedError, match="-F 1"):
         finfarm.run("conv -n 1", db=db)
@@ -67,6 +72,7 @@ def test_run_takes_one_direction(db):
 
 def test_find_reports_a_bad_input_beside_the_good(db):
     report = finfarm.find(POINTWISE, "conv -c 2 -k 4 -g 4", arch="gfx942", num_cu=228, db=db)
+    assert isinstance(report, finfarm.Report) and isinstance(report.results[0], finfarm.Result)
     assert [(result.device.arch, result.device.num_cu) for result in report.results] == [("gfx942", 228)]
     assert "groups" in report.errors[0].message
 

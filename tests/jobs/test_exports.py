@@ -1,5 +1,3 @@
-"""Imports and exports."""
-
 import csv
 import io
 
@@ -9,26 +7,13 @@ from finfarm.db import Store
 from finfarm.formats import Request, parse_problem
 from finfarm.jobs import imports
 from finfarm.jobs.exports import Export
-from finfarm.jobs.find import Limits, choose, find
+from finfarm.jobs.find import find
 from finfarm.jobs.selection import Selection
-from finfarm.problems import TARGETS, RefusedError
+from finfarm.problems import RefusedError
 from finfarm.solvers import applicable, registry
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
-from tests.samples import CONV_KEY, corpus
-
-ALGORITHM = "miopenConvolutionFwdAlgoGEMM"
-FDB = f"{CONV_KEY}=Slow:2.5,0,{ALGORITHM};Fast:1.5,64,{ALGORITHM}\n"
-PERFDB = "2x4x8x8x1x3x3x1x6x2x1x1x0x1x1x0x1x1x0x0x1xNCHWxFP32xF=Fast:-1,2;Untimed:=SUM(A1)\n"
-PROBLEM = parse_problem(CONV_KEY)[0].problem
-
-
-def load(store, text, name="gfx942130", **chip):
-    return imports.import_database(store, io.BufferedReader(io.BytesIO(text.encode())), name, **chip)
-
-
-def dump(store, form, **filters):
-    Export(store, Selection(**filters)).write(form, out := io.StringIO())
-    return out.getvalue()
+from tests.jobs.miopen import FDB, PERFDB, PROBLEM, dump, load
+from tests.samples import corpus
 
 
 def measure(store, device, problem, *times):
@@ -38,32 +23,6 @@ def measure(store, device, problem, *times):
         candidate = Candidate(solver.name, params, solver.plan(problem, device.target, params))
         store.record(tuning, Outcome(candidate, Measurement(Verdict.OK, time_ms)))
     return solver
-
-
-def test_a_second_import_changes_nothing_and_another_file_merges(store):
-    assert [(done.rows, done.changed) for _ in "12" for done in load(store, FDB).results] == [(2, 1), (2, 0)]
-    assert dump(store, "fdb") == FDB
-    load(store, f"{CONV_KEY}=Fast:1.0,0,{ALGORITHM}")
-    assert dump(store, "fdb") == FDB.replace("1.5,64", "1.0,0")
-
-
-def test_imported_rows_answer_find_but_never_run(store):
-    load(store, FDB), load(store, PERFDB)
-    request = Request(PROBLEM, target=TARGETS["gfx942"])
-    answer = find(store, request)
-    assert (answer.source, answer.best.solver, answer.best.params) == ("imported", "Fast", "-1,2")
-    assert [(c.time_ms, c.verdict) for c in answer.candidates] == [(1.5, None), (2.5, None), (None, None)]
-    assert "cannot run" in answer.notes[0]
-    assert find(store, request, Limits(max_workspace=0)).best.solver == "Slow"
-    assert find(store, request, Limits(deterministic=True)).source == "predicted"
-    assert find(store, Request(PROBLEM, target=TARGETS["gfx90a"])).source == "predicted"
-    assert all(each.solver in registry() for each in choose(store, PROBLEM, request.target).candidates)
-
-
-def test_pages_filter_by_whole_solver_names(store):
-    load(store, FDB), load(store, PERFDB)
-    counts = [store.imported.page(solver=name, limit=1)[0] for name in ("Fast", "Slow", "fast", "ast", "%")]
-    assert counts == [2, 1, 0, 0, 0]
 
 
 @pytest.mark.parametrize("form", ["fdb", "perfdb", "csv"])
