@@ -16,6 +16,8 @@ from finfarm.solvers.conv.splits import filtering_plan
 from finfarm.solvers.conv.window import axes, index_type
 
 MAX_REGISTERS = 240
+SPARE_REGISTERS = 2  # a launch bound that leaves just the estimate makes the compiler spill at times
+SPILLING = 1.5  # how far back a configuration is put that may spill
 MAX_THREADS = 512
 MATRIX_BYTES = 2 * 16 * 24
 PRODUCT_CLOCKS = 3.3  # a compute unit's time for one 16 × 16 × 16
@@ -26,7 +28,7 @@ class Patch(NamedTuple):
 
     arguments: tuple[int, ...]  # of the kernel's Patch
     pixels: int  # that are moved, of each image
-    words: int  # that a thread loads for one item
+    words: int  # the registers that a thread loads one item into
     items: int
     nbytes: int
 
@@ -73,6 +75,10 @@ class Rows(ABC):
     def filter_bytes(self, jobs: "Jobs") -> int:
         """The shared memory that reading or writing the filters takes."""
 
+    def doubt(self, jobs: "Jobs") -> int:
+        """The registers that a thread may need beyond the estimate."""
+        return 0
+
     def conflicts(self, jobs: "Jobs") -> int:
         """How many of a fragment's lines lie in the same banks."""
         return 1
@@ -92,7 +98,7 @@ class Jobs:
         self.shared_bytes = round_up(max(source.nbytes + target.nbytes, filters), 16)
         self.registers = self._registers()
         by_size = rows.target.shared_per_cu // (self.shared_bytes + 1024)
-        self.resident = min(threads_with(self.registers) // self.threads, by_size)
+        self.resident = min(threads_with(self.registers + SPARE_REGISTERS) // self.threads, by_size)
 
     def _registers(self) -> int:
         (source, target), rows, down = self.patches, self.rows, self.rows.down
@@ -132,7 +138,9 @@ class Jobs:
         job = hypot(blocks * memory, blocks * work, work + 2 * LATENCY)
         weights = rows.problem.w.size / chunks * (0.3 if rows.gradient else 0.15)
         filters = blocks * (weights + self.waves * down.taps * rows.pieces * 10)
-        return ceil_div(blocks, self.resident) * LATENCY + (turns + 0.3) * job + filters
+        total = ceil_div(blocks, self.resident) * LATENCY + (turns + 0.3) * job + filters
+        most = self.registers + rows.doubt(self)
+        return total * (SPILLING if most > 255 or threads_with(most) < self.resident * self.threads else 1)
 
     def defines(self) -> dict[str, int | str]:
         rows, problem, down = self.rows, self.rows.problem, self.rows.down

@@ -82,7 +82,8 @@ class BandRows(Rows):
         moved = WORD if self.problem.x_last else grain
         arguments = (height, width, top, left, high, wide, grain, pitch, image, slab)
         items = jobs.images * high * wide * jobs.channels // moved
-        return Patch(arguments, high * wide, ceil_div(moved, 2), items, 2 * jobs.slabs * slab)
+        words = moved // 2 if moved > 1 else 2  # a lone element passes through a second register
+        return Patch(arguments, high * wide, words, items, 2 * jobs.slabs * slab)
 
     def patches(self, jobs: Jobs) -> tuple[Patch, Patch]:
         down, rows = self.down, jobs.run * jobs.runs
@@ -94,6 +95,9 @@ class BandRows(Rows):
 
     def filter_bytes(self, jobs: Jobs) -> int:
         return jobs.waves * (4 * 16 * (16 * self.pieces + 1) if self.gradient else MATRIX_BYTES)
+
+    def doubt(self, jobs: Jobs) -> int:
+        return 20 if self.gradient or jobs.patches[0].items > 16 * jobs.threads else 0
 
     def conflicts(self, jobs: Jobs) -> int:
         runs = jobs.runs * jobs.images

@@ -26,8 +26,10 @@ class Thread:
         self.reads = down.down * across.span / across.grains[0]
         self.writes = down.up * across.targets / across.grains[1]
 
-    def registers(self, ahead: int) -> int:
-        packed = min(4 // self.problem.dtype.size, self.vec * self.across.grains[0])
+    def registers(self, ahead: int, target: Target) -> int:
+        """In backward weights, AMD's compiler is apt to widen the requested rows as soon as they are loaded."""
+        widened = self.gradient and target.platform == "amd"
+        packed = 1 if widened else min(4 // self.problem.dtype.size, self.vec * self.across.grains[0])
         requested = ahead * (self.sources + self.gradient * self.targets) // packed
         held = self.taps * self.vec + self.slots * self.targets + self.sources
         return held + requested + 30 + 12 * self.gradient

@@ -20,7 +20,7 @@ def fits(thread: Thread, target: Target, ahead: int) -> bool:
     return (
         thread.across.span <= MAX_SPAN
         and (ahead == 1 or ahead * thread.products <= CODE_BUDGET)
-        and thread.registers(ahead) <= MAX_REGISTERS - 24 * (target.platform == "amd")
+        and thread.registers(ahead, target) <= MAX_REGISTERS - 24 * (target.platform == "amd")
     )
 
 
@@ -29,7 +29,7 @@ class Schedule:
 
     def __init__(self, block: Block, ahead: int) -> None:
         self.block, self.ahead, target = block, ahead, block.target
-        threads = min(threads_with(block.thread.registers(ahead)), target.threads_per_cu // 2)
+        threads = min(threads_with(block.thread.registers(ahead, target)), target.threads_per_cu // 2)
         self.resident = max(
             1, min(threads // block.threads, target.shared_per_cu // (block.shared_bytes + 1024))
         )

@@ -1,0 +1,112 @@
+"""On layers of real networks, every solver's default keeps its data in registers."""
+
+from dataclasses import replace
+from itertools import cycle, product
+
+import pytest
+
+from finfarm.formats import parse_problem
+from finfarm.problems import TARGETS, Conv
+from finfarm.solvers import registry
+
+pytestmark = pytest.mark.slow
+
+FAMILIES = ("gfx906", "gfx908", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201")
+LAYERS = [
+    "-n 32 -c 128 -H 28 -W 28 -k 128 -y 3 -x 3 -p 1 -q 1",
+    "-n 32 -c 96 -H 56 -W 56 -k 96 -y 3 -x 3 -p 1 -q 1 -g 96",
+    "-n 32 -c 96 -H 56 -W 56 -k 96 -y 7 -x 7 -p 3 -q 3 -g 96",
+    "-n 32 -c 128 -H 56 -W 56 -k 128 -y 3 -x 3 -p 1 -q 1 -g 32",
+    "-n 32 -c 3 -H 224 -W 224 -k 64 -y 7 -x 7 -p 3 -q 3 -u 2 -v 2",
+    "-n 32 -c 24 -H 56 -W 56 -k 144 -y 1 -x 1",
+    "-n 2 -c 32 --spatial_dim 3 --in_d 32 -H 32 -W 32 -k 32 --pad_d 1 -p 1 -q 1",
+]
+PHASES = ["--forw 1 -s 1 -r 1", "--forw 2 -r 1", "--forw 0 -b 1 -s 1"]
+LAST = "-I NHWC -f NHWC -O NHWC"
+TIGHT = [
+    # Blocks take several slabs in turn.
+    ("BatchNormTeam", "gfx900", "bnormfp16 -n 256 -c 512 -H 28 -W 28 -m 1 --forw 0 -b 1 -s 1"),
+    ("BatchNormTeam", "gfx906", "bnorm -n 16 -c 80 -H 73 -W 73 -m 1 --forw 1 -s 1 -r 1"),
+    ("BatchNormBlock", "gfx900", "bnormfp16 -n 256 -c 2048 -H 7 -W 7 -m 1 --forw 0 -b 1 -s 1"),
+    # Rows of odd width move element by element.
+    (
+        "ConvDepthwiseToeplitz",
+        "sm_90",
+        "convbfp16 -n 64 -c 240 -k 240 -g 240 -H 35 -W 35 -y 5 -x 5 -p 2 -q 2 -F 1",
+    ),
+    (
+        "ConvDepthwiseToeplitz",
+        "sm_90",
+        "convfp16 -n 8 -c 96 -k 96 -g 96 -H 33 -W 33 -y 5 -x 5 -p 2 -q 2 -F 2",
+    ),
+    # A thread moves many items.
+    (
+        "ConvDepthwiseToeplitz",
+        "sm_90",
+        "convfp16 -n 64 -c 144 -k 144 -g 144 -H 38 -W 38 -y 7 -x 7 -p 3 -q 3 -F 1",
+    ),
+    # A configuration's estimate is just what its launch bound would allow.
+    (
+        "ConvDepthwiseToeplitz",
+        "sm_90",
+        f"convfp16 -n 8 -c 72 -k 72 -g 72 -H 17 -W 17 -y 7 -x 7 -p 3 -q 3 -F 2 {LAST}",
+    ),
+    (
+        "ConvDepthwiseToeplitz",
+        "sm_90",
+        "convfp16 -n 64 -c 24 -k 24 -g 24 -H 56 -W 56 -y 9 -x 9 -p 4 -q 4 -F 4",
+    ),
+    # Many rows are requested ahead.
+    (
+        "ConvDepthwise",
+        "gfx1030",
+        f"convbfp16 -n 8 -c 672 -k 672 -g 672 -H 38 -W 38 -p 1 -q 1 -u 2 -v 2 -F 4 {LAST}",
+    ),
+]
+
+
+def variants(solver):
+    """For each type, direction and layout, some problems of real networks."""
+    if solver.kind is Conv:
+        passes = [*product(("", "fp16", "bfp16"), (1, 2, 4)), ("int8", 1)]
+        groups = [[f"conv{dtype} {layer} -F {way}" for layer in LAYERS] for dtype, way in passes]
+        layouts = ("x_last", "w_last", "y_last")
+    else:
+        passes = product(("", "fp16", "bfp16"), PHASES)
+        groups = [[f"bnorm{dtype} -n 32 -c 256 -H 14 -W 14 -m 1 {phase}"] for dtype, phase in passes]
+        layouts = ("channels_last",)
+    for commands, last in product(groups, (False, True)):
+        yield [replace(parse_problem(text)[0].problem, **dict.fromkeys(layouts, last)) for text in commands]
+
+
+def dealt(solver):
+    """(problem, target) pairs that the solver accepts: its variants, dealt out over one chip of each AMD family."""
+    for choices, arch in zip(variants(solver), cycle(FAMILIES)):
+        if problem := next((p for p in choices if solver.why_not(p, TARGETS[arch]) is None), None):
+            yield problem, TARGETS[arch]
+
+
+def spills(solver, pairs, pool):
+    jobs = [
+        (problem, target, pool.submit(build, target))
+        for problem, target in pairs
+        for build in solver.plan(problem, target, solver.space(problem, target)[0]).builds
+    ]
+    return [
+        f"{target.arch} {problem.key}: {kernel}"
+        for problem, target, job in jobs
+        for kernel in job.result().kernels
+        if kernel.spill_bytes
+    ]
+
+
+@pytest.mark.parametrize("name", registry())
+def test_amd_defaults_do_not_spill(name, pool):
+    if not (pairs := list(dealt(registry()[name]))):
+        pytest.skip(f"{name} is not for AMD")
+    assert not spills(registry()[name], pairs, pool)
+
+
+@pytest.mark.parametrize(("name", "arch", "command"), TIGHT)
+def test_defaults_do_not_spill_where_registers_are_tight(name, arch, command, pool):
+    assert not spills(registry()[name], [(parse_problem(command)[0].problem, TARGETS[arch])], pool)
