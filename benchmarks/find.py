@@ -3,8 +3,7 @@
 python -m benchmarks.find [--rows N] [--arch ARCH] [--db PATH|URL]
 
 The problems are random, and the times in the rows are made up. Each solver's best row has its real plan and
-fingerprint, since `find` checks those; the other rows are copies with other parameters. So a kept database
-must be deleted after a change to a kernel or a plan.
+fingerprint, since `find` checks those; the other rows are copies with other parameters.
 """
 
 import argparse
@@ -21,7 +20,7 @@ from sqlalchemy import Text, cast, func, literal, select, true, update
 
 import finfarm
 from finfarm.backends.base import DeviceInfo
-from finfarm.db import Store, Tuning
+from finfarm.db import Store
 from finfarm.db.schema import find_db, perf_db
 from finfarm.formats import parse_problem, read_inputs
 from finfarm.jobs.staleness import revive, seal
@@ -77,15 +76,17 @@ def fill(store: Store, command: str, target: Target) -> None:
         )
         copies = copies.order_by(copy.c.number).limit(ROWS_A_PROBLEM - len(solvers))
         connection.execute(perf_db.insert().from_select(list(row), copies))
-    seal_leaders(store, tuning)
+    seal(store, tuning, store.ranking(tuning))
 
 
-def seal_leaders(store: Store, tuning: Tuning) -> None:
-    """As `tune` does when it ends."""
-    leaders = store.ranking(tuning)
-    if not all(revive(row, tuning.problem, tuning.card.target) for row in leaders):
-        raise SystemExit(f"{store} has stale rows: delete it, and it is filled again")
-    seal(store, tuning, leaders)
+def renew(store: Store, command: str, target: Target) -> None:
+    """What `tune --stale` does, for a database that was kept while the code changed."""
+    [tuning] = store.served(parse_problem(command)[0].problem)
+    if all(revive(row, tuning.problem, target) for row in store.ranking(tuning)):
+        seal(store, tuning, store.ranking(tuning))
+    else:
+        store.forget(tuning, store.rows(tuning))
+        fill(store, command, target)
 
 
 def measure(label: str, queries: list[str], source: str, **options: Any) -> None:
@@ -107,28 +108,27 @@ def main() -> None:
     parser.add_argument("--arch", choices=TARGETS, default="gfx942")
     parser.add_argument("--db", help="filled if it is empty, and kept; by default a temporary SQLite file")
     arguments = parser.parse_args()
-    source = commands()
+    source, target = commands(), TARGETS[arguments.arch]
     stored = list(islice(source, arguments.rows // ROWS_A_PROBLEM // 2 * 2))
     unknown = list(islice(source, 2 * QUERIES))
     real = [request.problem.key for request in read_inputs(list(map(str, SUITES))).requests]
     with tempfile.TemporaryDirectory() as folder, Store(db := arguments.db or f"{folder}/find.db") as store:
         for command in [] if store.tunings() else stored:
-            fill(store, command, TARGETS[arguments.arch])
-        with store.write() as connection:
+            fill(store, command, target)
+        with store.engine.connect() as connection:
             print(f"{connection.scalar(select(func.count()).select_from(perf_db)):,} rows in {store}")
-            connection.execute(
-                update(perf_db).where(perf_db.c.id.in_(select(find_db.c.perf_id))).values(seal=None)
-            )
         options = {"arch": arguments.arch, "db": db}
         finfarm.find(next(source), **options)  # imports, and the first connection
         for offset, operation in enumerate(("convolution", "batch norm")):
             known = random.sample(stored[offset::2], min(3 * QUERIES, len(stored) // 2))
-            plain, limited, unsealed = known[0::3], known[1::3], known[2::3]
-            for command in plain + limited:
-                seal_leaders(store, *store.served(parse_problem(command)[0].problem))
-            measure(operation, plain, "measured", **options)
-            measure(f"{operation}, no workspace", limited, "measured", max_workspace=0, **options)
-            measure(f"{operation}, unsealed", unsealed, "measured", **options)
+            for command in known:
+                renew(store, command, target)
+            measure(operation, known[0::3], "measured", **options)
+            measure(f"{operation}, no workspace", known[1::3], "measured", max_workspace=0, **options)
+            with store.write() as connection:
+                leaders = perf_db.c.id.in_(select(find_db.c.perf_id))
+                connection.execute(update(perf_db).where(leaders).values(seal=None))
+            measure(f"{operation}, unsealed", known[2::3], "measured", **options)
             measure(operation, unknown[offset::2], "predicted", **options)
         untuned = [key for key in real if not store.served(parse_problem(key)[0].problem)]
         measure("problems of the suites", untuned, "predicted", **options)
