@@ -2,8 +2,8 @@
 
 from finfarm.db import farm
 from finfarm.db.campaigns import UNLABELLED
-from finfarm.db.connection import Location, insert
+from finfarm.db.connection import Location
 from finfarm.db.rows import Card, PerfRow, Tuning
 from finfarm.db.store import Store
 
-__all__ = ["UNLABELLED", "Card", "Location", "PerfRow", "Store", "Tuning", "farm", "insert"]
+__all__ = ["UNLABELLED", "Card", "Location", "PerfRow", "Store", "Tuning", "farm"]

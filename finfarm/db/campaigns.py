@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import Engine, ScalarSelect, func, select, update
 
-from finfarm.db.connection import writing
+from finfarm.db.connection import writing_alone
 from finfarm.db.schema import campaigns, tunings
 from finfarm.problems import RefusedError
 
@@ -46,6 +46,6 @@ class Campaigns:
 
     def _set(self, label: str, precedence: ScalarSelect[int] | None) -> None:
         named = (campaigns.c.label == label) & (campaigns.c.label != UNLABELLED)
-        with writing(self.engine) as connection:
+        with writing_alone(self.engine, b"serving") as connection:
             if not connection.execute(update(campaigns).where(named).values(precedence=precedence)).rowcount:
                 raise RefusedError(f"there is no campaign labelled {label!r}")

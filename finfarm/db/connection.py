@@ -21,8 +21,7 @@ Location = str | os.PathLike[str] | URL | None
 REVISION = "0001"
 """The newest migration. A database that has it is opened without importing Alembic."""
 
-BUSY_SECONDS = 60
-_MIGRATION_LOCK = int.from_bytes(b"finfarm")
+_BUSY_SECONDS = 60
 _alembic = threading.Lock()  # Alembic keeps the running migration in module globals
 
 
@@ -54,7 +53,7 @@ def describe(url: URL) -> str:
 def connect(url: URL) -> Engine:
     """An engine on a database that has the newest schema."""
     if url.get_backend_name() == "sqlite":
-        engine = create_engine(url, connect_args={"timeout": BUSY_SECONDS}, max_overflow=-1)
+        engine = create_engine(url, connect_args={"timeout": _BUSY_SECONDS}, max_overflow=-1)
         event.listen(engine, "connect", _configure_sqlite)
     else:
         engine = create_engine(url, pool_pre_ping=True)
@@ -71,7 +70,7 @@ def connect(url: URL) -> Engine:
 
 def connect_reader(url: URL) -> Engine:
     """An engine for quick reads of a database that is open already: no transactions, and no ping before each."""
-    waiting = {"timeout": BUSY_SECONDS} if url.get_backend_name() == "sqlite" else {"connect_timeout": 2}
+    waiting = {"timeout": _BUSY_SECONDS} if url.get_backend_name() == "sqlite" else {"connect_timeout": 2}
     return create_engine(url, connect_args=waiting, isolation_level="AUTOCOMMIT")
 
 
@@ -81,6 +80,15 @@ def writing(engine: Engine) -> Iterator[Connection]:
     with engine.begin() as connection:
         if engine.name == "sqlite":
             connection.exec_driver_sql("BEGIN IMMEDIATE")
+        yield connection
+
+
+@contextmanager
+def writing_alone(engine: Engine, name: bytes) -> Iterator[Connection]:
+    """A transaction that no other of the same name, of at most 7 bytes, overlaps."""
+    with writing(engine) as connection:
+        if engine.name == "postgresql":
+            connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": int.from_bytes(name)})
         yield connection
 
 
@@ -97,7 +105,7 @@ def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
 
 def _use_wal(connection: Connection) -> None:
     """Where two connections switch a file at once, SQLite turns one away instead of making it wait."""
-    deadline = time.monotonic() + BUSY_SECONDS
+    deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:
             connection.exec_driver_sql("PRAGMA journal_mode = WAL")
@@ -123,9 +131,7 @@ def _migrate(engine: Engine) -> None:
     from alembic.config import Config
     from alembic.util import CommandError
 
-    with _alembic, writing(engine) as connection:
-        if engine.name == "postgresql":
-            connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _MIGRATION_LOCK})
+    with _alembic, writing_alone(engine, b"finfarm") as connection:
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", "finfarm.db:migrations")
         try:

@@ -5,13 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Select, bindparam, func, literal, select, text
+from sqlalchemy import Connection, Engine, Select, bindparam, func, literal, select
 
-from finfarm.db.connection import insert, writing
+from finfarm.db.connection import insert, writing_alone
 from finfarm.db.schema import imported
 from finfarm.formats.dbtext import Chip, Kind, Line, join_values, split_values
 
-_IMPORT_LOCK = int.from_bytes(b"imports")
 _LINES = select(*imported.c["kind", "arch", "num_cu", "key", "solvers"])
 _UNDER = _LINES.filter_by(arch=bindparam("arch"), num_cu=bindparam("num_cu")).where(
     imported.c.key.in_(bindparam("keys", expanding=True))
@@ -27,9 +26,7 @@ class Imported:
         groups: dict[tuple[Kind, Chip], dict[str, dict[str, str]]] = defaultdict(dict)
         for line in lines:
             groups[line.kind, line.chip].setdefault(line.key, {}).update(line.values)
-        with writing(self.engine) as connection:
-            if connection.dialect.name == "postgresql":  # two imports must not merge from the same old row
-                connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _IMPORT_LOCK})
+        with writing_alone(self.engine, b"imports") as connection:  # two must not merge from one old row
             return sum(_merge(connection, kind, chip, values) for (kind, chip), values in groups.items())
 
     def chips(self, kind: Kind | None = None) -> list[Chip]:
@@ -64,10 +61,8 @@ class Imported:
         if keys is not None:
             query = query.where(imported.c.key.in_(keys))
         if solver is not None:
-            items = literal(";") + imported.c.solvers
-            query = query.where(
-                func.replace(items, f";{solver}:", "") != items
-            )  # LIKE ignores case on SQLite
+            items = literal(";") + imported.c.solvers  # not LIKE, which ignores case on SQLite
+            query = query.where(func.replace(items, f";{solver}:", "") != items)
         with self.engine.connect() as connection:
             total = connection.scalar(select(func.count()).select_from(query.order_by(None).subquery())) or 0
             return total, [_read(row) for row in connection.execute(query.limit(limit).offset(offset))]

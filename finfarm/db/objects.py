@@ -34,11 +34,6 @@ class Objects:
         with writing(self.engine) as connection:
             save_objects(connection, objects)
 
-    def by_digest(self, digest: str) -> CodeObject | None:
-        with self.engine.connect() as connection:
-            row = connection.execute(select(code_objects).where(code_objects.c.digest == digest)).first()
-        return _read(row) if row else None
-
     def of_rows(self, perf_ids: Iterable[int]) -> dict[int, tuple[CodeObject, ...]]:
         """For each perf-db row, one object for each of its plan's builds; none if they did not compile."""
         found: dict[int, tuple[CodeObject, ...]] = dict.fromkeys(perf_ids, ())

@@ -1,7 +1,10 @@
 from hashlib import sha256
 from pathlib import Path
 
+from sqlalchemy import select
+
 from finfarm.db import Store
+from finfarm.db.schema import code_objects
 from tests.cli.commands import CONV
 
 
@@ -12,8 +15,8 @@ def test_compile_writes_and_stores_code_objects_with_no_gpu(finfarm, tmp_path):
     binary = Path(code["path"]).read_bytes()
     assert (status, code["arch"], code["sha256"]) == (0, "gfx908", sha256(binary).hexdigest())
     assert code["kernels"][0]["registers"] > 0
-    with Store() as store:
-        assert store.objects.by_digest(code["sha256"]).binary == binary
+    with Store() as store, store.engine.connect() as connection:
+        assert connection.scalar(select(code_objects.c.binary).filter_by(digest=code["sha256"])) == binary
     assert code["path"] in finfarm("compile", CONV, *flags)[1]
 
 

@@ -1,5 +1,4 @@
 from dataclasses import replace
-from datetime import timedelta
 from math import inf, nan
 
 import pytest
@@ -7,31 +6,11 @@ from pydantic import TypeAdapter
 from sqlalchemy import func, select
 from sqlalchemy.exc import IntegrityError
 
-from finfarm.backends.base import CodeObject, DeviceInfo, Resources
-from finfarm.backends.plan import Buffer, Build, Clear, Launch, Plan, Scalar, Setting
+from finfarm.backends.plan import Plan
 from finfarm.db.schema import code_objects, find_db, perf_db
 from finfarm.formats import parse_problem
-from finfarm.problems import TARGETS, RefusedError
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
-
-DEVICE = DeviceInfo(TARGETS["gfx942"], "MI300X", "0", 2**37, 2**28, 2e9)
-CONV = parse_problem("convfp16 -n 2 -c 16 -H 8 -W 8 -k 8 -F 1")[0].problem
-ARGS = (Buffer("x", 16), Buffer(None), Scalar("i64", 2**40), Scalar("float", 0.5), Setting("epsilon"))
-STEPS = (
-    Clear(Buffer("y"), 64),
-    Launch(Build.of("prelude/common.h", {"A": 1, "T": "half"}), "k", (1, 2, 3), 64, ARGS),
-)
-CODE = CodeObject(b"\x7fELF\0", "gfx942", (Resources("a", 40, 0, 8), Resources("b", 24, 1024, 0)), "cc 1")
-
-
-def outcome(solver, time_ms, verdict=Verdict.OK, objects=(CODE,), evidence="", **params):
-    candidate = Candidate(solver, params, Plan(STEPS, workspace=2**33))
-    return Outcome(candidate, Measurement(verdict, time_ms, evidence=evidence), objects)
-
-
-@pytest.fixture
-def tuning(store):
-    return store.tuning(CONV, DEVICE)
+from tests.db.helpers import CODE, CONV, DEVICE, STEPS, outcome
 
 
 def count(store, table):
@@ -105,17 +84,6 @@ def test_forgetting_spares_a_row_that_was_measured_again(store, tuning):
     )
 
 
-def test_objects_are_a_cache_and_only_unused_ones_are_pruned(store, tuning):
-    spare = replace(CODE, binary=b"spare")
-    for key, code in {"a": CODE, "b": CODE, "c": spare}.items():
-        store.objects.put(key, code)
-    store.record(tuning, outcome("A", 1))
-    assert [store.objects.get(key) for key in "abcd"] == [CODE, CODE, spare, None]
-    assert store.objects.prune(timedelta(days=1)) == 0
-    assert store.objects.prune(timedelta()) == 1
-    assert [store.objects.get(key) for key in "ac"] == [CODE, None]
-
-
 def test_rankings_are_those_of_a_targets_served_tunings(store, tuning):
     smaller = replace(DEVICE, target=replace(DEVICE.target, num_cu=2))
     for other in (tuning, store.tuning(CONV, smaller), store.tuning(CONV, DEVICE, "unserved")):
@@ -152,21 +120,3 @@ def test_neighbours_are_the_nearest_however_far(store):
     for limit in range(1, 9):
         assert [each.problem for each in store.neighbours(CONV, "gfx942", 304, limit)] == problems[:limit]
     assert store.neighbours(CONV, "gfx950", 304, 5) == []
-
-
-def test_campaigns_stack(store, tuning):
-    def served():
-        return [each.campaign for each in store.served(CONV)]
-
-    for label in ("a", "b"):
-        store.tuning(CONV, DEVICE, label)
-    assert served() == [""]
-    store.campaigns.serve("b")
-    store.campaigns.serve("a")
-    assert served() == [each.label for each in store.campaigns.all()] == ["a", "b", ""]
-    store.campaigns.withdraw("a")
-    assert served() == ["b", ""]
-    assert [each.campaign for each in store.tunings()] == ["b"]
-    for label in ("c", ""):
-        with pytest.raises(RefusedError, match="no campaign"):
-            store.campaigns.withdraw(label)

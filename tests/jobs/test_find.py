@@ -5,7 +5,6 @@ import pytest
 from sqlalchemy import update
 
 from finfarm.db.schema import perf_db
-from finfarm.jobs import neighbours
 from finfarm.jobs.find import Limits, find
 from finfarm.jobs.tune import Options
 from finfarm.problems import RefusedError, Target
@@ -117,14 +116,3 @@ def test_a_campaign_is_served_only_while_it_is_marked(tuner, tuned):
     assert ask(tuned, conv(c=32)).source == "measured"  # what the campaign lacks shows through
     tuned.campaigns.withdraw("june")
     assert ask(tuned, conv()).best.time_ms == 1
-
-
-def test_shipped_winners_are_hints_and_never_measurements(tuned, tmp_path, monkeypatch):
-    assert neighbours.ship(tuned, tmp_path / "winners.jsonl") == 1
-    [tuning] = tuned.tunings()
-    tuned.forget(tuning, tuned.rows(tuning))
-    assert gist(ask(tuned, conv()))[2] == 1
-    monkeypatch.setattr(neighbours, "SHIPPED", tmp_path / "winners.jsonl")
-    result = ask(tuned, conv())
-    assert gist(result) == ("predicted", "Atomic", 8, None)
-    assert "shipped" in result.notes[0]

@@ -1,0 +1,26 @@
+from finfarm.db.listing import Filter, page
+from finfarm.tuning.records import Verdict
+from tests.db.helpers import CONV, outcome
+
+
+def test_pages_follow_each_other_and_filters_narrow_them(store, tuning):
+    for each in (
+        outcome("A", 3, a=1),
+        outcome("B", 1),
+        outcome("A", 2, a=2),
+        outcome("B", None, Verdict.CRASHED, a=1),
+    ):
+        store.record(tuning, each)
+
+    def listed(after=0, limit=9, **only):
+        return [
+            (row.measurement.time_ms, rank)
+            for _, row, rank in page(store.engine, Filter(**only), after, limit)
+        ]
+
+    [_, (owner, second, _)] = page(store.engine, Filter(), 0, 2)
+    assert owner == tuning
+    assert listed(limit=2) + listed(second.id) == [(3, None), (1, 1), (2, 2), (None, None)]
+    assert listed(ranked=True, keys=(CONV.key,), arch="gfx942", num_cu=304) == [(1, 1), (2, 2)]
+    assert listed(solver="B", verdict="ok") == [(1, 1)]
+    assert listed(keys=("other",)) == listed(arch="gfx950") == listed(num_cu=2) == []
