@@ -54,7 +54,7 @@ TIGHT = [
     (
         "ConvDepthwiseToeplitz",
         "sm_90",
-        "convfp16 -n 64 -c 24 -k 24 -g 24 -H 56 -W 56 -y 9 -x 9 -p 4 -q 4 -F 4",
+        f"convbfp16 -n 24 -c 24 -k 24 -g 24 -H 28 -W 28 -y 7 -x 7 -p 3 -q 3 -F 4 {LAST}",
     ),
     # Many rows are requested ahead.
     (
