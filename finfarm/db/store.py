@@ -4,23 +4,22 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
-from functools import reduce
 from math import inf
-from operator import add
 from typing import Any, Self
 
 from pydantic import TypeAdapter
-from sqlalchemy import Connection, Table, bindparam, delete, exists, func, select, update
+from sqlalchemy import Connection, Table, bindparam, delete, select, update
 
 from finfarm.backends.base import DeviceInfo
 from finfarm.backends.plan import Plan
+from finfarm.db import queries
 from finfarm.db.campaigns import UNLABELLED, Campaigns
 from finfarm.db.claims import claim
 from finfarm.db.connection import Location, connect, connect_reader, describe, insert, locate, writing
 from finfarm.db.imported import Imported
 from finfarm.db.objects import Objects, save_objects
-from finfarm.db.rows import BASELINE, PERF_ROWS, PROBLEM, TUNINGS, PerfRow, Tuning
-from finfarm.db.schema import campaigns, devices, find_db, perf_db, perf_objects, problems, tunings
+from finfarm.db.rows import BASELINE, PROBLEM, TUNINGS, PerfRow, Tuning
+from finfarm.db.schema import campaigns, devices, perf_db, perf_objects, problems, tunings
 from finfarm.formats import command
 from finfarm.kernels import fingerprint
 from finfarm.problems import Problem, Target
@@ -31,68 +30,6 @@ _MAX_EVIDENCE = 16_000
 _MAX_INTEGER = 2**63 - 1
 _PLAN = TypeAdapter(Plan)
 _TUNING_COLUMNS = len(TUNINGS.selected_columns)
-
-# The queries behind `find` are built once: building one costs more than running it.
-_SERVED = TUNINGS.where(campaigns.c.precedence.is_not(None))
-_ANSWERS = _SERVED.where(problems.c.key == bindparam("key")).order_by(
-    campaigns.c.precedence.desc(), tunings.c.id.desc()
-)
-_RANKED_ANSWERS = (
-    _ANSWERS.add_columns(*PERF_ROWS.selected_columns)
-    .outerjoin(find_db, find_db.c.tuning_id == tunings.c.id)
-    .outerjoin(perf_db, perf_db.c.id == find_db.c.perf_id)
-    .where(devices.c.arch == bindparam("arch"), devices.c.num_cu == bindparam("num_cu"))
-    .order_by(find_db.c.rank)
-)
-_STAMP = (
-    select(tunings.c.id, tunings.c.revision, tunings.c.floor_ms, campaigns.c.precedence)
-    .select_from(tunings.join(problems).join(campaigns))
-    .where(problems.c.key == bindparam("key"))
-    .order_by(tunings.c.id)
-)
-_ROWS = PERF_ROWS.where(perf_db.c.tuning_id == bindparam("tuning")).order_by(
-    perf_db.c.time_ms.nulls_last(), perf_db.c.id
-)
-_AMONG = find_db.c.tuning_id.in_(bindparam("tunings", expanding=True))
-_LEADERS = (
-    PERF_ROWS.add_columns(perf_db.c.tuning_id)
-    .join_from(find_db, perf_db, find_db.c.perf_id == perf_db.c.id)
-    .where(_AMONG)
-    .order_by(find_db.c.rank)
-)
-_leader, _other = perf_db.alias("leader"), perf_db.alias("other")
-_STAND_IN = (  # the fastest row of a leader's solver that is within the limits
-    select(_other.c.id)
-    .filter_by(tuning_id=_leader.c.tuning_id, solver=_leader.c.solver)
-    .where(_other.c.time_ms.is_not(None), _other.c.workspace <= bindparam("max_workspace"))
-    .where(_other.c.deterministic >= bindparam("deterministic"))
-    .order_by(_other.c.time_ms, _other.c.id)
-    .limit(1)
-    .scalar_subquery()
-)
-_LEADERS_WITHIN = (
-    PERF_ROWS.add_columns(perf_db.c.tuning_id)
-    .select_from(find_db.join(_leader, find_db.c.perf_id == _leader.c.id))
-    .join(perf_db, perf_db.c.id == _STAND_IN)
-    .where(_AMONG)
-    .order_by(perf_db.c.time_ms, perf_db.c.id)
-)
-_ARCHS = select(devices.c.arch)
-_DISTANCE = reduce(
-    add,
-    (
-        weight * func.abs(problems.c[f"log_{axis}"] - bindparam(axis))
-        for axis, weight in WEIGHTS._asdict().items()
-    ),
-)
-_NEIGHBOURS = (
-    _SERVED.where(problems.c.family == bindparam("family"), devices.c.arch == bindparam("arch"))
-    .where(problems.c.log_channels.between(bindparam("fewest"), bindparam("most")))
-    .where(bindparam("radius") >= _DISTANCE, exists().where(find_db.c.tuning_id == tunings.c.id))
-    .order_by(_DISTANCE, func.abs(devices.c.num_cu - bindparam("num_cu")))
-    .order_by(campaigns.c.precedence.desc(), tunings.c.id)
-    .limit(bindparam("limit"))
-)
 _RADII = (0.75, 3, inf)  # neighbours are sought near by first, where few problems have to be joined
 
 
@@ -179,7 +116,9 @@ class Store:
         """Delete rows, except those that have been measured again since they were read."""
         with self.write() as connection:
             _lock(connection, tuning)
-            now = {row.id: PerfRow.read(row) for row in connection.execute(_ROWS, {"tuning": tuning.id})}
+            now = {
+                row.id: PerfRow.read(row) for row in connection.execute(queries.ROWS, {"tuning": tuning.id})
+            }
             unchanged = [row.id for row in rows if now.get(row.id) == row]
             connection.execute(delete(perf_db).where(perf_db.c.id.in_(unchanged)))
             _rank(connection, tuning)
@@ -213,7 +152,7 @@ class Store:
     def rows(self, tuning: Tuning) -> list[PerfRow]:
         """The perf-db: every candidate, the fastest first and the failed ones last."""
         with self.engine.connect() as connection:
-            return [PerfRow.read(row) for row in connection.execute(_ROWS, {"tuning": tuning.id})]
+            return [PerfRow.read(row) for row in connection.execute(queries.ROWS, {"tuning": tuning.id})]
 
     def ranking(self, tuning: Tuning) -> list[PerfRow]:
         """The find-db: each solver's best, the fastest first."""
@@ -224,7 +163,7 @@ class Store:
     ) -> list[list[PerfRow]]:
         """The `ranking` that each tuning would have if it held only the rows within these limits."""
         found: dict[int, list[PerfRow]] = {tuning.id: [] for tuning in among}
-        query = _LEADERS if max_workspace is None and not deterministic else _LEADERS_WITHIN
+        query = queries.LEADERS if max_workspace is None and not deterministic else queries.LEADERS_WITHIN
         room = _MAX_INTEGER if max_workspace is None else min(max_workspace, _MAX_INTEGER)
         values = {"tunings": list(found), "max_workspace": room, "deterministic": deterministic}
         with self.engine.connect() as connection:
@@ -235,13 +174,13 @@ class Store:
     def served(self, problem: Problem) -> list[Tuning]:
         """A problem's tunings on every card, in the order of their campaigns' precedence."""
         with self.engine.connect() as connection:
-            return [Tuning.read(row) for row in connection.execute(_ANSWERS, {"key": problem.key})]
+            return [Tuning.read(row) for row in connection.execute(queries.ANSWERS, {"key": problem.key})]
 
     def rankings(self, problem: Problem, target: Target) -> list[tuple[Tuning, list[PerfRow]]]:
         """`served` for the cards of one target, each with its `ranking`, in a single query."""
         values = {"key": problem.key, "arch": target.arch, "num_cu": target.num_cu}
         with self.engine.connect() as connection:
-            rows = connection.execute(_RANKED_ANSWERS, values).all()
+            rows = connection.execute(queries.RANKED_ANSWERS, values).all()
         found: dict[int, tuple[Tuning, list[PerfRow]]] = {}
         for row in rows:
             if row[0] not in found:
@@ -253,11 +192,11 @@ class Store:
     def stamp(self, key: str) -> tuple[object, ...]:
         """A value that changes whenever the measured answers for a problem might."""
         with self.engine.connect() as connection:
-            return tuple(map(tuple, connection.execute(_STAMP, {"key": key})))
+            return tuple(map(tuple, connection.execute(queries.STAMP, {"key": key})))
 
     def archs(self) -> set[str]:
         with self.engine.connect() as connection:
-            return set(connection.scalars(_ARCHS))
+            return set(connection.scalars(queries.ARCHS))
 
     def neighbours(self, problem: Problem, arch: str, num_cu: int, limit: int) -> list[Tuning]:
         """The served tunings of the most similar problems on an arch, the nearest first."""
@@ -267,13 +206,13 @@ class Store:
             for radius in _RADII:
                 reach = radius / WEIGHTS.channels
                 bounds = {"radius": radius, "fewest": here.channels - reach, "most": here.channels + reach}
-                if len(rows := connection.execute(_NEIGHBOURS, values | bounds).all()) == limit:
+                if len(rows := connection.execute(queries.NEIGHBOURS, values | bounds).all()) == limit:
                     break
         return [Tuning.read(row) for row in rows]
 
     def tunings(self, campaign: str | None = None) -> list[Tuning]:
         """A campaign's tunings; by default, for each problem and card, the one that is served."""
-        query = _SERVED if campaign is None else TUNINGS.where(campaigns.c.label == campaign)
+        query = queries.SERVED if campaign is None else TUNINGS.where(campaigns.c.label == campaign)
         with self.engine.connect() as connection:
             rows = connection.execute(query.order_by(campaigns.c.precedence, tunings.c.id))
             found = map(Tuning.read, rows)
@@ -295,14 +234,5 @@ def _lock(connection: Connection, tuning: Tuning) -> dict[str, float | None]:
 
 
 def _rank(connection: Connection, tuning: Tuning) -> None:
-    fastest = (perf_db.c.time_ms, perf_db.c.id)
-    place = func.row_number().over(partition_by=perf_db.c.solver, order_by=fastest).label("place")
-    timed = select(perf_db.c.tuning_id, *fastest, place)
-    rows = timed.where(perf_db.c.tuning_id == tuning.id, perf_db.c.time_ms.is_not(None)).subquery()
-    rank = func.row_number().over(order_by=(rows.c.time_ms, rows.c.id))
-    leaders = select(rows.c.tuning_id, rank, rows.c.id).where(rows.c.place == 1)
-    connection.execute(delete(find_db).where(find_db.c.tuning_id == tuning.id))
-    connection.execute(find_db.insert().from_select(["tuning_id", "rank", "perf_id"], leaders))
-    connection.execute(
-        update(tunings).where(tunings.c.id == tuning.id).values(revision=tunings.c.revision + 1)
-    )
+    for statement in queries.RANK_AGAIN:
+        connection.execute(statement, {"tuning": tuning.id})

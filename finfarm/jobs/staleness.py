@@ -5,7 +5,8 @@ finfarm's files alone, so a row that has passed is sealed with a hash of itself 
 same files need not test it again. Any other row is planned every time: a plugin's may depend on anything.
 """
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -59,7 +60,7 @@ def _seal(row: PerfRow, problem: Problem, target: Target) -> str:
 def _edition() -> bytes:
     """A hash of every file that goes into the plans and fingerprints of finfarm's own solvers."""
     digest = sha256()
-    for path in _files():
+    for path in sorted(_files()):
         digest.update(path.relative_to(_ROOT).as_posix().encode() + sha256(path.read_bytes()).digest())
     return digest.digest()
 
@@ -69,6 +70,10 @@ def _is_as_imported() -> bool:
     return max(path.stat().st_ctime for path in _files()) < IMPORTED_AT
 
 
-def _files() -> list[Path]:
-    paths = (path for package in _PLANNERS for path in (_ROOT / package).rglob("*"))
-    return sorted(path for path in paths if path.parent.name != "__pycache__" and path.is_file())
+def _files() -> Iterator[Path]:
+    for package in _PLANNERS:
+        for folder, subfolders, names in os.walk(_ROOT / package, followlinks=True):
+            subfolders[:] = set(subfolders) - {"__pycache__"}
+            yield from filter(
+                Path.is_file, map(Path(folder).joinpath, names)
+            )  # an editor's lock is a dead link
