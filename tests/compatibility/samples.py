@@ -3,25 +3,26 @@
 python -m tests.compatibility.samples    # on x86-64, at each release
 """
 
-import lzma
 import os
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from fastapi.testclient import TestClient
-
 from finfarm import __version__
 from finfarm.db import Store
-from finfarm.service.app import create_app
-from finfarm.service.settings import Settings
+from finfarm.problems import TARGETS
+from finfarm.tuning.records import Baseline, Measurement, Verdict
+from tests.service.conftest import Api
 
 FOLDER = Path(__file__).with_name("released")
 CONV = "convfp16 -n 2 -c 4 -H 6 -W 6 -k 4 -y 3 -x 3 -F 1"
 BATCH_NORM = "bnorm -n 2 -c 2 -H 4 -W 4 -m 1 --forw 1"
 IMPORTED = "4-8-8-3x3-6-8-8-2-1x1-1x1-1x1-0-NCHW-FP32-F"
+BASELINE = Baseline("made up", Measurement(Verdict.OK, 1.5, 0.1))
 
 
 def write(scratch):
@@ -36,15 +37,18 @@ def write(scratch):
     run("campaigns", "--serve", "first")
     run("export", "--format", "bundle", "--out", bundle)
     with Store(database) as store:
-        api = TestClient(create_app(store, Settings()), base_url="http://127.0.0.1")
+        api = Api(store)
         line = f"{IMPORTED}=ConvDirectNaiveConvFwd:2.5,0,miopenConvolutionFwdAlgoDirect\n"
         api.post("/v1/import?name=gfx906_60", content=line).raise_for_status()
-        api.post("/v1/jobs", json=[{"steps": ["get_solvers"]}]).raise_for_status()
-        with store.engine.connect() as connection:
-            connection.exec_driver_sql("VACUUM INTO ?", (str(scratch / "whole"),))
+        api.add_worker("cpu", TARGETS["cpu"].num_cu, timeout=0)
+        api.submit(f"{CONV}\nconv -n 0", budget=0.001, solver="ConvDirect").raise_for_status()
+        api.run_tasks("cpu")
+        api.submit([{"steps": ["get_solvers"]}]).raise_for_status()
+        store.set_baseline(store.tunings("first")[0], BASELINE)
 
     FOLDER.mkdir(exist_ok=True)
-    (FOLDER / f"{__version__}.db.xz").write_bytes(lzma.compress((scratch / "whole").read_bytes()))
+    with closing(sqlite3.connect(database)) as connection:
+        (FOLDER / f"{__version__}.sql").write_text("\n".join(connection.iterdump()) + "\n", encoding="utf-8")
     shutil.copy(bundle, FOLDER / f"{__version__}.bundle")
 
 

@@ -1,6 +1,5 @@
 """What each release stored must still open, whole."""
 
-import lzma
 import platform
 import sqlite3
 from contextlib import closing
@@ -8,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fastapi.testclient import TestClient
 
 import finfarm
 from finfarm.db import Store
 from finfarm.db.connection import REVISION
 from finfarm.db.schema import metadata
+from finfarm.formats import parse_problem
 from finfarm.runtime.bundle import VERSION
-from finfarm.service.app import create_app
-from finfarm.service.settings import Settings
-from tests.compatibility.samples import BATCH_NORM, CONV, FOLDER, IMPORTED
+from tests.compatibility.samples import BASELINE, BATCH_NORM, CONV, FOLDER, IMPORTED
+from tests.db.helpers import structure
+from tests.service.conftest import Api
 
 RELEASES = sorted({finfarm.__version__, *(file.stem for file in FOLDER.glob("*.bundle"))})
 
@@ -31,20 +30,28 @@ def query(path, sql):
 def test_a_released_database_opens_whole(release, tmp_path):
     before, after = tmp_path / "before", tmp_path / "after"
     for path in (before, after):
-        path.write_bytes(lzma.decompress((FOLDER / f"{release}.db.xz").read_bytes()))
+        with closing(sqlite3.connect(path)) as connection:
+            connection.executescript((FOLDER / f"{release}.sql").read_text(encoding="utf-8"))
 
-    with Store(after) as store:
-        api = TestClient(create_app(store, Settings()), base_url="http://127.0.0.1")
+    with Store(after) as store, Store(tmp_path / "new") as new:
+        assert structure(store.engine) == structure(new.engine)
+        api = Api(store)
         rows = api.get("/v1/perf-db").json()["rows"]
         assert {(row["solver"], row["campaign"]) for row in rows if row["time_ms"]} == {
             ("ConvDirect", "first"),
+            ("ConvDirect", ""),
             ("BatchNormSplit", ""),
         }
         assert [row["key"] for row in api.get("/v1/imported").json()["rows"]] == [IMPORTED]
-        assert [job["state"] for job in api.get("/v1/jobs").json()["jobs"]] == ["queued"]
-        with store.engine.connect() as connection:
-            for table in metadata.tables.values():
-                connection.execute(table.select())  # fails if a migration has not added a column
+        queued, ended = api.get("/v1/jobs").json()["jobs"]
+        ended = api.get(f"/v1/jobs/{ended['id']}").json()
+        assert (queued["state"], ended["state"], len(ended["errors"])) == ("queued", "succeeded", 1)
+        assert ended["results"][0]["best"]["solver"] == "ConvDirect"
+        assert [worker["device"]["arch"] for worker in api.get("/v1/workers").json()["workers"]] == ["cpu"]
+        [served] = [tuning for tuning in store.tunings() if tuning.campaign == "first"]
+        assert (served.problem, served.baseline) == (parse_problem(CONV)[0].problem, BASELINE)
+        [objects] = store.objects.of_rows([store.ranking(served)[0].id]).values()
+        assert objects[0].binary.startswith(b"\x7fELF")
 
     for table in metadata.tables:
         if columns := ", ".join(f'"{row[1]}"' for row in query(before, f"PRAGMA table_info({table})")):

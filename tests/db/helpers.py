@@ -1,5 +1,8 @@
+from sqlalchemy import inspect
+
 from finfarm.backends.base import CodeObject, DeviceInfo, Resources
 from finfarm.backends.plan import Buffer, Build, Clear, Launch, Plan, Scalar, Setting
+from finfarm.db.schema import metadata
 from finfarm.formats import parse_problem
 from finfarm.problems import TARGETS
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
@@ -17,3 +20,13 @@ CODE = CodeObject(b"\x7fELF\0", "gfx942", (Resources("a", 40, 0, 8), Resources("
 def outcome(solver, time_ms, verdict=Verdict.OK, objects=(CODE,), evidence="", **params):
     candidate = Candidate(solver, params, Plan(STEPS, workspace=2**33))
     return Outcome(candidate, Measurement(verdict, time_ms, evidence=evidence), objects)
+
+
+def structure(engine):
+    """All that a database tells of finfarm's tables, where Alembic's comparison would skip checks and defaults."""
+    inspector, found = inspect(engine), {}
+    for table in metadata.tables:
+        found[table] = inspector.get_pk_constraint(table)
+        for part in ("columns", "indexes", "foreign_keys", "unique_constraints", "check_constraints"):
+            found[table, part] = sorted(map(repr, getattr(inspector, f"get_{part}")(table)))
+    return found

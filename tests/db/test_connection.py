@@ -11,20 +11,13 @@ from finfarm.db import Store, migrations
 from finfarm.db.connection import REVISION, locate
 from finfarm.db.schema import metadata
 from finfarm.problems import RefusedError
-
-
-def structure(engine):
-    """All that the database tells of its tables, where Alembic's comparison would skip checks and defaults."""
-    inspector, found = inspect(engine), {}
-    for part in ("columns", "indexes", "foreign_keys", "unique_constraints", "check_constraints"):
-        for (_, table), items in getattr(inspector, f"get_multi_{part}")().items():
-            found[table, part] = sorted(map(repr, items))
-    return found, inspector.get_multi_pk_constraint()
+from tests.db.helpers import structure
 
 
 def test_the_migration_builds_the_tables(store):
     migrated = structure(store.engine)
     metadata.drop_all(store.engine)
+    assert inspect(store.engine).get_table_names() == ["alembic_version"]
     metadata.create_all(store.engine)
     assert migrated == structure(store.engine)
     assert ScriptDirectory(migrations.__path__[0]).get_current_head() == REVISION
