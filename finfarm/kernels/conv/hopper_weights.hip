@@ -60,11 +60,14 @@ struct Job {
 KERNEL BOUNDS(THREADS, 1) correlate(PLACES) { run<Job>({a, b, out}); }
 
 // A thread adds four channels of every SHARERS-th split, and the first of each SHARERS collects the others' sums.
+// For channels-first filters, the lanes move to the next tap after each sector, so that they store side by side.
 KERNEL BOUNDS(256, 4) reduce(const float* partials, T* dw) {
-    constexpr int QUADS = 256 / SHARERS;
+    constexpr u32 QUADS = 256 / SHARERS, PADDED = PANELS_PER_TAP * 64, RUN = RESULT_LAST ? PADDED : 8;
     constexpr i64 SIZE = i64(FILTERS) * PITCH;
     __shared__ Vec<float, 4> parts[256];
-    const i64 first = (i64(blockIdx.x) * QUADS + threadIdx.x % QUADS) * 4;
+    const i64 place = (i64(blockIdx.x) * QUADS + threadIdx.x % QUADS) * 4, k = place / PITCH;
+    const u32 along = place % PITCH, tap = along / RUN % TAPS, c = along / (RUN * TAPS) * RUN + along % RUN;
+    const i64 first = k * PITCH + tap * PADDED + c;
     Vec<float, 4> sum = {};
     auto add = [&](Vec<float, 4> more) { UNROLL for (int i = 0; i < 4; i++) sum[i] += more[i]; };
 
@@ -78,7 +81,6 @@ KERNEL BOUNDS(256, 4) reduce(const float* partials, T* dw) {
         UNROLL for (int other = 1; other < SHARERS; other++) add(parts[threadIdx.x + other * QUADS]);
     }
 
-    const i64 k = first / PITCH, tap = first % PITCH / (PANELS_PER_TAP * 64), c = first % (PANELS_PER_TAP * 64);
     if (first >= SIZE || c >= CHANNELS) return;
     T* to = dw + k * TAPS * CHANNELS + (RESULT_LAST ? tap * CHANNELS + c : c * TAPS + tap);
     if (RESULT_LAST && CHANNELS % 4 == 0) store(to, narrow<T>(sum));
