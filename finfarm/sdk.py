@@ -1,7 +1,7 @@
 """All that a solver in another package imports. These names are kept; the modules behind them may move."""
 
 from finfarm.backends.plan import WORKSPACE, Buffer, Build, Clear, Launch, Plan, Scalar, Setting, TensorMap
-from finfarm.problems import BatchNorm, Conv, Direction, DType, Phase, Target
+from finfarm.problems import BatchNorm, Conv, Direction, DType, Phase, Role, Target, Tensor
 from finfarm.solvers.base import Params, Solver, ceil_div, combinations
 
 __all__ = [
@@ -17,10 +17,12 @@ __all__ = [
     "Params",
     "Phase",
     "Plan",
+    "Role",
     "Scalar",
     "Setting",
     "Solver",
     "Target",
+    "Tensor",
     "TensorMap",
     "ceil_div",
     "combinations",

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,14 +12,19 @@ import numpy as np
 import pytest
 
 import finfarm
+from finfarm import sdk
 from finfarm.solvers import registry
-
-pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[1]
 LAYER = "convfp16 -n 3 -c 5 -H 7 -W 7 -k 6 -y 1 -x 1 -F 1"
 
 
+def test_the_guide_explains_every_name_that_is_promised():
+    code = " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs/writing-a-solver.md").read_text()))
+    assert set(sdk.__all__) <= set(re.findall(r"\w+", code))
+
+
+@pytest.mark.slow
 def test_the_example_is_tuned_bundled_and_goes_stale_with_its_kernel(tmp_path):
     source, site = shutil.copytree(ROOT / "examples/pointwise", tmp_path / "source"), tmp_path / "site"
     offline = ["--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir"]

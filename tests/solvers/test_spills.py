@@ -8,10 +8,14 @@ import pytest
 from finfarm.formats import parse_problem
 from finfarm.problems import TARGETS, Conv
 from finfarm.solvers import registry
+from tests.solvers.spelling import LAST
 
 pytestmark = pytest.mark.slow
 
-FAMILIES = ("gfx906", "gfx908", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201")
+FAMILIES = {
+    "amd": ("gfx906", "gfx908", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"),
+    "nvidia": ("sm_90", "sm_90", "sm_90", "sm_80"),
+}
 LAYERS = [
     "-n 32 -c 128 -H 28 -W 28 -k 128 -y 3 -x 3 -p 1 -q 1",
     "-n 32 -c 96 -H 56 -W 56 -k 96 -y 3 -x 3 -p 1 -q 1 -g 96",
@@ -22,7 +26,6 @@ LAYERS = [
     "-n 2 -c 32 --spatial_dim 3 --in_d 32 -H 32 -W 32 -k 32 --pad_d 1 -p 1 -q 1",
 ]
 PHASES = ["--forw 1 -s 1 -r 1", "--forw 2 -r 1", "--forw 0 -b 1 -s 1"]
-LAST = "-I NHWC -f NHWC -O NHWC"
 TIGHT = [
     # Blocks take several slabs in turn.
     ("BatchNormTeam", "gfx900", "bnormfp16 -n 256 -c 512 -H 28 -W 28 -m 1 --forw 0 -b 1 -s 1"),
@@ -79,9 +82,9 @@ def variants(solver):
         yield [replace(parse_problem(text)[0].problem, **dict.fromkeys(layouts, last)) for text in commands]
 
 
-def dealt(solver):
-    """(problem, target) pairs that the solver accepts: its variants, dealt out over one chip of each AMD family."""
-    for choices, arch in zip(variants(solver), cycle(FAMILIES)):
+def dealt(solver, platform):
+    """(problem, target) pairs that the solver accepts: its variants, dealt out over a platform's families."""
+    for choices, arch in zip(variants(solver), cycle(FAMILIES[platform])):
         if problem := next((p for p in choices if solver.why_not(p, TARGETS[arch]) is None), None):
             yield problem, TARGETS[arch]
 
@@ -100,10 +103,11 @@ def spills(solver, pairs, pool):
     ]
 
 
+@pytest.mark.parametrize(("platform", "step"), [("amd", 1), ("nvidia", 3)])  # NVRTC is the slower compiler
 @pytest.mark.parametrize("name", registry())
-def test_amd_defaults_do_not_spill(name, pool):
-    if not (pairs := list(dealt(registry()[name]))):
-        pytest.skip(f"{name} is not for AMD")
+def test_defaults_do_not_spill(name, platform, step, pool):
+    if not (pairs := list(dealt(registry()[name], platform))[::step]):
+        pytest.skip(f"{name} is not for {platform}")
     assert not spills(registry()[name], pairs, pool)
 
 

@@ -7,7 +7,7 @@ from finfarm.solvers.batchnorm.tiling import Tiling, fastest, operands, tilings
 
 
 class BatchNormInference(Solver[BatchNorm]):
-    """Many short blocks, in which each thread has `steps` vectors in flight."""
+    """Inference in one pass, by many short blocks."""
 
     kind = BatchNorm
 

@@ -12,7 +12,7 @@ MAX_BLOCKS = 2**20
 
 
 class ConvDirect(Solver[Conv]):
-    """`lanes` threads share each output element. No workspace, any layout, any size."""
+    """The fallback, for any convolution with no workspace: a few threads sum each output element."""
 
     kind = Conv
     precedence = -1

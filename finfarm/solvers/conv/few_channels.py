@@ -10,11 +10,12 @@ from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, combinations
 from finfarm.solvers.conv.depthwise.solver import ConvDepthwise
 from finfarm.solvers.conv.estimate import LATENCY, REGISTER_FILE, even_part, first_applying, shortlist
+from finfarm.solvers.conv.shape import sides
 from finfarm.solvers.conv.small_groups import ConvSmallGroups
 from finfarm.solvers.conv.splits import filtering_plan
 from finfarm.solvers.conv.stem.solver import ConvStem
 from finfarm.solvers.conv.toeplitz import ConvDepthwiseToeplitz
-from finfarm.solvers.conv.window import Strip, axes_3d, sides, stride_macros
+from finfarm.solvers.conv.window import Strip, axes_3d, stride_macros
 
 THREADS = 256
 MAX_REGISTERS = 200

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from finfarm.problems import Conv, Direction, DType, Role, Tensor
 from finfarm.solvers.base import ceil_div, round_up
-from finfarm.solvers.conv.matrix_cores import listed
-from finfarm.solvers.conv.patchify import rows_as_channels
+from finfarm.solvers.conv.respell import respelled
+from finfarm.solvers.conv.shape import listed, sides
 
 
 class Axis(IntEnum):
@@ -46,12 +46,8 @@ class Matrix(NamedTuple):
 
 def simplified(p: Conv) -> Conv:
     """The same work on the same bytes, spelled so that its vectors are as long as they can be."""
-    p = rows_as_channels(p)
-    ones, zeros = (1,) * p.dims, (0,) * p.dims
-    if (p.filter, p.out, p.pad, p.dilation) == (p.image, ones, zeros, ones) and (
-        p.x_last == p.w_last and (p.groups == 1 or not p.x_last)
-    ):
-        p = replace(p, c=p.c * prod(p.image), image=ones, filter=ones, stride=ones)  # fully connected
+    p = respelled(p)
+    ones = (1,) * p.dims
     x_last, y_last = p.x_last or p.image == ones, p.y_last or p.out == ones
     w_last = p.w_last or p.filter == ones or p.c == p.groups
     if (x_last, w_last, y_last) == (p.x_last, p.w_last, p.y_last):
@@ -80,7 +76,7 @@ class GemmView:
 
     @cached_property
     def source(self) -> Tensor:
-        return self._stored(self.problem.y if self.backward_data else self.problem.x)
+        return self._stored(sides(self.problem)[0])
 
     @cached_property
     def filters(self) -> Tensor:
@@ -88,7 +84,7 @@ class GemmView:
 
     @cached_property
     def dest(self) -> Tensor:
-        return self._stored(self.problem.x if self.backward_data else self.problem.y)
+        return self._stored(sides(self.problem)[1])
 
     @property
     def real_channels(self) -> int:

@@ -6,7 +6,7 @@ from math import gcd, prod
 from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch
 from finfarm.problems import Tensor
 from finfarm.solvers.base import ceil_div, round_up
-from finfarm.solvers.conv.shape import in_3d
+from finfarm.solvers.conv.shape import in_3d, listed
 
 THREADS = 256
 MAX_PIXELS = 2**31
@@ -79,4 +79,4 @@ def _copy(tensor: Tensor, size: tuple[int, ...], step: tuple[int, ...], pitch: i
     across, pixels = min(pitch // pack, 8), items * prod(size)
     blocks = ceil_div(pixels, THREADS // across * run) * ceil_div(pitch, across * pack)
     numbers = (run, lanes, pixels, channels, pitch, *in_3d(size, 1), *tensor.strides[:2], *in_3d(strides, 0))
-    return ", ".join(map(str, numbers)), blocks
+    return listed(*numbers), blocks

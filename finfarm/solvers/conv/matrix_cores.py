@@ -71,8 +71,3 @@ def adding(
     """The launch of a kernel that calls add_partial_sums."""
     blocks = pieces * ceil_div(size * slices(splits), 4 * ADDING_THREADS)
     return Launch(build, kernel, (blocks, 1, 1), ADDING_THREADS, args, early=True)
-
-
-def listed(*numbers: int) -> str:
-    """A macro that fills a structure."""
-    return ", ".join(map(str, numbers))

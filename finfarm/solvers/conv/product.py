@@ -9,7 +9,8 @@ from finfarm.backends.plan import Buffer, Build, Launch
 from finfarm.problems import Conv, Direction, DType, Target, Tensor
 from finfarm.solvers.base import Params, ceil_div, round_up
 from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, REGISTER_FILE, in_rounds, issuing
-from finfarm.solvers.conv.window import axes_3d, index_type, sides, stride_macros
+from finfarm.solvers.conv.shape import in_3d, listed, sides
+from finfarm.solvers.conv.window import axes_3d, index_type, stride_macros
 
 # A block's rows and columns, and a thread's.
 TILES = (
@@ -100,15 +101,19 @@ class Product:
         return None
 
     @cached_property
+    def mean_terms(self) -> int:
+        """Of one sum, over all the phases."""
+        live = self.problem.flops / 2 / (self.problem.groups * self.phases)
+        return round(live / self.left.size / self.right.size) or 1
+
+    @cached_property
     def defines(self) -> dict[str, int | str]:
         problem, source, target, w = self.problem, self.source, self.target, self.problem.w
         defines = stride_macros(problem)
-        steps = ((1,) * (3 - problem.dims) + tensor.strides[2:] for tensor in (source, w, target))
+        steps = (in_3d(tensor.strides[2:], 1) for tensor in (source, w, target))
         for letter, axis, *step in zip("DHW", self.axes, *steps, strict=True):
             defines[f"AXIS_{letter}"] = axis.arguments(0)
-            defines[f"SIDE_{letter}"] = ", ".join(
-                map(str, (axis.source, axis.target, *step, int(axis.padded)))
-            )
+            defines[f"SIDE_{letter}"] = listed(axis.source, axis.target, *step, int(axis.padded))
         return defines | {
             "T": problem.dtype.ctype,
             "Sum": "int" if problem.dtype is DType.INT8 else "float",
@@ -222,7 +227,7 @@ class Tiling:
 
     @property
     def valid(self) -> bool:
-        most = 240 if self.target.platform == "nvidia" or self.target.arch.startswith("sm") else 200
+        most = 240 if self.target.has("mma") else 200
         return self.registers <= most and self.resident > 0 and self.tiles < 2**31
 
     @cached_property
@@ -244,10 +249,7 @@ class Tiling:
         """A rough time with so many splits, only for ordering."""
         product, own, step = self.product, self.own_rows * self.own_columns, self._step_clocks
         blocks = ceil_div(self.tiles * splits, self.target.num_cu)
-        live = product.problem.flops / 2 / (product.problem.groups * product.phases)
-        steps = ceil_div(
-            ceil_div(round(live / product.left.size / product.right.size) or 1, self.depth), splits
-        )
+        steps = ceil_div(product.mean_terms, self.depth * splits)
         work, waiting = steps * step + own + 150, (steps / 4 + 2) * LATENCY
         busy = in_rounds(
             blocks, self.resident, lambda count: hypot(work * issuing(count * self.threads), waiting)
@@ -275,7 +277,7 @@ class Tiling:
         }
         for side, (operand, extent) in zip(("LEFT", "RIGHT"), self.operands, strict=True):
             loads = int(operand.deep), self.width(operand, extent), self.lanes(operand, extent)
-            defines[f"{side}_LOADS"] = ", ".join(map(str, loads))
+            defines[f"{side}_LOADS"] = listed(*loads)
         args = tuple(
             buffers[tensor.name] for tensor in (product.left.tensor, product.right.tensor, product.result)
         )

@@ -1,6 +1,6 @@
-"""A convolution's sizes as macros, for kernels that are specialised on the shape."""
+"""Plain facts about a convolution's shape, and its sizes as macros."""
 
-from finfarm.problems import Conv, Direction
+from finfarm.problems import Conv, Direction, Tensor
 
 
 def in_3d(values: tuple[int, ...], missing: int) -> tuple[int, ...]:
@@ -12,22 +12,30 @@ def is_pointwise(p: Conv) -> bool:
     return max(*p.filter, *p.stride) == 1 and not any(p.pad) and p.image == p.out
 
 
+def sides(p: Conv) -> tuple[Tensor, Tensor]:
+    """The source and the target: dy and dx in backward data, else x, and y or dy."""
+    return (p.y, p.x) if p.direction is Direction.BACKWARD_DATA else (p.x, p.y)
+
+
+def listed(*numbers: int) -> str:
+    """A macro that fills a structure, or a template's arguments."""
+    return ", ".join(map(str, numbers))
+
+
+def per_axis(**sizes: tuple[tuple[int, ...], int]) -> dict[str, int]:
+    """NAME_D, NAME_H and NAME_W, from each name's values and what stands in for a missing depth."""
+    return {
+        f"{name}_{axis}": n
+        for name, pair in sizes.items()
+        for axis, n in zip("DHW", in_3d(*pair), strict=True)
+    }
+
+
 def shape_macros(p: Conv) -> dict[str, int | str]:
     """A 2D problem is a 3D one of depth 1."""
-    axes = {
-        "IMAGE": in_3d(p.image, 1),
-        "FILTER": in_3d(p.filter, 1),
-        "OUT": in_3d(p.out, 1),
-        "PAD": in_3d(p.pad, 0),
-        "STRIDE": in_3d(p.stride, 1),
-        "DILATION": in_3d(p.dilation, 1),
-    }
     return {
-        **{
-            f"{name}_{axis}": size
-            for name, sizes in axes.items()
-            for axis, size in zip("DHW", sizes, strict=True)
-        },
+        **per_axis(IMAGE=(p.image, 1), FILTER=(p.filter, 1), OUT=(p.out, 1)),
+        **per_axis(PAD=(p.pad, 0), STRIDE=(p.stride, 1), DILATION=(p.dilation, 1)),
         **{direction.name: p.direction is direction for direction in Direction},
         "ELEMENT": p.dtype.ctype,
         "BATCH": p.n,

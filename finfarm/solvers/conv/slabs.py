@@ -12,6 +12,7 @@ from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 from finfarm.solvers.conv import matrix_cores
 from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, even_part, shortlist, threads_with
+from finfarm.solvers.conv.shape import listed
 from finfarm.solvers.conv.splits import filtering_plan
 from finfarm.solvers.conv.window import axes, index_type
 
@@ -158,8 +159,8 @@ class Jobs:
             "AXIS_W": rows.across.arguments(rows.corner),
             "CORNER_H": down.first,
             "CORNER_W": rows.corner,
-            "SOURCE_PATCH": matrix_cores.listed(*self.patches[0].arguments),
-            "TARGET_PATCH": matrix_cores.listed(*self.patches[1].arguments),
+            "SOURCE_PATCH": listed(*self.patches[0].arguments),
+            "TARGET_PATCH": listed(*self.patches[1].arguments),
             "SLABS": self.slabs,
             "CHANNELS": self.channels,
             "ROW_MATRICES": rows.pieces,

@@ -6,7 +6,7 @@ from math import gcd
 from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan
 from finfarm.problems import Conv, Direction, DType, Target, Tensor
 from finfarm.solvers.base import ceil_div
-from finfarm.solvers.conv.window import sides
+from finfarm.solvers.conv.shape import sides
 
 THREADS = 256
 

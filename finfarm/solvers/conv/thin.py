@@ -8,8 +8,7 @@ from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, combinations, round_up
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, even_part, shortlist
-from finfarm.solvers.conv.shape import is_pointwise
-from finfarm.solvers.conv.window import sides
+from finfarm.solvers.conv.shape import is_pointwise, sides
 
 WORD, LINE = 8, 64  # elements in 16 bytes, and in a line of the cache
 MAX_WEIGHTS = 128 * 128  # with more, the products take longer than memory does

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import gcd
 
-from finfarm.problems import Conv, Direction, Tensor
+from finfarm.problems import Conv, Direction
 from finfarm.solvers.base import ceil_div, round_up
+from finfarm.solvers.conv.shape import listed, sides
 
 NARROW_LIMIT = 2**30  # two offsets below this add up in 32 bits
 
@@ -51,7 +52,7 @@ class Axis:
 
     def arguments(self, corner: int) -> str:
         """The template arguments of the kernel's Axis, whose sources count from `corner`."""
-        return f"{self.taps}, {self.dilation}, {self.up}, {self.down}, {self.offset - corner * self.up}"
+        return listed(self.taps, self.dilation, self.up, self.down, self.offset - corner * self.up)
 
 
 @lru_cache
@@ -66,12 +67,6 @@ def axes(problem: Conv) -> tuple[Axis, ...]:
 
 def axes_3d(problem: Conv) -> list[Axis]:
     return [Axis(1, 1, 1, 1, 1, 1, 0), *axes(problem)][-3:]
-
-
-def sides(problem: Conv) -> tuple[Tensor, Tensor]:
-    """The source and the target."""
-    backward = problem.direction is Direction.BACKWARD_DATA
-    return (problem.y, problem.x) if backward else (problem.x, problem.y)
 
 
 def stride_macros(problem: Conv) -> dict[str, int | str]:

@@ -14,7 +14,8 @@ from finfarm.problems.tensor import Array
 from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, shortlist
 from finfarm.solvers.conv.product import Product, Tiling
-from finfarm.solvers.conv.window import axes, sides
+from finfarm.solvers.conv.shape import sides
+from finfarm.solvers.conv.window import axes
 
 # The finite points for each tile size. Points near 1 keep the transforms' entries, and so the errors, small.
 # Tiles end at 5: ρ (see ConvWinograd) is 25 at 4 and 53 at 5, but past 130 at 6, where the textbook's 4 has 94.

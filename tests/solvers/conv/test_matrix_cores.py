@@ -128,13 +128,3 @@ def test_amd_defaults_use_the_matrix_cores_and_wide_loads_and_do_not_spill(arch,
     assert not re.search(r"flat_load", assembly)
     assert set(re.findall(r"\.private_segment_fixed_size: +(\d+)", assembly)) == {"0"}
     assert set(re.findall(r"\.vgpr_spill_count: +(\d+)", assembly)) == {"0"}
-
-
-@SLOW
-@pytest.mark.parametrize("solver", [GEMM, PATCH])
-@pytest.mark.parametrize("flags", PASSES)
-@pytest.mark.parametrize("last", [False, True])
-def test_nvidia_defaults_do_not_spill(last, flags, solver, pool):
-    problem, target = conv(flags, last), TARGETS["sm_80" if last else "sm_90"]
-    objects = pool.compile(solver.plan(problem, target, solver.space(problem, target)[0]), target)
-    assert {kernel.spill_bytes for code in objects for kernel in code.kernels} == {0}

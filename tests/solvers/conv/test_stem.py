@@ -9,8 +9,8 @@ from finfarm.problems import TARGETS
 from finfarm.solvers.conv.stem.solver import ConvStem
 from finfarm.tuning.records import Candidate
 from finfarm.tuning.sweep import Case, sweep
+from tests.solvers.spelling import LAST
 
-LAST = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
 RESNET = "convfp16 -n 3 -c 3 -H 40 -W 80 -k 64 -y 7 -x 7 -p 3 -q 3 -u 2 -v 2"
 OTHERS = {
     "vgg": "convbfp16 -n 2 -c 3 -H 18 -W 152 -k 64 -y 3 -x 3 -p 1 -q 1",

@@ -1,16 +1,13 @@
-"""ConvThinPointwise on the CPU, and what the GPUs' compilers make of it."""
+"""ConvThinPointwise, on what the random sweep does not reach."""
 
 import pytest
 
 from finfarm.formats import parse_problem
 from finfarm.problems import TARGETS
 from finfarm.solvers.conv.thin import ConvThinPointwise
+from tests.solvers.spelling import LAST
 
-THIN = ConvThinPointwise()
-
-
-def layer(flags):
-    return parse_problem(f"convfp16 -y 1 -x 1 -I NHWC -f NHWC -O NHWC {flags}")[0].problem
+LAYER = f"convfp16 -y 1 -x 1 {LAST}"
 
 
 @pytest.mark.slow
@@ -22,11 +19,9 @@ def layer(flags):
         ("-c 104 -k 8 -F 2", {"rows": 32, "waves": 4, "stages": 2}),
     ],
 )
-def test_waves_go_round_their_stages_and_end_on_a_partial_tile(arch, flags, params, pool, evaluator):
-    problem, target = layer(f"-n 5 -H 23 -W 23 {flags}"), TARGETS[arch].imitated(num_cu=1)
-    plan = THIN.plan(problem, target, params)
+def test_waves_go_round_their_stages_and_end_on_a_partial_tile(arch, flags, params, verify):
+    plan = verify("ConvThinPointwise", f"{LAYER} -n 5 -H 23 -W 23 {flags}", arch, num_cu=1, **params)
     assert plan.launches[0].grid[0] * params["waves"] * params["rows"] * params["stages"] < 5 * 23 * 23
-    assert evaluator.verify(problem, plan, pool.compile(plan, target)) is None
 
 
 @pytest.mark.parametrize(
@@ -41,4 +36,5 @@ def test_waves_go_round_their_stages_and_end_on_a_partial_tile(arch, flags, para
     ],
 )
 def test_declines_with_the_reason(flags, reason):
-    assert reason in THIN.why_not(layer(flags), TARGETS["sm_90"])
+    (request,) = parse_problem(f"{LAYER} {flags}")
+    assert reason in ConvThinPointwise().why_not(request.problem, TARGETS["sm_90"])

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from finfarm.problems import Conv, Direction, Role, Tensor
 from finfarm.solvers.base import ceil_div, round_up
 from finfarm.solvers.conv.estimate import even_part
-from finfarm.solvers.conv.matrix_cores import listed
-from finfarm.solvers.conv.shape import in_3d
+from finfarm.solvers.conv.shape import in_3d, listed, sides
 
 Box = tuple[int, int, int, int]  # images, depth, height, width
 
@@ -64,8 +63,7 @@ class Folded:
     @cached_property
     def sides(self) -> tuple[Tensor, Tensor]:
         """The tensor that is cut into patches, and the one that is cut into tiles."""
-        p = self.problem
-        return (p.y, p.x) if self.backward_data else (p.x, p.y)
+        return sides(self.problem)
 
     @cached_property
     def widths(self) -> tuple[int, int]:
@@ -73,7 +71,7 @@ class Folded:
         return self.channels(self.sides[0]), self.channels(self.sides[1])
 
     def fold(self, side: Tensor) -> int:
-        return prod(self.problem.stride) if side is self.sides[self.backward_data] else 1
+        return prod(self.problem.stride) if side.name == self.problem.x.name else 1
 
     def channels(self, side: Tensor) -> int:
         return side.shape[1] // self.problem.groups * self.fold(side)
@@ -147,7 +145,6 @@ class Cut:
     @property
     def macros(self) -> dict[str, int | str]:
         folded, p = self.folded, self.folded.problem
-        x, y = folded.sides[:: -1 if folded.backward_data else 1]
         macros: dict[str, int | str] = {
             "ELEMENT": p.dtype.ctype,
             "RESULT": p.y.dtype.ctype,
@@ -159,8 +156,8 @@ class Cut:
             "X_LAST": p.x_last,
             "W_LAST": p.w_last,
             "Y_LAST": p.y_last,
-            "X_RUN": self.run(x),
-            "Y_RUN": self.run(y),
+            "X_RUN": self.run(p.x),
+            "Y_RUN": self.run(p.y),
         }
         for axis, (span, early) in enumerate(zip(folded.spans, (0, 0, 0, self.skew), strict=True)):
             widened = span._replace(lead=span.lead + early)

@@ -60,10 +60,6 @@ class Block(ABC):
     def plan(self) -> Plan: ...
 
     @property
-    def params(self) -> Params:
-        return {field.name: getattr(self, field.name) for field in fields(self)[2:]}
-
-    @property
     def threads(self) -> int:
         return self.waves * self.target.wave
 
@@ -120,7 +116,7 @@ class Block(ABC):
     def _build(self, file: str, **more: int | str) -> Build:
         p = self.problem
         layouts = {"X_LAST": p.x_last, "W_LAST": p.w_last, "Y_LAST": p.y_last, "Y_RUN": self.y_run}
-        own = {name.upper(): value for name, value in self.params.items()}
+        own = {field.name.upper(): getattr(self, field.name) for field in fields(self)[2:]}
         blocks = cores.blocks_to_ask(self.target, self.resident)
         return Build.of(
             f"conv/{file}.hip", {**shape_macros(p), **layouts, **own, "BLOCKS_PER_CU": blocks, **more}

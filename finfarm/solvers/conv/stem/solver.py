@@ -7,7 +7,7 @@ from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import shortlist
-from finfarm.solvers.conv.patchify import is_patchify
+from finfarm.solvers.conv.respell import is_patchify
 from finfarm.solvers.conv.stem.block import Block
 from finfarm.solvers.conv.stem.data import DataBlock
 from finfarm.solvers.conv.stem.window import ForwardBlock, WeightsBlock
@@ -25,10 +25,10 @@ KINDS: dict[Direction, tuple[type[Block], tuple[str, ...]]] = {
 }
 
 
-def _blocks(problem: Conv, target: Target) -> Iterator[Block]:
+def _blocks(problem: Conv, target: Target) -> Iterator[tuple[Params, Block]]:
     kind, _ = KINDS[problem.direction]
-    blocks = (kind(problem, target, **params) for params in kind.choices(problem))
-    return (block for block in blocks if block.fits)
+    blocks = ((params, kind(problem, target, **params)) for params in kind.choices(problem))
+    return ((params, block) for params, block in blocks if block.fits)
 
 
 def _too_large(p: Conv) -> bool:
@@ -60,7 +60,7 @@ class ConvStem(Solver[Conv]):
         return None if any(_blocks(problem, target)) else "the filters do not fit on the chip"
 
     def space(self, problem: Conv, target: Target) -> Sequence[Params]:
-        estimates = ((block.clocks(), block.params) for block in _blocks(problem, target))
+        estimates = ((block.clocks(), params) for params, block in _blocks(problem, target))
         return shortlist(estimates, KINDS[problem.direction][1])[:MAX_CONFIGURATIONS]
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:

@@ -5,7 +5,7 @@ import pytest
 from finfarm.formats import parse_problem
 from finfarm.problems import TARGETS
 from finfarm.solvers import applicable
-from finfarm.solvers.conv.patchify import rows_as_channels
+from finfarm.solvers.conv.respell import rows_as_channels
 from finfarm.tuning.records import Candidate
 from finfarm.tuning.sweep import Case, sweep
 

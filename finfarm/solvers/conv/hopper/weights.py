@@ -7,10 +7,13 @@ from math import prod
 from finfarm.backends.plan import Buffer, Build, Launch, Plan
 from finfarm.problems import Conv, Direction, Target
 from finfarm.solvers.base import Params, Solver, ceil_div
-from finfarm.solvers.conv import hopper
 from finfarm.solvers.conv.estimate import shortlist
-from finfarm.solvers.conv.hopper import Tile, Window
+from finfarm.solvers.conv.hopper.maps import Window, filters_map, plain_map
+from finfarm.solvers.conv.hopper.problem import copy_clocks, gather_runs, is_planar, misfit, pixel_panels
+from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL, Tile
 from finfarm.solvers.conv.layout import Packed, Staging
+from finfarm.solvers.conv.respell import respelled
+from finfarm.solvers.conv.shape import per_axis
 
 MAX_CHUNKS = 512  # a split; matrix cores truncate their sums, and over a longer one the bias would show
 REDUCE_THREADS = 256
@@ -18,7 +21,7 @@ REDUCE_CLOCKS = 4000  # for starting the second kernel
 
 
 class ConvHopperWeights(Solver[Conv]):
-    """Splits the pixels among blocks, and adds the splits in a fixed order, so it is deterministic."""
+    """fp16 and bf16 backward weights on Hopper: blocks split the pixels, and add up in a fixed order."""
 
     kind = Conv
     algorithm = "ImplicitGEMM"
@@ -27,24 +30,24 @@ class ConvHopperWeights(Solver[Conv]):
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if problem.direction is not Direction.BACKWARD_WEIGHTS:
             return "it computes dw"
-        p = hopper.simplified(problem)
-        return hopper.why_not(p, target) or Window.forward(p).why_not()
+        p = respelled(problem)
+        return misfit(p, target) or Window.forward(p).why_not()
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
-        p = hopper.simplified(problem)
+        p = respelled(problem)
         estimates = [
             (clocks, {**vars(tile), "swapped": swapped, "splits": splits, "gather": run})
-            for run, swapped in product(hopper.gather_runs(p, p.y), (0, 1))
+            for run, swapped in product(gather_runs(p, p.y), (0, 1))
             for tile, splits, clocks in _estimates(p, target, run, swapped)
         ]
         return shortlist(estimates, ("groups", "strips", "width", "gather"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        p, tile, staging = hopper.simplified(problem), Tile.of(params), Staging()
+        p, tile, staging = respelled(problem), Tile.of(params), Staging()
         swapped, splits, gather = params["swapped"], params["splits"], bool(params["gather"])
-        planar = hopper.is_planar(p)
+        planar = is_planar(p)
         window, x = Window.forward(p).fetch(p.x, staging, planar, gather and _gathers_x(p))
-        dy = Buffer("dy") if gather else hopper.plain_map(p.y, staging, planar)
+        dy = Buffer("dy") if gather else plain_map(p.y, staging, planar)
         a, b = (x, dy) if swapped else (dy, x)
         size = p.k * _panels(p)[1] * 64
         # Enough threads for every compute unit to have a few blocks, as far as there are splits to share.
@@ -52,7 +55,7 @@ class ConvHopperWeights(Solver[Conv]):
         sharers = 1 << max(wanted.bit_length() - 1, 0)
         macros = {
             **window.macros(p, planar),
-            **hopper.per_axis(FILTER=(p.filter, 1), DILATION=(p.dilation, 1)),
+            **per_axis(FILTER=(p.filter, 1), DILATION=(p.dilation, 1)),
             "CHANNELS": p.c,
             "FILTERS": p.k,
             "A_ALONG_K": planar or isinstance(a, Buffer),
@@ -64,7 +67,7 @@ class ConvHopperWeights(Solver[Conv]):
         }
         build, tiles = Build.of("conv/hopper_weights.hip", macros), _tiles(p, tile, swapped) * splits
         if _sent(p, splits):
-            dw = hopper.filters_map(Packed(Buffer("dw"), p.c), p)
+            dw = filters_map(Packed(Buffer("dw"), p.c), p)
             return Plan(
                 (*staging.steps(), tile.launch(build, "correlate", tiles, (a, b, dw), target)),
                 staging.workspace,
@@ -86,10 +89,10 @@ def _splits(chunks: int, tiles: int, units: int) -> list[int]:
 
 def _estimates(p: Conv, target: Target, run: int, swapped: int) -> Iterator[tuple[Tile, int, float]]:
     """The tiles and splits worth trying, with rough times."""
-    units, chunks, panels = target.num_cu, hopper.pixel_panels(p, p.out), prod(_panels(p))
+    units, chunks, panels = target.num_cu, pixel_panels(p, p.out), prod(_panels(p))
     both = _gathers_x(p)
     copied = (p.x, p.y) if not run else () if both else (p.x,)
-    copying = sum(hopper.copy_clocks(p, tensor, target) for tensor in copied)
+    copying = sum(copy_clocks(p, tensor, target) for tensor in copied)
     for tile in Tile.every(target, run):
         if tile.outgoing > 1:
             continue
@@ -97,8 +100,8 @@ def _estimates(p: Conv, target: Target, run: int, swapped: int) -> Iterator[tupl
         tiles, chunk = _tiles(p, tile, swapped), tile.chunk_clocks(run, gathered)
         for splits in _splits(chunks, tiles, units):
             work = ceil_div(tiles * splits, units) * (ceil_div(chunks, splits) * chunk + 1500)
-            memory = p.traffic / hopper.PANEL * hopper.MEMORY_CLOCKS / min(tiles * splits / 0.7, units)
-            partials = 2 * splits * panels / units * hopper.MEMORY_CLOCKS
+            memory = p.traffic / PANEL * MEMORY_CLOCKS / min(tiles * splits / 0.7, units)
+            partials = 2 * splits * panels / units * MEMORY_CLOCKS
             adding = 0 if _sent(p, splits) else (2 if swapped else 3) * partials + REDUCE_CLOCKS
             yield tile, splits, max(work, memory) + 0.1 * work + adding + copying
 

@@ -1,6 +1,7 @@
-"""A first layer that cuts its image into patches, respelled so that the general matrix solvers read it in vectors."""
+"""The same work on the same bytes, spelled so that the general matrix solvers read it in long vectors."""
 
 from dataclasses import replace
+from math import prod
 
 from finfarm.problems import Conv, Direction
 
@@ -17,7 +18,7 @@ def is_patchify(p: Conv) -> bool:
 
 
 def rows_as_channels(p: Conv) -> Conv:
-    """The same work on the same bytes, with a patch's row as one pixel. Other problems are left as they are."""
+    """Where the filters tile the image, a patch's row becomes one pixel. Other problems are left as they are."""
     if not is_patchify(p):
         return p
     (height, _), (rows, width), (down, across), stride = p.image, p.filter, p.out, p.stride[0]
@@ -29,4 +30,14 @@ def rows_as_channels(p: Conv) -> Conv:
     if stacked and p.y_last and p.direction is not Direction.BACKWARD_DATA:
         # Each row of patches is an image, which leaves no stride. Backward data needs its stride to skip taps.
         return replace(p, n=p.n * down, image=(rows, across), out=(1, across), stride=(1, 1))
+    return p
+
+
+def respelled(p: Conv) -> Conv:
+    """A patch's row becomes a pixel, and a filter that covers the whole image a plain matrix product."""
+    p = rows_as_channels(p)
+    ones = (1,) * p.dims
+    covers = (p.filter, p.out, p.dilation) == (p.image, ones, ones) and not any(p.pad)
+    if covers and p.x_last == p.w_last and (p.groups == 1 or not p.x_last):
+        return replace(p, c=p.c * prod(p.image), image=ones, filter=ones, stride=ones)
     return p

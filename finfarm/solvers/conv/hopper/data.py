@@ -8,11 +8,13 @@ from operator import mod
 from finfarm.backends.plan import Buffer, Build, Plan
 from finfarm.problems import Conv, Direction, Target
 from finfarm.solvers.base import Params, Solver, ceil_div
-from finfarm.solvers.conv import hopper
 from finfarm.solvers.conv.estimate import shortlist
-from finfarm.solvers.conv.hopper import Sizes, Tile, Window
+from finfarm.solvers.conv.hopper.maps import MAX_STEP, Sizes, Window, filters_map, plain_map
+from finfarm.solvers.conv.hopper.problem import copy_clocks, gather_runs, is_planar, misfit, pixel_panels
+from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL, Tile
 from finfarm.solvers.conv.layout import Staging
-from finfarm.solvers.conv.shape import in_3d
+from finfarm.solvers.conv.respell import respelled
+from finfarm.solvers.conv.shape import in_3d, listed, per_axis, sides
 
 MAX_TAPS = 1024
 
@@ -62,16 +64,19 @@ class Phases:
         return {
             "PHASE_TABLE": _table(phases),
             "TAP_TABLE": _table(taps),
-            **hopper.per_axis(SPACING=(self.spacing, 1)),
+            **per_axis(SPACING=(self.spacing, 1)),
         }
 
 
 def _table(rows: list[Sizes]) -> str:
-    return ", ".join("{" + ", ".join(map(str, row)) + "}" for row in rows)
+    return ", ".join(f"{{{listed(*row)}}}" for row in rows)
 
 
 class ConvHopperData(Solver[Conv]):
-    """Reads channels-first 1×1 layers as they are, and others through a copy. Writes either layout directly."""
+    """fp16 and bf16 forward and backward data on Hopper: a wgmma pipeline that TMA feeds tap by tap.
+
+    It reads channels-first 1×1 layers as they are, and others through a copy. It writes either layout directly.
+    """
 
     kind = Conv
     algorithm = "ImplicitGEMM"
@@ -80,17 +85,17 @@ class ConvHopperData(Solver[Conv]):
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if problem.direction is Direction.BACKWARD_WEIGHTS:
             return "it computes y and dx"
-        p = hopper.simplified(problem)
-        if reason := hopper.why_not(p, target):
+        p = respelled(problem)
+        if reason := misfit(p, target):
             return reason
-        if prod(p.filter) > MAX_TAPS or max(p.stride) > hopper.MAX_STEP:
-            return f"it takes up to {MAX_TAPS} taps, and strides up to {hopper.MAX_STEP}"
+        if prod(p.filter) > MAX_TAPS or max(p.stride) > MAX_STEP:
+            return f"it takes up to {MAX_TAPS} taps, and strides up to {MAX_STEP}"
         return Phases.of(p).window.why_not()
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
-        p = hopper.simplified(problem)
+        p = respelled(problem)
         phases = Phases.of(p)
-        source, result = (p.x, p.y) if p.direction is Direction.FORWARD else (p.y, p.x)
+        source, result = sides(p)
         chunks = prod(p.filter) * ceil_div(source.shape[1], 64) / len(phases.taps)
 
         def clocks(tile: Tile, run: int) -> float:
@@ -98,24 +103,24 @@ class ConvHopperData(Solver[Conv]):
             products = chunks * tile.chunk_clocks(run, tile.height) * (1.1 if tile.stages(target) < 4 else 1)
             unbuffered = panels - tile.groups * tile.outgoing
             each = products + 60 * panels + 300 * unbuffered
-            memory = p.traffic / hopper.PANEL / tiles * hopper.MEMORY_CLOCKS
-            copying = 0 if run else hopper.copy_clocks(p, source, target)
+            memory = p.traffic / PANEL / tiles * MEMORY_CLOCKS
+            copying = 0 if run else copy_clocks(p, source, target)
             return ceil_div(tiles, target.num_cu) * (max(each, memory) + 0.1 * each + 300) + copying
 
         estimates = [
             (clocks(tile, run), {**vars(tile), "gather": run})
-            for run in (hopper.gather_runs(p, source) if phases.window.pointwise else (0,))
+            for run in (gather_runs(p, source) if phases.window.pointwise else (0,))
             for tile in Tile.every(target, run)
             if tile.width <= ceil_div(result.shape[1], 64)
         ]
         return shortlist(estimates, ("groups", "strips", "width", "gather"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        p, tile, staging = hopper.simplified(problem), Tile.of(params), Staging()
-        phases, planar, forward = Phases.of(p), hopper.is_planar(p), p.direction is Direction.FORWARD
-        source, result = (p.x, p.y) if forward else (p.y, p.x)
+        p, tile, staging = respelled(problem), Tile.of(params), Staging()
+        phases, planar, forward = Phases.of(p), is_planar(p), p.direction is Direction.FORWARD
+        source, result = sides(p)
         window, pixels = phases.window.fetch(source, staging, planar, bool(params["gather"]))
-        filters = hopper.filters_map(staging.channels_last(p.w), p)
+        filters = filters_map(staging.channels_last(p.w), p)
 
         channels, plane, dense = result.shape[1], prod(result.shape[2:]), max(phases.spacing) == 1
         last = result.channels_last or plane == 1
@@ -124,7 +129,7 @@ class ConvHopperData(Solver[Conv]):
         macros = {
             **window.macros(p, planar),
             **phases.macros(),
-            **hopper.per_axis(RESULT=(result.shape[2:], 1)),
+            **per_axis(RESULT=(result.shape[2:], 1)),
             "TERMS": source.shape[1],
             "CHANNELS": channels,
             "A_ALONG_K": not (planar or params["gather"]),
@@ -133,7 +138,7 @@ class ConvHopperData(Solver[Conv]):
             "SPREAD": phases.spread,
             "VECTOR": gcd(window.lattice[-1], 8 // p.stride[-1]) if phases.spread else gcd(run, 8),
         }
-        out = hopper.plain_map(result, staging, planar) if sent else Buffer(result.name)
+        out = plain_map(result, staging, planar) if sent else Buffer(result.name)
         build = Build.of("conv/hopper_data.hip", macros)
         launch = tile.launch(build, "convolve", _tiles(p, phases, tile), (pixels, filters, out), target)
         return Plan((*staging.steps(), launch), staging.workspace)
@@ -141,5 +146,5 @@ class ConvHopperData(Solver[Conv]):
 
 def _tiles(p: Conv, phases: Phases, tile: Tile) -> int:
     channels = p.k if p.direction is Direction.FORWARD else p.c
-    rows = ceil_div(hopper.pixel_panels(p, phases.window.lattice), tile.height)
+    rows = ceil_div(pixel_panels(p, phases.window.lattice), tile.height)
     return rows * len(phases.taps) * ceil_div(channels, 64 * tile.width)
