@@ -31,6 +31,7 @@ TIGHT = [
     ("BatchNormTeam", "gfx900", "bnormfp16 -n 256 -c 512 -H 28 -W 28 -m 1 --forw 0 -b 1 -s 1"),
     ("BatchNormTeam", "gfx906", "bnorm -n 16 -c 80 -H 73 -W 73 -m 1 --forw 1 -s 1 -r 1"),
     ("BatchNormBlock", "gfx900", "bnormfp16 -n 256 -c 2048 -H 7 -W 7 -m 1 --forw 0 -b 1 -s 1"),
+    ("BatchNormTeam", "sm_90", "bnormfp16 -n 32 -c 256 -H 14 -W 14 -m 1 --forw 0 -b 1 -s 1"),
     # Rows of odd width move element by element.
     (
         "ConvDepthwiseToeplitz",

@@ -106,7 +106,9 @@ class Tiling:
         short_of_registers = self.columns and self.vector > 4 and self.threads * self.per_cu > 512
         meeting = team / 150 + (0 if atomic else team * self.slab * self.sums * self.per_cu / 10_000)
         pauses = rounds * (pause_us + meeting) / (sqrt(min(self.per_cu, 4)) if rounds > 1 else 1)
-        return streaming * (1.1 if short_of_registers or self.threads < 256 else 1) + pauses
+        total = streaming * (1.1 if short_of_registers or self.threads < 256 else 1) + pauses
+        spills = short_of_registers and self.streams == 2 and kept and rounds > 1  # in the loop over slabs
+        return total * 1.5 if spills else total
 
     def build(self, file: str, team: int, **more: int) -> Build:
         p = self.problem

@@ -13,6 +13,7 @@ LATENCY = 1200  # clocks until a load from memory arrives
 REGISTER_FILE = 65536
 
 LONGEST = 96
+SPILLING = 1.5  # how far back a configuration is put that may spill
 DOUBT = 0.1  # how far apart two estimates must be to be believed
 
 

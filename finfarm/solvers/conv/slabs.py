@@ -11,14 +11,13 @@ from finfarm.backends.plan import Plan
 from finfarm.problems import Conv, Direction, DType, Target
 from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 from finfarm.solvers.conv import matrix_cores
-from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, even_part, shortlist, threads_with
+from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, SPILLING, even_part, shortlist, threads_with
 from finfarm.solvers.conv.shape import listed
 from finfarm.solvers.conv.splits import filtering_plan
 from finfarm.solvers.conv.window import axes, index_type
 
 MAX_REGISTERS = 240
 SPARE_REGISTERS = 2  # a launch bound that leaves just the estimate makes the compiler spill at times
-SPILLING = 1.5  # how far back a configuration is put that may spill
 MAX_THREADS = 512
 MATRIX_BYTES = 2 * 16 * 24
 PRODUCT_CLOCKS = 3.3  # a compute unit's time for one 16 × 16 × 16

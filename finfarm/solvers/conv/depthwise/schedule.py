@@ -7,10 +7,11 @@ from finfarm.backends.plan import Plan
 from finfarm.problems import Target
 from finfarm.solvers.base import ceil_div
 from finfarm.solvers.conv.depthwise.block import Block, Thread
-from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, in_rounds, issuing, threads_with
+from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, SPILLING, in_rounds, issuing, threads_with
 from finfarm.solvers.conv.splits import filtering_plan
 
 MAX_REGISTERS = 240
+SAFE_FP32_REGISTERS = 216  # with fp32, the compiler takes up to a sixth more than the estimate
 MAX_SPAN = 64
 CODE_BUDGET = 1000  # multiply-adds in the unrolled loop; more would crowd the instruction cache
 
@@ -29,7 +30,8 @@ class Schedule:
 
     def __init__(self, block: Block, ahead: int) -> None:
         self.block, self.ahead, target = block, ahead, block.target
-        threads = min(threads_with(block.thread.registers(ahead, target)), target.threads_per_cu // 2)
+        self.registers = block.thread.registers(ahead, target)
+        threads = min(threads_with(self.registers), target.threads_per_cu // 2)
         self.resident = max(
             1, min(threads // block.threads, target.shared_per_cu // (block.shared_bytes + 1024))
         )
@@ -49,7 +51,9 @@ class Schedule:
         def side_by_side(count: int) -> float:
             return hypot(block.work * issuing(count * block.threads), count * memory, waiting)
 
-        return self.repeat * in_rounds(ceil_div(blocks, block.target.num_cu), self.resident, side_by_side)
+        clocks = self.repeat * in_rounds(ceil_div(blocks, block.target.num_cu), self.resident, side_by_side)
+        may_spill = self.registers > SAFE_FP32_REGISTERS and thread.problem.dtype.size == 4
+        return clocks * SPILLING if may_spill else clocks
 
     def _unrolled(self) -> int:
         block, thread = self.block, self.block.thread
