@@ -64,13 +64,13 @@ class Kernel:
         if place(first) != self._device:
             raise RefusedError(f"{self._first} must be on {self._device}, not {place(first)}")
         if again and isinstance(library, Torch) and self._native:
-            self._quick = self._native.call
+            self._quick = self._native.prepared(list(self._tensors), self._settings)
         launcher = self._launchers[type(first)] = InPlace(self._program, self._tensors, library, self._device)
         return launcher
 
     @cached_property
     def _native(self) -> Any:
-        return native.launcher(self._program, self._tensors, Torch(self._device), self._settings)
+        return native.launcher(self._program, self._tensors, Torch(self._device))
 
 
 def native_launcher(kernel: Kernel) -> Any:

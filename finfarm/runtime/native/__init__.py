@@ -73,7 +73,7 @@ def _built() -> Path:
     return library
 
 
-def launcher(program: Program, tensors: Mapping[str, Tensor], library: Torch, settings: list[str]) -> Any:
+def launcher(program: Program, tensors: Mapping[str, Tensor], library: Torch) -> Any:
     """launcher.h's Launcher, or None where Python must launch. `tensors` has the caller's names."""
     device, plan = program.device, program.plan
     if device.driver is None or (native := module()) is None:
@@ -106,11 +106,5 @@ def launcher(program: Program, tensors: Mapping[str, Tensor], library: Torch, se
         device.activate()
         steps = [*map(step, plan.steps)]
         return native.Launcher(
-            native.Driver(device.driver),
-            library.place,
-            operands,
-            settings,
-            steps,
-            plan.workspace,
-            plan.alignment,
+            native.Driver(device.driver), library.place, operands, steps, plan.workspace, plan.alignment
         )

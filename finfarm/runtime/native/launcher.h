@@ -6,14 +6,22 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 
-#include <algorithm>
-#include <map>
-
 namespace finfarm {
 
 using at::Tensor;
-using Tensors = std::map<std::string_view, Tensor>;
-using Settings = std::map<std::string_view, float>;
+
+// A few values by name, with no heap. A name that is new gets an empty value.
+template <class Value> struct Named : c10::SmallVector<std::pair<std::string_view, Value>, 10> {
+    using Named::SmallVector::SmallVector;
+
+    Value& operator[](std::string_view name) {
+        for (auto& [known, value] : *this)
+            if (known == name) return value;
+        return this->emplace_back(name, Value()).second;
+    }
+};
+using Tensors = Named<Tensor>;
+using Settings = Named<float>;
 
 // CUlaunchConfig and CUtensorMap, so that building needs no CUDA toolkit.
 struct Config {
@@ -60,7 +68,6 @@ struct Launcher {
     const Driver driver;
     const at::Device device;
     const std::vector<Operand> operands;
-    const std::vector<std::string> setting_names;
     const std::vector<Step> steps;
     const size_t workspace, alignment;
     at::Allocator* const allocator = at::empty({0}, device).storage().allocator();
@@ -71,8 +78,6 @@ struct Launcher {
                given.scalar_type() == operand.dtype && given.sizes() == operand.sizes &&
                (!operand.written || in_order(operand, given));
     }
-
-    bool has_setting(std::string_view name) const { return std::ranges::count(setting_names, name); }
 
     // Enqueues the plan on the current stream, and gives the inputs with the outputs added.
     Tensors operator()(Tensors tensors, const Settings& settings = {}) const {
@@ -119,7 +124,8 @@ struct Launcher {
         auto address = [&](const Argument& argument) { return buffers[argument.buffer] + argument.offset; };
         if (!step.function) return check(driver.fill(address(step.arguments[0]), 0, step.nbytes, stream));
 
-        std::vector<Slot> slots(step.arguments.size());
+        thread_local std::vector<Slot> slots;
+        if (slots.size() < step.arguments.size()) slots.resize(step.arguments.size());
         c10::SmallVector<void*, 32> pointers;
         for (const Argument& argument : step.arguments) {
             Slot* slot = &slots[pointers.size()];
@@ -129,9 +135,9 @@ struct Launcher {
                 char* at = address(argument);
                 if (argument.bytes.size() == sizeof(Slot)) check(driver.retarget(slot, at));
                 else std::memcpy(slot, &at, sizeof at);
-            } else if (auto given = settings.find(argument.setting); given != settings.end()) {
-                std::memcpy(slot, &given->second, sizeof(float));
             }
+            for (auto& [name, value] : settings)
+                if (name == argument.setting) std::memcpy(slot, &value, sizeof value);
         }
         Config config = *(const Config*)step.config;
         config.stream = stream;

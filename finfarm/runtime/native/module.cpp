@@ -11,30 +11,40 @@
 using namespace finfarm;
 using Sizes = std::vector<int64_t>;
 
-// A prepared kernel's call. None leaves anything unusual to the Python launcher, which converts it or says what is wrong.
-static py::object call(const Launcher& launcher, const py::dict& inputs) {
-    Tensors tensors;
-    Settings settings;
-    for (auto [key, value] : inputs) {
-        auto name = key.cast<std::string_view>();
-        bool number = PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr());
-        if (THPVariable_CheckExact(value.ptr())) tensors[name] = THPVariable_Unpack(value.ptr());
-        else if (number && launcher.has_setting(name)) settings[name] = value.cast<float>();
-        else return py::none();
+// A prepared kernel, with its arguments' names as Python has them.
+struct Prepared {
+    Pass launcher;
+    std::vector<py::str> operands, settings;
+
+    // None leaves anything unusual to the Python launcher, which converts it or says what is wrong.
+    py::object operator()(const py::dict& inputs) const {
+        Tensors tensors;
+        Settings numbers;
+        for (size_t i = 0; i < operands.size(); i++) {
+            const Operand& operand = launcher->operands[i];
+            if (!operand.read) continue;
+            PyObject* given = PyDict_GetItem(inputs.ptr(), operands[i].ptr());
+            if (!given || !THPVariable_CheckExact(given) || !launcher->takes(operand, THPVariable_Unpack(given)))
+                return py::none();
+            tensors.emplace_back(operand.name, THPVariable_Unpack(given));
+        }
+        for (const py::str& name : settings) {
+            PyObject* given = PyDict_GetItem(inputs.ptr(), name.ptr());
+            if (given && (PyFloat_Check(given) || PyLong_Check(given)))
+                numbers.emplace_back(PyUnicode_AsUTF8(name.ptr()), py::cast<float>(given));
+        }
+        if (tensors.size() + numbers.size() != inputs.size()) return py::none();
+        {
+            py::gil_scoped_release others_may_run;  // a launch waits when the driver's queue is full
+            tensors = (*launcher)(std::move(tensors), numbers);
+        }
+        py::dict outputs;
+        for (size_t i = 0; i < operands.size(); i++)
+            if (const Operand& operand = launcher->operands[i]; operand.written)
+                outputs[operands[i]] = py::reinterpret_steal<py::object>(THPVariable_Wrap(tensors[operand.name]));
+        return outputs;
     }
-    size_t given = tensors.size();
-    for (const Operand& operand : launcher.operands)
-        if (operand.read && (!given-- || !launcher.takes(operand, tensors[operand.name]))) return py::none();
-    if (given) return py::none();
-    {
-        py::gil_scoped_release others_may_run;  // a launch waits when the driver's queue is full
-        tensors = launcher(std::move(tensors), settings);
-    }
-    py::dict outputs;
-    for (const Operand& operand : launcher.operands)
-        if (operand.written) outputs[py::str(operand.name)] = tensors[operand.name];
-    return outputs;
-}
+};
 
 static Tensor convolve(const std::shared_ptr<Convolution>& route, const Tensor& x, const Tensor& w) {
     auto cast = [&](const Tensor& given) { return given.scalar_type() == route->dtype ? given : given.to(route->dtype); };
@@ -55,9 +65,15 @@ PYBIND11_MODULE(finfarm_native, m) {
     py::class_<Argument>(m, "Argument", py::module_local()).def(py::init<std::string, int, int64_t, std::string>());
     py::class_<Step>(m, "Step", py::module_local()).def(py::init<std::vector<Argument>, uintptr_t, uintptr_t, size_t>());
     py::class_<Launcher, Pass>(m, "Launcher", py::module_local())
-        .def(py::init<Driver, at::Device, std::vector<Operand>, std::vector<std::string>, std::vector<Step>, size_t,
-                      size_t>())
-        .def("call", torch::wrap_pybind_function(call));
+        .def(py::init<Driver, at::Device, std::vector<Operand>, std::vector<Step>, size_t, size_t>())
+        .def("prepared", [](Pass launcher, std::vector<py::str> operands, std::vector<py::str> settings) {
+            auto call = [prepared = Prepared{launcher, operands, settings}](const py::dict& inputs) {
+                HANDLE_TH_ERRORS
+                return prepared(inputs);
+                END_HANDLE_TH_ERRORS_PYBIND
+            };
+            return py::cpp_function(call);
+        });
     py::class_<Convolution, std::shared_ptr<Convolution>>(m, "Convolution", py::module_local())
         .def(py::init<Pass, Pass, Pass, Sizes, Sizes, Sizes, bool, Sizes, int64_t, at::MemoryFormat, at::ScalarType>())
         .def("apply", torch::wrap_pybind_function_no_gil(convolve));
