@@ -23,7 +23,7 @@ import finfarm
 from finfarm import jobs, sdk
 from finfarm.cli import app, report
 from finfarm.db import Store
-from finfarm.problems import TARGETS, Tensor
+from finfarm.problems import TARGETS
 from finfarm.service.app import create_app
 from finfarm.service.settings import Settings
 from finfarm.solvers import ENTRY_POINT, registry
@@ -74,8 +74,6 @@ def exports(module):
 
 def python():
     yield from ("finfarm.__version__", *exports(finfarm), *exports(sdk))
-    yield from (f"(each of a problem's tensors).{each.name}" for each in fields(Tensor))
-    yield from (f"(each of a problem's tensors).{name}" for name in ("size", "nbytes", "strides"))
 
 
 def torch():
@@ -122,6 +120,8 @@ def kinds(schema):
     """The types or constants that a JSON schema allows."""
     if "anyOf" in schema:
         return [kind for each in schema["anyOf"] for kind in kinds(each)]
+    if "const" in schema:
+        return [repr(schema["const"])]
     if "items" in schema:
         return [f"[{kind}]" for kind in kinds(schema["items"])]
     if "$ref" in schema:
