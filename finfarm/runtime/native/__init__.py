@@ -16,6 +16,7 @@ from hashlib import sha256
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from finfarm.backends import cache_folder
@@ -26,6 +27,7 @@ from finfarm.runtime.libraries import Torch, torch_type
 from finfarm.runtime.program import CTYPES, Program
 
 _SOURCES = Path(__file__).parent
+_ONE_BUILD = Lock()
 _ANY_ADDRESS = 1 << 20  # a tensor map is encoded once, and given its true address at each launch
 
 
@@ -76,8 +78,9 @@ def _built() -> Path:
 def launcher(program: Program, tensors: Mapping[str, Tensor], library: Torch) -> Any:
     """launcher.h's Launcher, or None where Python must launch. `tensors` has the caller's names."""
     device, plan = program.device, program.plan
-    if device.driver is None or (native := module()) is None:
-        return None
+    with _ONE_BUILD:
+        if device.driver is None or (native := module()) is None:
+            return None
     buffers = [*(t.name for t in tensors.values()), WORKSPACE]
 
     def argument(arg: Argument) -> Any:
