@@ -131,7 +131,7 @@ class Tiles:
             strides = (channels * points.strides[1], points.strides[1], points.strides[3])
         corner = [axis.offset * (tensor == sides(problem)[0]) for axis in axes(problem)]
         defines: dict[str, int | str] = {
-            "MATRIX": ", ".join(f"{entry:.9e}f" for entry in matrix.flat),
+            "MATRIX": ", ".join(f"{entry:.9e}f" for entry in matrix.ravel().tolist()),
             "TO_POINTS": to_points,
             "STEP": step,
             "PADDED_TILES": count,

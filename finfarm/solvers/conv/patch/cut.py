@@ -76,7 +76,15 @@ class Folded:
     def channels(self, side: Tensor) -> int:
         return side.shape[1] // self.problem.groups * self.fold(side)
 
-    def boxes(self, pixels: int) -> Iterator[Box]:
+    def boxes(self) -> Iterator[Box]:
+        """The tiles worth trying, each once."""
+        seen = set()
+        for box in (box for pixels in (64, 128, 256, 512) for box in self._boxes(pixels)):
+            if box not in seen:
+                seen.add(box)
+                yield box
+
+    def _boxes(self, pixels: int) -> Iterator[Box]:
         """Tiles of up to this many pixels that divide each axis as evenly as they can."""
         images, depth, height, width = self.tiled
         widths = {even_part(width, most) for most in (8, 16, 32, 64, 128)}

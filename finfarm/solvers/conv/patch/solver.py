@@ -30,7 +30,7 @@ def _blocks(problem: Conv, target: Target) -> Iterator[tuple[Params, Block]]:
     (patched, tiled), kind, chip = folded.widths, _kind(problem), Chip(folded, target)
     widths = [count for count in (16, 32, 64, 128) if count < 2 * tiled or count == 16]
     depths = [count for count in (1, 2, 4, 8) if 8 * count < patched * problem.dtype.size or count == 1]
-    for box in dict.fromkeys(box for pixels in (64, 128, 256, 512) for box in folded.boxes(pixels)):
+    for box in folded.boxes():
         cut, tile = Cut(folded, box), dict(zip(("images", "depth", "height", "width"), box, strict=True))
         for features, chunks, waves in product(widths, depths, (4, 8)):
             if (block := kind(cut, chip, features, chunks, waves)).fits:

@@ -76,11 +76,6 @@ class Block(ABC):
         return 4 if self.target.features & {"mma", "mfma"} else 8
 
     @property
-    def pixel(self) -> int:
-        """The elements of x from one pixel to the next."""
-        return self.problem.c if self.problem.x_last else 1
-
-    @property
     def y_run(self) -> int:
         return gcd(self.problem.k if self.problem.y_last else self.problem.out[1], 8)
 

@@ -109,6 +109,7 @@ class DataBlock(Block):
 
     def plan(self) -> Plan:
         p = self.problem
+        pixel = p.c if p.x_last else 1
         build = self._build(
             "stem_data",
             TAPS_H=self.rows.taps,
@@ -118,6 +119,6 @@ class DataBlock(Block):
             ORIGIN=self.origin,
             STRIPS=self.strips,
             WALK=self.walk,
-            X_RUN=gcd(p.stride[1] * self.pixel, p.image[1] * self.pixel, 8),
+            X_RUN=gcd(p.stride[1] * pixel, p.image[1] * pixel, 8),
         )
         return Plan((self._launch(build, "stem_data", "dy", "w", "dx"),))

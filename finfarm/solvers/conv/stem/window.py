@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import gcd
 
 from finfarm.backends.plan import WORKSPACE, Buffer, Plan
@@ -15,61 +15,61 @@ from finfarm.solvers.conv.stem.block import Block, Round
 SECTOR = 16  # elements
 
 
+class Window:
+    """The geometry of kernels/conv/stem_window.h, for tiles of so many pixels in bands so wide."""
+
+    def __init__(self, p: Conv, band: int, tile: int) -> None:
+        pixel = p.c if p.x_last else 1  # the elements of x from one pixel to the next
+        self.planes = p.c // pixel
+        self.run, self.pair = gcd(p.image[1] * pixel, 8), gcd(p.stride[1] * pixel, 2)
+        self.skew = -p.pad[1] * pixel % self.run
+        self.terms = (
+            p.filter[0] * self.planes * round_up(self.skew % self.pair + p.filter[1] * pixel, self.pair)
+        )
+        self.rows = (ceil_div(tile + band - gcd(tile, band), band) - 1) * p.stride[0] + p.filter[0]
+        # The elements that are copied to a line. Neighbouring lines begin about half the banks apart.
+        pixels = (band - 1) * p.stride[1] + p.filter[1]
+        self.line = round_up(self.skew + pixels * pixel, max(self.run, self.pair))
+        pitch = round_up(self.line, 8)
+        self.pitch = pitch if 24 <= pitch % 64 <= 40 else pitch + (24 - pitch) % 64
+        self.shared_bytes = 2 * self.rows * self.planes * self.pitch
+        # Its traffic, with short and narrow accesses counted for more.
+        self.nbytes = 2 * self.rows * self.planes * (self.line + 16) * (1 + (8 / self.run - 1) / 4)
+        self.tiles = p.n * ceil_div(p.out[1], band) * ceil_div(p.out[0] * band, tile)
+
+    @property
+    def macros(self) -> dict[str, int]:
+        return {
+            "X_RUN": self.run,
+            "PAIR": self.pair,
+            "SKEW": self.skew,
+            "PITCH": self.pitch,
+            "WINDOW_ROWS": self.rows,
+            "LINE_RUNS": self.line // self.run,
+        }
+
+
+_window = lru_cache(Window)  # many blocks share each
+
+
 @dataclass(frozen=True)
 class WindowBlock(Block):
-    """The geometry of kernels/conv/stem_window.h."""
-
     band: int
     tile: int
     features: int
 
-    @property
-    def x_run(self) -> int:
-        return gcd(self.problem.image[1] * self.pixel, 8)
-
-    @property
-    def pair(self) -> int:
-        return gcd(self.problem.stride[1] * self.pixel, 2)
+    @cached_property
+    def window(self) -> Window:
+        return _window(self.problem, self.band, self.tile)
 
     @property
-    def skew(self) -> int:
-        return -self.problem.pad[1] * self.pixel % self.x_run
-
-    @cached_property
-    def terms(self) -> int:
-        p = self.problem
-        line = round_up(self.skew % self.pair + p.filter[1] * self.pixel, self.pair)
-        return p.filter[0] * p.c // self.pixel * line
-
-    @cached_property
-    def window_rows(self) -> int:
-        rows = ceil_div(self.tile + self.band - gcd(self.tile, self.band), self.band)
-        return (rows - 1) * self.problem.stride[0] + self.problem.filter[0]
-
-    @cached_property
-    def line(self) -> int:
-        """The elements that are copied to a line of the window."""
-        pixels = (self.band - 1) * self.problem.stride[1] + self.problem.filter[1]
-        return round_up(self.skew + pixels * self.pixel, max(self.x_run, self.pair))
-
-    @cached_property
-    def pitch(self) -> int:
-        """Neighbouring lines begin about half the banks apart."""
-        pitch = round_up(self.line, 8)
-        return pitch if 24 <= pitch % 64 <= 40 else pitch + (24 - pitch) % 64
-
-    def window_bytes(self, line: int) -> int:
-        return 2 * self.window_rows * self.problem.c // self.pixel * line
-
-    @cached_property
     def nbytes(self) -> float:
         """A round's traffic, with short and narrow accesses counted for more."""
         y_line = self.features if self.problem.y_last else self.band
         y_cost = 1 + 8 / y_line + (8 / self.y_run - 1) / 4
         if self.band < self.problem.out[1] and y_line % SECTOR:
             y_cost *= 2  # blocks would share sectors of the cache
-        x_cost = 1 + (8 / self.x_run - 1) / 4
-        return self.window_bytes(self.line + 16) * x_cost + 2 * self.tile * self.features * y_cost
+        return self.window.nbytes + 2 * self.tile * self.features * y_cost
 
     @property
     def feature_tiles(self) -> int:
@@ -77,8 +77,7 @@ class WindowBlock(Block):
 
     @cached_property
     def schedule(self) -> tuple[int, int]:
-        height, width = self.problem.out
-        tiles = self.problem.n * ceil_div(width, self.band) * ceil_div(height * self.band, self.tile)
+        tiles = self.window.tiles
         splits = min(max(self.resident * self.target.num_cu // self.feature_tiles, 1), tiles)
         return splits * self.feature_tiles, ceil_div(tiles, splits)
 
@@ -88,15 +87,7 @@ class WindowBlock(Block):
 
     @property
     def window_macros(self) -> dict[str, int]:
-        return {
-            "X_RUN": self.x_run,
-            "PAIR": self.pair,
-            "SKEW": self.skew,
-            "PITCH": self.pitch,
-            "WINDOW_ROWS": self.window_rows,
-            "LINE_RUNS": self.line // self.x_run,
-            "SPLITS": self.splits,
-        }
+        return {**self.window.macros, "SPLITS": self.splits}
 
 
 @dataclass(frozen=True)
@@ -120,14 +111,14 @@ class ForwardBlock(WindowBlock):
 
     @cached_property
     def shared_bytes(self) -> int:
-        steps = ceil_div(self.terms, self.depth)
+        steps = ceil_div(self.window.terms, self.depth)
         weights = self.features // 16 * self.target.wave * self.fragment_words * 4
-        return steps * (weights + 4 * self.depth // self.pair) + self.stages * self.window_bytes(self.pitch)
+        return steps * (weights + 4 * self.depth // self.window.pair) + self.stages * self.window.shared_bytes
 
     @property
     def round(self) -> Round:
-        (pixels, features), passes = self.sides, self.waves * round_up(self.terms, self.depth) // 16
-        reads = passes * (2.5 * pixels / self.pair + features)
+        (pixels, features), passes = self.sides, self.waves * round_up(self.window.terms, self.depth) // 16
+        reads = passes * (2.5 * pixels / self.window.pair + features)
         return Round(
             passes * pixels * features, reads, self.nbytes * (1 + 8 / self.band)
         )  # wide writes are faster
@@ -154,8 +145,8 @@ class WeightsBlock(WindowBlock):
     @cached_property
     def term_fragments(self) -> int:
         """Where a lane has one line of a fragment, a pair of terms takes two fragments."""
-        together = 1 if self.target.has("mma") else self.pair
-        return round_up(ceil_div(self.terms, 16 * self.term_waves), together)
+        together = 1 if self.target.has("mma") else self.window.pair
+        return round_up(ceil_div(self.window.terms, 16 * self.term_waves), together)
 
     @property
     def fragments(self) -> tuple[int, int]:
@@ -168,9 +159,7 @@ class WeightsBlock(WindowBlock):
     @cached_property
     def shared_bytes(self) -> int:
         dy = self.tile * self.features + 8 * (self.tile if self.problem.y_last else self.features)
-        return max(
-            self.stages * (self.window_bytes(self.pitch) + 2 * dy), 4 * self.features * (self.columns + 4)
-        )
+        return max(self.stages * (self.window.shared_bytes + 2 * dy), 4 * self.features * (self.columns + 4))
 
     @property
     def fits(self) -> bool:
@@ -179,7 +168,7 @@ class WeightsBlock(WindowBlock):
     @property
     def round(self) -> Round:
         passes, features = self.term_waves * self.tile // 16, self.features // 16
-        reads = features + 2.5 * self.term_fragments / self.pair
+        reads = features + 2.5 * self.term_fragments / self.window.pair
         return Round(passes * features * self.term_fragments, passes * reads, self.nbytes)
 
     def clocks(self) -> float:
