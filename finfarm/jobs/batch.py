@@ -1,5 +1,6 @@
 """Working through a list of requests, where a refusal costs only its own."""
 
+import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -36,7 +37,7 @@ def aim(requests: Iterable[Request], arch: str | None, num_cu: int | None) -> li
         return list(requests)
     if arch is not None:
         Target.parse(arch, num_cu)  # a bad one is refused even if no request would use it
-    aimed, sized = [], cache(_sized_as_here)
+    aimed = []
     for request in requests:
         own = request.target
         given = Target.parse(arch if arch is not None else (own or open_device().info.target).id, num_cu)
@@ -45,7 +46,7 @@ def aim(requests: Iterable[Request], arch: str | None, num_cu: int | None) -> li
                 f"{request.where} is for {own.arch} with {own.num_cu} compute units, but the request says "
                 + (f"{given.arch} with {num_cu}" if num_cu else given.arch)
             )
-        aimed.append(replace(request, target=own or (given if num_cu else sized(given))))
+        aimed.append(replace(request, target=own or (given if num_cu else _sized_as_here(given))))
     return aimed
 
 
@@ -53,9 +54,17 @@ def target_of(request: Request) -> Target:
     return request.target or open_device().info.target
 
 
+@cache
+def _is_here(platform: str, _chosen: str | None) -> bool:
+    """Spares opening a GPU for nothing. Looking for one at each call would be a tenth of a `find`."""
+    return device_names()[0].startswith(platform)
+
+
 def _sized_as_here(target: Target) -> Target:
     with suppress(RefusedError):  # naming an arch needs no usable device
-        may_be_here = device_names()[0].startswith(target.platform)  # or a GPU is opened for nothing
-        if may_be_here and (here := open_device().info.target).arch == target.arch:
+        if (
+            _is_here(target.platform, os.environ.get("FINFARM_DEVICE"))
+            and (here := open_device().info.target).arch == target.arch
+        ):
             return replace(target, num_cu=here.num_cu)
     return target
