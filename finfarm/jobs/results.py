@@ -92,7 +92,7 @@ class Result(Entry):
     best: Kernel | None = Field(description="Null if every candidate failed, or none has a time")
     candidates: list[Candidate] = Field(description="The best first")
     baseline: Baseline | None = Field(default=None, description="Null unless it was asked for in tuning")
-    floor_ms: float | None = Field(default=None, description="The time at the device's measured peak rates")
+    floor_ms: float | None = Field(default=None, description="The time at the device's limits")
     flops: int | None = None
     bytes: int | None = Field(default=None, description="The fewest that must move")
 

@@ -5,15 +5,21 @@ FINFARM_TEST_DEVICE=nvidia:0 (or amd:0) runs these on a GPU.
 
 import os
 import signal
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
 
 from finfarm import solvers
+from finfarm.backends import open_device
+from finfarm.backends.base import DeviceError
 from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan, Scalar
 from finfarm.problems import TARGETS, BatchNorm, Conv, Direction, DType, Phase, RefusedError, Role
+from finfarm.tuning.check import kit
+from finfarm.tuning.check.bench import Bench
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.search import search
+from finfarm.tuning.station import Entry
 
 DATA = Conv(Direction.BACKWARD_DATA, DType.FP32, 2, 8, 8, (1, 16), (1, 1), (1, 8), (0, 0), (1, 2), (1, 1))
 WEIGHTS = replace(
@@ -64,6 +70,17 @@ def test_wrong_results(problem, fault, factor, evidence, pool, evaluator):
     found = evaluate(problem, planted(problem, fault, float(factor)), pool, evaluator)
     assert (found.verdict, found.time_ms) == ("wrong_result", None)
     assert evidence in found.evidence
+
+
+def test_a_device_that_stops_running_kernels_passes_nothing(pool, monkeypatch):
+    device, plan = open_device(), planted(DATA, "none")
+    tools = [pool.submit(build, device.info.target).result() for build in kit.builds(DATA)]
+    modules = {used.kernel: device.load(code.binary) for code in tools for used in code.kernels}
+    with closing(kit.Kit(device, modules)) as memory:
+        bench, entry = Bench(memory, DATA), Entry(plan, pool.compile(plan, device.info.target))
+        monkeypatch.setattr(device, "kernel", lambda *_: lambda *_: None)
+        with entry.open(bench) as program, pytest.raises(DeviceError, match="does not run the checking"):
+            bench.verify(program)
 
 
 def test_one_unit_in_the_last_place_passes(pool, evaluator):

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from finfarm.backends.base import DeviceInfo
+from finfarm.backends.base import DeviceError, DeviceInfo
 from finfarm.backends.plan import WORKSPACE, Plan
 from finfarm.problems import Conv, DType, Problem, Role, Tensor
 from finfarm.problems.tensor import Array
@@ -174,4 +174,10 @@ class Bench:
         return range(self._reports, self._reports + REPORTS * REPORT.itemsize, REPORT.itemsize)
 
     def _read_reports(self) -> Array:
-        return np.frombuffer(self.device.download(self._reports, REPORTS * REPORT.itemsize), REPORT)
+        """A blank report is a pass, so the last one gets a check that must fail: it has no guard zones."""
+        last = self._reports + (REPORTS - 1) * REPORT.itemsize
+        self.kit.launch("guards", 1, last, last, 8, 1)
+        reports = np.frombuffer(self.device.download(self._reports, REPORTS * REPORT.itemsize), REPORT)
+        if not reports[-1]["faults"]:
+            raise DeviceError("the device does not run the checking kernels")
+        return reports
