@@ -29,7 +29,7 @@ CONTENDERS = ("torch", "finfarm", "compile", "compile+finfarm", "compile+finfarm
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LOSS_SCALE = 256.0
 ROUNDS, STEPS = 5, 4
-LEEWAY = 1.5  # finfarm's error against fp32 may be this many times PyTorch's
+LEEWAY = 1.1  # finfarm's error against fp32 may be this many times PyTorch's
 FP16_UNIT = 2.0**-11
 
 
@@ -73,10 +73,12 @@ def tune(trainer: Trainer, batch: tuple, options: argparse.Namespace) -> str:
         kinds["untuned" if not own else "vendor's" if vendor and vendor <= own else "finfarm's"] += 1
         if own and vendor:
             totals.update(vendor=result.count * vendor, chosen=result.count * min(own, vendor))
-    return (
-        f"problems {dict(kinds)} after {time.monotonic() - began:.0f} s of tuning; where both have a time, "
-        f"a step's take {totals['vendor']:.2f} ms by the vendor and {totals['chosen']:.2f} ms as chosen"
-    )
+    text = f"problems {dict(kinds)} after {time.monotonic() - began:.0f} s of tuning"
+    if totals:
+        text += (
+            f"; a step's take {totals['vendor']:.2f} ms by the vendor and {totals['chosen']:.2f} ms as chosen"
+        )
+    return text
 
 
 def captured(step: Callable[[], None]) -> Callable[[], None]:
