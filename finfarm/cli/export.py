@@ -93,7 +93,8 @@ def export(
                 rows.write(kind, sys.stdout)
             else:
                 written = rows.save(kind, out)
+    unit = "kernel" if form is Format.BUNDLE else "row"
     for path, count in written.items():
-        print(f"wrote {count} {'kernels' if form is Format.BUNDLE else 'rows'} to {path}", file=sys.stderr)
+        print(f"wrote {count} {unit}{'s' * (count != 1)} to {path}", file=sys.stderr)
     results = [Written(file=str(path), rows=count) for path, count in written.items()]
     report.leave(Exports(results=results, errors=errors) if as_json else None, errors)
