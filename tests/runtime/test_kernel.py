@@ -130,6 +130,19 @@ def test_without_a_compiler_python_launches(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_damaged_launcher_is_built_again_and_a_useless_one_is_done_without(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    compiler = tmp_path / "compiler.sh"
+    compiler.write_text('while [ "$1" != -o ]; do shift; done; echo no library > "$2"')
+    monkeypatch.setenv("FINFARM_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", f"sh {compiler}")
+    native._built().write_text("no")
+    assert native._built().read_text() == "no library\n"
+    with pytest.warns(UserWarning, match="slower without its C\\+\\+ launcher"):
+        assert native.module.__wrapped__() is None
+
+
+@pytest.mark.slow
 def test_wrong_tensors_are_named(torch):
     kernel, given = finfarm.prepare(NORM), tensors(torch, sample(NORM)[0])
     kernel(**given)

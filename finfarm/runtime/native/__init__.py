@@ -33,16 +33,21 @@ _ANY_ADDRESS = 1 << 20  # a tensor map is encoded once, and given its true addre
 
 @cache
 def module() -> Any:
-    """None, with a warning, where it cannot be built. Python then launches."""
+    """None, with a warning, where it cannot be built or loaded. Python then launches."""
     try:
         spec = spec_from_file_location("finfarm_native", _built())
-    except (OSError, subprocess.CalledProcessError) as error:
+        assert spec is not None and spec.loader is not None
+        spec.loader.exec_module(native := module_from_spec(spec))
+    except (OSError, ImportError, subprocess.CalledProcessError) as error:
         reason = getattr(error, "stderr", None) or error
         warnings.warn(f"finfarm's calls are slower without its C++ launcher: {reason}", stacklevel=1)
         return None
-    assert spec is not None and spec.loader is not None
-    spec.loader.exec_module(native := module_from_spec(spec))
     return native
+
+
+def _name(library: Path) -> str:
+    """A library is named after its bytes, because loading a damaged one can kill the process."""
+    return f"{sha256(library.read_bytes()).hexdigest()}.so"
 
 
 def _built() -> Path:
@@ -50,11 +55,12 @@ def _built() -> Path:
     home, sources = Path(torch.__path__[0]), sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")])
     versions = f"{torch.__version__} {torch.version.git_version} {sysconfig.get_config_var('SOABI')}"
     key = sha256(b"".join([versions.encode(), *map(Path.read_bytes, sources)])).hexdigest()
-    library = cache_folder() / "launchers" / f"{key}.so"
-    if not library.exists():
+    shelf = cache_folder() / "launchers" / key
+    library = next((each for each in shelf.glob("*.so") if each.name == _name(each)), None)
+    if library is None:
         print(f"finfarm: building its launcher for PyTorch {torch.__version__}, once", file=sys.stderr)
-        library.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=library.parent) as folder:
+        shelf.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=shelf) as folder:
             command = [
                 *shlex.split(os.environ.get("CXX", "c++")),
                 *(
@@ -71,7 +77,8 @@ def _built() -> Path:
                 *(f"-L{home}/lib", "-lc10", "-ltorch_cpu", "-ltorch_python"),
             ]
             subprocess.run(command, check=True, capture_output=True, text=True)
-            Path(folder, "new.so").replace(library)
+            new = Path(folder, "new.so")
+            library = new.replace(shelf / _name(new))
     return library
 
 
