@@ -101,7 +101,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, scale, *saved = ctx.saved_tensors
-        if torch.is_grad_enabled():  # a second derivative is wanted, and PyTorch's own pass has one
+        if winners.needs_pytorch(dy):
             found = vendor.batch_norm_backward(vendor.NATIVE, dy, x, scale, saved, ctx.epsilon)
         else:
             found = ctx.route.backward(dy, x, scale, saved, ctx.epsilon)

@@ -165,7 +165,7 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, w = ctx.saved_tensors
-        if torch.is_grad_enabled():  # a second derivative is wanted, and PyTorch's pass has one
+        if winners.needs_pytorch(dy):
             return *_pytorch_backward(dy, x, w, ctx.route.window, ctx.needs_input_grad[:2]), None
         return *ctx.route.backward(dy, x, w, ctx.needs_input_grad), None
 

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._C._functorch import is_functorch_wrapped_tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
+from finfarm.backends.plan import Plan
 from finfarm.torch import batchnorm, conv
 from finfarm.torch.conv import Window
 
@@ -22,15 +24,28 @@ def _is_plain(x: Tensor, weight: Tensor) -> bool:
         and not _len_torch_dispatch_stack()
         and not _are_functorch_transforms_active()
         and not _is_tracing()
+        and forward_ad._current_level < 0
         and not is_functorch_wrapped_tensor(x)  # one may outlive its transform
         and not is_functorch_wrapped_tensor(weight)
     )
 
 
+def _can_update(statistic: Tensor | None) -> bool:
+    """Whether a kernel can write this where it lies. A slice of a flat buffer or a mapped file may not do."""
+    return statistic is None or (statistic.is_contiguous() and statistic.data_ptr() % Plan.alignment == 0)
+
+
+def _is_spelt_out(window: Window, axes: int) -> bool:
+    """PyTorch also takes a list, or one number for every axis, as in `layer.stride = 1`."""
+    stride, padding, dilation = window[:3]
+    tuples = type(stride) is type(padding) is type(dilation) is tuple
+    return tuples and len(stride) == len(padding) == len(dilation) == axes
+
+
 def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, window: Window) -> Tensor | None:
     """None if the whole layer is left to PyTorch."""
     dtype, w_dtype = conv.autocast(x, w, "cuda" if x.is_cuda else "cpu")
-    if x.ndim != w.ndim or dtype != w_dtype:
+    if x.ndim != w.ndim or dtype != w_dtype or not _is_spelt_out(window, w.ndim - 2):
         return None
     y: Tensor
     if is_compiling():
@@ -46,7 +61,7 @@ class _Conv(nn.modules.conv._ConvNd):
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         x, padding, ends = input, self.padding, self._reversed_padding_repeated_twice
         if self.padding_mode != "zeros":
-            x, padding = nn.functional.pad(x, ends, self.padding_mode), (0,) * len(self.stride)
+            x, padding = nn.functional.pad(x, ends, self.padding_mode), (0,) * (weight.ndim - 2)
         elif isinstance(padding, str):
             if ends[0::2] != ends[1::2]:
                 return super()._conv_forward(input, weight, bias)
@@ -54,13 +69,13 @@ class _Conv(nn.modules.conv._ConvNd):
         window = Window(self.stride, padding, self.dilation, False, self.output_padding, self.groups)
         if (y := _convolve(x, weight, bias, window)) is not None:
             return y
-        plain = torch.conv2d if len(padding) == 2 else torch.conv3d
+        plain = torch.conv2d if weight.ndim == 4 else torch.conv3d
         return plain(x, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
 class _ConvTranspose(nn.modules.conv._ConvTransposeNd):
     def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        sizes: Any = (self.stride, self.padding, self.kernel_size, len(self.stride), self.dilation)
+        sizes: Any = (self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation)
         extra = tuple(self._output_padding(input, output_size, *sizes))
         window = Window(self.stride, sizes[1], self.dilation, True, extra, self.groups)
         y = _convolve(input, self.weight, self.bias, window)
@@ -86,7 +101,8 @@ class _BatchNorm(nn.modules.batchnorm._BatchNorm):
                 if old is not None:
                     old.copy_(new)
         else:
-            eager = _is_plain(input, scale) and batchnorm.route(input, scale, running[0] is not None).eager
+            usable = _is_plain(input, scale) and _can_update(mean) and _can_update(var)
+            eager = usable and batchnorm.route(input, scale, running[0] is not None).eager
             if not eager:
                 return super().forward(input)
             y = eager(input, scale, bias, *running, self._count_batch(tracked), self.eps)

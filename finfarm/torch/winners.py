@@ -112,6 +112,11 @@ def must_repeat() -> bool:
     return torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
 
 
+def needs_pytorch(dy: torch.Tensor) -> bool:
+    """Whether a backward pass must have a second derivative, is watched, or gets a gradient with no memory."""
+    return torch.is_grad_enabled() or dy._is_zerotensor() or torch._C._dispatch_isTensorSubclassLike(dy)
+
+
 def launchers(*passes: Pass) -> list[Any] | None:
     """The passes as C++ launches them, with None for one that is declined. None if it cannot run them all."""
     found = [native_launcher(each) if isinstance(each, Kernel) else None for each in passes]

@@ -5,6 +5,7 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -226,6 +227,53 @@ def test_strided_inputs_second_derivatives_and_threads(torch, pair, launched):
     with ThreadPoolExecutor(1) as thread:
         assert_agree(thread.submit(penalty, p.ours).result(), penalty(p.theirs))
     assert launched[:2] == ["y", "y"]
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_gradients_with_no_memory_of_their_own(torch, pair, language, last):
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    p = pair(small(torch), (2, 4, 6, 6), last)
+    dy, inputs = torch.randn(3, 2, 8, 6, 6, device=DEVICE), (p.x, p.theirs[0](p.x).detach())
+
+    def slopes(layer, x):
+        y = layer(x.requires_grad_())
+        grad = partial(torch.autograd.grad, inputs=x, retain_graph=True)
+        return [
+            *grad(y.sgn().sum()),  # PyTorch's zeros have the address 0
+            *grad(y, grad_outputs=dy, is_grads_batched=True),
+            grad(y, grad_outputs=TwoTensor(dy[0], -dy[0]))[0].b,
+        ]
+
+    for ours, theirs, x in zip(p.ours, p.theirs, inputs, strict=True):
+        assert_agree(slopes(ours, x), slopes(theirs, x))
+
+
+def test_running_statistics_that_are_not_aligned(torch, pair, language):
+    p = pair(small(torch), (2, 4, 6, 6))
+    p.ours[1].running_var = torch.ones(9, device=DEVICE)[1:]
+    assert_agree(p.step(p.ours), p.step(p.theirs))
+
+
+@pytest.mark.parametrize("kind", ["Conv2d", "ConvTranspose2d"])
+def test_sizes_that_are_not_spelt_out(torch, pair, kind):
+    p = pair(getattr(torch.nn, kind)(4, 4, 3, padding=1), (2, 4, 6, 6))
+    for change in ({"stride": 1}, {"padding": (1,)}, {"dilation": [1, 1]}):
+        vars(ours := deepcopy(p.ours)).update(change)
+        assert_agree(p.step(ours), p.step(p.theirs))
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_forward_mode_keeps_its_tangent(torch, stock):
+    theirs, x = small(torch).to(DEVICE).eval(), torch.randn(2, 4, 6, 6, device=DEVICE)
+    ours, forward_ad = deepcopy(theirs), torch.autograd.forward_ad
+    with torch.no_grad():
+        with finfarm.torch.collect(ours) as problems:
+            ours(x)
+        finfarm.torch.apply(ours, db=stock(problems))
+        with forward_ad.dual_level():
+            x = forward_ad.make_dual(x, x.cos())
+            assert_agree(*(forward_ad.unpack_dual(model(x)) for model in (ours, theirs)))
 
 
 def test_a_model_can_be_pickled_and_given_back(torch, pair, launched):

@@ -1,5 +1,6 @@
 // The eager autograd functions of finfarm.torch, which keep a training step's backward pass out of Python.
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/convolution.h>
 #include <ATen/ops/convolution_backward.h>
 #include <ATen/ops/native_batch_norm_backward.h>
@@ -41,6 +42,11 @@ template <class Route> struct Kept : torch::CustomClassHolder {
     }
 };
 
+// winners.needs_pytorch
+inline bool needs_pytorch(const Tensor& dy) {
+    return at::GradMode::is_enabled() || dy._is_zerotensor() || at::isTensorSubclassLike(dy);
+}
+
 struct ConvolutionFunction : torch::autograd::Function<ConvolutionFunction> {
     static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& w,
                           const std::shared_ptr<Convolution>& route) {
@@ -55,9 +61,10 @@ struct ConvolutionFunction : torch::autograd::Function<ConvolutionFunction> {
     static variable_list backward(AutogradContext* context, variable_list given) {
         const Convolution& r = Kept<Convolution>::get(context);
         variable_list saved = context->get_saved_variables();
-        Tensor x = saved[0], w = saved[1], dy = given[0].contiguous(r.layout), dx, dw;
+        Tensor x = saved[0], w = saved[1], dy = given[0], dx, dw;
         bool wants_dx = context->needs_input_grad(0), wants_dw = context->needs_input_grad(1);
-        if (!at::GradMode::is_enabled()) {  // else a second derivative is wanted, and PyTorch's pass has one
+        if (!needs_pytorch(dy)) {
+            dy = dy.contiguous(r.layout);
             if (wants_dx && r.data) dx = (*r.data)({{"dy", dy}, {"w", w}})["dx"];
             if (wants_dw && r.weights) dw = (*r.weights)({{"x", x}, {"dy", dy}})["dw"];
         }
@@ -95,7 +102,7 @@ struct BatchNormFunction : torch::autograd::Function<BatchNormFunction> {
     static variable_list backward(AutogradContext* context, variable_list given) {
         variable_list saved = context->get_saved_variables();
         Tensor x = saved[0], scale = saved[1], mean = saved[2], inv_std = saved[3], dy = given[0];
-        if (at::GradMode::is_enabled()) {  // a second derivative is wanted, and PyTorch's own pass has one
+        if (needs_pytorch(dy)) {
             double epsilon = context->saved_data["epsilon"].toDouble();
             auto [dx, dscale, dbias] =
                 at::native_batch_norm_backward(dy, x, scale, {}, {}, mean, inv_std, true, epsilon, {true, true, true});
