@@ -56,11 +56,16 @@ def device_names() -> list[str]:
     return gpus or ["cpu"]
 
 
-@cache
 def open_device(name: str | None = None) -> Device:
     """The device with one of `device_names`; by default the first."""
     platform, _, index = (name or device_names()[0]).partition(":")
     if platform not in ("amd", "nvidia", "cpu") or not (index or "0").isdecimal():
         raise RefusedError(f"unknown device {name!r}: use cpu, amd:N or nvidia:N")
-    device: Device = import_module(f"finfarm.backends.{platform}.device").create(int(index or 0))
+    return _opened(platform, int(index or 0))
+
+
+@cache
+def _opened(platform: str, index: int) -> Device:
+    """Once, however it was named: a second CPU would load a runtime that the kernels do not link against."""
+    device: Device = import_module(f"finfarm.backends.{platform}.device").create(index)
     return device

@@ -176,3 +176,7 @@ def test_both_processors_compile(machine):
     library = tool.compile(kernels.source(BUILD, target) + SOURCE, target)
     assert "finfarm_launch" in {kernel.kernel for kernel in tool.inspect(tool.compile_runtime(runtime))[1]}
     assert "rounding" in {kernel.kernel for kernel in tool.inspect(library)[1]}
+
+
+def test_every_name_of_a_device_opens_the_same_one():
+    assert backends.open_device("cpu") is backends.open_device("cpu:0") is backends.open_device(name="cpu")
