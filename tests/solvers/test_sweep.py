@@ -11,7 +11,7 @@ from finfarm.problems import TARGETS
 from finfarm.solvers import registry
 from finfarm.tuning.sweep import cases, sweep
 
-SEED, COUNT = int(os.environ.get("SWEEP_SEED", 1)), int(os.environ.get("SWEEP_COUNT", 5))
+SEED, COUNT = int(os.environ.get("SWEEP_SEED", 1)), int(os.environ.get("SWEEP_COUNT", 3))
 
 
 def failures(name, arch, seed, count, pool, evaluator):

@@ -1,8 +1,10 @@
 """Every solver, data type, layout and direction compiles for every GPU target that it claims.
 
-Each target gets other seeded shapes and configurations.
+Each target gets other seeded shapes and configurations. Targets that take the same paths through the kernels
+share the variants between them, unless SWEEP_TARGETS=all.
 """
 
+import os
 import re
 from collections import defaultdict
 from functools import cache
@@ -53,11 +55,27 @@ def plans(name, arch):
     return [(p, solver.plan(p, target, random.choice(solver.space(p, target)[:4]))) for p in chosen]
 
 
+def share(arch):
+    """The part of the variants that falls to a target."""
+    target = TARGETS[arch]
+    alike = [
+        each
+        for each in GPUS
+        if (TARGETS[each].features, TARGETS[each].wave) == (target.features, target.wave)
+    ]
+    return (
+        slice(None)
+        if os.environ.get("SWEEP_TARGETS") == "all"
+        else slice(alike.index(arch), None, len(alike))
+    )
+
+
 @pytest.mark.parametrize("arch", GPUS)
 def test_everything_compiles(arch, pool):
     target = TARGETS[arch]
     todo = [(p, plan) for name in registry() for p, plan in plans(name, arch)]
     assert len({kind(p) for p, _ in todo}) == 2 * (9 + 1 + 9)
+    todo = todo[share(arch)]
     builds = {build for p, plan in todo for build in (*plan.builds, *kit.builds(p))}
     objects = {build: job.result() for build, job in {b: pool.submit(b, target) for b in builds}.items()}
     for p, plan in todo:
