@@ -66,8 +66,9 @@ def test_events_follow_a_job_to_its_end(api):
         dict(line.split(": ", 1) for line in block.splitlines())
         for block in response.text.strip().split("\n\n")
     ]
-    states = [(event["event"], json.loads(event["data"])["state"]) for event in events]
-    assert states == [("progress", "queued"), ("done", "cancelled")]
+    *before, last = [(event["event"], json.loads(event["data"])["state"]) for event in events]
+    assert set(before) == {("progress", "queued")}  # its counts may change a moment before its state
+    assert last == ("done", "cancelled")
     assert [job["progress"]["cancelled"] for job in api.get("/v1/jobs?state=cancelled").json()["jobs"]] == [1]
 
 
