@@ -56,9 +56,19 @@ def device_names() -> list[str]:
     return gpus or ["cpu"]
 
 
+def default_device() -> str:
+    """The first of `device_names`. The machine is searched once, since `find` asks at every call."""
+    return os.environ.get("FINFARM_DEVICE") or _first_found()
+
+
+@cache
+def _first_found() -> str:
+    return device_names()[0]
+
+
 def open_device(name: str | None = None) -> Device:
     """The device with one of `device_names`; by default the first."""
-    platform, _, index = (name or device_names()[0]).partition(":")
+    platform, _, index = (name or default_device()).partition(":")
     if platform not in ("amd", "nvidia", "cpu") or not (index or "0").isdecimal():
         raise RefusedError(f"unknown device {name!r}: use cpu, amd:N or nvidia:N")
     return _opened(platform, int(index or 0))

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import URL
 
-from finfarm.backends import device_names, open_device
+from finfarm.backends import default_device, open_device
 from finfarm.db import UNLABELLED, Location, Store
 from finfarm.db.connection import locate
 from finfarm.formats import Reading, read_inputs
@@ -76,7 +76,7 @@ def prepare(
     db: Location = None,
 ) -> Kernel:
     """The best known kernel for one problem, loaded on a device such as "nvidia:1". Call it with arrays."""
-    request, device = one_request(command), device or device_names()[0]
+    request, device = one_request(command), device or default_device()
     limits = Limits(max_workspace, deterministic)
     plan, objects = kernel(opened(db), request.problem, open_device(device).info, limits)
     return Kernel(device, request.problem, plan, [code.binary for code in objects], request.names)

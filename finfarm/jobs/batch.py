@@ -1,12 +1,10 @@
 """Working through a list of requests, where a refusal costs only its own."""
 
-import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 
-from finfarm.backends import device_names, open_device
+from finfarm.backends import default_device, open_device
 from finfarm.formats import Reading, Request
 from finfarm.jobs.results import E, Error, Report
 from finfarm.problems import RefusedError, Target
@@ -54,17 +52,9 @@ def target_of(request: Request) -> Target:
     return request.target or open_device().info.target
 
 
-@cache
-def _is_here(platform: str, _chosen: str | None) -> bool:
-    """Spares opening a GPU for nothing. Looking for one at each call would be a tenth of a `find`."""
-    return device_names()[0].startswith(platform)
-
-
 def _sized_as_here(target: Target) -> Target:
     with suppress(RefusedError):  # naming an arch needs no usable device
-        if (
-            _is_here(target.platform, os.environ.get("FINFARM_DEVICE"))
-            and (here := open_device().info.target).arch == target.arch
-        ):
+        may_be_here = default_device().startswith(target.platform)  # or a GPU is opened for nothing
+        if may_be_here and (here := open_device().info.target).arch == target.arch:
             return replace(target, num_cu=here.num_cu)
     return target

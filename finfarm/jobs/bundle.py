@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from finfarm.backends import device_names, open_device
+from finfarm.backends import default_device, open_device
 from finfarm.formats import Request, command, parse_problem
 from finfarm.problems import RefusedError
 from finfarm.runtime.bundle import Contents
@@ -29,7 +29,7 @@ class Bundle:
 
     def prepare(self, command: str, *, device: str | None = None) -> Kernel:
         """As `finfarm.prepare`. A problem that the bundle lacks is refused."""
-        request, device = one_request(command), device or device_names()[0]
+        request, device = one_request(command), device or default_device()
         winner = self._winners.get(request.problem)
         self._contents.admit(open_device(device).info, winner)
         if winner is None:
