@@ -7,10 +7,10 @@ import argparse
 from dataclasses import replace
 from statistics import geometric_mean
 
+from finfarm.core import DType
 from finfarm.db import Store
 from finfarm.formats import read_inputs
-from finfarm.jobs.find import choose
-from finfarm.problems import DType
+from finfarm.jobs.find.lookup import choose
 from finfarm.solvers import registry
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator

@@ -29,10 +29,10 @@ from benchmarks.farm import Farm, Node, until
 from benchmarks.find import ROWS_A_PROBLEM, commands, fill
 from benchmarks.postgres import Postgres
 from finfarm import Client
+from finfarm.core import TARGETS
 from finfarm.db import Store
 from finfarm.db.farm import Tasks
 from finfarm.db.schema import perf_db
-from finfarm.problems import TARGETS
 
 ARCH = "gfx942"
 CONNECTIONS = 32

@@ -4,14 +4,14 @@ import sys
 import time
 from collections.abc import Callable
 
+from finfarm.core import TARGETS
 from finfarm.db import Store
 from finfarm.db.farm import Ending, Task
 from finfarm.jobs.results import Device
-from finfarm.problems import TARGETS
 from finfarm.service.logs import start_logging
 from finfarm.service.settings import Settings
 from finfarm.service.work import work_of
-from finfarm.service.worker import Worker
+from finfarm.service.worker.loop import Worker
 
 
 class Sleeper:

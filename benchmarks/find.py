@@ -16,15 +16,15 @@ from pathlib import Path
 from statistics import median, quantiles
 from typing import Any
 
-from sqlalchemy import Text, cast, func, literal, select, true, update
+from sqlalchemy import Text, cast, func, literal, select, true
 
 import finfarm
 from finfarm.backends.base import DeviceInfo
+from finfarm.core import TARGETS, Target
 from finfarm.db import Store
-from finfarm.db.schema import find_db, perf_db
+from finfarm.db.schema import perf_db
 from finfarm.formats import parse_problem, read_inputs
-from finfarm.jobs.staleness import revive, seal
-from finfarm.problems import TARGETS, Target
+from finfarm.jobs.staleness import is_fresh
 from finfarm.solvers import applicable
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
 
@@ -76,15 +76,12 @@ def fill(store: Store, command: str, target: Target) -> None:
         )
         copies = copies.order_by(copy.c.number).limit(ROWS_A_PROBLEM - len(solvers))
         connection.execute(perf_db.insert().from_select(list(row), copies))
-    seal(store, tuning, store.ranking(tuning))
 
 
 def renew(store: Store, command: str, target: Target) -> None:
     """What `tune --stale` does, for a database that was kept while the code changed."""
     [tuning] = store.served(parse_problem(command)[0].problem)
-    if all(revive(row, tuning.problem, target) for row in store.ranking(tuning)):
-        seal(store, tuning, store.ranking(tuning))
-    else:
+    if not all(is_fresh(row, tuning.problem, target) for row in store.ranking(tuning)):
         store.forget(tuning, store.rows(tuning))
         fill(store, command, target)
 
@@ -120,15 +117,11 @@ def main() -> None:
         options = {"arch": arguments.arch, "db": db}
         finfarm.find(next(source), **options)  # imports, and the first connection
         for offset, operation in enumerate(("convolution", "batch norm")):
-            known = random.sample(stored[offset::2], min(3 * QUERIES, len(stored) // 2))
+            known = random.sample(stored[offset::2], min(2 * QUERIES, len(stored) // 2))
             for command in known:
                 renew(store, command, target)
-            measure(operation, known[0::3], "measured", **options)
-            measure(f"{operation}, no workspace", known[1::3], "measured", max_workspace=0, **options)
-            with store.write() as connection:
-                leaders = perf_db.c.id.in_(select(find_db.c.perf_id))
-                connection.execute(update(perf_db).where(leaders).values(seal=None))
-            measure(f"{operation}, unsealed", known[2::3], "measured", **options)
+            measure(operation, known[0::2], "measured", **options)
+            measure(f"{operation}, no workspace", known[1::2], "measured", max_workspace=0, **options)
             measure(operation, unknown[offset::2], "predicted", **options)
         untuned = [key for key in real if not store.served(parse_problem(key)[0].problem)]
         measure("problems of the suites", untuned, "predicted", **options)

@@ -16,8 +16,8 @@ import torch
 import finfarm
 from benchmarks import peers
 from finfarm.backends import open_device
+from finfarm.core import Role
 from finfarm.formats import parse_problem
-from finfarm.problems import Role
 from finfarm.runtime.kernel import native_launcher
 from finfarm.tuning import vendor
 

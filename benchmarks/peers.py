@@ -7,15 +7,18 @@ from statistics import median
 
 import torch
 
-from finfarm.backends.plan import WORKSPACE
-from finfarm.problems import BatchNorm, Problem, Role
+from finfarm.core import Problem, Role
+from finfarm.core.plan import WORKSPACE
+from finfarm.operations.batchnorm import vendor as batchnorm_vendor
+from finfarm.operations.batchnorm.problem import BatchNorm
+from finfarm.operations.vendor import Tensors
 from finfarm.runtime.program import Program
 from finfarm.tuning import vendor
 
 COLD_BYTES = 200e6
 REPLAYS = 7
 
-Contender = Callable[[vendor.Tensors], vendor.Tensors]
+Contender = Callable[[Tensors], Tensors]
 
 torch.backends.cudnn.benchmark = True
 torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
@@ -31,7 +34,7 @@ def tensors(problem: Problem) -> dict[str, torch.Tensor]:
 def peers(problem: Problem) -> dict[str, Contender]:
     if not isinstance(problem, BatchNorm):
         return {"torch": partial(vendor.compute, problem)}
-    own = partial(vendor.compute, problem, library=False)
+    own = partial(batchnorm_vendor.compute, problem, library=False)
     torch.compiler.reset()
     return {
         "cudnn": partial(vendor.compute, problem),
@@ -51,7 +54,7 @@ def warm_compile_cache(problem: Problem) -> None:
 def ours(problem: Problem, program: Program) -> Contender:
     workspace = torch.empty(program.plan.workspace, dtype=torch.uint8, device="cuda")
 
-    def launch(given: vendor.Tensors) -> vendor.Tensors:
+    def launch(given: Tensors) -> Tensors:
         addresses = {name: tensor.data_ptr() for name, tensor in {**given, WORKSPACE: workspace}.items()}
         program(addresses, stream=torch.cuda.current_stream().cuda_stream)
         return {t.name: given[t.name] for t in problem.tensors if t.role is Role.OUT}

@@ -17,16 +17,16 @@ from statistics import geometric_mean
 
 import numpy as np
 
+from finfarm.core import RefusedError
 from finfarm.db import Card, Store, Tuning
-from finfarm.jobs.find import choose
-from finfarm.jobs.neighbours import example
-from finfarm.problems import RefusedError
-from finfarm.tuning.check import kit
+from finfarm.jobs.find.lookup import choose
+from finfarm.jobs.find.neighbours import example
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
+from finfarm.tuning.evaluator_process import Entry
 from finfarm.tuning.predict import NEIGHBOURS, predict, shape
 from finfarm.tuning.records import Candidate
-from finfarm.tuning.station import Entry
+from finfarm.tuning.verifier import builds as check_builds
 
 
 class Trial:
@@ -47,7 +47,7 @@ class Trial:
         self.guess, self.winner = next(predict(self.problem, self._target, others)), tuned.candidates[0]
         if self.guess != self.winner:
             for build in [
-                *kit.builds(self.problem),
+                *check_builds(self.problem),
                 *(() if self._stored(self.guess) else self.guess.plan.builds),
             ]:
                 pool.submit(build, self._target)

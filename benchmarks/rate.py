@@ -16,11 +16,11 @@ import numpy as np
 
 from benchmarks.record import COLUMNS, Stopwatch, record
 from finfarm import kernels
-from finfarm.backends.plan import Setting
+from finfarm.core import Problem, Role, Target
+from finfarm.core.plan import Setting
+from finfarm.core.registry import reference
 from finfarm.formats import parse_problem
-from finfarm.problems import Problem, Role, Target
-from finfarm.problems.batchnorm import SCALARS
-from finfarm.problems.reference import reference
+from finfarm.operations.batchnorm.problem import SCALARS
 from finfarm.solvers import applicable
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator

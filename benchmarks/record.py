@@ -17,9 +17,9 @@ from pathlib import Path
 
 from finfarm import backends
 from finfarm.backends.base import CodeObject, CompileError
-from finfarm.backends.plan import Plan
+from finfarm.core import Problem
+from finfarm.core.plan import Plan
 from finfarm.formats import command, read_inputs
-from finfarm.problems import Problem
 from finfarm.solvers import applicable
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator

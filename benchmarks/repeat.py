@@ -9,13 +9,13 @@ import argparse
 from collections import Counter
 
 from benchmarks.record import Stopwatch
+from finfarm.core import Problem
 from finfarm.formats import command, read_inputs
-from finfarm.problems import Problem
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
+from finfarm.tuning.evaluator_process import Entry
 from finfarm.tuning.records import Outcome
 from finfarm.tuning.search import search
-from finfarm.tuning.station import Entry
 
 PROBLEMS = (
     "bnormfp16 -n 256 -c 64 -H 56 -W 56 -m 1 --forw 1 -s 1 -r 1",

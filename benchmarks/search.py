@@ -123,7 +123,7 @@ def ways(kernel_tuner: bool) -> Iterator[tuple[str, Way]]:
             yield f"Kernel Tuner, {name}", partial(search_peer.replay, name)
 
 
-def lags(way: Way, records: list[Record], share: float, seeds: int) -> list[float]:
+def expected_slowdowns(way: Way, records: list[Record], share: float, seeds: int) -> list[float]:
     """For each problem, the geometric mean over the seeds."""
     return [
         geometric_mean(r.lag(way(r, int(share * len(r.times)), seed)) for seed in range(seeds))
@@ -146,7 +146,7 @@ def main() -> None:
         valid = sum(time < inf for time in record.times.values())
         print(f"{valid} valid of {len(record.times)}: {record.problem}")
     for name, way in ways(options.kernel_tuner):
-        found = lags(way, records, options.share, options.seeds)
+        found = expected_slowdowns(way, records, options.share, options.seeds)
         each = " ".join(f"{lag:.3f}" for lag in found)
         print(f"{name:40} {geometric_mean(found):.3f}   by problem: {each}", flush=True)
 

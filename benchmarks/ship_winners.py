@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from finfarm.db import Store
-from finfarm.jobs.neighbours import SHIPPED, ship
+from finfarm.jobs.find.neighbours import SHIPPED, ship
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -25,9 +25,9 @@ from benchmarks import peers
 from finfarm.backends import open_device
 from finfarm.db import Store
 from finfarm.formats import command, read_inputs
-from finfarm.jobs.find import choose
-from finfarm.jobs.run import kernel
-from finfarm.problems import BatchNorm
+from finfarm.jobs.find.lookup import choose
+from finfarm.jobs.find.run import kernel
+from finfarm.operations.batchnorm.problem import BatchNorm
 from finfarm.runtime.program import Program
 
 
@@ -64,7 +64,9 @@ def measure(suite: Path, db: Path) -> list[dict]:
             if not choice.rows:
                 sys.exit(f"{problem.key} has no verified winner")
             plan, objects = kernel(store, problem, device.info)
-            with closing(Program(device, plan, [code.binary for code in objects])) as program:
+            with closing(
+                Program(device, plan, [code.binary for code in objects], problem.scalars)
+            ) as program:
                 times = peers.race(problem, {"finfarm": peers.ours(problem, program), **peers.peers(problem)})
             torch.cuda.empty_cache()
             own, best = times.pop("finfarm"), min(times, key=times.get)

@@ -4,21 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from finfarm.core import RefusedError
     from finfarm.jobs.api import find, prepare, run, tune
     from finfarm.jobs.bundle import Bundle
     from finfarm.jobs.results import Report, Result
-    from finfarm.problems import RefusedError
     from finfarm.runtime.kernel import Kernel
-    from finfarm.service.client import Client
+    from finfarm.service.client.client import Client
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = ["Bundle", "Client", "Kernel", "RefusedError", "Report", "Result", "find", "prepare", "run", "tune"]
 
 _HOMES = {
     "Bundle": "jobs.bundle",
-    "Client": "service.client",
+    "Client": "service.client.client",
     "Kernel": "runtime.kernel",
-    "RefusedError": "problems",
+    "RefusedError": "core",
     "Report": "jobs.results",
     "Result": "jobs.results",
     "find": "jobs.api",

@@ -1,7 +1,10 @@
-"""All that a solver in another package imports. These names are kept; the modules behind them may move."""
+"""All that your own kernel or solver imports. These names are kept; the modules behind them may move."""
 
-from finfarm.backends.plan import WORKSPACE, Buffer, Build, Clear, Launch, Plan, Scalar, Setting, TensorMap
-from finfarm.problems import BatchNorm, Conv, Direction, DType, Phase, Role, Target, Tensor
+from finfarm.core import DType, Role, Target, Tensor
+from finfarm.core.plan import WORKSPACE, Buffer, Build, Clear, Launch, Plan, Scalar, Setting, TensorMap
+from finfarm.operations.batchnorm.problem import BatchNorm, Phase
+from finfarm.operations.conv.problem import Conv, Direction
+from finfarm.operations.custom.operation import CustomKernel
 from finfarm.solvers.base import Params, Solver, ceil_div, combinations
 
 __all__ = [
@@ -11,6 +14,7 @@ __all__ = [
     "Build",
     "Clear",
     "Conv",
+    "CustomKernel",
     "DType",
     "Direction",
     "Launch",

@@ -7,7 +7,9 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 
-from finfarm.problems import BatchNorm, Conv, Direction, DType, Phase
+from finfarm.core import DType
+from finfarm.operations.batchnorm.problem import BatchNorm, Phase
+from finfarm.operations.conv.problem import Conv, Direction
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 

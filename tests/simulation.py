@@ -8,11 +8,13 @@ from types import SimpleNamespace
 import pytest
 
 from finfarm.backends.base import CodeObject, DeviceInfo, Resources
-from finfarm.backends.plan import Build, Launch, Plan
+from finfarm.core import Target
+from finfarm.core.plan import Build, Launch, Plan
 from finfarm.formats import parse_problem
-from finfarm.jobs import neighbours, tune
-from finfarm.problems import Conv, Target
-from finfarm.solvers import Solver, registry
+from finfarm.jobs.find import neighbours
+from finfarm.jobs.tune import tuner as tune
+from finfarm.operations.conv.problem import Conv
+from finfarm.solvers import Solver, _solvers, registry
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.records import Measurement, Verdict
 
@@ -111,7 +113,7 @@ def toys(monkeypatch, tmp_path):
     solvers.clear()
     solvers.update({toy.__name__: toy() for toy in (Plain, Scratch, Atomic)})
     yield solvers
-    registry.cache_clear()
+    _solvers.cache_clear()
 
 
 @pytest.fixture

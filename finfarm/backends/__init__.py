@@ -13,8 +13,8 @@ from pathlib import Path
 import platformdirs
 
 from finfarm.backends.base import CodeObject, CompileError, Compiler, Device
-from finfarm.problems import RefusedError, Target
-from finfarm.problems.target import Platform
+from finfarm.core import RefusedError, Target
+from finfarm.core.target import Platform
 
 
 @cache

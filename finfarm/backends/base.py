@@ -8,8 +8,8 @@ from functools import cached_property
 from hashlib import sha256
 from typing import NamedTuple
 
-from finfarm.backends.plan import Launch, TensorMap
-from finfarm.problems import Target
+from finfarm.core import Target
+from finfarm.core.plan import Launch, TensorMap
 
 
 class CompileError(Exception):

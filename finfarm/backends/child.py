@@ -12,6 +12,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe
 from typing import ParamSpec, TypeVar
 
+import cloudpickle
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -47,7 +49,9 @@ class Child:
         try:
             if self._interrupted:
                 raise EOFError
-            self._pipe.send((function, args, kwargs))
+            self._pipe.send_bytes(
+                cloudpickle.dumps((function, args, kwargs))
+            )  # a script's classes travel too
             result: R
             result, error = self._pipe.recv()
         except (EOFError, OSError):

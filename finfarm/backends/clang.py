@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from finfarm.backends.base import CompileError
-from finfarm.problems import RefusedError
+from finfarm.core import RefusedError
 
 _FLAGS = ("-std=c++17", "-nostdinc", "-fno-strict-aliasing", "-fno-exceptions", "-fno-rtti")
 _DEADLINE = 300  # seconds

@@ -29,9 +29,9 @@ def diff(
     The exit status is 1 if any got worse.
     """
     from finfarm.cli import report, tables
+    from finfarm.core import RefusedError
     from finfarm.db import Store
-    from finfarm.jobs.diff import Side, diff
-    from finfarm.problems import RefusedError
+    from finfarm.jobs.exchange.diff import Side, diff
 
     def side(name: str) -> Side:
         if "://" in name or Path(name).is_file():

@@ -62,13 +62,13 @@ def export(
     """
     from finfarm.cli import report
     from finfarm.cli.inputs import read
+    from finfarm.core import RefusedError
     from finfarm.db import Store
     from finfarm.formats import Reading
-    from finfarm.jobs import bundling, exports
-    from finfarm.jobs.exports import Export, Exports, Written
+    from finfarm.jobs.exchange import bundling, exports
+    from finfarm.jobs.exchange.exports import Export, Exports, Written
+    from finfarm.jobs.exchange.selection import Selection
     from finfarm.jobs.results import Error
-    from finfarm.jobs.selection import Selection
-    from finfarm.problems import RefusedError
 
     if form is Format.BUNDLE and source is Source.IMPORTED:
         raise RefusedError("imported rows cannot be run, so a bundle has none")

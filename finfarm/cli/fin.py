@@ -36,13 +36,13 @@ def fin(
     from dataclasses import replace
 
     from finfarm.cli import report
+    from finfarm.core import RefusedError
     from finfarm.db import Store
     from finfarm.formats import read_inputs
     from finfarm.formats.output import GrowingList
-    from finfarm.jobs.fin import HEADER, Fin, failed_output
+    from finfarm.jobs.fin.steps import HEADER, Fin, failed_output
     from finfarm.jobs.results import Error
-    from finfarm.jobs.tune import check_budget
-    from finfarm.problems import RefusedError
+    from finfarm.jobs.tune.tuner import check_budget
     from finfarm.tuning.compiler import CompilePool
     from finfarm.tuning.evaluator import Evaluator
 

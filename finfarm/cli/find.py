@@ -29,7 +29,7 @@ def find(
     from finfarm.cli.inputs import read
     from finfarm.db import Store
     from finfarm.jobs.batch import each
-    from finfarm.jobs.find import Limits, find
+    from finfarm.jobs.find.lookup import Limits, find
 
     reading = read(inputs, strict=strict, arch=arch, num_cu=num_cu)
     with Store(db) as store:

@@ -30,7 +30,7 @@ def import_(
     """
     from finfarm.cli import report, tables
     from finfarm.db import Store
-    from finfarm.jobs.imports import import_files
+    from finfarm.jobs.exchange.imports import import_files
 
     with Store(db) as store:
         done = import_files(store, files, arch, num_cu)

@@ -34,7 +34,7 @@ def jobs(
     if context.invoked_subcommand:
         return
     from finfarm.cli.tables import table
-    from finfarm.service.client import Client
+    from finfarm.service.client.client import Client
     from finfarm.service.models import JobList
 
     with Client(server) as client:
@@ -60,7 +60,7 @@ def show(
     """Show a job's state and results."""
     from finfarm.cli import report, tables
     from finfarm.jobs.results import Report
-    from finfarm.service.client import Client
+    from finfarm.service.client.client import Client
 
     server, as_json = _shared(context, server, as_json)
     with Client(server) as client:
@@ -78,7 +78,7 @@ def show(
 @commands.command()
 def cancel(context: typer.Context, id: Id, server: Server = None, as_json: Json = False) -> None:
     """Cancel a job. What it has measured stays."""
-    from finfarm.service.client import Client
+    from finfarm.service.client.client import Client
 
     server, as_json = _shared(context, server, as_json)
     with Client(server) as client:
@@ -94,7 +94,7 @@ def prune(
     as_json: Json = False,
 ) -> None:
     """Delete ended jobs, workers that are away, and unused code objects. Results stay."""
-    from finfarm.service.client import Client
+    from finfarm.service.client.client import Client
 
     server, as_json = _shared(context, server, as_json)
     with Client(server) as client:
@@ -108,8 +108,8 @@ def tune_remotely(
 ) -> NoReturn:
     """`finfarm tune --server`."""
     from finfarm.cli import report, tables
-    from finfarm.service.client import Client
-    from finfarm.service.remote import RemoteTuning
+    from finfarm.service.client.client import Client
+    from finfarm.service.client.remote import RemoteTuning
 
     exit_status = report.DONE
     with Client(server) as client:

@@ -8,14 +8,14 @@ from typer import Argument, Option
 def _known_arch(name: str | None) -> str | None:
     """A bad one is refused before a long log is read, and even if nothing would use it."""
     if name is not None:
-        from finfarm.problems import Target
+        from finfarm.core import Target
 
         Target.parse(name)
     return name
 
 
 def _possible_num_cu(number: int | None) -> int | None:
-    from finfarm.problems.target import check_num_cu
+    from finfarm.core.target import check_num_cu
 
     check_num_cu(number)
     return number

@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from finfarm.cli.tables import duration
 from finfarm.formats import Request
-from finfarm.jobs.tune import Watch
+from finfarm.jobs.tune.tuner import Watch
 from finfarm.tuning.records import Outcome
 
 

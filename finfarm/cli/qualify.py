@@ -23,9 +23,9 @@ def qualify(
     """
     from finfarm.cli import report
     from finfarm.cli.inputs import read
+    from finfarm.core import RefusedError
     from finfarm.jobs.qualify import default_cases, qualify, random_cases
     from finfarm.jobs.solvers import solver_names
-    from finfarm.problems import RefusedError
     from finfarm.tuning.compiler import CompilePool
     from finfarm.tuning.evaluator import Evaluator
 

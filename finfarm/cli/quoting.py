@@ -18,7 +18,7 @@ class Commands(TyperGroup):
         if command and any(parameter.name == "inputs" for parameter in command.params):
             own = {flag for parameter in command.get_params(ctx) for flag in parameter.opts}
             if mended := quoted(words, own):
-                from finfarm.problems import RefusedError
+                from finfarm.core import RefusedError
 
                 raise RefusedError(f"put the driver command in quotes: finfarm {name} {shlex.join(mended)}")
         return found

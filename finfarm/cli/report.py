@@ -7,9 +7,9 @@ from typing import NoReturn
 
 from pydantic import BaseModel
 
+from finfarm.core import RefusedError
 from finfarm.formats import Fault
 from finfarm.jobs.results import E, Entry, Error, Report
-from finfarm.problems import RefusedError
 
 DONE, FAILED, UNUSABLE, INTERRUPTED = 0, 1, 2, 130
 

@@ -30,8 +30,8 @@ def serve(
 
     It starts workers on this machine's CPU and GPUs.
     """
-    from finfarm.service.crew import posts
     from finfarm.service.server import serve
+    from finfarm.service.worker.supervisor import posts
 
     serve(db, host, port, [] if no_worker else posts(Role.ALL))
 
@@ -55,7 +55,7 @@ def worker(
 
     SIGTERM or Ctrl-C drains; a second one hands the tasks back.
     """
-    from finfarm.service.crew import healthy, posts, work
+    from finfarm.service.worker.supervisor import healthy, posts, work
 
     if check:
         raise typer.Exit(0 if healthy(db) else 1)

@@ -11,7 +11,7 @@ from rich.table import Table
 from finfarm.jobs.results import Compilation, Entry, Kernel, Result, Survey
 
 if TYPE_CHECKING:
-    from finfarm.jobs.diff import Change
+    from finfarm.jobs.exchange.diff import Change
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -44,11 +44,11 @@ def tune(
     from finfarm.cli import report, tables
     from finfarm.cli.inputs import read
     from finfarm.cli.progress import progress
+    from finfarm.core import RefusedError
     from finfarm.db import Store
     from finfarm.jobs.solvers import solver_names
-    from finfarm.jobs.tune import Options, Tuner, problem_budget
-    from finfarm.jobs.workload import Workload
-    from finfarm.problems import RefusedError
+    from finfarm.jobs.tune.tuner import Options, Tuner, problem_budget
+    from finfarm.jobs.tune.workload import Workload
     from finfarm.tuning.compiler import CompilePool
     from finfarm.tuning.evaluator import Evaluator
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from sqlalchemy import Engine, ScalarSelect, func, select, update
 
+from finfarm.core import RefusedError
 from finfarm.db.connection import writing_alone
 from finfarm.db.schema import campaigns, tunings
-from finfarm.problems import RefusedError
 
 UNLABELLED = ""
 """The campaign of results that were given no label. It is always served, beneath all others."""

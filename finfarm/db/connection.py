@@ -14,11 +14,11 @@ from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, ins
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, DBAPIError, OperationalError
 
-from finfarm.problems import RefusedError
+from finfarm.core import RefusedError
 
 Location = str | os.PathLike[str] | URL | None
 
-REVISION = "0001"
+REVISION = "0002"
 """The newest migration. A database that has it is opened without importing Alembic."""
 
 _BUSY_SECONDS = 60

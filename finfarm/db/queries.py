@@ -5,9 +5,9 @@ from operator import add
 
 from sqlalchemy import bindparam, delete, exists, func, select, update
 
+from finfarm.core.operation import WEIGHTS
 from finfarm.db.rows import PERF_ROWS, TUNINGS
 from finfarm.db.schema import campaigns, devices, find_db, perf_db, problems, tunings
-from finfarm.tuning.predict import WEIGHTS
 
 SERVED = TUNINGS.where(campaigns.c.precedence.is_not(None))
 ANSWERS = SERVED.where(problems.c.key == bindparam("key")).order_by(

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter
 from sqlalchemy import Text, cast, select
 
+from finfarm.core import Problem, Target
+from finfarm.core.signature import Signature
 from finfarm.db.schema import campaigns, devices, perf_db, problems, tunings
-from finfarm.problems import Problem, Target
 from finfarm.solvers import Params
 from finfarm.tuning.records import Baseline, Measurement, Verdict
 
-PROBLEM: TypeAdapter[Problem] = TypeAdapter(Problem)
 BASELINE = TypeAdapter(Baseline)
 
 
@@ -47,7 +47,7 @@ class Tuning:
 
     @cached_property
     def problem(self) -> Problem:
-        return PROBLEM.validate_json(self.definition)
+        return Signature.read(json.loads(self.definition)).problem()
 
     @staticmethod
     def read(row: Sequence[Any]) -> "Tuning":
@@ -78,17 +78,16 @@ class PerfRow:
     deterministic: bool
     fingerprint: str
     toolchain: str | None
-    seal: str | None = field(compare=False)
 
     @staticmethod
     def read(row: Sequence[Any]) -> "PerfRow":
         """From a row that starts with the columns of PERF_ROWS."""
         number, solver, params, verdict, time_ms, spread_ms, evidence = row[:7]
         measurement = Measurement(Verdict(verdict), time_ms, spread_ms, evidence)
-        return PerfRow(number, solver, json.loads(params), measurement, *row[7:12])
+        return PerfRow(number, solver, json.loads(params), measurement, *row[7:11])
 
 
 PERF_ROWS = select(
     *perf_db.c["id", "solver", "params", "verdict", "time_ms", "spread_ms", "evidence"],
-    *perf_db.c["workspace", "deterministic", "fingerprint", "toolchain", "seal"],
+    *perf_db.c["workspace", "deterministic", "fingerprint", "toolchain"],
 )

@@ -20,7 +20,7 @@ from sqlalchemy import (
     UniqueConstraint,
 )
 
-from finfarm.tuning.predict import Shape
+from finfarm.core.operation import Shape
 
 metadata = MetaData(
     naming_convention={
@@ -107,7 +107,6 @@ perf_db = Table(
     _required("workspace", BigInteger),
     _required("deterministic", Boolean),
     _required("fingerprint", Text),
-    Column("seal", Text),  # spares the code that last found the row fresh from planning it again
     Column("toolchain", Text),
     _required("measured_at", DateTime(timezone=True)),
     _required("evidence", Text),

@@ -8,22 +8,24 @@ from math import inf
 from typing import Any, Self
 
 from pydantic import TypeAdapter
-from sqlalchemy import Connection, Table, bindparam, delete, select, update
+from sqlalchemy import Connection, Table, delete, select, update
 
 from finfarm.backends.base import DeviceInfo
-from finfarm.backends.plan import Plan
+from finfarm.core import Problem, Target
+from finfarm.core.operation import WEIGHTS
+from finfarm.core.plan import Plan
+from finfarm.core.registry import operation_of
+from finfarm.core.signature import Signature
 from finfarm.db import queries
 from finfarm.db.campaigns import UNLABELLED, Campaigns
 from finfarm.db.claims import claim
 from finfarm.db.connection import Location, connect, connect_reader, describe, insert, locate, writing
 from finfarm.db.imported import Imported
 from finfarm.db.objects import Objects, save_objects
-from finfarm.db.rows import BASELINE, PROBLEM, TUNINGS, PerfRow, Tuning
+from finfarm.db.rows import BASELINE, TUNINGS, PerfRow, Tuning
 from finfarm.db.schema import campaigns, devices, perf_db, perf_objects, problems, tunings
 from finfarm.formats import command
 from finfarm.kernels import fingerprint
-from finfarm.problems import Problem, Target
-from finfarm.tuning.predict import WEIGHTS, family, shape
 from finfarm.tuning.records import Baseline, Outcome
 
 _MAX_EVIDENCE = 16_000
@@ -62,9 +64,11 @@ class Store:
         """The tuning of this problem on this model of device, begun if there is none."""
         facts = {
             "command": command(problem),
-            "family": family(problem),
-            "definition": PROBLEM.dump_python(problem, mode="json"),
-            **{f"log_{axis}": value for axis, value in shape(problem)._asdict().items()},
+            "family": operation_of(problem).family(problem),
+            "definition": Signature.of(problem).json(),
+            **{
+                f"log_{axis}": value for axis, value in operation_of(problem).shape(problem)._asdict().items()
+            },
         }
         card = {"arch": device.target.arch, "num_cu": device.target.num_cu, "name": device.name}
         precedence = 0 if campaign == UNLABELLED else None
@@ -122,13 +126,6 @@ class Store:
             unchanged = [row.id for row in rows if now.get(row.id) == row]
             connection.execute(delete(perf_db).where(perf_db.c.id.in_(unchanged)))
             _rank(connection, tuning)
-
-    def set_seals(self, tuning: Tuning, seals: Mapping[int, str]) -> None:
-        """Give some of a tuning's rows, by id, their seals."""
-        change = update(perf_db).where(perf_db.c.id == bindparam("row"))
-        with self.write() as connection:
-            _lock(connection, tuning)
-            connection.execute(change, [{"row": row, "seal": seal} for row, seal in seals.items()])
 
     def set_budgets(self, tuning: Tuning, budgets: Mapping[str, float], seconds: float) -> None:
         """Note the budgets that these solvers have had, and the time that all searches of the tuning took."""
@@ -200,8 +197,14 @@ class Store:
 
     def neighbours(self, problem: Problem, arch: str, num_cu: int, limit: int) -> list[Tuning]:
         """The served tunings of the most similar problems on an arch, the nearest first."""
-        here = shape(problem)
-        values = {"family": family(problem), "arch": arch, "num_cu": num_cu, "limit": limit, **here._asdict()}
+        here = operation_of(problem).shape(problem)
+        values = {
+            "family": operation_of(problem).family(problem),
+            "arch": arch,
+            "num_cu": num_cu,
+            "limit": limit,
+            **here._asdict(),
+        }
         with self.engine.connect() as connection:
             for radius in _RADII:
                 reach = radius / WEIGHTS.channels

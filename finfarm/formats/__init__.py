@@ -1,9 +1,10 @@
 """Fin JSON, driver commands and logs, find-db and perf-db files."""
 
-from finfarm.formats.driver import command
+from finfarm.core.request import Request
+from finfarm.core.signature import command
 from finfarm.formats.fin import read_job
 from finfarm.formats.inputs import parse_problem, read_inputs, read_text
-from finfarm.formats.records import Fault, FinJob, Reading, Request
+from finfarm.formats.records import Fault, FinJob, Reading
 
 __all__ = [
     "Fault",

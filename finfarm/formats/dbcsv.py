@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from itertools import dropwhile
 from typing import TextIO
 
+from finfarm.core import RefusedError
+from finfarm.core.errors import shown
 from finfarm.formats.dbtext import Line, add_value, checked_key, chip_for
-from finfarm.formats.fields import shown, whole
 from finfarm.formats.records import Fault
-from finfarm.problems import RefusedError
+from finfarm.operations.fields import whole
 
 COLUMNS = (
     *("source", "arch", "num_cu", "device", "key", "command"),

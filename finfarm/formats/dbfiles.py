@@ -10,6 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from finfarm.core import RefusedError
 from finfarm.formats import dbcsv
 from finfarm.formats.dbtext import (
     Chip,
@@ -21,11 +22,9 @@ from finfarm.formats.dbtext import (
     kind_of,
     parse_line,
 )
-from finfarm.formats.fields import whole
 from finfarm.formats.inputs import MAX_LINE, READ_ERRORS, lines_of, open_text
-from finfarm.formats.keys import PERF_COLUMNS
 from finfarm.formats.records import Fault
-from finfarm.problems import RefusedError
+from finfarm.operations.fields import PERF_COLUMNS, whole
 
 MAX_DATABASE = 2**30
 _SAMPLE = 2**16

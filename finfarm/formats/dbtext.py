@@ -4,10 +4,10 @@ import re
 from math import inf
 from typing import Literal, NamedTuple
 
-from finfarm.formats.fields import shown
-from finfarm.formats.keys import is_key
-from finfarm.problems import TARGETS, RefusedError, Target
-from finfarm.problems.target import MAX_CU
+from finfarm.core import TARGETS, RefusedError, Target
+from finfarm.core.errors import shown
+from finfarm.core.registry import is_key
+from finfarm.core.target import MAX_CU
 
 Kind = Literal["fdb", "perfdb"]
 

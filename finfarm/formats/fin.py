@@ -5,18 +5,12 @@ from dataclasses import replace
 from math import inf, isfinite
 from typing import Any
 
-from finfarm.formats.fields import (
-    CONV_COMMANDS,
-    DIRECTION_BITS,
-    Fields,
-    batch_norm,
-    conv,
-    element_type,
-    phase_of,
-    shown,
-)
-from finfarm.formats.records import Fault, FinJob, Json, Reading, Request, TooManyError
-from finfarm.problems import Direction, DType, Phase, RefusedError, Target
+from finfarm.core import RefusedError, Target
+from finfarm.core.errors import shown
+from finfarm.core.registry import operation_with
+from finfarm.core.request import Request
+from finfarm.formats.records import Fault, FinJob, Json, Reading, TooManyError
+from finfarm.operations.fields import Fields
 
 BUFFER_STEPS = ("alloc_buf", "fill_buf", "copy_buf_to_device", "copy_buf_from_device")
 PROBLEM_STEPS = (
@@ -27,8 +21,6 @@ STEPS = ("get_solvers", *PROBLEM_STEPS, *BUFFER_STEPS)
 MAX_DEPTH = 32
 
 _FOREIGN_STEPS = {"perf_db_test": "perf-db rows", "chk_pre_compiled_kernels": "precompiled kernels"}
-_PHASE_LETTERS = {"F": Phase.TRAINING, "B": Phase.INFERENCE, "W": Phase.BACKWARD}
-_PHASE_WORDS = {Phase.TRAINING: "training", Phase.INFERENCE: "inference", Phase.BACKWARD: "backward"}
 
 
 def read_fin(text: str, origin: str, at_most: float = inf) -> Reading:
@@ -50,7 +42,7 @@ def read_fin(text: str, origin: str, at_most: float = inf) -> Reading:
         if job.error:
             reading.errors.append(Fault(job.where, job.error))
         elif request:
-            reading.requests.append(replace(request, where=job.where, target=job.target, job=job))
+            reading.requests.append(replace(request, where=job.where, target=job.target, job=job.raw))
     return reading
 
 
@@ -143,53 +135,6 @@ def _request(config: object, job: Fields) -> Request:
     if not isinstance(config, dict):
         raise RefusedError(f"config must be a JSON object, not {shown(config)}")
     command = str(Fields(config, "config.").get("cmd")).strip().lower()
-    dtype = element_type(command)
+    operation = operation_with(command)
     bits = job.number("direction") if "direction" in job and job.values is not config else None
-    return (_conv if command in CONV_COMMANDS else _batch_norm)(config, dtype, bits)
-
-
-def _conv(config: Json, dtype: DType, bits: int | None) -> Request:
-    given = Fields(config, "config.")
-    given.unsupported("fusion_mode", "a fused operation", plain=-1)
-    given.channels_last("wei_layout", 3)  # refused under its own name, before it is renamed
-    notes = []
-    numbered = {0: Direction.FORWARD, **{bit: name for name, bit in DIRECTION_BITS.items()}}
-    if "direction" in given or bits is None:
-        direction = Direction(given.choice("direction", tuple(Direction)))
-        if bits and bits != DIRECTION_BITS[direction]:
-            notes.append(f"config.direction {direction} decides, as in Fin; the job's direction is {bits}")
-    elif bits in numbered:
-        direction = numbered[bits]
-    else:
-        raise RefusedError(f"direction must be 1 (forward), 2 (data) or 4 (weights), not {bits}")
-
-    output_pads = [f"trans_output_pad_{axis}" for axis in "dhw"]
-    values = {
-        "mode": config.get("conv_mode"),
-        "fil_layout": config.get("wei_layout"),
-        **config,
-        "group_count": max(given.number("group_count"), 1),
-        **dict.fromkeys(output_pads, 0),
-        **dict.fromkeys(("out_d", "out_h", "out_w")),
-    }
-    request = conv(Fields(values, "config."), dtype, direction, same_rounds_up=True)
-    if request.names and any(given.number(name, 0) for name in output_pads):
-        notes.append("the output padding is taken as 0, as in Fin")
-    return request.noting(*notes)
-
-
-def _batch_norm(config: Json, dtype: DType, bits: int | None) -> Request:
-    fields = Fields(config, "config.")
-    flagged = phase_of(fields) if "forw" in fields or "back" in fields else None
-    if bits is None:
-        lettered = "direction" in fields or flagged is None
-        phase = _PHASE_LETTERS[fields.choice("direction", _PHASE_LETTERS)] if lettered else phase_of(fields)
-    elif 0 <= bits <= 7:
-        phase = Phase.TRAINING if bits == 0 or bits & 1 else Phase.INFERENCE if bits & 2 else Phase.BACKWARD
-    else:
-        raise RefusedError(f"direction must be 1 (training), 2 (inference) or 4 (backward), not {bits}")
-    request = batch_norm(fields, dtype, phase, 3 if fields.number("in_d", 1) > 1 else 2)
-    if flagged is None or flagged is phase:
-        return request
-    chosen, other = _PHASE_WORDS[phase], _PHASE_WORDS[flagged]
-    return request.noting(f"direction selects {chosen}, as in Fin, though forw and back say {other}")
+    return operation.parse_fin(command, config, bits)

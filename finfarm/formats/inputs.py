@@ -14,18 +14,20 @@ from math import inf
 from pathlib import Path
 from typing import Any, TextIO
 
-from finfarm.formats.fields import shown
+from finfarm.core import RefusedError
+from finfarm.core.errors import shown
+from finfarm.core.registry import is_key, operations
+from finfarm.core.request import Request
 from finfarm.formats.fin import STEPS, read_fin
-from finfarm.formats.keys import is_key
 from finfarm.formats.logs import read_lines
-from finfarm.formats.records import Fault, Reading, Request
-from finfarm.problems import Direction, RefusedError
+from finfarm.formats.records import Fault, Reading
 
 MAX_JSON = 2**30
 MAX_LINE = 2**20
 OPENERS: dict[str, Any] = {".bz2": bz2.open, ".gz": gzip.open}
 READ_ERRORS = (OSError, EOFError, zlib.error)
 
+_MAX_DIRECTIONS = 3  # of one command
 _HEAD = 2**16
 _FIN = re.compile(r'\s*\[\s*(?:[{\]]|\Z)|\s*\{(?=.*"(?:steps|config|cmd)"\s*:)', re.DOTALL)
 _PASTED_JOB = re.compile(rf'"steps"\s*:\s*\[\s*"(?:{"|".join(STEPS)})"')
@@ -65,10 +67,10 @@ def parse_problem(text: str) -> list[Request]:
     if reading.errors:
         raise RefusedError(reading.errors[0].message)
     if reading.skipped:
-        raise RefusedError(f"{next(iter(reading.skipped))} is neither a convolution nor a batch norm")
+        raise RefusedError(f"{next(iter(reading.skipped))} is not one of finfarm's operations")
     if not reading.requests:
         raise RefusedError(f"{shown(text)} is neither a key nor a driver command")
-    if len(reading.requests) > len(Direction):
+    if len(reading.requests) > _MAX_DIRECTIONS:
         raise RefusedError(f"give one key or driver command, not {len(reading.requests)} problems")
     return reading.requests
 
@@ -91,7 +93,7 @@ def lines_of(stream: TextIO) -> Iterator[str]:
 
 
 def _read_input(name: str) -> Reading:
-    if not os.path.exists(name) and (_COMMAND.search(name) or is_key(name.strip())):  # noqa: PTH110
+    if not os.path.exists(name) and (_COMMAND.search(name) or is_key(name.strip()) or name in operations()):  # noqa: PTH110
         reading = read_text(name, where := name[:200])
         reading.requests = [replace(request, where=where) for request in reading.requests]
         reading.errors = [replace(fault, where=where) for fault in reading.errors]

@@ -7,11 +7,12 @@ from hashlib import md5, sha256
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
-from finfarm.backends.plan import Build
-from finfarm.formats.fields import Fields, shown
+from finfarm.core import RefusedError, Target
+from finfarm.core.errors import shown
+from finfarm.core.plan import Build
 from finfarm.formats.records import Json
 from finfarm.kernels import source
-from finfarm.problems import RefusedError, Target
+from finfarm.operations.fields import Fields
 
 MAX_OBJECT = 64 * 2**20
 

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import inf
 
-from finfarm.formats import driver, testconv
-from finfarm.formats.fields import UNSUPPORTED_COMMANDS, shown
-from finfarm.formats.keys import is_key, parse_key
-from finfarm.formats.records import Fault, Reading, Request, TooManyError
-from finfarm.problems import Direction, Problem, RefusedError
+from finfarm.core import Problem, RefusedError
+from finfarm.core.errors import shown
+from finfarm.core.registry import driver_commands, is_key, operation_with, operations, parse_key
+from finfarm.core.request import Request
+from finfarm.formats.records import Fault, Reading, TooManyError
 
 MAX_COMMAND = 4096
 MAX_FAULTS = 10_000
@@ -21,12 +21,7 @@ _OTHER_OPERATIONS = (
     *("groupnorm", "addlayernorm", "t5layernorm", "sum", "cat", "adam", "argmax", "getitem", "rope", "prelu"),
 )
 _PROGRAM = re.compile(r"(miopendriver|test_conv[23]d)(?:\.exe)?[\"']?:?(?=\s|$)", re.IGNORECASE)
-_BARE = re.compile(
-    r"\W{0,8}(?:\d+[.):]?\s+)?(?=(?:conv|bnorm|cbainfer)\w*\s+[-–—−]|[a-z]\w*(?:\s+-[a-z]\s+\d+){3})",
-    re.IGNORECASE,
-)
 _CALL = re.compile(r"miopen(?:find)?convolution(forward|backwarddata|backwardweights)")
-_CALLS = dict(zip(("forward", "backwarddata", "backwardweights"), Direction, strict=True))
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SHELL = re.compile(r"\s#\s|\s#$|\s#\w|\s[12]?[<>]|[|;&`]|\\n")
 _FLAG = re.compile(r"--?[^\s\d.-]")
@@ -34,15 +29,16 @@ _WRAPPED = re.compile(r"\s*(?:\d+\s+)?(?:-[a-zA-Z]|--[a-z_]+)\s+(?:\d+|conv|tran
 _PLAIN = str.maketrans({"–": "-", "−": "-", "—": "--", **dict.fromkeys("\"'“”‘’\u200b\ufeff")})
 
 Spelling = tuple[str, str, str]
-"""The program, the text after it, and the logger's call: a direction's name, "logged", or nothing."""
+"""The program if it is named, the text after it, and the logger's call: a direction's name, "logged", or nothing."""
 
 
 def read_lines(lines: Iterable[str], origin: str, at_most: float = inf) -> Reading:
     """The distinct problems, with their call counts. Lines that hold no command are passed over."""
     tally = _Tally(origin)
     seen: dict[Spelling, list[int]] = {}
+    bare = _bare_command()
     for number, line in _joined(lines):
-        for spelling in _spellings(line):
+        for spelling in _spellings(line, bare):
             seen.setdefault(spelling, [number, 0])[1] += 1
         if len(seen) >= _BATCH:
             tally.add(seen)
@@ -65,7 +61,24 @@ def _joined(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     yield start, held.removesuffix("\\")
 
 
-def _spellings(line: str) -> list[Spelling]:
+def _own_commands() -> list[str]:
+    """Those of users' operations. They never follow MIOpenDriver's name, since it may have the same ones."""
+    return [
+        name for operation in operations().values() if not operation.in_driver for name in operation.commands
+    ]
+
+
+def _bare_command() -> re.Pattern[str]:
+    """Matches up to the start of a command that has no program's name in front."""
+    starts = [
+        rf"(?:{'|'.join(driver_commands())})\w*\s+[-–—−]",
+        r"[a-z]\w*(?:\s+-[a-z]\s+\d+){3}",
+        *(rf"{name}(?:\s+[-–—−]|\s*$)" for name in _own_commands()),
+    ]
+    return re.compile(rf"\W{{0,8}}(?:\d+[.):]?\s+)?(?={'|'.join(starts)})", re.IGNORECASE)
+
+
+def _spellings(line: str, bare: re.Pattern[str]) -> list[Spelling]:
     """This runs for every line of a log, so it leans on string methods, which are far quicker than patterns."""
     if "\x1b" in line:
         line = _COLOUR.sub("", line)
@@ -75,8 +88,8 @@ def _spellings(line: str) -> list[Spelling]:
         return []
     first = 0 if "test_conv" in lower else lower.find("miopendriver")
     if first < 0:
-        if bare := _BARE.match(line):
-            return [("miopendriver", line[bare.end() :][: MAX_COMMAND + 1], "")]
+        if match := bare.match(line):
+            return [("", line[match.end() :][: MAX_COMMAND + 1], "")]
         return [("key", line.strip(), "")] if is_key(line.strip()) else []
     call = "logged" if logged else match[1] if (match := _CALL.search(lower)) else ""
     return (_split_again if len(line) <= MAX_COMMAND else _split)(line[first:], call)
@@ -127,18 +140,20 @@ class _Tally:
         words = _SHELL.split(text.translate(_PLAIN), maxsplit=1)[0].rstrip(" \t,.])}").split()
         if len(text) > MAX_COMMAND and any(map(_FLAG.match, words[:2])):
             raise RefusedError(f"the command is longer than {MAX_COMMAND} characters")
-        if program != "miopendriver":
-            return _test(words, dims=int(program[-2]))
+        if program not in ("miopendriver", ""):  # a test program, which is a command by itself
+            if not words or not words[0].startswith("--"):
+                return []  # prose or a build log that names the program
+            words = [program, *" ".join(words).replace(",", " ").split()]
         name = words[0].lower() if words else ""
-        ours = name.startswith(("conv", "bnorm")) or name in UNSUPPORTED_COMMANDS
+        ours = name.startswith(driver_commands()) or (not program and name in _own_commands())
         if not ours and (name.startswith(_OTHER_OPERATIONS) or (call and name.isalnum())):
             self.result.skipped[name[:40]] += count
             return []
         if not ours and not any(map(_FLAG.match, words[1:2])):
             return []  # prose that names the program
-        words, notes = _without_tail(words, lambda flag: "=" not in flag)
-        requests = driver.parse(words, logged=bool(call), call=_CALLS.get(call))
-        return [request.noting(*notes) for request in requests]
+        operation = operation_with(name)
+        words, notes = _without_tail([name, *words[1:]], partial(operation.arity, name))
+        return [request.noting(*notes) for request in operation.parse(words, call)]
 
     def reading(self) -> Reading:
         errors = [
@@ -148,14 +163,6 @@ class _Tally:
         if self.unlisted:
             errors.append(Fault(self.origin, f"{self.unlisted} more commands could not be read"))
         return replace(self.result, requests=list(self.requests.values()), errors=errors)
-
-
-def _test(words: list[str], dims: int) -> list[Request]:
-    if not words or not words[0].startswith("--"):
-        return []  # prose or a build log that names the program
-    words = " ".join(words).replace(",", " ").split()
-    words, notes = _without_tail(words, lambda flag: testconv.arity(flag, dims))
-    return [request.noting(*notes) for request in testconv.parse(words, dims)]
 
 
 def _without_tail(words: list[str], arity: Callable[[str], int]) -> tuple[list[str], list[str]]:

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TextIO
 from uuid import uuid4
 
+from finfarm.core import RefusedError
 from finfarm.formats.inputs import OPENERS
-from finfarm.problems import RefusedError
 
 
 def as_folder(name: str) -> Path | None:

@@ -1,11 +1,11 @@
 """What reading an input gives."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
-from finfarm.problems import Problem, RefusedError, Target
+from finfarm.core import Problem, RefusedError, Target
+from finfarm.core.request import Request
 
 Json = dict[str, Any]
 
@@ -42,30 +42,6 @@ class FinJob:
     @property
     def needs_device(self) -> bool:
         return any(step in ("miopen_find", "miopen_find_eval", "miopen_perf_eval") for step in self.steps)
-
-
-@dataclass(frozen=True)
-class Request:
-    """A problem as someone asked for it. `where` is the first of the `count` places that name it.
-
-    `names` maps the caller's tensor names to the problem's. It is empty unless the caller's convolution is a
-    transposed one. `target` and `job` are set for a Fin job.
-    """
-
-    problem: Problem
-    where: str = ""
-    count: int = 1
-    notes: tuple[str, ...] = ()
-    names: Mapping[str, str] = field(default_factory=dict)
-    target: Target | None = None
-    job: FinJob | None = None
-
-    def noting(self, *notes: str) -> "Request":
-        return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes)))) if notes else self
-
-    def plus(self, other: "Request") -> "Request":
-        """This request and another for the same problem, as one."""
-        return replace(self, count=self.count + other.count).noting(*other.notes)
 
 
 @dataclass

@@ -8,23 +8,24 @@ from typing import Any
 from sqlalchemy import URL
 
 from finfarm.backends import default_device, open_device
+from finfarm.core import Problem
 from finfarm.db import UNLABELLED, Location, Store
 from finfarm.db.connection import locate
-from finfarm.formats import Reading, read_inputs
-from finfarm.jobs import find as finding
+from finfarm.formats import Reading, command, read_inputs
 from finfarm.jobs.batch import aim, each
 from finfarm.jobs.bundle import one_request
-from finfarm.jobs.find import Limits
+from finfarm.jobs.find import lookup as finding
+from finfarm.jobs.find.lookup import Limits
+from finfarm.jobs.find.run import kernel
 from finfarm.jobs.results import Report, Result
-from finfarm.jobs.run import kernel
 from finfarm.jobs.solvers import solver_names
-from finfarm.jobs.tune import Options, Tuner, problem_budget
-from finfarm.jobs.workload import Workload
+from finfarm.jobs.tune.tuner import Options, Tuner, problem_budget
+from finfarm.jobs.tune.workload import Workload
 from finfarm.runtime.kernel import Kernel, run_once
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 
-Input = str | os.PathLike[str]
+Input = str | os.PathLike[str] | Problem
 
 
 def tune(
@@ -38,7 +39,7 @@ def tune(
     device: str | None = None,
     db: Location = None,
 ) -> Report[Result]:
-    """Tune the problems in some files or driver commands on a local device, and store the results.
+    """Tune the problems given as files, commands or objects on a local device, and store the results.
 
     `budget` is in seconds a problem, and `math.inf` tries everything. `total_budget` is for all together.
     `baseline` also verifies and times the vendor's library, through PyTorch. `retry` tries the candidates that
@@ -68,7 +69,7 @@ def find(
 
 
 def prepare(
-    command: str,
+    command: str | Problem,
     *,
     device: str | None = None,
     max_workspace: int | None = None,
@@ -83,7 +84,7 @@ def prepare(
 
 
 def run(
-    command: str,
+    command: str | Problem,
     *,
     max_workspace: int | None = None,
     deterministic: bool = False,
@@ -107,6 +108,8 @@ def _store(url: URL, _process: int) -> Store:
 
 
 def _read(inputs: Sequence[Input], arch: str | None = None, num_cu: int | None = None) -> Reading:
-    reading = read_inputs([os.fspath(each) for each in inputs])
+    reading = read_inputs(
+        [command(each) if isinstance(each, Problem) else os.fspath(each) for each in inputs]
+    )
     reading.requests = aim(reading.requests, arch, num_cu)
     return reading

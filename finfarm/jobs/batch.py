@@ -5,9 +5,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from finfarm.backends import default_device, open_device
+from finfarm.core import RefusedError, Target
 from finfarm.formats import Reading, Request
 from finfarm.jobs.results import E, Error, Report
-from finfarm.problems import RefusedError, Target
 
 
 def each(reading: Reading, work: Callable[[Request], E], report: Report[E] | None = None) -> Report[E]:

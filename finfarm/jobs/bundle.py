@@ -1,12 +1,14 @@
 """`finfarm.Bundle`: running from a bundle. Nothing here imports the database or the solvers."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from finfarm.backends import default_device, open_device
-from finfarm.formats import Request, command, parse_problem
-from finfarm.problems import RefusedError
+from finfarm.core import Problem, RefusedError
+from finfarm.core.signature import UnknownProblem
+from finfarm.formats import Request, parse_problem
 from finfarm.runtime.bundle import Contents
 from finfarm.runtime.kernel import Kernel, run_once
 
@@ -16,7 +18,7 @@ class Bundle:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._contents = Contents.read(Path(path))
-        self._winners = {winner.problem: winner for winner in self._contents.manifest.winners}
+        self._winners = {winner.problem.key: winner for winner in self._contents.manifest.winners}
 
     @property
     def arch(self) -> str:
@@ -25,24 +27,34 @@ class Bundle:
     @property
     def commands(self) -> list[str]:
         """The problems that it has a kernel for."""
-        return [command(problem) for problem in self._winners]
+        return [winner.problem.command for winner in self._winners.values()]
 
-    def prepare(self, command: str, *, device: str | None = None) -> Kernel:
+    def prepare(self, command: str | Problem, *, device: str | None = None) -> Kernel:
         """As `finfarm.prepare`. A problem that the bundle lacks is refused."""
-        request, device = one_request(command), device or default_device()
-        winner = self._winners.get(request.problem)
+        (key, names), device = self._identify(command), device or default_device()
+        winner = self._winners.get(key)
         self._contents.admit(open_device(device).info, winner)
         if winner is None:
-            raise RefusedError(f"this bundle has no kernel for {request.problem.key}")
+            raise RefusedError(f"this bundle has no kernel for {key}")
         binaries = [self._contents.binaries[digest] for digest in winner.objects]
-        return Kernel(device, request.problem, winner.plan, binaries, request.names)
+        return Kernel(device, UnknownProblem(winner.problem), winner.plan, binaries, names)
 
-    def run(self, command: str, **inputs: Any) -> dict[str, Any]:
+    def run(self, command: str | Problem, **inputs: Any) -> dict[str, Any]:
         """As `finfarm.run`."""
         return run_once(lambda device: self.prepare(command, device=device), inputs)
 
+    def _identify(self, command: str | Problem) -> tuple[str, Mapping[str, str]]:
+        """The key, and the caller's names for the tensors. A stored command or key needs no operation to read it."""
+        for winner in self._winners.values():
+            if command in (winner.problem.command, winner.problem.key):
+                return winner.problem.key, {}
+        request = one_request(command)
+        return request.problem.key, request.names
 
-def one_request(command: str) -> Request:
+
+def one_request(command: str | Problem) -> Request:
+    if isinstance(command, Problem):
+        return Request(command, command.key)
     request, *others = parse_problem(command)
     if others:
         raise RefusedError(

@@ -4,13 +4,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from finfarm.backends.base import CodeObject, CompileError
+from finfarm.core import Target
 from finfarm.db import Store
 from finfarm.formats import Request
 from finfarm.jobs import results
 from finfarm.jobs.batch import target_of
-from finfarm.jobs.neighbours import examples
+from finfarm.jobs.find.neighbours import examples
 from finfarm.jobs.solvers import usable
-from finfarm.problems import Target
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.predict import predict
 

@@ -6,16 +6,17 @@ from functools import partial
 from pydantic import BaseModel
 
 from finfarm import backends
-from finfarm.backends.plan import Plan
+from finfarm.core import TARGETS, RefusedError, Target
+from finfarm.core.plan import Plan
+from finfarm.core.registry import parse_key
 from finfarm.db import Location, Store
 from finfarm.jobs.solvers import usable
 from finfarm.kernels import source
-from finfarm.problems import TARGETS, Conv, Direction, DType, RefusedError, Target
-from finfarm.solvers import registry
+from finfarm.solvers import configurations, registry
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 
-PROBE = Conv(Direction.FORWARD, DType.FP32, 1, 3, 5, (6, 6), (3, 3), (6, 6), (1, 1), (1, 1), (1, 1))
+PROBE = parse_key("3-6-6-3x3-5-6-6-1-1x1-1x1-1x1-0-NCHW-FP32-F")
 PROBE_TARGETS = ("gfx942", "sm_90", "cpu")
 
 
@@ -62,7 +63,7 @@ def _database(db: Location) -> str:
 
 def _plan(target: Target) -> Plan:
     solver = usable(PROBE, target)[0]
-    return solver.plan(PROBE, target, solver.space(PROBE, target)[0])
+    return solver.plan(PROBE, target, configurations(solver, PROBE, target)[0])
 
 
 def _compiler(target: Target) -> str:

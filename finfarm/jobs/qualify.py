@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from pydantic import BaseModel
 
+from finfarm.core import Target
 from finfarm.formats import Request, command
 from finfarm.jobs.results import Error
 from finfarm.jobs.solvers import usable
-from finfarm.problems import Target
-from finfarm.solvers import registry
+from finfarm.solvers import configurations, registry
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.records import Candidate
@@ -41,7 +41,7 @@ def default_cases(evaluator: Evaluator, names: Sequence[str], requests: Sequence
     for request in requests:
         evaluator.admit(problem := request.problem, request.target or target)
         for solver in usable(problem, target, names):
-            params = solver.space(problem, target)[0]
+            params = configurations(solver, problem, target)[0]
             yield Case(problem, Candidate(solver.name, params, solver.plan(problem, target, params)))
 
 

@@ -106,7 +106,7 @@ class Result(Entry):
 
 class SolverInfo(BaseModel):
     name: str
-    operation: Literal["convolution", "batch_norm"]
+    operation: Literal["convolution", "batch_norm"] | str = Field(description="Or another operation's name")
     algorithm: str
     summary: str
 

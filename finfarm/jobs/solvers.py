@@ -4,11 +4,12 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
+from finfarm.core import Problem, RefusedError, Target
+from finfarm.core.registry import operation_for
 from finfarm.formats import Request
 from finfarm.jobs import results
 from finfarm.jobs.batch import target_of
-from finfarm.problems import Conv, Problem, RefusedError, Target
-from finfarm.solvers import Solver, registry, survey
+from finfarm.solvers import Solver, configurations, registry, survey
 
 
 def solver_names(names: Collection[str]) -> tuple[str, ...]:
@@ -34,7 +35,7 @@ def catalogue() -> list[results.SolverInfo]:
     return [
         results.SolverInfo(
             name=name,
-            operation="convolution" if solver.kind is Conv else "batch_norm",
+            operation=operation_for(solver.kind).name,
             algorithm=solver.algorithm,
             summary=(type(solver).__doc__ or sys.modules[solver.__module__].__doc__ or "")
             .strip()
@@ -53,7 +54,9 @@ def applicability(request: Request) -> results.Survey:
             results.Applicability(
                 solver=name,
                 reason=reason,
-                configurations=0 if reason else len(registry()[name].space(request.problem, target)),
+                configurations=0
+                if reason
+                else len(configurations(registry()[name], request.problem, target)),
             )
             for name, reason in survey(request.problem, target).items()
         ],

@@ -1,66 +1,80 @@
-"""Kernel sources, and how a build becomes one self-contained text."""
+"""What kernels share, and how a build becomes one self-contained text."""
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache, lru_cache
 from hashlib import sha256
 from importlib.resources import files
 
-from finfarm.backends.plan import Build, Plan
-from finfarm.problems import Target
+from finfarm.core import Target
+from finfarm.core.plan import Build, Launch, Plan
 
 _INCLUDE = re.compile(r'\s*#include "(.+)"')
+_STRING_OR_REMARK = re.compile(r'("(?:\\.|[^"\\\n])*")|//.*|/\*[\s\S]*?\*/|^#line .*', re.MULTILINE)
 
 
 def source(build: Build, target: Target) -> str:
     """The target's macros, its prelude, the build's macros and the kernel file, with includes pasted in."""
-    return b"".join(_parts(build, target)).decode()
+    return _prelude(target) + _macros(build.defines) + _kernel(build, target)
 
 
 def fingerprint(plan: Plan, target: Target) -> str:
-    """A hash of a plan and of all the source it compiles. A stored result with another one is stale."""
-    digest = sha256(repr(plan).encode())
-    for build in plan.builds:
-        for part in (b"\0", *_parts(build, target)):
-            digest.update(part)
-    return digest.hexdigest()[:32]
+    """A hash of a plan and of the code that it compiles. A stored result with another one is stale.
 
+    Comments, indentation and the names of files do not count.
+    """
+    prelude = _code_hash(_prelude(target))
 
-def _parts(build: Build, target: Target) -> tuple[bytes, ...]:
-    return (
-        _prelude(target),
-        _macros(build.defines),
-        _expand(build.package, build.file, target.platform),
+    def by_content(build: Build) -> Build:
+        return Build(prelude + _code_hash(_kernel(build, target)), build.defines)
+
+    steps = tuple(
+        replace(step, build=by_content(step.build)) if isinstance(step, Launch) else step
+        for step in plan.steps
     )
+    return sha256(repr(replace(plan, steps=steps)).encode()).hexdigest()[:32]
+
+
+@lru_cache(maxsize=1024)
+def _code_hash(text: str) -> str:
+    lines = _STRING_OR_REMARK.sub(lambda match: match[1] or " ", text).splitlines()
+    return sha256("\n".join(filter(None, map(str.strip, lines))).encode()).hexdigest()
+
+
+def _kernel(build: Build, target: Target) -> str:
+    return _expand(build.package, build.file, target.platform, build.source)
 
 
 @lru_cache
-def _prelude(target: Target) -> bytes:
+def _prelude(target: Target) -> str:
     chip = [("WAVE", target.wave), *((f"HAS_{feature.upper()}", 1) for feature in sorted(target.features))]
     headers = (
         _expand(__name__, f"prelude/{name}.h", target.platform) for name in (target.platform, "common")
     )
-    return b"".join([_macros(chip), *headers, b'#line 1 "macros"\n'])
+    return "".join([_macros(chip), *headers, '#line 1 "macros"\n'])
 
 
-def _macros(defines: Iterable[tuple[str, int | str]]) -> bytes:
-    return "".join([f"#define {name} {value}\n" for name, value in defines]).encode()
+def _macros(defines: Iterable[tuple[str, int | str]]) -> str:
+    return "".join([f"#define {name} {value}\n" for name, value in defines])
 
 
 @cache
-def _expand(package: str, file: str, platform: str) -> bytes:
-    """A file with its includes, which are named from the root of its package or else of this one.
+def _expand(package: str, file: str, platform: str, text: str | None = None) -> str:
+    """A file, or `text` in its place, with its includes, which are named from its package's root or this one's.
 
     PLATFORM in a name stands for amd, nvidia or cpu, so a kernel depends only on the headers that it uses.
     """
-    path = files(package).joinpath(file)
-    if not path.is_file() and package != __name__:
-        return _expand(__name__, file, platform)
+    if text is None:
+        path = files(package).joinpath(file)
+        if not path.is_file() and package != __name__:
+            return _expand(__name__, file, platform)
+        text = path.read_text(encoding="utf-8")
     lines = [f'#line 1 "{file}"']
-    for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
+    for number, line in enumerate(text.splitlines(), 1):
         if include := _INCLUDE.match(line):
-            lines.append(_expand(package, include[1].replace("PLATFORM", platform), platform).decode())
+            lines.append(_expand(package, include[1].replace("PLATFORM", platform), platform))
             lines.append(f'#line {number + 1} "{file}"')
         else:
             lines.append(line)
-    return ("\n".join(lines) + "\n").encode()
+    return "\n".join(lines) + "\n"

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from finfarm.backends.plan import WORKSPACE
-from finfarm.problems import DType, RefusedError, Role, Tensor
+from finfarm.core import DType, RefusedError, Role, Tensor
+from finfarm.core.plan import WORKSPACE
 from finfarm.runtime.libraries import Library, place
 from finfarm.runtime.program import Program
 

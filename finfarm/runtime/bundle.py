@@ -12,10 +12,11 @@ from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile, ZipInfo
 from pydantic import TypeAdapter, ValidationError
 
 from finfarm.backends.base import DeviceInfo
-from finfarm.backends.plan import Plan
-from finfarm.problems import Problem, RefusedError
+from finfarm.core import RefusedError
+from finfarm.core.plan import Plan
+from finfarm.core.signature import Signature
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 2**30  # unpacked
 MANIFEST, CHECKSUM = "manifest.json", "manifest.sha256"
 
@@ -24,7 +25,7 @@ MANIFEST, CHECKSUM = "manifest.json", "manifest.sha256"
 class Winner:
     """A problem's fastest verified kernel."""
 
-    problem: Problem
+    problem: Signature
     solver: str
     params: dict[str, int]
     time_ms: float
@@ -100,8 +101,13 @@ def _unpack(archive: ZipFile) -> Contents:
         raise RefusedError(f"a bundle may unpack to at most {MAX_BYTES >> 20} MiB")
     with archive.open(CHECKSUM) as checksum:
         text = checked(MANIFEST, checksum.read(64).decode())
-    if (version := json.loads(text)["version"]) != VERSION:
-        raise RefusedError(f"this bundle has version {version}, and this finfarm reads {VERSION}: upgrade it")
-    manifest = _MANIFEST.validate_json(text)
+    document = json.loads(text)
+    if (version := document["version"]) not in range(1, VERSION + 1):
+        raise RefusedError(
+            f"this bundle has version {version}, and this finfarm reads up to {VERSION}: upgrade it"
+        )
+    for winner in document["winners"]:
+        winner["problem"] = Signature.read(winner["problem"])
+    manifest = _MANIFEST.validate_python(document)
     digests = {digest for winner in manifest.winners for digest in winner.objects}
     return Contents(manifest, {digest: checked(f"objects/{digest}", digest) for digest in digests})

@@ -6,9 +6,8 @@ from threading import Lock
 from typing import Any
 
 from finfarm.backends import open_device
-from finfarm.backends.plan import Plan
-from finfarm.problems import BatchNorm, Problem, RefusedError, Role
-from finfarm.problems.batchnorm import SCALARS
+from finfarm.core import Problem, RefusedError, Role
+from finfarm.core.plan import Plan
 from finfarm.runtime import native
 from finfarm.runtime.arrays import Copying, InPlace
 from finfarm.runtime.libraries import Torch, gpu_of, library_of, place
@@ -33,13 +32,13 @@ class Kernel:
     ) -> None:
         platform, _, index = device.partition(":")
         self._device = "cpu" if platform == "cpu" else f"{platform}:{int(index or 0)}"
-        self._program, self._lock = _loaded(device, plan, tuple(binaries))
+        self._program, self._lock = _loaded(device, plan, tuple(binaries), tuple(problem.scalars.items()))
         theirs = {ours: name for name, ours in (names or {}).items()}
         self._tensors = {theirs.get(t.name, t.name): t for t in problem.tensors}
         self._wanted = dict.fromkeys(
             name for name, t in self._tensors.items() if t.role is not Role.OUT
         ).keys()
-        self._settings = list(SCALARS) if isinstance(problem, BatchNorm) else []
+        self._settings = list(problem.scalars)
         self._allowed = self._wanted | self._settings
         self._first = next(iter(self._wanted))
         self._launchers: dict[type, Launcher] = {}
@@ -85,6 +84,8 @@ def run_once(prepare: Callable[[str | None], Kernel], inputs: dict[str, Any]) ->
 
 
 @cache
-def _loaded(device: str, plan: Plan, binaries: tuple[bytes, ...]) -> tuple[Program, Lock]:
+def _loaded(
+    device: str, plan: Plan, binaries: tuple[bytes, ...], scalars: tuple[tuple[str, float], ...]
+) -> tuple[Program, Lock]:
     """Loaded once and for good, because a captured graph may launch it at any later time."""
-    return Program(open_device(device), plan, binaries), Lock()
+    return Program(open_device(device), plan, binaries, dict(scalars)), Lock()

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from operator import attrgetter
 from typing import Any
 
-from finfarm.problems import DType, RefusedError, Tensor
+from finfarm.core import DType, RefusedError, Tensor
 
 _GPUS = {2: "nvidia", 10: "amd", 13: "nvidia"}  # DLPack's kDLCUDA, kDLROCM and kDLCUDAManaged
 _HOST = (1, 3, 11)  # kDLCPU, and the pinned memory of each make

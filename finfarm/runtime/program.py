@@ -7,18 +7,18 @@ from functools import lru_cache, partial
 from typing import Any
 
 from finfarm.backends.base import Device, Kernel
-from finfarm.backends.plan import Argument, Buffer, Clear, Launch, Plan, Scalar, Setting, TensorMap
-from finfarm.problems.batchnorm import SCALARS
+from finfarm.core.plan import Argument, Buffer, Clear, Launch, Plan, Scalar, Setting, TensorMap
 
 CTYPES: dict[str, Any] = {"int": ctypes.c_int32, "i64": ctypes.c_int64, "float": ctypes.c_float}
+NO_SCALARS: Mapping[str, float] = {}
 DESCRIPTORS = 1024  # kept for each map: encoding one is slow, and a caching allocator repeats its addresses
 
 
 class Arguments:
     """The arguments of some launches, packed once. Launches that take the same one share its slot."""
 
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, device: Device, defaults: Mapping[str, float] = NO_SCALARS) -> None:
+        self._device, self._defaults = device, defaults
         self._slots: dict[Argument, Any] = {}
         self._packed: list[object] = []  # kept alive, since a launch holds only an address
         self._buffers: list[tuple[Any, str, int]] = []
@@ -45,7 +45,7 @@ class Arguments:
                     self._buffers.append((slot, name, offset))
             case Setting(name):
                 slot = ctypes.c_float()
-                self._settings.append((slot, name, SCALARS[name]))
+                self._settings.append((slot, name, self._defaults[name]))
             case TensorMap():
                 slot = ctypes.create_string_buffer(128)
                 describe = lru_cache(DESCRIPTORS)(partial(self._device.encode, arg))
@@ -64,13 +64,18 @@ class Arguments:
 
 
 class Program:
-    """`binaries` are the code objects of `plan.builds`, in order. One thread calls a program at a time."""
+    """`binaries` are the code objects of `plan.builds`, in order, and `scalars` the problem's defaults.
 
-    def __init__(self, device: Device, plan: Plan, binaries: Sequence[bytes]) -> None:
-        self.device, self.plan = device, plan
+    One thread calls a program at a time.
+    """
+
+    def __init__(
+        self, device: Device, plan: Plan, binaries: Sequence[bytes], scalars: Mapping[str, float] = NO_SCALARS
+    ) -> None:
+        self.device, self.plan, self.scalars = device, plan, scalars
         device.activate()
         self.modules = {build: device.load(code) for build, code in zip(plan.builds, binaries, strict=True)}
-        self._arguments = Arguments(device)
+        self._arguments = Arguments(device, scalars)
         self._steps = [self._prepared(step) for step in plan.steps]
 
     def _prepared(self, step: Launch | Clear) -> tuple[Kernel, int]:
@@ -81,7 +86,10 @@ class Program:
         return (lambda _, stream: fill(address.value, 0, step.nbytes, stream)), 0
 
     def __call__(
-        self, addresses: Mapping[str, int], settings: Mapping[str, float] = SCALARS, stream: int | None = None
+        self,
+        addresses: Mapping[str, int],
+        settings: Mapping[str, float] = NO_SCALARS,
+        stream: int | None = None,
     ) -> None:
         """Enqueue the plan. `addresses` has every tensor by name, and the workspace if the plan needs one."""
         if stream is None:

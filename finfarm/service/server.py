@@ -8,14 +8,14 @@ from collections.abc import Sequence
 import uvicorn
 
 from finfarm import __version__
+from finfarm.core import RefusedError
 from finfarm.db import Store
 from finfarm.db.farm import Workers
-from finfarm.problems import RefusedError
-from finfarm.service.access import is_loopback
-from finfarm.service.app import create_app
-from finfarm.service.crew import Crew
+from finfarm.service.api.access import is_loopback
+from finfarm.service.api.app import create_app
 from finfarm.service.logs import log, start_logging
 from finfarm.service.settings import Settings
+from finfarm.service.worker.supervisor import Crew
 
 
 def serve(database: str | None, host: str, port: int, devices: Sequence[str | None]) -> None:

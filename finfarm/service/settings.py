@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, PositiveInt, SecretStr, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from finfarm.problems import RefusedError
+from finfarm.core import RefusedError
 
 # A header cannot begin or end with white space, and a token that comes from a file often does.
 Token = Annotated[SecretStr, Field(min_length=16), BeforeValidator(str.strip)]

@@ -1,15 +1,15 @@
 """What a solver is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import product
-from typing import ClassVar, Generic, Literal, TypeVar
+from typing import ClassVar, Generic, Literal
 
-from finfarm.backends.plan import Plan
-from finfarm.problems import BatchNorm, Conv, Target
+from finfarm.core import Target
+from finfarm.core.operation import P
+from finfarm.core.plan import Build, Plan
 
 Params = dict[str, int]
-P = TypeVar("P", Conv, BatchNorm)
 
 
 class Solver(ABC, Generic[P]):
@@ -18,6 +18,7 @@ class Solver(ABC, Generic[P]):
     kind: type[P]
     algorithm: ClassVar[Literal["Direct", "ImplicitGEMM", "Winograd"]] = "Direct"
     precedence: ClassVar[int] = 0  # where nothing similar was measured, the highest is predicted to win
+    supports: ClassVar[frozenset[str]] = frozenset()  # the problem's `additions` that it honours
 
     @property
     def name(self) -> str:
@@ -28,11 +29,16 @@ class Solver(ABC, Generic[P]):
         return None
 
     @abstractmethod
-    def space(self, problem: P, target: Target) -> Sequence[Params]:
+    def space(self, problem: P, target: Target) -> Iterable[Params]:
         """Every configuration that is valid here, the most promising first. The first is the default."""
 
     @abstractmethod
     def plan(self, problem: P, target: Target, params: Params) -> Plan: ...
+
+
+def kernel_build(file: str, defines: Mapping[str, int | str]) -> Build:
+    """A build of one of the built-in solvers' kernel files."""
+    return Build.of(file, defines, "finfarm.solvers")
 
 
 def combinations(**choices: Iterable[int]) -> Iterator[Params]:

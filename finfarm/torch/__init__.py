@@ -13,7 +13,7 @@ from pathlib import Path
 
 from torch import nn
 
-from finfarm.problems import RefusedError
+from finfarm.core import RefusedError
 from finfarm.torch import winners
 from finfarm.torch.layers import BATCH_NORMS, CONVOLUTIONS
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from finfarm.problems import BatchNorm, Phase
+from finfarm.operations.batchnorm import vendor
+from finfarm.operations.batchnorm.problem import BatchNorm, Phase
 from finfarm.runtime import native
 from finfarm.torch import winners
 from finfarm.torch.winners import DTYPES, ROUTES, Pass, Table, Terms, declined, layout, must_repeat, outline
-from finfarm.tuning import vendor
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from finfarm.problems import Conv, Direction, RefusedError
-from finfarm.problems.conv import output_size
+from finfarm.core import RefusedError
+from finfarm.operations.conv.problem import Conv, Direction, output_size
 from finfarm.runtime import native
 from finfarm.torch import winners
 from finfarm.torch.winners import DTYPES, ROUTES, Pass, Table, Terms, declined, layout, must_repeat, outline

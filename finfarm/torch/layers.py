@@ -9,7 +9,7 @@ from torch._C._functorch import is_functorch_wrapped_tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
-from finfarm.backends.plan import Plan
+from finfarm.core.plan import Plan
 from finfarm.torch import batchnorm, conv
 from finfarm.torch.conv import Window
 

@@ -12,8 +12,8 @@ from torch._prims_common import suggest_memory_format
 
 from finfarm.backends import open_device
 from finfarm.backends.base import DeviceInfo
+from finfarm.core import DType, Problem, RefusedError
 from finfarm.formats import command
-from finfarm.problems import DType, Problem, RefusedError
 from finfarm.runtime.bundle import Contents, Winner
 from finfarm.runtime.kernel import Kernel, native_launcher
 from finfarm.runtime.libraries import Torch
@@ -42,11 +42,11 @@ def declined(**_: Any) -> None:
 class File:
     def __init__(self, path: Path) -> None:
         self.name, self._contents = str(path.resolve()), Contents.read(path)
-        self._winners = {winner.problem: winner for winner in self._contents.manifest.winners}
+        self._winners = {winner.problem.key: winner for winner in self._contents.manifest.winners}
 
     def find(self, problem: Problem, device: DeviceInfo) -> Found:
         """A bundle for another arch is refused. One for a larger card of this arch gives what can run here."""
-        if winner := self._winners.get(problem):
+        if winner := self._winners.get(problem.key):
             self._contents.admit(device)
             with suppress(RefusedError):
                 self._contents.admit(device, winner)
@@ -62,7 +62,7 @@ class Database:
         self.name = str(self._store)
 
     def find(self, problem: Problem, device: DeviceInfo) -> Found:
-        from finfarm.jobs.bundling import pack
+        from finfarm.jobs.exchange.bundling import pack
 
         card = (device.target.arch, device.target.num_cu, device.name)
         contents = pack(self._store, [each for each in self._store.served(problem) if each.card == card])

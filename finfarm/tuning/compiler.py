@@ -13,8 +13,8 @@ from typing import Protocol, Self
 from finfarm import backends, kernels
 from finfarm.backends.base import CodeObject, CompileError, Resources
 from finfarm.backends.child import Child, ChildDiedError, deadline
-from finfarm.backends.plan import Build, Plan
-from finfarm.problems import Target
+from finfarm.core import Target
+from finfarm.core.plan import Build, Plan
 
 DEADLINE_S = 300
 

@@ -9,14 +9,14 @@ from typing import Self, TypeVar
 
 from finfarm.backends.base import CodeObject, CompileError, DeviceError, DeviceInfo
 from finfarm.backends.child import Child, ChildDiedError, DeadlineError
-from finfarm.backends.plan import Plan
-from finfarm.problems import Problem, RefusedError, Target
-from finfarm.tuning import station
-from finfarm.tuning.check import bench, kit
-from finfarm.tuning.check.bench import DamageError, WrongResultError
+from finfarm.core import Problem, RefusedError, Target
+from finfarm.core.plan import Plan
+from finfarm.operations.buffers import FaultyReferenceError
+from finfarm.tuning import evaluator_process, verifier
 from finfarm.tuning.compiler import CompilePool
+from finfarm.tuning.evaluator_process import Entrant, Entry
 from finfarm.tuning.records import Measurement, Verdict
-from finfarm.tuning.station import Entrant, Entry
+from finfarm.tuning.verifier import DamageError, WrongResultError
 
 R = TypeVar("R")
 GIB = 2**30
@@ -24,7 +24,7 @@ GIB = 2**30
 
 def floor_ms(problem: Problem, target: Target, clock_hz: float, bandwidth: float) -> float:
     """The time to move each tensor once, or to do the arithmetic at the peak rate, whichever is longer."""
-    rate = {4: target.fp32_rate, 2: target.fp16_rate, 1: 2 * target.fp16_rate}[problem.dtype.size]
+    rate = {4: target.fp32_rate, 2: target.fp16_rate, 1: 2 * target.fp16_rate}[problem.tensors[0].dtype.size]
     return 1e3 * max(problem.traffic / bandwidth, problem.flops / (rate * target.num_cu * clock_hz))
 
 
@@ -40,13 +40,13 @@ class Evaluator:
     @cached_property
     def info(self) -> DeviceInfo:
         with _refusing("cannot open the device"):
-            return self._call(station.describe)
+            return self._call(evaluator_process.describe)
 
     @cached_property
     def bandwidth(self) -> float:
         """The measured copy rate, in bytes a second."""
         with _refusing(f"cannot measure the copy rate of {self.info.name}"):
-            return self._call(station.bandwidth)
+            return self._call(evaluator_process.bandwidth)
 
     def floor_ms(self, problem: Problem) -> float:
         return floor_ms(problem, self.info.target, self.info.clock_hz, self.bandwidth)
@@ -59,7 +59,7 @@ class Evaluator:
                 f"cannot time for {target.arch}: this device is {here.arch} ({self.info.name}). Use "
                 f"`finfarm compile --arch {target.arch}` here, or tune on a worker with that GPU"
             )
-        if (needed := bench.footprint(problem, self.info)) > self.info.memory:
+        if (needed := verifier.footprint(problem, self.info)) > self.info.memory:
             raise RefusedError(
                 f"this problem needs {needed / GIB:.1f} GiB with its reference, and "
                 f"{self.info.name} has {self.info.memory / GIB:.1f} GiB"
@@ -71,28 +71,32 @@ class Evaluator:
             return
         with _refusing(f"cannot set this problem up on {self.info.name}"):
             with CompilePool(workers=2) as pool:
-                jobs = [pool.submit(build, self.info.target) for build in kit.builds(problem)]
+                jobs = [pool.submit(build, self.info.target) for build in verifier.builds(problem)]
                 tools = [job.result() for job in jobs]
-            self._call(station.prepare, 60 + 10 * self._deadline(problem), problem, tools)
+            self._call(evaluator_process.prepare, 60 + 10 * self._deadline(problem), problem, tools)
         self._prepared = problem
 
     def verify(self, problem: Problem, plan: Plan, objects: Sequence[CodeObject]) -> Measurement | None:
         """The failure, or None if the plan is right."""
-        return self._attempt(problem, station.verify, self._deadline(problem), self._entry(plan, objects))
+        return self._attempt(
+            problem, evaluator_process.verify, self._deadline(problem), self._entry(plan, objects)
+        )
 
     def evaluate(
         self, problem: Problem, plan: Plan, objects: Sequence[CodeObject], best_ms: float = inf
     ) -> Measurement:
         """Verify, then time. A candidate far slower than `best_ms` is cut short."""
         entry = self._entry(plan, objects)
-        if plan.workspace > self.info.memory - bench.footprint(problem, self.info):
+        if plan.workspace > self.info.memory - verifier.footprint(problem, self.info):
             return Measurement(Verdict.PRUNED, evidence="its workspace does not fit in the device's memory")
         seconds = min(self._deadline(problem), self._patience / 4 + 0.2 * best_ms)
-        return self._attempt(problem, station.evaluate, seconds, entry, best_ms)
+        return self._attempt(problem, evaluator_process.evaluate, seconds, entry, best_ms)
 
     def race(self, problem: Problem, entries: Sequence[Entrant]) -> list[Measurement]:
         """Verify and time finalists again, interleaved."""
-        results = self._attempt(problem, station.race, 3 * len(entries) * self._deadline(problem), entries)
+        results = self._attempt(
+            problem, evaluator_process.race, 3 * len(entries) * self._deadline(problem), entries
+        )
         if not isinstance(results, Measurement):
             return results
         if len(entries) == 1:
@@ -125,7 +129,7 @@ class Evaluator:
         return self._patience + 10 * self.floor_ms(problem)
 
     def _attempt(self, problem: Problem, function: Callable[..., R], *args: object) -> R | Measurement:
-        """Call the station, and turn whatever a candidate can do to it into a verdict."""
+        """Call the child, and turn whatever a candidate can do to it into a verdict."""
         self.prepare(problem)
         try:
             return self._call(function, *args)
@@ -156,5 +160,5 @@ def _refusing(what: str) -> Iterator[None]:
     """With no candidate to hold a failure against, the request fails."""
     try:
         yield
-    except (MemoryError, CompileError, DeviceError, ChildDiedError, kit.FaultyReferenceError) as error:
+    except (MemoryError, CompileError, DeviceError, ChildDiedError, FaultyReferenceError) as error:
         raise RefusedError(f"{what}: {error}") from error

@@ -5,35 +5,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import islice
-from math import exp, log, log2, prod
+from math import exp, log, log2
 from operator import itemgetter
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
-from finfarm.problems import TARGETS, Conv, Problem, Target
-from finfarm.solvers import Params, Solver, applicable
+from finfarm.core import TARGETS, Problem, Target
+from finfarm.core.operation import WEIGHTS, Shape
+from finfarm.core.registry import operation_of
+from finfarm.solvers import Params, Solver, applicable, configurations
 from finfarm.tuning.records import Candidate
 
 NEIGHBOURS = 5
-_ROUT = 8.0  # a solver counts as at most this many times slower than a winner
+MAX_SLOWDOWN = 8.0  # a solver counts as at most this many times slower than a winner
 _UNSEEN = 1.2  # and as this, if no example tried it
 _HINTS = 4  # a search tries them all, whatever its budget
-
-
-class Shape(NamedTuple):
-    """A problem's sizes as base-2 logarithms, so that distance counts doublings."""
-
-    batch: float
-    channels: float  # going in, for each group
-    filters: float  # coming out, for each group
-    pixels: float
-    taps: float = 0
-    stride: float = 0
-    groups: float = 0
-
-
-WEIGHTS = Shape(batch=0.5, channels=1, filters=1, pixels=0.75, taps=1.5, stride=1, groups=1)
-"""How much a doubling along each axis matters to the choice of a kernel."""
 
 
 @dataclass(frozen=True)
@@ -47,22 +33,6 @@ class Example:
     ranking: Sequence[tuple[str, Params, float]]
     beaten: Collection[str] = ()
     origin: str = ""
-
-
-def family(problem: Problem) -> str:
-    """What two problems must share for the winners of one to say anything about the other."""
-    if isinstance(problem, Conv):
-        layout = "last" if problem.channels_last else "first" if problem.channels_first else "mixed"
-        return f"conv-{problem.direction}-{problem.dtype.size}-{layout}"
-    return f"bnorm-{problem.phase}-{problem.dtype.size}-{'first' if problem.plane > 1 else 'last'}"
-
-
-def shape(problem: Problem) -> Shape:
-    if isinstance(problem, Conv):
-        widths = (problem.c // problem.groups, problem.k // problem.groups)
-        spatial = map(prod, (problem.out, problem.filter, problem.stride))
-        return Shape(*map(log2, (problem.n, *widths, *spatial, problem.groups)))
-    return Shape(log2(problem.n), log2(problem.features), 0, log2(problem.count // problem.n))
 
 
 def _distance(a: Shape, b: Shape) -> float:
@@ -80,12 +50,12 @@ def gap(wanted: Params, params: Params) -> float:
 
 def closest(problem: Problem, examples: Iterable[Example]) -> list[tuple[float, Example]]:
     """The nearest examples, with their distances."""
-    here = shape(problem)
+    here = operation_of(problem).shape(problem)
     measured = ((_distance(here, example.shape), example) for example in examples if example.ranking)
     return sorted(measured, key=itemgetter(0))[:NEIGHBOURS]
 
 
-def kin(target: Target, archs: Iterable[str]) -> list[str]:
+def similar_archs(target: Target, archs: Iterable[str]) -> list[str]:
     """Of these archs, those whose winners say something about the target's, the most alike first."""
 
     def likeness(other: Target) -> tuple[object, ...]:
@@ -101,7 +71,7 @@ def hints(
 ) -> list[tuple[str, Params]]:
     """Where a search should start: the examples' winners, moved to the nearest configurations valid here."""
     by_name = {solver.name: solver for solver in solvers}
-    space = cache(lambda name: by_name[name].space(problem, target))
+    space = cache(lambda name: configurations(by_name[name], problem, target))
     usable = [[entry for entry in e.ranking if entry[0] in by_name] for _, e in closest(problem, examples)]
     found: list[tuple[str, Params]] = []
     for name, params, _ in (ranking[place] for place in (0, 1) for ranking in usable if ranking[place:]):
@@ -116,21 +86,25 @@ def _reordered(space: Sequence[Params], wanted: Params, away: float) -> list[Par
     return [space[position] for position in sorted(range(len(space)), key=costs.__getitem__)]
 
 
-def lags(problem: Problem, examples: Iterable[Example], solvers: Iterable[Solver[Any]]) -> dict[str, float]:
+def expected_slowdowns(
+    problem: Problem, examples: Iterable[Example], solvers: Iterable[Solver[Any]]
+) -> dict[str, float]:
     """How many times as long as the winner each solver is expected to take, the likeliest winner first.
 
     It is a geometric mean over the nearest examples, in which the nearer count for more.
     """
     seen: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for away, example in closest(problem, examples):
-        ratios = dict.fromkeys(example.beaten, _ROUT)
-        ratios |= {name: min(time_ms / example.ranking[0][2], _ROUT) for name, _, time_ms in example.ranking}
+        ratios = dict.fromkeys(example.beaten, MAX_SLOWDOWN)
+        ratios |= {
+            name: min(time_ms / example.ranking[0][2], MAX_SLOWDOWN) for name, _, time_ms in example.ranking
+        }
         for name, ratio in ratios.items():
             seen[name].append((log(ratio), 1 / (away + 0.01) ** 2))
 
     def lag(solver: Solver[Any]) -> float:
         if solver.name not in seen:
-            return _UNSEEN if solver.precedence >= 0 else _ROUT
+            return _UNSEEN if solver.precedence >= 0 else MAX_SLOWDOWN
         return round(exp(fmean(*zip(*seen[solver.name], strict=True))), 9)  # precedence breaks a tie
 
     ranked = sorted(solvers, key=lambda solver: -solver.precedence)
@@ -154,8 +128,8 @@ def predict(
     for away, example in closest(problem, examples):
         for name, params, _ in example.ranking:
             borrowed.setdefault(name, (params, away))
-    for name in lags(problem, examples, by_name.values()):
-        space = by_name[name].space(problem, target)
+    for name in expected_slowdowns(problem, examples, by_name.values()):
+        space = configurations(by_name[name], problem, target)
         if name in borrowed:
             space = _reordered(space, *borrowed[name])
         candidates = (

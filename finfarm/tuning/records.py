@@ -6,7 +6,7 @@ from enum import StrEnum
 from math import inf
 
 from finfarm.backends.base import CodeObject
-from finfarm.backends.plan import Plan
+from finfarm.core.plan import Plan
 from finfarm.solvers import Params
 
 # How drivers, compilers and the operating system word it. A compiler reports these only as text.

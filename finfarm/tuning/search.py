@@ -8,12 +8,12 @@ from math import inf, prod
 from typing import Any
 
 from finfarm.backends.base import CodeObject, CompileError
-from finfarm.problems import Problem, Target
-from finfarm.solvers import Params, Solver, applicable, registry
+from finfarm.core import Problem, Target
+from finfarm.solvers import Params, Solver, applicable, configurations, registry
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
+from finfarm.tuning.evaluator_process import HOPELESS, Entry
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
-from finfarm.tuning.station import HOPELESS, Entry
 from finfarm.tuning.strategy import Point, Strategy, handicaps
 from finfarm.tuning.timing import CONTENDER
 
@@ -42,7 +42,7 @@ class Configurations:
     ) -> None:
         self._problem, self._target, self._hints = problem, target, hints
         self._solvers = {solver.name: solver for solver in solvers}
-        self._spaces = {solver.name: list(solver.space(problem, target)) for solver in solvers}
+        self._spaces = {solver.name: configurations(solver, problem, target) for solver in solvers}
         precedences = {solver.name: solver.precedence for solver in solvers}
         self.strategy = Strategy(self._spaces, handicaps(precedences, dict(hints)))
 

@@ -5,7 +5,7 @@ from math import log
 
 import numpy as np
 
-from finfarm.problems.tensor import Array
+from finfarm.core.tensor import Array
 from finfarm.solvers import Params
 
 Point = tuple[str, int]

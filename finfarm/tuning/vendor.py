@@ -6,83 +6,24 @@ from contextlib import contextmanager
 import torch
 
 from finfarm.backends.base import Device
-from finfarm.backends.plan import Plan
-from finfarm.problems import BatchNorm, Conv, Direction, Phase, Problem, RefusedError, Role, Tensor
-from finfarm.problems.batchnorm import SCALARS
+from finfarm.core import Problem, RefusedError, Role, Tensor
+from finfarm.core.plan import Plan
+from finfarm.core.registry import operation_of
+from finfarm.operations.vendor import Tensors
 from finfarm.runtime.libraries import torch_type
-
-Tensors = Mapping[str, torch.Tensor]
-
-NATIVE = "Native"
-BATCH_NORM = {
-    NATIVE: torch.ops.aten.native_batch_norm,
-    "Cudnn": torch.ops.aten.cudnn_batch_norm,
-    "Miopen": torch.ops.aten.miopen_batch_norm,
-}
 
 
 def empty(tensor: Tensor, device: str | torch.device) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.strides, dtype=torch_type(tensor.dtype), device=device)
 
 
-def compute(p: Problem, tensors: Tensors, library: bool = True) -> dict[str, torch.Tensor]:
+def compute(p: Problem, tensors: Tensors) -> dict[str, torch.Tensor]:
     """New tensors for the outputs; running statistics are updated in place.
 
-    `tensors` has the outputs too, for their shapes and layouts. Without `library`, a batch norm runs on
-    PyTorch's own kernels even where PyTorch would call the vendor's.
+    `tensors` has the outputs too, for their shapes and layouts.
     """
-    found = _conv(p, tensors) if isinstance(p, Conv) else _batchnorm(p, tensors, library)
+    found = operation_of(p).vendor(p, tensors)
     return {t.name: found[t.name] for t in p.tensors if t.role is Role.OUT}
-
-
-def _conv(p: Conv, tensors: Tensors) -> Tensors:
-    x, w, y = (tensors[t.name] for t in p.tensors)
-    window = (p.stride, p.pad, p.dilation, False, (0,) * p.dims, p.groups)
-    if p.direction is Direction.FORWARD:
-        return {"y": torch.ops.aten.convolution(x, w, None, *window)}
-    data = p.direction is Direction.BACKWARD_DATA
-    dx, dw, _ = torch.ops.aten.convolution_backward(y, x, w, None, *window, (data, not data, False))
-    return {"dx": dx, "dw": dw}
-
-
-def _batchnorm(p: BatchNorm, tensors: Tensors, library: bool) -> Tensors:
-    x, scale, epsilon = tensors["x"], tensors["scale"], SCALARS["epsilon"]
-    backend = batch_norm_backend(x, scale, p.phase is not Phase.INFERENCE) if library else NATIVE
-    if p.phase is Phase.BACKWARD:
-        saved = (tensors["saved_mean"], tensors["saved_inv_std"])
-        dx, dscale, dbias = batch_norm_backward(backend, tensors["dy"], x, scale, saved, epsilon)
-        return {"dx": dx, "dscale": dscale, "dbias": dbias}
-    running = (tensors.get("running_mean"), tensors.get("running_var"))
-    found = BATCH_NORM[backend](
-        x, scale, tensors["bias"], *running, p.phase is Phase.TRAINING, SCALARS["momentum"], epsilon
-    )
-    return {"y": found[0], "saved_mean": found[1], "saved_inv_std": found[2]}
-
-
-def batch_norm_backend(x: torch.Tensor, scale: torch.Tensor, training: bool) -> str:
-    """What `torch.nn.functional.batch_norm` would choose: a key of BATCH_NORM."""
-    if not x.is_cuda:
-        return NATIVE
-    return str(torch._C._select_batch_norm_backend(x, *[scale] * 4, training, SCALARS["epsilon"]).name)
-
-
-def batch_norm_backward(
-    backend: str,
-    dy: torch.Tensor,
-    x: torch.Tensor,
-    scale: torch.Tensor,
-    saved: Sequence[torch.Tensor],
-    epsilon: float,
-) -> Sequence[torch.Tensor]:
-    """dx, dscale and dbias, from the saved mean and inverse deviation."""
-    aten, rest = torch.ops.aten, (scale, None, None, *saved)
-    if backend == NATIVE:
-        found = aten.native_batch_norm_backward(dy, x, *rest, True, epsilon, (True, True, True))
-    elif backend == "Miopen":
-        found = aten.miopen_batch_norm_backward(x, dy, *rest, epsilon)
-    else:
-        found = aten.cudnn_batch_norm_backward(x, dy, *rest, epsilon, x.new_empty(0, dtype=torch.uint8))
-    return tuple(found)
 
 
 class Vendor:

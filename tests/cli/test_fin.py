@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from finfarm.jobs.fin import Fin
+from finfarm.jobs.fin.steps import Fin
 from tests.samples import job
 
 

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from finfarm.problems import Target
+from finfarm.core import Target
 from tests.cli.commands import CONV, NOTED
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from finfarm import __version__
+from finfarm.core import TARGETS
 from finfarm.db import Store
-from finfarm.problems import TARGETS
 from finfarm.tuning.records import Baseline, Measurement, Verdict
 from tests.service.conftest import Api
 

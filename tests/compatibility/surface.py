@@ -22,11 +22,13 @@ from typer.main import get_command
 import finfarm
 from finfarm import jobs, sdk
 from finfarm.cli import app, report
+from finfarm.core import TARGETS
+from finfarm.core.registry import ENTRY_POINT as OPERATIONS
 from finfarm.db import Store
-from finfarm.problems import TARGETS
-from finfarm.service.app import create_app
+from finfarm.service.api.app import create_app
 from finfarm.service.settings import Settings
 from finfarm.solvers import ENTRY_POINT, registry
+from finfarm.solvers.custom import CustomSolver
 
 LISTING = Path(__file__).with_name("surface.txt")
 PACKAGE = Path(finfarm.__file__).parent
@@ -160,7 +162,7 @@ def json():
 
 
 def metric():
-    return re.findall(r'"(finfarm_\w+)"', (PACKAGE / "service/metrics.py").read_text())
+    return re.findall(r'"(finfarm_\w+)"', (PACKAGE / "service/api/metrics.py").read_text())
 
 
 def variable():
@@ -170,9 +172,13 @@ def variable():
 
 
 def name():
-    yield f"entry point {ENTRY_POINT}"
+    yield from (f"entry point {group}" for group in (ENTRY_POINT, OPERATIONS))
     yield from (f"arch {arch}" for arch in TARGETS)
-    yield from (f"solver {key}" for key, each in registry().items() if each.__module__.startswith("finfarm."))
+    yield from (
+        f"solver {key}"
+        for key, each in registry().items()
+        if each.__module__.startswith("finfarm.") and not isinstance(each, CustomSolver)
+    )
 
 
 SECTIONS = [python, torch, cli, status, http, json, metric, variable, name]

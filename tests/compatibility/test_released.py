@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.version import Version
 
 import finfarm
 from finfarm.db import Store
@@ -18,7 +19,11 @@ from tests.compatibility.samples import BASELINE, BATCH_NORM, CONV, FOLDER, IMPO
 from tests.db.helpers import structure
 from tests.service.conftest import Api
 
-RELEASES = sorted({finfarm.__version__, *(file.stem for file in FOLDER.glob("*.bundle"))})
+CURRENT = Version(finfarm.__version__)
+RELEASES = sorted(
+    {*[str(CURRENT)] * (not CURRENT.is_devrelease), *(file.stem for file in FOLDER.glob("*.bundle"))}
+)
+DROPPED = {"seal"}  # a cache, which no result depended on
 
 
 def query(path, sql):
@@ -54,7 +59,8 @@ def test_a_released_database_opens_whole(release, tmp_path):
         assert objects[0].binary.startswith(b"\x7fELF")
 
     for table in metadata.tables:
-        if columns := ", ".join(f'"{row[1]}"' for row in query(before, f"PRAGMA table_info({table})")):
+        names = {row[1] for row in query(before, f"PRAGMA table_info({table})")} - DROPPED
+        if columns := ", ".join(f'"{name}"' for name in names):
             select = f"SELECT {columns} FROM {table}"
             assert set(query(after, select)) >= set(query(before, select)), table
 
@@ -73,4 +79,4 @@ def test_a_released_bundle_runs(release):
 
 def test_the_docs_give_this_versions_formats():
     page = (Path(__file__).parents[2] / "docs/compatibility.md").read_text()
-    assert f"| {finfarm.__version__} | {REVISION} | {VERSION} |" in page
+    assert f"| {CURRENT.base_version} | {REVISION} | {VERSION} |" in page

@@ -1,10 +1,10 @@
 from sqlalchemy import inspect
 
 from finfarm.backends.base import CodeObject, DeviceInfo, Resources
-from finfarm.backends.plan import Buffer, Build, Clear, Launch, Plan, Scalar, Setting
+from finfarm.core import TARGETS
+from finfarm.core.plan import Buffer, Build, Clear, Launch, Plan, Scalar, Setting
 from finfarm.db.schema import metadata
 from finfarm.formats import parse_problem
-from finfarm.problems import TARGETS
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
 
 DEVICE = DeviceInfo(TARGETS["gfx942"], "MI300X", "0", 2**37, 2**28, 2e9)

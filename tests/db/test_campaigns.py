@@ -1,6 +1,6 @@
 import pytest
 
-from finfarm.problems import RefusedError
+from finfarm.core import RefusedError
 from tests.db.helpers import CONV, DEVICE
 
 

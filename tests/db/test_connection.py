@@ -7,10 +7,10 @@ import pytest
 from alembic.script import ScriptDirectory
 from sqlalchemy import inspect, text
 
+from finfarm.core import RefusedError
 from finfarm.db import Store, migrations
 from finfarm.db.connection import REVISION, locate
 from finfarm.db.schema import metadata
-from finfarm.problems import RefusedError
 from tests.db.helpers import structure
 
 

@@ -6,7 +6,7 @@ from pydantic import TypeAdapter
 from sqlalchemy import func, select
 from sqlalchemy.exc import IntegrityError
 
-from finfarm.backends.plan import Plan
+from finfarm.core.plan import Plan
 from finfarm.db.schema import code_objects, find_db, perf_db
 from finfarm.formats import parse_problem
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict

@@ -5,11 +5,12 @@ from collections import Counter
 
 import pytest
 
+from finfarm.core import RefusedError
+from finfarm.core.registry import parse_key
 from finfarm.formats import command, parse_problem, read_inputs
 from finfarm.formats.dbfiles import read_database
 from finfarm.formats.dbtext import Line
-from finfarm.formats.keys import fin_key, network_config, parse_key, perf_key, spellings
-from finfarm.problems import RefusedError
+from finfarm.operations.conv.keys import fin_key, network_config, perf_key, spellings
 from tests.samples import corpus
 
 pytestmark = pytest.mark.slow

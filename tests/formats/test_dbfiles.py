@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from finfarm.core import TARGETS, RefusedError
 from finfarm.formats import Fault, dbfiles
 from finfarm.formats.dbtext import Chip, Line, chip_for
-from finfarm.formats.keys import PERF_COLUMNS
-from finfarm.problems import TARGETS, RefusedError
+from finfarm.operations.fields import PERF_COLUMNS
 from tests.samples import CONV_KEY, quick
 
 GEMM = "miopenConvolutionFwdAlgoGEMM"

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from finfarm.formats import read_job, read_text
-from finfarm.problems import Phase
+from finfarm.operations.batchnorm.problem import Phase
 from tests.samples import BNORM_CONFIG, CONV_CONFIG, CONV_KEY, job, quick
 
 
@@ -17,7 +17,7 @@ def test_a_job():
     raw = job("applicability", "miopen_find_compile", solvers=["A", "B"])
     reading = read_text("\ufeff" + json.dumps([raw, {"steps": ["get_solvers"]}]), "in.json")
     (request,), (first, second) = reading.requests, reading.jobs
-    assert (request.problem.key, request.where, request.job) == (CONV_KEY, "in.json: job 1", first)
+    assert (request.problem.key, request.where, request.job) == (CONV_KEY, "in.json: job 1", first.raw)
     assert (request.target.id, request.target.num_cu) == ("gfx908:sramecc+:xnack-", 120)
     assert (first.solvers, first.needs_device, second.error) == (("A", "B"), False, None)
     assert read_job(first.raw, first.where) == first

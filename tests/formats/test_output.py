@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from finfarm.core import RefusedError
 from finfarm.formats.output import GrowingList, atomic
-from finfarm.problems import RefusedError
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path):

@@ -3,9 +3,9 @@
 import io
 
 from finfarm.formats import parse_problem
-from finfarm.jobs import imports
-from finfarm.jobs.exports import Export
-from finfarm.jobs.selection import Selection
+from finfarm.jobs.exchange import imports
+from finfarm.jobs.exchange.exports import Export
+from finfarm.jobs.exchange.selection import Selection
 from tests.samples import CONV_KEY
 
 ALGORITHM = "miopenConvolutionFwdAlgoGEMM"

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import finfarm
-from finfarm.jobs import run
+from finfarm.jobs.find import run
 
 POINTWISE = "conv -n 2 -c 3 -H 4 -W 5 -k 2 -y 1 -x 1 -F 1"
 

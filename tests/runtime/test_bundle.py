@@ -13,12 +13,13 @@ from fastapi.testclient import TestClient
 
 import finfarm
 from finfarm.cli import main
+from finfarm.core import RefusedError, Target
+from finfarm.core.signature import Signature
 from finfarm.db import Store
 from finfarm.formats import command, parse_problem
-from finfarm.jobs.bundling import gather
-from finfarm.jobs.selection import Selection
-from finfarm.jobs.tune import Options, Tuner
-from finfarm.problems import RefusedError, Target
+from finfarm.jobs.exchange.bundling import gather
+from finfarm.jobs.exchange.selection import Selection
+from finfarm.jobs.tune.tuner import Options, Tuner
 from finfarm.runtime import bundle
 from finfarm.runtime.bundle import Contents, Manifest, Winner
 from finfarm.solvers import applicable
@@ -102,7 +103,7 @@ def test_it_holds_fresh_kernels_of_one_card_and_never_the_vendors(tuned, toys):
 
 
 def test_the_service_gives_the_same_bytes(tuned, path, tmp_path):
-    from finfarm.service.app import create_app
+    from finfarm.service.api.app import create_app
     from finfarm.service.settings import Settings
 
     with TestClient(create_app(tuned.store, Settings()), base_url="http://127.0.0.1:8000") as api:
@@ -141,7 +142,7 @@ def test_a_cooperative_kernel_is_refused_on_a_smaller_card(path):
 
 def test_hashes_versions_and_sizes_are_checked(path, monkeypatch):
     def newer(members):
-        members["manifest.json"] = json.dumps({"version": 2}).encode()
+        members["manifest.json"] = json.dumps({"version": 3}).encode()
         members["manifest.sha256"] = sha256(members["manifest.json"]).hexdigest()
 
     whole = path.read_bytes()
@@ -152,7 +153,7 @@ def test_hashes_versions_and_sizes_are_checked(path, monkeypatch):
             "manifest.json is dam",
         ),
         (lambda m: m.pop(max(m)), "is damaged, or is not a finfarm bundle"),
-        (newer, "has version 2, and this finfarm reads 1"),
+        (newer, "has version 3, and this finfarm reads up to 2"),
     ]:
         rewrite(path, change)
         with pytest.raises(RefusedError, match=message):
@@ -184,10 +185,12 @@ def test_any_damage_is_refused_or_changes_nothing(path):
 def test_every_solvers_plan_comes_back_as_it_went(tmp_path, text):
     target = Target.parse("sm_90")
     winners = tuple(
-        Winner(p, solver.name, params, 1.0, False, solver.plan(p, target, params), ())
+        Winner(Signature.of(p), solver.name, params, 1.0, False, solver.plan(p, target, params), ())
         for p in (request.problem for request in parse_problem(text))
         for solver in applicable(p, target)
         for params in solver.space(p, target)[:1]
     )
-    (tmp_path / "bundle").write_bytes(Contents(Manifest(1, "sm_90", 132, "", winners), {}).pack())
+    (tmp_path / "bundle").write_bytes(
+        Contents(Manifest(bundle.VERSION, "sm_90", 132, "", winners), {}).pack()
+    )
     assert repr(Contents.read(tmp_path / "bundle").manifest.winners) == repr(winners)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import finfarm
+from finfarm.core.registry import reference
 from finfarm.formats import parse_problem
-from finfarm.problems.reference import reference
 from finfarm.runtime import native
 from finfarm.runtime.program import Program
 

@@ -10,16 +10,16 @@ from finfarm.db import Store
 from finfarm.db.farm import Member, Pulse, Tasks, Workers
 from finfarm.db.farm.tables import tasks
 from finfarm.jobs.results import Device
-from finfarm.service.app import create_app
-from finfarm.service.runner import JobRunner
+from finfarm.service.api.app import create_app
 from finfarm.service.settings import Settings
 from finfarm.service.work import queue_for
+from finfarm.service.worker.runner import JobRunner
 
 FRAGILE = """
 from pathlib import Path
 from finfarm.backends.base import DeviceError
 from finfarm.backends.cpu.device import CpuDevice
-from finfarm.backends.plan import Build
+from finfarm.core.plan import Build
 
 def kernel(self, module, launch, sound=CpuDevice.kernel):
     if Path(__file__).with_name("dead").exists():

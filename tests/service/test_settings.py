@@ -1,6 +1,6 @@
 import pytest
 
-from finfarm.problems import RefusedError
+from finfarm.core import RefusedError
 from finfarm.service.settings import Settings
 
 

@@ -4,9 +4,9 @@ from math import prod
 
 import pytest
 
-from finfarm.backends.plan import Scalar
+from finfarm.core import TARGETS
+from finfarm.core.plan import Scalar
 from finfarm.formats import parse_problem
-from finfarm.problems import TARGETS
 from finfarm.solvers import applicable
 from finfarm.tuning.records import Candidate
 from finfarm.tuning.sweep import Case, sweep

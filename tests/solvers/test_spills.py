@@ -5,8 +5,9 @@ from itertools import cycle, product
 
 import pytest
 
+from finfarm.core import TARGETS
 from finfarm.formats import parse_problem
-from finfarm.problems import TARGETS, Conv
+from finfarm.operations.conv.problem import Conv
 from finfarm.solvers import registry
 from tests.solvers.spelling import LAST
 

@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from finfarm.problems import TARGETS
+from finfarm.core import TARGETS
 from finfarm.solvers import registry
 from finfarm.tuning.sweep import cases, sweep
 

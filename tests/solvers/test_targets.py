@@ -15,11 +15,14 @@ from random import Random
 import pytest
 
 from finfarm import kernels
-from finfarm.backends.plan import Build
-from finfarm.problems import TARGETS, Conv, Target
+from finfarm.core import TARGETS, Target
+from finfarm.core.plan import Build
+from finfarm.operations.batchnorm.sweep import random_batchnorm
+from finfarm.operations.conv.problem import Conv
+from finfarm.operations.conv.sweep import random_conv
 from finfarm.solvers import registry
-from finfarm.tuning.check import kit
-from finfarm.tuning.sweep import MAX_FLOPS, random_batchnorm, random_conv
+from finfarm.tuning.sweep import MAX_FLOPS
+from finfarm.tuning.verifier import builds as check_builds
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +79,7 @@ def test_everything_compiles(arch, pool):
     todo = [(p, plan) for name in registry() for p, plan in plans(name, arch)]
     assert len({kind(p) for p, _ in todo}) == 2 * (9 + 1 + 9)
     todo = todo[share(arch)]
-    builds = {build for p, plan in todo for build in (*plan.builds, *kit.builds(p))}
+    builds = {build for p, plan in todo for build in (*plan.builds, *check_builds(p))}
     objects = {build: job.result() for build, job in {b: pool.submit(b, target) for b in builds}.items()}
     for p, plan in todo:
         for launch in plan.launches:

@@ -13,8 +13,8 @@ import pytest
 import finfarm
 from finfarm.db import Store
 from finfarm.formats import read_inputs
-from finfarm.jobs.bundling import gather
-from finfarm.jobs.selection import Selection
+from finfarm.jobs.exchange.bundling import gather
+from finfarm.jobs.exchange.selection import Selection
 from finfarm.solvers import applicable, registry
 from finfarm.tuning.records import Baseline, Candidate, Measurement, Outcome, Verdict
 
@@ -36,7 +36,7 @@ def torch(monkeypatch):
 
 
 @pytest.fixture
-def stock(tmp_path, pool, evaluator):
+def stored(tmp_path, pool, evaluator):
     """Stores each problem's first default as its winner at 1 ms, which is quicker than tuning."""
 
     def add(commands, vendor_ms=lambda problem: 2.0):
@@ -64,7 +64,7 @@ def stock(tmp_path, pool, evaluator):
 
 
 @pytest.fixture
-def pair(torch, stock):
+def pair(torch, stored):
     """Gives a model on PyTorch, a copy on finfarm, and a step that returns what can be compared."""
 
     def make(model, shape, last=False, half=False, **options):
@@ -86,7 +86,7 @@ def pair(torch, stock):
 
         with finfarm.torch.collect(example := deepcopy(theirs)) as problems:
             step(example)
-        db = stock(problems, **options)
+        db = stored(problems, **options)
         finfarm.torch.apply(ours := deepcopy(theirs), db=db)
         return SimpleNamespace(theirs=theirs, ours=ours, step=step, x=x, problems=problems, db=db)
 
@@ -174,13 +174,13 @@ def test_batch_norms_options(torch, pair, launched, arguments, passes):
     assert_agree(p.step(p.ours.eval()), p.step(p.theirs.eval()))
 
 
-def test_inference_from_a_bundle(torch, stock, launched, tmp_path):
+def test_inference_from_a_bundle(torch, stored, launched, tmp_path):
     theirs, x = small(torch).to(DEVICE), torch.randn(2, 4, 6, 6, device=DEVICE)
     theirs(x)
     ours = deepcopy(theirs.eval())
     with torch.inference_mode(), finfarm.torch.collect(ours) as problems:
         ours(x)
-    with Store(stock(problems)) as store:
+    with Store(stored(problems)) as store:
         (tmp_path / "bundle").write_bytes(gather(store, Selection())[0].pack())
     finfarm.torch.apply(ours, bundle=tmp_path / "bundle")
     with torch.inference_mode():
@@ -264,13 +264,13 @@ def test_sizes_that_are_not_spelt_out(torch, pair, kind):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
-def test_forward_mode_keeps_its_tangent(torch, stock):
+def test_forward_mode_keeps_its_tangent(torch, stored):
     theirs, x = small(torch).to(DEVICE).eval(), torch.randn(2, 4, 6, 6, device=DEVICE)
     ours, forward_ad = deepcopy(theirs), torch.autograd.forward_ad
     with torch.no_grad():
         with finfarm.torch.collect(ours) as problems:
             ours(x)
-        finfarm.torch.apply(ours, db=stock(problems))
+        finfarm.torch.apply(ours, db=stored(problems))
         with forward_ad.dual_level():
             x = forward_ad.make_dual(x, x.cos())
             assert_agree(*(forward_ad.unpack_dual(model(x)) for model in (ours, theirs)))

@@ -7,10 +7,10 @@ from importlib.metadata import PackageNotFoundError
 import pytest
 
 from finfarm.cli import tables
+from finfarm.core import RefusedError
 from finfarm.formats import parse_problem
-from finfarm.jobs.find import choose, find
-from finfarm.jobs.tune import Options
-from finfarm.problems import RefusedError
+from finfarm.jobs.find.lookup import choose, find
+from finfarm.jobs.tune.tuner import Options
 from finfarm.tuning import baseline
 from finfarm.tuning.records import Baseline, Measurement, Verdict
 from tests.simulation import GLANCE, conv

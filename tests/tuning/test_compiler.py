@@ -5,12 +5,12 @@ import pytest
 from finfarm import backends, kernels
 from finfarm.backends.base import CompileError
 from finfarm.backends.clang import Clang
-from finfarm.backends.plan import Build
-from finfarm.problems import TARGETS
+from finfarm.core import TARGETS
+from finfarm.core.plan import Build
 from finfarm.tuning.compiler import CompilePool, FolderCache
 from finfarm.tuning.records import Measurement, Verdict
 
-BUILD = Build("check/batchnorm.hip")
+BUILD = Build("reference.hip", package="finfarm.operations.batchnorm")
 
 
 def test_the_cache_serves_a_build_again_unless_it_is_damaged(tmp_path):

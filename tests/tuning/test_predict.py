@@ -4,17 +4,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from finfarm.core import TARGETS
+from finfarm.core.registry import operation_of
 from finfarm.formats import parse_problem
-from finfarm.problems import TARGETS
+from finfarm.operations.conv.operation import ConvOperation
 from finfarm.solvers import applicable
-from finfarm.tuning.predict import Example, hints, kin, predict, shape
+from finfarm.tuning.predict import Example, hints, predict, similar_archs
 from tests.simulation import Atomic, Plain, Scratch, conv
 
 TARGET = TARGETS["gfx942"]
 
 
 def example(c, *ranking):
-    return Example(shape(conv(c).problem), [(name, {"tile": tile}, time) for name, tile, time in ranking])
+    return Example(
+        ConvOperation().shape(conv(c).problem), [(name, {"tile": tile}, time) for name, tile, time in ranking]
+    )
 
 
 def ranked(c, *examples):
@@ -60,8 +64,8 @@ def test_a_space_is_built_only_when_its_solver_is_reached(monkeypatch):
 
 def test_kin():
     archs = ["cpu", "gfx803", "gfx906", "gfx942", "gfx950", "sm_90"]
-    assert kin(TARGETS["gfx942"], archs) == ["gfx942", "gfx950", "gfx906", "sm_90"]
-    assert kin(TARGETS["cpu"], archs) == ["cpu"]
+    assert similar_archs(TARGETS["gfx942"], archs) == ["gfx942", "gfx950", "gfx906", "sm_90"]
+    assert similar_archs(TARGETS["cpu"], archs) == ["cpu"]
 
 
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
@@ -78,7 +82,7 @@ def test_whatever_an_example_holds_the_answer_is_valid(command, arch, n, value):
     solvers = applicable(problem, target)
     spaces = {solver.name: solver.space(problem, target) for solver in solvers}
     ranking = [(name, dict.fromkeys([*space[0], "gone"], value), 1.0) for name, space in spaces.items()]
-    examples = [Example(shape(problem), [("Gone", {}, 0.5), *ranking])]
+    examples = [Example(operation_of(problem).shape(problem), [("Gone", {}, 0.5), *ranking])]
     predicted = [(each.solver, each.params) for each in predict(problem, target, examples)]
     assert {name for name, _ in predicted} == spaces.keys()
     assert all(

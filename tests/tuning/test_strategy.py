@@ -70,5 +70,7 @@ def test_a_hinted_solver_comes_before_a_specialist():
 @pytest.mark.parametrize("depth", [4, 18])
 def test_a_tenth_of_the_recorded_candidates_comes_within_three_percent(depth):
     records = replay.read(replay.RECORDS)[replay.HALVES["development"]]
-    lags = replay.lags(lambda *args: replay.guided(depth, *args), records, share=0.1, seeds=2)
-    assert replay.geometric_mean(lags) < 1.03
+    expected_slowdowns = replay.expected_slowdowns(
+        lambda *args: replay.guided(depth, *args), records, share=0.1, seeds=2
+    )
+    assert replay.geometric_mean(expected_slowdowns) < 1.03

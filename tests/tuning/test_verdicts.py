@@ -13,13 +13,16 @@ import pytest
 from finfarm import solvers
 from finfarm.backends import open_device
 from finfarm.backends.base import DeviceError
-from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan, Scalar
-from finfarm.problems import TARGETS, BatchNorm, Conv, Direction, DType, Phase, RefusedError, Role
-from finfarm.tuning.check import kit
-from finfarm.tuning.check.bench import Bench
+from finfarm.core import TARGETS, DType, RefusedError, Role
+from finfarm.core.plan import WORKSPACE, Buffer, Build, Launch, Plan, Scalar
+from finfarm.operations.batchnorm.problem import BatchNorm, Phase
+from finfarm.operations.buffers import DeviceBuffers
+from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.tuning.evaluator import Evaluator
+from finfarm.tuning.evaluator_process import Entry
 from finfarm.tuning.search import search
-from finfarm.tuning.station import Entry
+from finfarm.tuning.verifier import Verifier
+from finfarm.tuning.verifier import builds as check_builds
 
 DATA = Conv(Direction.BACKWARD_DATA, DType.FP32, 2, 8, 8, (1, 16), (1, 1), (1, 8), (0, 0), (1, 2), (1, 1))
 WEIGHTS = replace(
@@ -74,13 +77,13 @@ def test_wrong_results(problem, fault, factor, evidence, pool, evaluator):
 
 def test_a_device_that_stops_running_kernels_passes_nothing(pool, monkeypatch):
     device, plan = open_device(), planted(DATA, "none")
-    tools = [pool.submit(build, device.info.target).result() for build in kit.builds(DATA)]
+    tools = [pool.submit(build, device.info.target).result() for build in check_builds(DATA)]
     modules = {used.kernel: device.load(code.binary) for code in tools for used in code.kernels}
-    with closing(kit.Kit(device, modules)) as memory:
-        bench, entry = Bench(memory, DATA), Entry(plan, pool.compile(plan, device.info.target))
+    with closing(DeviceBuffers(device, modules)) as memory:
+        verifier, entry = Verifier(memory, DATA), Entry(plan, pool.compile(plan, device.info.target))
         monkeypatch.setattr(device, "kernel", lambda *_: lambda *_: None)
-        with entry.open(bench) as program, pytest.raises(DeviceError, match="does not run the checking"):
-            bench.verify(program)
+        with entry.open(verifier) as program, pytest.raises(DeviceError, match="does not run the checking"):
+            verifier.verify(program)
 
 
 def test_one_unit_in_the_last_place_passes(pool, evaluator):
@@ -163,13 +166,13 @@ def test_a_problem_too_large_for_the_device_is_refused(evaluator):
 
 
 class Killed:
-    def open(self, bench):
+    def open(self, verifier):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 class Crowded:
-    def open(self, bench):
-        bench.device.allocate(2**60)
+    def open(self, verifier):
+        verifier.device.allocate(2**60)
 
 
 @pytest.mark.parametrize("entrant", [Killed(), Crowded()])

@@ -10,7 +10,7 @@ from elftools.elf.elffile import ELFFile
 
 from finfarm.backends.base import Compiler, Resources
 from finfarm.backends.clang import Clang
-from finfarm.problems import RefusedError, Target
+from finfarm.core import RefusedError, Target
 
 FLAGS = (
     *("-x", "hip", "--cuda-device-only", "--no-gpu-bundle-output"),

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from finfarm.backends.base import Device, DeviceError, DeviceInfo, Kernel
-from finfarm.backends.plan import Launch
-from finfarm.problems import RefusedError, Target
+from finfarm.core import RefusedError, Target
+from finfarm.core.plan import Launch
 
 _TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 _DRIVER = Path("/dev/kfd")

@@ -8,7 +8,7 @@ from elftools.elf.sections import SymbolTableSection
 
 from finfarm.backends.base import Compiler, Resources
 from finfarm.backends.clang import Clang
-from finfarm.problems import RefusedError, Target
+from finfarm.core import RefusedError, Target
 
 _MACHINE_FLAGS = {"x86_64": ("-mf16c",), "aarch64": ("-mno-outline-atomics",)}
 _FLAGS = (

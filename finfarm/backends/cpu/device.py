@@ -15,8 +15,8 @@ from time import perf_counter
 
 from finfarm.backends.base import Device, DeviceError, DeviceInfo, Kernel
 from finfarm.backends.cpu import compiler
-from finfarm.backends.plan import Argument, Buffer, Launch, Scalar, Setting, TensorMap
-from finfarm.problems import RefusedError, Target
+from finfarm.core import RefusedError, Target
+from finfarm.core.plan import Argument, Buffer, Launch, Scalar, Setting, TensorMap
 
 _MAX_THREADS, _MAX_WORDS, _MAX_FLOATS = 1024, 64, 8
 _RTLD_DI_TLS_MODID = 9

@@ -9,7 +9,7 @@ from cuda.bindings import nvrtc
 from elftools.elf.elffile import ELFFile
 
 from finfarm.backends.base import CompileError, Compiler, Resources
-from finfarm.problems import Target
+from finfarm.core import Target
 
 _FRAME_SIZE, _REGISTER_COUNT = 0x11, 0x2F  # attributes in the .nv.info section
 

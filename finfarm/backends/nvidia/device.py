@@ -10,8 +10,8 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from finfarm.backends.base import Device, DeviceError, DeviceInfo, Driver, Kernel
-from finfarm.backends.plan import Launch, TensorMap
-from finfarm.problems import RefusedError, Target
+from finfarm.core import RefusedError, Target
+from finfarm.core.plan import Launch, TensorMap
 
 PORTABLE_CLUSTER = 8
 _DRIVER_API = 12000  # the version whose signatures compiled code assumes

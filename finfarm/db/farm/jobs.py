@@ -24,9 +24,9 @@ from sqlalchemy import (
     update,
 )
 
+from finfarm.core import RefusedError
 from finfarm.db.connection import insert, writing
 from finfarm.db.farm.tables import OPEN, Now, Record, State, farm, job_items, jobs, tasks
-from finfarm.problems import RefusedError
 
 T = TypeVar("T")
 

@@ -20,9 +20,8 @@ from threading import Lock
 from typing import Any
 
 from finfarm.backends import cache_folder
-from finfarm.backends.plan import WORKSPACE, Argument, Buffer, Clear, Launch, Scalar, Setting, TensorMap
-from finfarm.problems import Role, Tensor
-from finfarm.problems.batchnorm import SCALARS
+from finfarm.core import Role, Tensor
+from finfarm.core.plan import WORKSPACE, Argument, Buffer, Clear, Launch, Scalar, Setting, TensorMap
 from finfarm.runtime.libraries import Torch, torch_type
 from finfarm.runtime.program import CTYPES, Program
 
@@ -95,7 +94,7 @@ def launcher(program: Program, tensors: Mapping[str, Tensor], library: Torch) ->
             case Scalar(ctype, value):
                 return native.Argument(bytes(CTYPES[ctype](value)), -1, 0, "")
             case Setting(name):
-                return native.Argument(bytes(CTYPES["float"](SCALARS[name])), -1, 0, name)
+                return native.Argument(bytes(CTYPES["float"](program.scalars[name])), -1, 0, name)
             case Buffer(name, offset):
                 return native.Argument(b"", -1 if name is None else buffers.index(name), offset, "")
             case TensorMap(Buffer(name, offset)):

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, lcm, sqrt
 
-from finfarm.backends.plan import Argument, Buffer, Build, Setting
-from finfarm.problems import BatchNorm, Phase, Target
-from finfarm.solvers.base import Params, ceil_div
+from finfarm.core import Target
+from finfarm.core.plan import Argument, Buffer, Build, Setting
+from finfarm.operations.batchnorm.problem import BatchNorm, Phase
+from finfarm.solvers.base import Params, ceil_div, kernel_build
 
 MAX_STATIC_BYTES = 40 * 1024
 MAX_SPACE = 80  # configurations a solver offers: the ones estimated to be fastest
@@ -130,7 +131,7 @@ class Tiling:
             "TEAM": team,
             "UNROLLED": (8 if registers > 64 else 4) // self.streams,
         }
-        return Build.of(f"batchnorm/{file}.hip", {**macros, **more})
+        return kernel_build(f"batchnorm/{file}/kernel.hip", {**macros, **more})
 
 
 def tilings(p: BatchNorm, target: Target) -> Iterator[Tiling]:

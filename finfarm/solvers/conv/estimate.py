@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from operator import itemgetter
 
-from finfarm.problems import Conv, Target
+from finfarm.core import Target
+from finfarm.operations.conv.problem import Conv
 from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 
 # Of one compute unit of a typical recent GPU.

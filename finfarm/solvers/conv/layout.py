@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from math import gcd, prod
 
-from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch
-from finfarm.problems import Tensor
-from finfarm.solvers.base import ceil_div, round_up
+from finfarm.core import Tensor
+from finfarm.core.plan import WORKSPACE, Buffer, Launch
+from finfarm.solvers.base import ceil_div, kernel_build, round_up
 from finfarm.solvers.conv.shape import in_3d, listed
 
 THREADS = 256
@@ -57,8 +57,8 @@ class Staging:
             blocks += count
         return (
             Launch(
-                Build.of("conv/layout.hip", macros),
-                "to_channels_last",
+                kernel_build("conv/layout.hip", macros),
+                "finfarm_conv_to_channels_last",
                 (blocks, 1, 1),
                 THREADS,
                 tuple(args),

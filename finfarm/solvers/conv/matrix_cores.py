@@ -2,8 +2,9 @@
 
 from math import cbrt
 
-from finfarm.backends.plan import Argument, Build, Launch
-from finfarm.problems import Conv, DType, Target
+from finfarm.core import DType, Target
+from finfarm.core.plan import Argument, Build, Launch
+from finfarm.operations.conv.problem import Conv
 from finfarm.solvers.base import ceil_div
 from finfarm.solvers.conv.estimate import REGISTER_FILE
 

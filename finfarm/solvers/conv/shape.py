@@ -1,6 +1,7 @@
 """Plain facts about a convolution's shape, and its sizes as macros."""
 
-from finfarm.problems import Conv, Direction, Tensor
+from finfarm.core import Tensor
+from finfarm.operations.conv.problem import Conv, Direction
 
 
 def in_3d(values: tuple[int, ...], missing: int) -> tuple[int, ...]:

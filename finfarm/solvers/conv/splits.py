@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from math import gcd
 
-from finfarm.backends.plan import WORKSPACE, Buffer, Build, Launch, Plan
-from finfarm.problems import Conv, Direction, DType, Target, Tensor
-from finfarm.solvers.base import ceil_div
+from finfarm.core import DType, Target, Tensor
+from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
+from finfarm.operations.conv.problem import Conv, Direction
+from finfarm.solvers.base import ceil_div, kernel_build
 from finfarm.solvers.conv.shape import sides
 
 THREADS = 256
@@ -28,10 +29,10 @@ def sum_splits(partials: Buffer, splits: int, out: Tensor, target: Target) -> La
         "LANES": lanes,
         "TEAM": team,
     }
-    build = Build.of("conv/sum_splits.hip", defines)
+    build = kernel_build("conv/sum_splits.hip", defines)
     return Launch(
         build,
-        "sum_splits",
+        "finfarm_conv_split_k_sum",
         (ceil_div(vectors, lanes), 1, 1),
         THREADS,
         (partials, Buffer(out.name)),
@@ -48,18 +49,20 @@ def filtering_plan(
     threads: int,
     shared_bytes: int,
 ) -> Plan:
-    """The plan of a kernel that takes the source, the filters and the target, and whose file has its name.
+    """The plan of a kernel that takes the source, the filters and the target, and whose folder has its name.
 
     `grid` is the blocks of a split and the splits. In backward weights, each split makes its own filters.
     """
     blocks, splits = grid
     partial = problem.direction is Direction.BACKWARD_WEIGHTS and splits > 1
-    build = Build.of(
-        f"conv/{kernel}.hip", {**defines, "THREADS": threads, "Weight": "float" if partial else "T"}
+    build = kernel_build(
+        f"conv/{kernel}/kernel.hip", {**defines, "THREADS": threads, "Weight": "float" if partial else "T"}
     )
     source, result = sides(problem)
     args = (Buffer(source.name), Buffer(WORKSPACE if partial else problem.w.name), Buffer(result.name))
-    launch = Launch(build, kernel, (blocks * splits, 1, 1), threads, args, shared_bytes, early=True)
+    launch = Launch(
+        build, f"finfarm_conv_{kernel}", (blocks * splits, 1, 1), threads, args, shared_bytes, early=True
+    )
     if not partial:
         return Plan((launch,))
     return Plan(

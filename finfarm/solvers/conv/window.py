@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import gcd
 
-from finfarm.problems import Conv, Direction
+from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div, round_up
 from finfarm.solvers.conv.shape import listed, sides
 

@@ -6,8 +6,8 @@ from finfarm import backends, kernels
 from finfarm.backends.amd import compiler
 from finfarm.backends.base import CompileError
 from finfarm.backends.clang import Clang
-from finfarm.backends.plan import Build
-from finfarm.problems import RefusedError, Target
+from finfarm.core import RefusedError, Target
+from finfarm.core.plan import Build
 
 # EF_AMDGPU_MACH, the low byte of an ELF header's flags: what the runtime's loader goes by.
 MACHINES = {

@@ -17,8 +17,8 @@ from finfarm import backends
 from finfarm.backends.amd import device as amd
 from finfarm.backends.base import DeviceError, DeviceInfo
 from finfarm.backends.cpu import compiler as cpu
-from finfarm.backends.plan import Build, Launch
-from finfarm.problems import RefusedError, Target
+from finfarm.core import RefusedError, Target
+from finfarm.core.plan import Build, Launch
 
 needs_binding = pytest.mark.skipif(platform.machine() != "x86_64", reason="hip-python is for x86-64 only")
 

@@ -11,8 +11,8 @@ import pytest
 from finfarm import backends, kernels
 from finfarm.backends.base import DeviceError
 from finfarm.backends.cpu.compiler import CpuCompiler
-from finfarm.backends.plan import Buffer, Build, Launch, Scalar, TensorMap
-from finfarm.problems import Target
+from finfarm.core import Target
+from finfarm.core.plan import Buffer, Build, Launch, Scalar, TensorMap
 
 BUILD = Build("prelude/cpu_tensor_map.h")
 SOURCE = r"""

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from finfarm.backends.cpu import compiler
-from finfarm.backends.plan import Buffer, Build, Clear, Launch, Plan, TensorMap
+from finfarm.core.plan import Buffer, Build, Clear, Launch, Plan, TensorMap
 from finfarm.runtime.program import Program
 
 

@@ -1,8 +1,9 @@
 import random
 
-from finfarm.problems import TARGETS, BatchNorm, DType, Phase
+from finfarm.core import TARGETS, DType
+from finfarm.operations.batchnorm.problem import BatchNorm, Phase
 from finfarm.solvers.base import ceil_div
-from finfarm.solvers.batchnorm.fused import BatchNormTeam
+from finfarm.solvers.batchnorm.fused.solver import BatchNormTeam
 from finfarm.solvers.batchnorm.tiling import tilings
 
 

@@ -1,7 +1,7 @@
 import pytest
 
+from finfarm.core import TARGETS
 from finfarm.formats import parse_problem
-from finfarm.problems import TARGETS
 from finfarm.solvers import registry
 
 

@@ -8,9 +8,9 @@ import pytest
 from finfarm import kernels
 from finfarm.backends.amd.compiler import FLAGS
 from finfarm.backends.clang import Clang
+from finfarm.core import TARGETS
 from finfarm.formats import parse_problem
-from finfarm.problems import TARGETS
-from finfarm.solvers.conv.implicit_gemm import ConvImplicitGemm
+from finfarm.solvers.conv.implicit_gemm.solver import ConvImplicitGemm
 from finfarm.solvers.conv.patch.solver import ConvPatchGemm
 
 GEMM, PATCH = ConvImplicitGemm(), ConvPatchGemm()

@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
+from finfarm.core import TARGETS
 from finfarm.formats import parse_problem
-from finfarm.problems import TARGETS
 from finfarm.solvers.conv.stem.solver import ConvStem
 from finfarm.tuning.records import Candidate
 from finfarm.tuning.sweep import Case, sweep

@@ -2,9 +2,9 @@
 
 import pytest
 
+from finfarm.core import TARGETS
 from finfarm.formats import parse_problem
-from finfarm.problems import TARGETS
-from finfarm.solvers.conv.thin import ConvThinPointwise
+from finfarm.solvers.conv.thin.solver import ConvThinPointwise
 from tests.solvers.spelling import LAST
 
 LAYER = f"convfp16 -y 1 -x 1 {LAST}"

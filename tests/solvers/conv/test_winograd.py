@@ -3,8 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from finfarm.problems import TARGETS, Conv, Direction, DType
-from finfarm.solvers.conv.winograd import POINTS, ConvWinograd, transforms
+from finfarm.core import TARGETS, DType
+from finfarm.operations.conv.problem import Conv, Direction
+from finfarm.solvers.conv.winograd.solver import POINTS, ConvWinograd, transforms
 from finfarm.tuning.records import Verdict
 
 TARGET = TARGETS["sm_90"].imitated()

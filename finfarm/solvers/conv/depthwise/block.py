@@ -4,7 +4,8 @@ from collections import Counter
 from functools import lru_cache
 from math import hypot
 
-from finfarm.problems import Conv, Direction, Target
+from finfarm.core import Target
+from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div, round_up
 from finfarm.solvers.conv.estimate import even_lengths
 from finfarm.solvers.conv.window import Strip, axes

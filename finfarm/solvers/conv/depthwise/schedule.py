@@ -3,8 +3,8 @@
 from functools import lru_cache
 from math import hypot, lcm
 
-from finfarm.backends.plan import Plan
-from finfarm.problems import Target
+from finfarm.core import Target
+from finfarm.core.plan import Plan
 from finfarm.solvers.base import ceil_div
 from finfarm.solvers.conv.depthwise.block import Block, Thread
 from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, SPILLING, in_rounds, issuing, threads_with

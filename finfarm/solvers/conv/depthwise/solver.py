@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 
-from finfarm.backends.plan import Plan
-from finfarm.problems import Conv, Direction, DType, Target
+from finfarm.core import DType, Target
+from finfarm.core.plan import Plan
+from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, Solver
 from finfarm.solvers.conv.depthwise.block import Block, Thread
 from finfarm.solvers.conv.depthwise.schedule import Schedule, fits

@@ -5,15 +5,16 @@ from itertools import product
 from math import gcd, prod
 from operator import mod
 
-from finfarm.backends.plan import Buffer, Build, Plan
-from finfarm.problems import Conv, Direction, Target
-from finfarm.solvers.base import Params, Solver, ceil_div
+from finfarm.core import Target
+from finfarm.core.plan import Buffer, Plan
+from finfarm.operations.conv.problem import Conv, Direction
+from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build
+from finfarm.solvers.conv.equivalent import respelled
 from finfarm.solvers.conv.estimate import shortlist
 from finfarm.solvers.conv.hopper.maps import MAX_STEP, Sizes, Window, filters_map, plain_map
 from finfarm.solvers.conv.hopper.problem import copy_clocks, gather_runs, is_planar, misfit, pixel_panels
 from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL, Tile
 from finfarm.solvers.conv.layout import Staging
-from finfarm.solvers.conv.respell import respelled
 from finfarm.solvers.conv.shape import in_3d, listed, per_axis, sides
 
 MAX_TAPS = 1024
@@ -139,8 +140,10 @@ class ConvHopperData(Solver[Conv]):
             "VECTOR": gcd(window.lattice[-1], 8 // p.stride[-1]) if phases.spread else gcd(run, 8),
         }
         out = plain_map(result, staging, planar) if sent else Buffer(result.name)
-        build = Build.of("conv/hopper_data.hip", macros)
-        launch = tile.launch(build, "convolve", _tiles(p, phases, tile), (pixels, filters, out), target)
+        build = kernel_build("conv/hopper/data.hip", macros)
+        launch = tile.launch(
+            build, "finfarm_conv_hopper_data", _tiles(p, phases, tile), (pixels, filters, out), target
+        )
         return Plan((*staging.steps(), launch), staging.workspace)
 
 

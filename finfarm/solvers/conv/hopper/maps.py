@@ -5,8 +5,9 @@ from itertools import accumulate
 from math import prod
 from operator import mul
 
-from finfarm.backends.plan import Buffer, TensorMap
-from finfarm.problems import Conv, DType, Tensor
+from finfarm.core import DType, Tensor
+from finfarm.core.plan import Buffer, TensorMap
+from finfarm.operations.conv.problem import Conv
 from finfarm.solvers.conv.hopper.tile import Place
 from finfarm.solvers.conv.layout import Packed, Staging
 from finfarm.solvers.conv.shape import per_axis

@@ -2,7 +2,8 @@
 
 from math import gcd, prod
 
-from finfarm.problems import Conv, DType, Target, Tensor
+from finfarm.core import DType, Target, Tensor
+from finfarm.operations.conv.problem import Conv
 from finfarm.solvers.base import ceil_div
 from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL
 from finfarm.solvers.conv.layout import MAX_PIXELS

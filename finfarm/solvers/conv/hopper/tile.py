@@ -4,9 +4,9 @@ from dataclasses import dataclass, fields
 from functools import lru_cache
 from itertools import product
 
-from finfarm.backends.plan import Buffer, Build, Launch, TensorMap
-from finfarm.problems import Target
-from finfarm.solvers.base import Params
+from finfarm.core import Target
+from finfarm.core.plan import Buffer, Build, Launch, TensorMap
+from finfarm.solvers.base import Params, kernel_build
 
 PANEL = 8192  # bytes
 MAX_STAGES = 8
@@ -80,4 +80,4 @@ class Tile:
         grid, threads = (min(tiles, target.num_cu), 1, 1), 128 * (self.groups + 1)
         panels = stages * (self.height + self.width) + self.groups * self.outgoing
         shared = panels * PANEL + 16 * stages
-        return Launch(Build.of(build.file, macros), kernel, grid, threads, places, shared, early=True)
+        return Launch(kernel_build(build.file, macros), kernel, grid, threads, places, shared, early=True)

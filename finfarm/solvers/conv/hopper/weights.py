@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from itertools import product
 from math import prod
 
-from finfarm.backends.plan import Buffer, Build, Launch, Plan
-from finfarm.problems import Conv, Direction, Target
-from finfarm.solvers.base import Params, Solver, ceil_div
+from finfarm.core import Target
+from finfarm.core.plan import Buffer, Launch, Plan
+from finfarm.operations.conv.problem import Conv, Direction
+from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build
+from finfarm.solvers.conv.equivalent import respelled
 from finfarm.solvers.conv.estimate import shortlist
 from finfarm.solvers.conv.hopper.maps import Window, filters_map, plain_map
 from finfarm.solvers.conv.hopper.problem import copy_clocks, gather_runs, is_planar, misfit, pixel_panels
 from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL, Tile
 from finfarm.solvers.conv.layout import Packed, Staging
-from finfarm.solvers.conv.respell import respelled
 from finfarm.solvers.conv.shape import per_axis
 
 MAX_CHUNKS = 512  # a split; matrix cores truncate their sums, and over a longer one the bias would show
@@ -65,17 +66,27 @@ class ConvHopperWeights(Solver[Conv]):
             "SPLITS": splits,
             "SHARERS": sharers,
         }
-        build, tiles = Build.of("conv/hopper_weights.hip", macros), _tiles(p, tile, swapped) * splits
+        build, tiles = kernel_build("conv/hopper/weights.hip", macros), _tiles(p, tile, swapped) * splits
         if _sent(p, splits):
             dw = filters_map(Packed(Buffer("dw"), p.c), p)
             return Plan(
-                (*staging.steps(), tile.launch(build, "correlate", tiles, (a, b, dw), target)),
+                (
+                    *staging.steps(),
+                    tile.launch(build, "finfarm_conv_hopper_weights", tiles, (a, b, dw), target),
+                ),
                 staging.workspace,
             )
         partials = staging.reserve(4 * splits * size)
-        correlate = tile.launch(build, "correlate", tiles, (a, b, partials), target)
+        correlate = tile.launch(build, "finfarm_conv_hopper_weights", tiles, (a, b, partials), target)
         grid = (ceil_div(size // 4 * sharers, REDUCE_THREADS), 1, 1)
-        reduce = Launch(correlate.build, "reduce", grid, REDUCE_THREADS, (partials, Buffer("dw")), early=True)
+        reduce = Launch(
+            correlate.build,
+            "finfarm_conv_hopper_weights_sum",
+            grid,
+            REDUCE_THREADS,
+            (partials, Buffer("dw")),
+            early=True,
+        )
         return Plan((*staging.steps(), correlate, reduce), staging.workspace)
 
 

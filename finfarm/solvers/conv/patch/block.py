@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 
-from finfarm.backends.plan import Build, Plan
-from finfarm.problems import Target
-from finfarm.solvers.base import ceil_div
+from finfarm.core import Target
+from finfarm.core.plan import Build, Plan
+from finfarm.solvers.base import ceil_div, kernel_build
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY
 from finfarm.solvers.conv.patch.cut import Cut, Filling, Folded
@@ -90,4 +90,4 @@ class Block(ABC):
     def _build(self, file: str, **more: int) -> Build:
         blocks = cores.blocks_to_ask(self.target, self.resident)
         own = {"FEATURES": self.features, "CHUNKS": self.chunks, "BLOCKS_PER_CU": blocks}
-        return Build.of(file, {**self.cut.macros, **own, **more})
+        return kernel_build(file, {**self.cut.macros, **own, **more})

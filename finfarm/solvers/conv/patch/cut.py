@@ -6,7 +6,8 @@ from functools import cache, cached_property
 from math import gcd, prod
 from typing import NamedTuple
 
-from finfarm.problems import Conv, Direction, Role, Tensor
+from finfarm.core import Role, Tensor
+from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div, round_up
 from finfarm.solvers.conv.estimate import even_part
 from finfarm.solvers.conv.shape import in_3d, listed, sides

@@ -2,7 +2,7 @@
 
 from math import prod
 
-from finfarm.backends.plan import WORKSPACE, Buffer, Launch, Plan
+from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
 from finfarm.solvers.base import ceil_div
 from finfarm.solvers.conv.patch.block import Block
 from finfarm.solvers.conv.patch.cut import Filling, box_bytes
@@ -53,14 +53,18 @@ class DataBlock(Block):
         source, dest = self.cut.folded.sides
         pixel_waves = self.waves // self.feature_waves
         build = self._build(
-            "conv/patch_gemm.hip",
+            "conv/patch/data.hip",
             WAVES_DOWN=pixel_waves,
             WAVES_ACROSS=self.feature_waves,
             UNROLLED=self.unrolled,
         )
         packed = self.problem.groups * prod(self.channel_tiles) * self.filter_bytes
         grid = (ceil_div(packed, 16 * 256), 1, 1)
-        pack = Launch(build, "pack_filters", grid, 256, (Buffer("w"), Buffer(WORKSPACE)), early=True)
+        pack = Launch(
+            build, "finfarm_conv_patch_pack_filters", grid, 256, (Buffer("w"), Buffer(WORKSPACE)), early=True
+        )
         grid, args = (self.blocks, 1, 1), (Buffer(source.name), Buffer(WORKSPACE), Buffer(dest.name))
-        multiply = Launch(build, "patch_gemm", grid, self.threads, args, self.shared_bytes, early=True)
+        multiply = Launch(
+            build, "finfarm_conv_patch_data", grid, self.threads, args, self.shared_bytes, early=True
+        )
         return Plan((pack, multiply), packed)

@@ -5,8 +5,9 @@ from functools import lru_cache
 from itertools import product
 from math import prod
 
-from finfarm.backends.plan import Plan
-from finfarm.problems import Conv, Direction, Target
+from finfarm.core import Target
+from finfarm.core.plan import Plan
+from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, Solver
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import shortlist
@@ -14,7 +15,7 @@ from finfarm.solvers.conv.patch.block import Block, Chip
 from finfarm.solvers.conv.patch.cut import Cut, Folded
 from finfarm.solvers.conv.patch.data import DataBlock
 from finfarm.solvers.conv.patch.weights import WeightsBlock
-from finfarm.solvers.conv.small_groups import left_to_small_groups
+from finfarm.solvers.conv.small_groups.solver import left_to_small_groups
 
 MAX_FOLDED_CHANNELS = 64
 

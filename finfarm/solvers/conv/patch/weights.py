@@ -2,7 +2,7 @@
 
 from math import prod
 
-from finfarm.backends.plan import WORKSPACE, Buffer, Launch, Plan
+from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
 from finfarm.solvers.base import ceil_div, round_up
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import even_part
@@ -43,13 +43,17 @@ class WeightsBlock(Block):
     def plan(self) -> Plan:
         size, partials = self.features * self.columns, Buffer(WORKSPACE)
         build = self._build(
-            "conv/patch_filters.hip",
+            "conv/patch/weights.hip",
             WAVES_DOWN=self.feature_waves,
             WAVES_ACROSS=self.waves // self.feature_waves,
             SPLITS=self.splits,
             SLICES=cores.slices(self.splits),
         )
         grid, args = (self.pieces * self.splits, 1, 1), (Buffer("x"), Buffer("dy"), partials)
-        multiply = Launch(build, "patch_filters", grid, self.threads, args, self.shared_bytes, early=True)
-        adding = cores.adding(build, "add_filters", self.pieces, self.splits, size, (Buffer("dw"), partials))
+        multiply = Launch(
+            build, "finfarm_conv_patch_weights", grid, self.threads, args, self.shared_bytes, early=True
+        )
+        adding = cores.adding(
+            build, "finfarm_conv_patch_weights_sum", self.pieces, self.splits, size, (Buffer("dw"), partials)
+        )
         return Plan((multiply, adding), self.pieces * self.splits * size * 4)

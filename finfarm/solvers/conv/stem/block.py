@@ -7,9 +7,10 @@ from functools import cached_property
 from math import gcd
 from typing import NamedTuple
 
-from finfarm.backends.plan import Buffer, Build, Launch, Plan
-from finfarm.problems import Conv, Target
-from finfarm.solvers.base import Params, ceil_div, round_up
+from finfarm.core import Target
+from finfarm.core.plan import Buffer, Build, Launch, Plan
+from finfarm.operations.conv.problem import Conv
+from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY
 from finfarm.solvers.conv.shape import shape_macros
@@ -113,8 +114,8 @@ class Block(ABC):
         layouts = {"X_LAST": p.x_last, "W_LAST": p.w_last, "Y_LAST": p.y_last, "Y_RUN": self.y_run}
         own = {field.name.upper(): getattr(self, field.name) for field in fields(self)[2:]}
         blocks = cores.blocks_to_ask(self.target, self.resident)
-        return Build.of(
-            f"conv/{file}.hip", {**shape_macros(p), **layouts, **own, "BLOCKS_PER_CU": blocks, **more}
+        return kernel_build(
+            f"conv/stem/{file}.hip", {**shape_macros(p), **layouts, **own, "BLOCKS_PER_CU": blocks, **more}
         )
 
     def _launch(self, build: Build, kernel: str, *buffers: str) -> Launch:

@@ -6,8 +6,8 @@ from functools import cached_property
 from math import gcd
 from typing import NamedTuple
 
-from finfarm.backends.plan import Plan
-from finfarm.problems import Conv
+from finfarm.core.plan import Plan
+from finfarm.operations.conv.problem import Conv
 from finfarm.solvers.base import Params, ceil_div, combinations, round_up
 from finfarm.solvers.conv.stem.block import Block, Round
 
@@ -111,7 +111,7 @@ class DataBlock(Block):
         p = self.problem
         pixel = p.c if p.x_last else 1
         build = self._build(
-            "stem_data",
+            "data",
             TAPS_H=self.rows.taps,
             TAPS_W=self.columns.taps,
             PERIOD_H=self.rows.period,
@@ -121,4 +121,4 @@ class DataBlock(Block):
             WALK=self.walk,
             X_RUN=gcd(p.stride[1] * pixel, p.image[1] * pixel, 8),
         )
-        return Plan((self._launch(build, "stem_data", "dy", "w", "dx"),))
+        return Plan((self._launch(build, "finfarm_conv_stem_data", "dy", "w", "dx"),))

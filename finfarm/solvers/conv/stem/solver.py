@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from finfarm.backends.plan import Plan
-from finfarm.problems import Conv, Direction, DType, Target
+from finfarm.core import DType, Target
+from finfarm.core.plan import Plan
+from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, Solver
 from finfarm.solvers.conv import matrix_cores as cores
+from finfarm.solvers.conv.equivalent import is_patchify
 from finfarm.solvers.conv.estimate import shortlist
-from finfarm.solvers.conv.respell import is_patchify
 from finfarm.solvers.conv.stem.block import Block
 from finfarm.solvers.conv.stem.data import DataBlock
 from finfarm.solvers.conv.stem.window import ForwardBlock, WeightsBlock

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from math import gcd
 
-from finfarm.backends.plan import WORKSPACE, Buffer, Plan
-from finfarm.problems import Conv
+from finfarm.core.plan import WORKSPACE, Buffer, Plan
+from finfarm.operations.conv.problem import Conv
 from finfarm.solvers.base import Params, ceil_div, combinations, round_up
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import even_lengths
@@ -125,8 +125,8 @@ class ForwardBlock(WindowBlock):
 
     def plan(self) -> Plan:
         run = gcd(self.y_run, self.sides[self.problem.y_last] * self.lane_columns)
-        build = self._build("stem_forward", **self.window_macros, Y_RUN=run)
-        return Plan((self._launch(build, "stem_forward", "x", "w", "y"),))
+        build = self._build("forward", **self.window_macros, Y_RUN=run)
+        return Plan((self._launch(build, "finfarm_conv_stem_forward", "x", "w", "y"),))
 
 
 @dataclass(frozen=True)
@@ -177,8 +177,10 @@ class WeightsBlock(WindowBlock):
 
     def plan(self) -> Plan:
         more = {"TERM_FRAGMENTS": self.term_fragments, "SLICES": cores.slices(self.splits)}
-        build, size = self._build("stem_weights", **self.window_macros, **more), self.features * self.columns
+        build, size = self._build("weights", **self.window_macros, **more), self.features * self.columns
         args = (Buffer("dw"), Buffer(WORKSPACE))
-        add = cores.adding(build, "add_stem_weights", self.feature_tiles, self.splits, size, args)
-        multiply = self._launch(build, "stem_weights", "x", "dy", WORKSPACE)
+        add = cores.adding(
+            build, "finfarm_conv_stem_weights_sum", self.feature_tiles, self.splits, size, args
+        )
+        multiply = self._launch(build, "finfarm_conv_stem_weights", "x", "dy", WORKSPACE)
         return Plan((multiply, add), 4 * self.schedule[0] * size)

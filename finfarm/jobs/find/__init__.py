@@ -1,0 +1,1 @@
+"""Answering from the store, or by prediction."""

@@ -1,0 +1,185 @@
+"""Immediate mode: the best known kernel for any problem on any target, with no device and no compile."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from finfarm.backends import open_device
+from finfarm.core import Problem, RefusedError, Target
+from finfarm.core.plan import Plan
+from finfarm.db import PerfRow, Store, Tuning
+from finfarm.formats import Request
+from finfarm.jobs import results
+from finfarm.jobs.find.imported import imported
+from finfarm.jobs.find.neighbours import examples
+from finfarm.jobs.solvers import usable
+from finfarm.jobs.staleness import candidate_if_fresh, is_fresh
+from finfarm.tuning.predict import expected_slowdowns, predict
+from finfarm.tuning.records import Candidate, Verdict
+
+_CLOSE = (
+    1.25  # a prediction names the other solvers that are expected to take at most this many times as long
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_workspace: int | None = None
+    deterministic: bool = False
+
+    def allow(self, kernel: Plan | PerfRow) -> bool:
+        fits = self.max_workspace is None or kernel.workspace <= self.max_workspace
+        return fits and (kernel.deterministic or not self.deterministic)
+
+
+NO_LIMITS = Limits()
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Candidates from different solvers, the best first, with their rows; or one that is predicted."""
+
+    candidates: list[Candidate]
+    rows: list[PerfRow]
+
+
+def find(store: Store, request: Request, limits: Limits = NO_LIMITS) -> results.Result:
+    """The answer for a request's target, or for the local device if it has none."""
+    lookup = _Lookup.of(store, request, limits)
+    return _recalled(lookup, request) or _imported(lookup, request) or _predicted(lookup, request)
+
+
+def recall(store: Store, request: Request, limits: Limits = NO_LIMITS) -> results.Result | None:
+    """The quick part of `find`: the measured answer, if there is one."""
+    return _recalled(_Lookup.of(store, request, limits), request)
+
+
+def choose(
+    store: Store, problem: Problem, target: Target, limits: Limits = NO_LIMITS, name: str | None = None
+) -> Choice:
+    """What was measured on this card (of any model, if none is named), or else a prediction."""
+    lookup = _Lookup(store, problem, target, limits, name)
+    for _, rows in lookup.leaders():
+        if planned := [(each, row) for row in rows if (each := candidate_if_fresh(row, problem, target))]:
+            return Choice([each for each, _ in planned], [row for _, row in planned])
+    return Choice([lookup.prediction()[0]], [])
+
+
+def measured(request: Request, tuning: Tuning, rows: Iterable[PerfRow], *notes: str) -> results.Result:
+    """The public form of rows that are known to be fresh, given the fastest first."""
+    candidates = [
+        results.Candidate(
+            solver=row.solver,
+            params=row.params,
+            workspace=row.workspace,
+            deterministic=row.deterministic,
+            **vars(row.measurement),
+        )
+        for row in rows
+    ]
+    vendor = tuning.baseline
+    return results.Result(
+        **results.entry(request, *notes),
+        source="measured",
+        device=results.Device(**tuning.card._asdict()),
+        best=next((each.kernel() for each in candidates if each.verdict is Verdict.OK), None),
+        candidates=candidates,
+        baseline=results.Baseline(library=vendor.library, **vars(vendor.measurement)) if vendor else None,
+        floor_ms=tuning.floor_ms,
+        flops=request.problem.flops,
+        bytes=request.problem.traffic,
+    )
+
+
+class _Lookup:
+    """One problem on one card: its served tunings, read once, and what follows from them."""
+
+    def __init__(
+        self, store: Store, problem: Problem, target: Target, limits: Limits, name: str | None
+    ) -> None:
+        self.store, self.problem, self.target, self.limits = store, problem, target, limits
+        self._own = [pair for pair in store.rankings(problem, target) if name in (None, pair[0].card.name)]
+
+    @staticmethod
+    def of(store: Store, request: Request, limits: Limits) -> "_Lookup":
+        if request.target:
+            return _Lookup(store, request.problem, request.target, limits, None)
+        return _Lookup(store, request.problem, open_device().info.target, limits, open_device().info.name)
+
+    def is_fresh(self, row: PerfRow) -> bool:
+        return is_fresh(row, self.problem, self.target)
+
+    def leaders(self) -> Iterator[tuple[Tuning, list[PerfRow]]]:
+        """The tunings that can answer, each with its solvers' fastest fresh rows within the limits."""
+        for tuning, rows in self._own:
+            if not all(map(self.limits.allow, rows)):
+                [rows] = self.store.leaders([tuning], self.limits.max_workspace, self.limits.deterministic)
+            if not all(map(self.is_fresh, rows)):
+                rows = self._sifted(tuning)
+            if rows:
+                yield tuning, rows
+
+    def _sifted(self, tuning: Tuning) -> list[PerfRow]:
+        found: dict[str, PerfRow] = {}
+        for row in self.store.rows(tuning):
+            wanted = row.solver not in found and row.measurement.time_ms and self.limits.allow(row)
+            if wanted and self.is_fresh(row):
+                found[row.solver] = row
+        return list(found.values())
+
+    def prediction(self) -> tuple[Candidate, list[str]]:
+        """The likeliest kernel that is within the limits and not known to fail, and notes on it."""
+        problem, target, limits = self.problem, self.target, self.limits
+        rows = [row for tuning, _ in self._own for row in self.store.rows(tuning)]
+        failed = [row for row in rows if row.measurement.verdict.failed and not row.measurement.outside_cause]
+
+        def allowed(candidate: Candidate) -> bool:
+            same = (row for row in failed if (row.solver, row.params) == (candidate.solver, candidate.params))
+            return limits.allow(candidate.plan) and not any(map(self.is_fresh, same))
+
+        solvers = usable(problem, target)
+        near = examples(self.store, problem, target, limits.max_workspace, limits.deterministic)
+        if not (best := next(predict(problem, target, near, allowed, solvers), None)):
+            raise RefusedError("no kernel is within the limits and not known to fail")
+        note = "predicted from " + (near[0].origin if near else "the solvers' defaults")
+        if near and (rivals := _close_behind(best.solver, expected_slowdowns(problem, near, solvers))):
+            note += f"; close behind: {', '.join(rivals)}"
+        if rows and rows[0].measurement.time_ms and not self.is_fresh(rows[0]):
+            return best, [note, "the stored results are stale: `finfarm tune --stale` measures them again"]
+        return best, [note]
+
+
+def _close_behind(best: str, expected: dict[str, float]) -> list[str]:
+    names = list(expected)
+    return [name for name in names[names.index(best) + 1 :] if expected[name] <= _CLOSE * expected[best]]
+
+
+def _recalled(lookup: _Lookup, request: Request) -> results.Result | None:
+    for tuning, rows in lookup.leaders():
+        notes = [f"from the campaign {tuning.campaign}"] if tuning.campaign else []
+        return measured(request, tuning, rows, *notes)
+    return None
+
+
+def _imported(lookup: _Lookup, request: Request) -> results.Result | None:
+    if lookup.limits.deterministic:
+        return None  # the files do not say
+    return imported(lookup.store, request, lookup.target, lookup.limits.max_workspace)
+
+
+def _predicted(lookup: _Lookup, request: Request) -> results.Result:
+    best, notes = lookup.prediction()
+    candidate = results.Candidate(
+        solver=best.solver,
+        params=best.params,
+        workspace=best.plan.workspace,
+        deterministic=best.plan.deterministic,
+    )
+    return results.Result(
+        **results.entry(request, *notes),
+        source="predicted",
+        device=results.Device(arch=lookup.target.arch, num_cu=lookup.target.num_cu),
+        best=candidate.kernel(),
+        candidates=[candidate],
+        flops=request.problem.flops,
+        bytes=request.problem.traffic,
+    )

@@ -1,0 +1,1 @@
+"""Tuning over the store."""

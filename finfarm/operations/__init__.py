@@ -1,0 +1,1 @@
+"""A package for each operation, beside what they share: flags, the epilogue and trials."""

@@ -1,0 +1,1 @@
+"""Users' own operations, each made from one small class."""

@@ -1,0 +1,80 @@
+"""The ASGI application."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from functools import cached_property
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request
+
+from finfarm import __version__
+from finfarm.db import Store
+from finfarm.service.api.access import OPEN_PATHS, Guard
+from finfarm.service.api.context import Farm
+from finfarm.service.api.errors import ApiError, handle_errors, refusals
+from finfarm.service.api.routes import ROUTERS
+from finfarm.service.settings import Settings
+from finfarm.solvers import registry
+
+
+class Api(FastAPI):
+    def warm_up(self) -> None:
+        """Do now what would otherwise hold up the first request."""
+        _ = self.query_names, registry()
+
+    def openapi(self) -> dict[str, Any]:
+        """The guard stands outside the routes, so FastAPI cannot see that they may want a token."""
+        schema = super().openapi()
+        schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        for path, operations in schema["paths"].items():
+            for operation in operations.values():
+                if self.state.farm.settings.tokens and path not in OPEN_PATHS:
+                    operation["security"] = [{"token": []}]
+        return schema
+
+    @cached_property
+    def query_names(self) -> dict[str, list[str]]:
+        """The query parameters of each route in the schema, by the route's name."""
+        operations = (each for path in self.openapi()["paths"].values() for each in path.values())
+        return {
+            each["operationId"]: [p["name"] for p in each.get("parameters", ()) if p["in"] == "query"]
+            for each in operations
+        }
+
+
+async def _refuse_unknown_parameters(request: Request) -> None:
+    """Or a misspelt `deterministic` would be answered, in silence, with a kernel that is not."""
+    known = request.app.query_names.get(request.scope["route"].name)
+    for name in request.query_params:
+        if known is not None and name not in known:
+            raise ApiError(
+                422, name[:80], f"no such parameter; this route takes {', '.join(known) or 'none'}"
+            )
+
+
+def create_app(store: Store, settings: Settings) -> Api:
+    farm = Farm(store, settings)
+
+    @asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        with farm.dispatching(), closing(farm.answers):
+            yield
+
+    app = Api(
+        title="finfarm",
+        summary="Compile, verify, time and store the fastest kernels for convolution and batch norm",
+        version=__version__,
+        lifespan=lifespan,
+        dependencies=[Depends(_refuse_unknown_parameters)],
+        responses=refusals(401, 403, 422, 503),
+        generate_unique_id_function=lambda route: route.name,
+        docs_url=None,  # these pages would run another host's script beside the dashboard's token
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    app.state.farm = farm
+    app.add_middleware(Guard, settings=settings)
+    handle_errors(app)
+    for router in ROUTERS:
+        app.include_router(router)
+    return app

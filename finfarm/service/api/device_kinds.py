@@ -1,0 +1,43 @@
+"""Which kind of device a request means."""
+
+from dataclasses import dataclass
+
+from finfarm.core import RefusedError
+from finfarm.db.farm import Workers
+from finfarm.jobs.results import Device
+
+
+class NoWorkerError(RefusedError):
+    """The work needs a device that no worker has ever offered."""
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """The kinds of device that workers have offered, be they there at the moment or not."""
+
+    kinds: list[Device]
+
+    @staticmethod
+    def of(workers: Workers) -> "Fleet":
+        kinds = sorted({(device["arch"], device["num_cu"]) for device in workers.devices()})
+        return Fleet([Device(arch=arch, num_cu=num_cu) for arch, num_cu in kinds])
+
+    def matching(self, arch: str | None, num_cu: int | None) -> list[Device]:
+        return [kind for kind in self.kinds if arch in (None, kind.arch) and num_cu in (None, kind.num_cu)]
+
+    def choose(self, arch: str | None, num_cu: int | None) -> Device:
+        """The one kind that fits. Nothing falls back to another."""
+        found = self.matching(arch, num_cu)
+        if not found:
+            wanted = f"{arch or 'a device'}{f' with {num_cu} compute units' if num_cu else ''}"
+            raise NoWorkerError(
+                f"timing needs a worker with {wanted}, and the workers have {_listed(self.kinds)}: "
+                "start `finfarm worker` on such a machine, or ask only for compiling"
+            )
+        if len(found) > 1:
+            raise RefusedError(f"name the {'num_cu' if arch else 'arch'}: the workers have {_listed(found)}")
+        return found[0]
+
+
+def _listed(kinds: list[Device]) -> str:
+    return ", ".join(f"{kind.arch} with {kind.num_cu} compute units" for kind in kinds) or "none"

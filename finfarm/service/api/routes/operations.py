@@ -1,0 +1,56 @@
+"""For whoever runs the farm."""
+
+from datetime import timedelta
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from fastapi.responses import PlainTextResponse
+from prometheus_client import generate_latest
+
+from finfarm import __version__
+from finfarm.service.api import documents
+from finfarm.service.api.context import TheFarm
+from finfarm.service.api.metrics import FarmCollector
+from finfarm.service.logs import log
+from finfarm.service.models import Health, Pruned, QueueList, WorkerList
+
+router = APIRouter(tags=["operations"])
+
+
+@router.get("/healthz")
+def check_health(farm: TheFarm) -> Health:
+    """200 while the database answers."""
+    farm.workers.required_version()
+    return Health(version=__version__)
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def get_metrics(farm: TheFarm) -> PlainTextResponse:
+    """The whole farm's figures, for Prometheus."""
+    return PlainTextResponse(generate_latest(FarmCollector(farm)), media_type="text/plain; version=0.0.4")
+
+
+@router.get("/v1/workers")
+def list_workers(farm: TheFarm) -> WorkerList:
+    """Every known worker, those that are away included."""
+    return WorkerList(workers=documents.workers(farm))
+
+
+@router.get("/v1/queues")
+def list_queues(farm: TheFarm) -> QueueList:
+    """Each queue's workers and unfinished tasks."""
+    return QueueList(queues=documents.queues(farm))
+
+
+@router.post("/v1/prune")
+def prune(farm: TheFarm, older_than_days: Annotated[float, Query(ge=0, le=10_000)]) -> Pruned:
+    """Delete ended jobs, workers that are away, and code objects that no result uses. Results stay."""
+    age = timedelta(days=older_than_days)
+    pruned = Pruned(
+        jobs=farm.jobs.prune(age.total_seconds()),
+        workers=farm.workers.prune(age.total_seconds()),
+        code_objects=farm.store.objects.prune(age),
+    )
+    farm.engine.prune(age)
+    log.info("pruned", extra=pruned.model_dump())
+    return pruned

@@ -1,0 +1,99 @@
+"""Inputs that are read here, and tuned or looked up on a server. Only their canonical commands travel."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from finfarm.core import RefusedError
+from finfarm.formats import Reading, Request, command
+from finfarm.jobs.batch import aim
+from finfarm.jobs.results import Error, Report, Result
+from finfarm.service.models import Job, JobSummary
+
+Aim = tuple[str | None, int | None]
+"""An arch and a number of compute units. The server takes what is None from its workers."""
+
+
+def aims(requests: list[Request], arch: str | None, num_cu: int | None) -> list[Aim]:
+    """A Fin job has its own, which must agree with these."""
+    aim([request for request in requests if request.target], arch, num_cu)
+    return [_own_aim(request) or (arch, num_cu) for request in requests]
+
+
+def as_asked(result: Result, request: Request) -> Result:
+    """Put back what the canonical command left out."""
+    return result.model_copy(update={"count": request.count, "notes": [*request.notes, *result.notes]})
+
+
+class JobServer(Protocol):
+    """The part of Client that a tuning uses."""
+
+    @property
+    def submit(self) -> Callable[..., Job]: ...
+
+    def events(self, id: str, /) -> Iterator[JobSummary]: ...
+
+    def job(self, id: str, /) -> Job: ...
+
+    def cancel(self, id: str, /) -> object: ...
+
+
+class RemoteTuning:
+    """Problems that were read here, tuned as one job for each target that they name."""
+
+    def __init__(self, client: JobServer, reading: Reading) -> None:
+        self.report = Report[Result](errors=Error.of(reading.errors))
+        self._client = client
+        self._requests = reading.requests
+
+    def run(
+        self,
+        arch: str | None,
+        num_cu: int | None,
+        watch: Callable[[JobSummary], None] = lambda _: None,
+        **options: Any,
+    ) -> None:
+        """Fill `report`. If it is interrupted, the jobs are cancelled, and it has what was done by then."""
+        groups: dict[Aim, list[Request]] = defaultdict(list)
+        for request, own in zip(self._requests, aims(self._requests, arch, num_cu), strict=True):
+            groups[own].append(request)
+        started: dict[str, list[Request]] = {}
+        try:
+            for (their_arch, their_cu), requests in groups.items():
+                text = "\n".join(command(request.problem) for request in requests)
+                try:
+                    job = self._client.submit(text, arch=their_arch, num_cu=their_cu, **options)
+                    started[job.id] = requests
+                except RefusedError as error:
+                    if len(groups) == 1:
+                        raise
+                    self.report.errors += [Error(where=each.where, message=str(error)) for each in requests]
+            for id in list(started):
+                for summary in self._client.events(id):
+                    watch(summary)
+                self._collect(self._client.job(id), started.pop(id))
+        except KeyboardInterrupt:
+            for id, requests in started.items():
+                self._client.cancel(id)
+                self._collect(self._client.job(id), requests)
+            raise
+
+    def _collect(self, job: Job, requests: list[Request]) -> None:
+        by_command = {result.command: result for result in job.results}
+        for request in requests:
+            if result := by_command.get(command(request.problem)):
+                self.report.results.append(as_asked(result, request))
+        places = {f"body:{line}": request.where for line, request in enumerate(requests, 1)}
+        self.report.errors += [
+            Error(where=places.get(e.where, e.where), message=e.message) for e in job.errors
+        ]
+        if job.progress.cancelled:
+            message = f"cancelled with {job.progress.cancelled} of {job.progress.total} problems to go"
+            self.report.errors.append(Error(where=f"job {job.id}", message=message))
+
+
+def _own_aim(request: Request) -> Aim | None:
+    """A Fin job's arch, and its compute units if it gives them."""
+    if request.target is None:
+        return None
+    return request.target.arch, request.target.num_cu if request.job and "num_cu" in request.job else None

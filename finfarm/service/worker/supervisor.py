@@ -1,0 +1,130 @@
+"""A host's workers: a process each, started again if it dies, and gone when this process is."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Self
+
+from finfarm.backends import device_names
+from finfarm.core import RefusedError
+from finfarm.db import Store
+from finfarm.db.connection import locate
+from finfarm.db.farm import Status, Workers
+from finfarm.service.logs import log, start_logging
+from finfarm.service.settings import Settings
+from finfarm.service.worker.process import DISMISSED, DRAINED, main
+
+RESTART_SECONDS = 1.0
+
+_SPAWN = multiprocessing.get_context("spawn")
+
+
+def posts(role: str, devices: Sequence[str] = ()) -> list[str | None]:
+    """The workers that a role stands for: None for the compile worker, and the names of devices."""
+    if role == "compile" and devices:
+        raise RefusedError("a compile worker uses no device")
+    evaluators = [] if role == "compile" else list(dict.fromkeys(devices)) or device_names()
+    return [*evaluators] if role == "evaluate" else [None, *evaluators]
+
+
+def work(database: str | None, name: str | None, devices: Sequence[str | None]) -> bool:
+    """`finfarm worker`: keep a crew until it has drained. False if the farm dismissed any of it."""
+    settings = Settings.read()
+    start_logging(settings, locate(database))
+    with Crew(database, settings, name or socket.gethostname(), devices) as crew:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: crew.stop())
+        crew.wait()
+    return not crew.dismissed
+
+
+def healthy(database: str | None) -> bool:
+    """Whether the farm hears this host's workers, and none is broken."""
+    with Store(database) as store:
+        states = {row.state for row in Workers(store.engine).all() if row.host == socket.gethostname()}
+    return Status.RUNNING in states and states.isdisjoint((Status.LOST, Status.BROKEN))
+
+
+class Crew:
+    """On entry every worker has joined the farm, or RefusedError says why not. On exit all have drained."""
+
+    def __init__(
+        self, database: str | None, settings: Settings, host: str, devices: Sequence[str | None]
+    ) -> None:
+        self.dismissed = False
+        self._arguments = (database, settings, host)
+        self._devices = devices
+        self._processes: dict[str | None, BaseProcess] = {}
+        self._keepers: list[threading.Thread] = []
+        self._stopping = threading.Event()
+
+    def __enter__(self) -> Self:
+        try:
+            for answer in [self._start(device) for device in self._devices]:
+                if refusal := _read(answer):
+                    raise RefusedError(refusal)
+        except BaseException:
+            self.__exit__()
+            raise
+        self._keepers = [threading.Thread(target=self._keep, args=[device]) for device in self._devices]
+        for keeper in self._keepers:
+            keeper.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._stopping.is_set():
+            self.stop()
+        self.wait()
+        for process in self._processes.values():
+            process.join()
+
+    def stop(self) -> None:
+        """Let the workers drain. Called again, it makes them hand their tasks back at once."""
+        number = signal.SIGUSR1 if self._stopping.is_set() else signal.SIGTERM
+        self._stopping.set()
+        for process in list(self._processes.values()):
+            if process.pid and process.exitcode is None:
+                with suppress(ProcessLookupError):
+                    os.kill(process.pid, number)
+
+    def wait(self) -> None:
+        """Until every worker has drained or been dismissed."""
+        for keeper in self._keepers:
+            keeper.join()
+
+    def _start(self, device: str | None) -> Connection:
+        answer, theirs = _SPAWN.Pipe(duplex=False)
+        process = _SPAWN.Process(target=main, args=(*self._arguments, device, theirs))
+        with theirs:
+            process.start()
+        self._processes[device] = process
+        if self._stopping.is_set():  # `stop` came too early to see it
+            process.terminate()
+        return answer
+
+    def _keep(self, device: str | None) -> None:
+        while True:
+            self._processes[device].join()
+            status = self._processes[device].exitcode
+            self.dismissed |= status == DISMISSED
+            if status in (DRAINED, DISMISSED) or self._stopping.wait(RESTART_SECONDS):
+                return
+            log.warning("a worker died, and starts again", extra={"device": device, "status": status})
+            if refusal := _read(self._start(device)):
+                log.error(refusal)
+
+
+def _read(answer: Connection) -> str | None:
+    """A new worker's refusal, or None once it has joined."""
+    with answer:
+        try:
+            refusal: str | None = answer.recv()
+        except EOFError:
+            return "a worker died while starting"
+        return refusal

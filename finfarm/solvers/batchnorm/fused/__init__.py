@@ -1,0 +1,1 @@
+"""Batch norm in one launch."""

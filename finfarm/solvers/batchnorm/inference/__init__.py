@@ -1,0 +1,1 @@
+"""Batch norm from running statistics."""

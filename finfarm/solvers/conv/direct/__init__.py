@@ -1,0 +1,1 @@
+"""The direct convolution, which takes every problem."""

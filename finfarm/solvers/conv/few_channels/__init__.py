@@ -1,0 +1,1 @@
+"""Convolutions with few channels on one side."""

@@ -1,0 +1,1 @@
+"""Implicit GEMM on matrix cores."""

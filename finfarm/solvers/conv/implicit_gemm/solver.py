@@ -1,0 +1,269 @@
+"""Convolution as one matrix product on the matrix cores of any chip that has them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+from math import hypot, prod
+from typing import NamedTuple
+
+from finfarm.core import Role, Target
+from finfarm.core.plan import Buffer, Launch, Plan
+from finfarm.operations.conv.problem import Conv, Direction
+from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build
+from finfarm.solvers.conv import matrix_cores as cores
+from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, shortlist
+from finfarm.solvers.conv.implicit_gemm.gemm_view import GemmView, Matrix, simplified
+from finfarm.solvers.conv.layout import MAX_PIXELS, Staging
+from finfarm.solvers.conv.small_groups.solver import left_to_small_groups
+
+SIDES = (16, 32, 64, 128, 256)
+MAX_CLUSTER = 8
+LAUNCH = 2500  # clocks
+
+
+class Tiling(NamedTuple):
+    """A block's tile and its waves."""
+
+    rows: int
+    columns: int
+    depth: int
+    waves: int
+
+    @property
+    def wave_tile(self) -> tuple[int, int]:
+        """As square as can be, which reads the least from shared memory."""
+        rows, columns = self.rows, self.columns
+        for _ in range(self.waves.bit_length() - 1):
+            rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
+        return rows, columns
+
+
+class Product:
+    """A tiling applied to a problem. `stages` are the pipeline's, and `splits` blocks share a tile."""
+
+    def __init__(self, view: GemmView, target: Target, tiling: Tiling) -> None:
+        self.view, self.target, self.tiling = view, target, tiling
+        (a, b, out), (rows, columns, depth, waves) = view.operands, tiling
+        self.threads, self.wave_tile = waves * target.wave, tiling.wave_tile
+        down, across = ceil_div(view.lengths[out.outer], rows), ceil_div(view.lengths[out.inner], columns)
+        self.tiles = down * across * view.problem.groups * view.phases
+        self.steps = ceil_div(view.lengths[view.depth_axis], view.phases * depth)  # of an average tile
+        self.stage_bytes = (rows + columns) * depth * view.problem.dtype.size
+        self.result_bytes = rows * columns * view.problem.y.dtype.size
+        # For a and b: the vectors that a thread copies in a step, and the registers that each passes through.
+        self.copies = [
+            (ceil_div(lines * depth, side.vector * self.threads), self._held(side))
+            for side, lines in ((a, rows), (b, columns))
+        ]
+        self.registers = self._registers()
+
+    def _held(self, side: Matrix) -> int:
+        """An asynchronous copy needs no registers."""
+        nbytes = side.vector * side.tensor.dtype.size
+        return 0 if nbytes >= 4 and self.target.has("async_copy") else ceil_div(nbytes, 4)
+
+    def _registers(self) -> int:
+        """An estimate of a thread's: sums, fragments, and each copy's address and data."""
+        rows, columns = self.wave_tile
+        fragments = (rows + columns) * cores.fragment_words(self.target) // 16
+        total = 40 + rows * columns // self.target.wave + fragments
+        address = 2 if self.target.has("mma") and self.view.macros["OFFSET"] == "int" else 4
+        for copies, held in self.copies:
+            total += copies * (held + address)
+        return total
+
+    def clustered(self, splits: int, resident: int) -> bool:
+        """A cluster saves a launch, but larger ones cannot be packed onto the whole chip."""
+        packs = splits == 2 or 4 * self.tiles * splits <= 3 * resident * self.target.num_cu
+        return packs and 1 < splits <= MAX_CLUSTER and self.target.has("cluster")
+
+    def shared_bytes(self, stages: int, splits: int) -> int:
+        return max(stages * self.stage_bytes, self.result_bytes if splits == 1 else 0)
+
+    def workspace(self, splits: int) -> int:
+        return self.tiles * splits * self.tiling.rows * self.tiling.columns * 4 if splits > 1 else 0
+
+    def resident(self, stages: int, splits: int) -> int:
+        return cores.resident_blocks(
+            self.target, self.threads, self.registers, self.shared_bytes(stages, splits)
+        )
+
+    def _stages(self) -> list[int]:
+        """The counts that fit, if any. Only asynchronous copies can use more than two."""
+        if min(self.wave_tile) < 16 or max(self.wave_tile) > 64 or self.registers > cores.MAX_REGISTERS:
+            return []
+        counts = (2,) if all(held for _, held in self.copies) else (2, 3, 4)
+        return [count for count in counts if self.shared_bytes(count, 1) <= self.target.shared_per_block]
+
+    def _step_clocks(self) -> float:
+        t, dtype = self.tiling, self.view.problem.dtype
+        multiply = t.rows * t.columns * t.depth / cores.matrix_rate(self.target, dtype)
+        shared = (t.waves * sum(self.wave_tile) * t.depth * dtype.size + self.stage_bytes) / cores.SHARED_RATE
+        issue = sum(copies * (4 if held else 2) + 8 for copies, held in self.copies) * t.waves
+        return cores.blend(multiply, shared + issue / 2, issue, self.stage_bytes / cores.L2_RATE)
+
+    def estimates(self) -> Iterator[tuple[int, int, float]]:
+        """The stages and splits worth trying, with rough times.
+
+        Each is the compute units' work or their waiting, whichever is longer, beside the memory's.
+        """
+        if not (choices := self._stages()):
+            return
+        units, area = self.target.num_cu, self.tiling.rows * self.tiling.columns
+        step, synchronous = self._step_clocks(), any(held for _, held in self.copies)
+        memory = self.view.problem.traffic / (BYTES_A_CLOCK * units)
+        storing = area * (0.05 + 0.15 / self.view.operands[2].vector)
+        for stages in choices:
+            if stages > self.steps + 1:
+                return
+            ahead = 1 if synchronous else stages - 1
+            lone_step = hypot(step * max(4 / self.tiling.waves, 1) + 120, LATENCY / 1.5 / ahead)
+            whole = self.resident(stages, 1)
+            split = whole if stages * self.stage_bytes >= self.result_bytes else self.resident(stages, 2)
+            for splits in _splits(self.tiles, self.steps, self.tiling.depth, whole, units):
+                steps, turns = ceil_div(self.steps, splits), ceil_div(self.tiles * splits, units)
+                if stages > steps + 1:
+                    continue
+                if splits == 1:
+                    resident, finish, adding = whole, storing, 0.0
+                else:
+                    resident, finish = split, area * (4 / cores.L2_RATE)
+                    meeting = LATENCY if self.clustered(splits, resident) else LAUNCH
+                    adding = 1.5 * self.workspace(splits) / (cores.L2_RATE * units) + meeting
+                working = turns * (steps * step + finish)
+                waiting = ceil_div(turns, resident) * (steps * lone_step + finish + 1.5 * LATENCY)
+                yield stages, splits, LAUNCH + cores.blend(working, waiting, memory) + adding
+
+    def launches(
+        self, stages: int, splits: int, inputs: Mapping[str, Buffer], staging: Staging
+    ) -> list[Launch]:
+        t, view, resident = self.tiling, self.view, self.resident(stages, splits)
+        clustered = self.clustered(splits, resident)
+        a, b, out = view.operands
+        defines: dict[str, int | str] = {
+            **view.macros,
+            "ROW_AXIS": out.outer.name,
+            "COLUMN_AXIS": out.inner.name,
+            "DEPTH_AXIS": view.depth_axis.name,
+            "A_TRANSPOSED": a.inner is not view.depth_axis,
+            "B_TRANSPOSED": b.inner is not view.depth_axis,
+            "A_VECTOR": a.vector,
+            "B_VECTOR": b.vector,
+            "OUT_VECTOR": out.vector,
+            "TILE_ROWS": t.rows,
+            "TILE_COLUMNS": t.columns,
+            "TILE_DEPTH": t.depth,
+            "WAVES_DOWN": t.rows // self.wave_tile[0],
+            "WAVES_ACROSS": t.columns // self.wave_tile[1],
+            "STAGES": stages,
+            "SPLITS": splits,
+            "SLICES": cores.slices(splits),
+            "CLUSTERED": clustered,
+            "ASYNC_COPIES": self.target.has("async_copy"),
+            "BLOCKS_PER_CU": cores.blocks_to_ask(self.target, resident),
+        }
+        build = kernel_build("conv/implicit_gemm/kernel.hip", defines)
+        partials = staging.reserve(self.workspace(splits)) if splits > 1 else Buffer(None)
+        results = (Buffer(out.tensor.name), partials)
+        args = (inputs[a.tensor.name], inputs[b.tensor.name], *results)
+        grid, cluster = (self.tiles * splits, 1, 1), splits if clustered else 1
+        shared = self.shared_bytes(stages, splits)
+        steps = [
+            Launch(build, "finfarm_conv_implicit_gemm", grid, self.threads, args, shared, cluster, early=True)
+        ]
+        if splits > 1 and not clustered:
+            size = t.rows * t.columns
+            steps.append(
+                cores.adding(build, "finfarm_conv_implicit_gemm_sum", self.tiles, splits, size, results)
+            )
+        return steps
+
+
+@lru_cache(maxsize=1024)
+def _splits(tiles: int, steps: int, depth: int, resident: int, units: int) -> set[int]:
+    """None, and the counts that fill the chip evenly."""
+    filling = {units * turns // tiles for turns in {1, 2, resident}}
+    counts = {1, *filling, *((2, 4, MAX_CLUSTER) if max(filling) > 1 else ())}
+    fewest = ceil_div(steps * depth, cores.LONGEST_SUM)
+    return {max(count, fewest) for count in counts if count <= steps}
+
+
+def _products(view: GemmView, target: Target) -> Iterator[Product]:
+    out, size = view.operands[2], view.problem.dtype.size
+    sides = [[side for side in SIDES if side < 2 * view.lengths[axis] or side == 16] for axis in out[1:3]]
+    depths = [64 // size, 128 // size][: 1 + (view.lengths[view.depth_axis] > 64 // size)]
+    for rows, columns, depth in product(*sides, depths):
+        for waves in {min(rows * columns // 256, most) for most in (4, 8)}:
+            yield Product(view, target, Tiling(rows, columns, depth, waves))
+
+
+@lru_cache
+def _view(problem: Conv) -> GemmView:
+    return GemmView(simplified(problem))
+
+
+def _prepare(problem: Conv, staged: bool) -> tuple[GemmView, dict[str, Buffer], Staging]:
+    """The view that the kernel takes, where its inputs are, and the copies that put them there."""
+    p, staging = _view(problem).problem, Staging()
+    tensors = [tensor for tensor in p.tensors if tensor.role is Role.IN]
+    if not staged:
+        return _view(problem), {tensor.name: Buffer(tensor.name) for tensor in tensors}, staging
+    inputs = {}
+    if _only_samples(p):
+        inputs["x"] = staging.channels_last(tensors.pop(0), p.out, p.stride).buffer
+        p = replace(p, image=p.out, stride=(1,) * p.dims)
+    inputs |= {tensor.name: staging.channels_last(tensor).buffer for tensor in tensors}
+    return GemmView(p, staged=True), inputs, staging
+
+
+def _only_samples(p: Conv) -> bool:
+    """Whether a copy of x that is needed anyway can leave out the pixels that the stride skips."""
+    within = all(
+        (out - 1) * stride < size for out, stride, size in zip(p.out, p.stride, p.image, strict=True)
+    )
+    return (
+        p.direction is not Direction.BACKWARD_DATA
+        and not p.x_last
+        and prod(p.filter) == 1
+        and not any(p.pad)
+        and within
+    )
+
+
+class ConvImplicitGemm(Solver[Conv]):
+    """fp16, bf16 and int8 as one matrix product on MFMA, WMMA or mma.sync, with groups, in 2D and 3D."""
+
+    kind = Conv
+    algorithm = "ImplicitGEMM"
+
+    def why_not(self, problem: Conv, target: Target) -> str | None:
+        if reason := cores.why_not(problem, target) or left_to_small_groups(problem, target):
+            return reason
+        view = _view(problem)
+        if sum(view.field_bits) > 64 or max(view.field_bits) > 31:
+            return "the padded image is too large"
+        return None
+
+    def space(self, problem: Conv, target: Target) -> Sequence[Params]:
+        estimates: list[tuple[float, Params]] = []
+        for staged in (0, 1):
+            view, _, staging = _prepare(problem, bool(staged))
+            if staged and (
+                not staging.workspace or problem.n * max(prod(problem.image), prod(problem.out)) >= MAX_PIXELS
+            ):
+                continue
+            copying = staged * LAUNCH + 2.5 * staging.workspace / (BYTES_A_CLOCK * target.num_cu)
+            for tiled in _products(view, target):
+                params = tiled.tiling._asdict()
+                estimates += [
+                    (clocks + copying, dict(params, stages=stages, splits=splits, staged=staged))
+                    for stages, splits, clocks in tiled.estimates()
+                ]
+        return shortlist(estimates, ("rows", "columns", "staged"))
+
+    def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
+        view, inputs, staging = _prepare(problem, bool(params["staged"]))
+        tiled = Product(view, target, Tiling(*(params[name] for name in Tiling._fields)))
+        launches = tiled.launches(params["stages"], params["splits"], inputs, staging)
+        return Plan((*staging.steps(), *launches), staging.workspace)

@@ -1,0 +1,112 @@
+// Forward and backward-data convolution on the matrix cores, from a patch of the source in shared memory.
+//
+// A block computes one tile of pixels for FEATURES of the dest's channels. For each CHUNKS chunks of the source's
+// channels it loads the patch and the filters, then multiplies them at every tap. Loading overlaps with the other
+// blocks of the compute unit. Backward data is the same with the filters flipped, which pack_filters does.
+
+#include "conv/patch/patch.h"
+
+using Source = Side<!BACKWARD_DATA>;
+using Dest = Side<BACKWARD_DATA>;
+using Patch = Box<Source, true, CHUNKS, PATCH_PIXELS>;
+
+// The depth runs over taps and then chunks, a fragment at a time.
+constexpr u32 FRAGMENT_CHUNKS = FRAGMENT_BYTES / 16, STEPS = ceil_div(TAPS * CHUNKS, FRAGMENT_CHUNKS);
+constexpr u32 ROUNDS = ceil_div(Source::CHANNELS, CHUNKS * CHUNK), FEATURE_TILES = ceil_div(Dest::CHANNELS, FEATURES);
+constexpr u32 FILTER_CHUNKS = STEPS * FRAGMENT_CHUNKS * FEATURES;
+
+// Lays the filters out as blocks want them: [group][feature tile][round][tap][chunk][feature][channel].
+KERNEL BOUNDS(256, 1)
+finfarm_conv_patch_pack_filters(const In* w, In* packed) {
+    await_earlier();
+    u32 index = blockIdx.x * 256 + threadIdx.x, piece = index / FILTER_CHUNKS, deep = index % FILTER_CHUNKS / FEATURES;
+    u32 group = piece / (ROUNDS * FEATURE_TILES);
+    u32 feature = piece / ROUNDS % FEATURE_TILES * FEATURES + index % FEATURES;
+    u32 tap = deep / CHUNKS, channel = (piece % ROUNDS * CHUNKS + deep % CHUNKS) * CHUNK;
+    if (group >= GROUPS) return;
+    Vec<In, CHUNK> chunk;
+    UNROLL for (u32 c = 0; c < CHUNK; c++) {
+        Place place = BACKWARD_DATA ? filter_place(group, channel + c, TAPS - 1 - tap, feature)
+                                    : filter_place(group, feature, tap, channel + c);
+        chunk[c] = load_or_zero(w + place.offset, place.valid);
+    }
+    store(packed + u64(index) * CHUNK, chunk);
+}
+
+// The sums' columns are what lies together in the dest: features if it has its channels last, else pixels.
+constexpr bool PIXELS_DOWN = Dest::LAST;
+constexpr u32 WAVE_PIXELS = ceil_div(TILE_PIXELS, 16 * WAVES_DOWN) * 16, WAVE_FEATURES = FEATURES / WAVES_ACROSS;
+using Sums = WaveTile<In, (PIXELS_DOWN ? WAVE_PIXELS : WAVE_FEATURES) / 16,
+                      (PIXELS_DOWN ? WAVE_FEATURES : WAVE_PIXELS) / 16, false, false>;
+
+// Where a lane's chunk lies in the patch, from its pixel at the first tap.
+DEVICE int chunk_distance(u32 deep) {
+    return tap_distance(lesser(deep / CHUNKS, TAPS - 1)) + int(deep % CHUNKS) * Patch::PITCH;
+}
+
+// UNROLLED steps from `first` on. If no fragment spans two taps, they are whole rows or planes of the filter, so
+// the distance is a sum of three parts, and the one that changes from step to step is a constant.
+DEVICE void multiply_steps(Sums& sums, Patch patch, const Chunk* filters, u32 first) {
+    UNROLL for (u32 step = 0; step < UNROLLED; step++) {
+        auto pixel_at = [&](u32 line, u32 depth) {
+            const Chunk* pixel = patch.chunks + patch_pixel(wave_down() * WAVE_PIXELS + line);
+            if (CHUNKS % FRAGMENT_CHUNKS)
+                return (const In*)(pixel + chunk_distance((first + step) * FRAGMENT_CHUNKS + depth / CHUNK));
+            pixel += depth / CHUNK * Patch::PITCH + chunk_distance(first * FRAGMENT_CHUNKS);
+            return (const In*)(pixel + chunk_distance(step * FRAGMENT_CHUNKS));
+        };
+        auto filter_at = [&](u32 line, u32 depth) {
+            const Chunk* feature =
+                filters + ((first * FRAGMENT_CHUNKS + depth / CHUNK) * FEATURES + wave_across() * WAVE_FEATURES + line);
+            return (const In*)(feature + step * (FRAGMENT_CHUNKS * FEATURES));
+        };
+        Sums::A a;
+        Sums::B b;
+        if (PIXELS_DOWN) a.load_from(pixel_at), b.load_from(filter_at);
+        else a.load_from(filter_at), b.load_from(pixel_at);
+        sums.add(a, b);
+    }
+}
+
+// The sums pass through shared memory, so that they leave in whole vectors and whole lines.
+DEVICE void store_tile(Out* out, const Sums& sums, u32 group, u32 tile, u32 first_feature) {
+    constexpr u32 PITCH = (PIXELS_DOWN ? FEATURES : WAVES_DOWN * WAVE_PIXELS) + 16 / sizeof(Out), RUN = Dest::RUN;
+    Out* staged = (Out*)dynamic_shared();
+    u32 pixel = wave_down() * WAVE_PIXELS, feature = wave_across() * WAVE_FEATURES;
+    Out* mine = staged + (PIXELS_DOWN ? pixel * PITCH + feature : feature * PITCH + pixel);
+    sums.each_run([&](u32 r, u32 c, const Vec<Sums::Sum, Sums::RUN>& values) {
+        store(mine + r * PITCH + c, finished<Out>(values));
+    });
+    __syncthreads();
+    constexpr u32 USED = lesser<u32>(FEATURES, Dest::CHANNELS), RUNS = (PIXELS_DOWN ? USED : TILE_PIXELS) / RUN;
+    _Pragma("unroll 4") for (u32 i = threadIdx.x; i < TILE_PIXELS * USED / RUN; i += THREADS) {
+        u32 r = i / RUNS, c = i % RUNS * RUN;
+        Dest dest = Dest::of<false>(group, tile, PIXELS_DOWN ? r : c);
+        Place place = dest.channel<USED>(first_feature + (PIXELS_DOWN ? c : r));
+        if (place.valid) store(out + place.offset, load<RUN>(staged + r * PITCH + c));
+    }
+}
+
+KERNEL BOUNDS(THREADS, BLOCKS_PER_CU)
+finfarm_conv_patch_data(const In* source, const Chunk* packed, Out* out) {
+    await_earlier();
+    u32 piece = blockIdx.x % (GROUPS * FEATURE_TILES), tile = blockIdx.x / (GROUPS * FEATURE_TILES);
+    u32 group = piece / FEATURE_TILES;
+    Chunk* filters = (Chunk*)dynamic_shared();
+    Patch patch = {filters + FILTER_CHUNKS};
+    Sums sums;
+    _Pragma("unroll 1") for (u32 round = 0; round < ROUNDS; round++) {
+        const Chunk* from = packed + u64(piece * ROUNDS + round) * FILTER_CHUNKS + threadIdx.x;
+        _Pragma("unroll 8") for (u32 i = 0; i < FILTER_CHUNKS; i += THREADS)
+            if (FILTER_CHUNKS % THREADS == 0 || i + threadIdx.x < FILTER_CHUNKS)
+                copy_async(filters + threadIdx.x + i, from + i);
+        patch.fill(source, group, tile, round * CHUNKS * CHUNK);
+        copy_commit();
+        copy_wait<0>();
+        __syncthreads();
+        _Pragma("unroll 1") for (u32 first = 0; first < STEPS; first += UNROLLED)
+            multiply_steps(sums, patch, filters, first);
+        __syncthreads();
+    }
+    store_tile(out, sums, group, tile, piece % FEATURE_TILES * FEATURES);
+}

@@ -1,0 +1,1 @@
+"""Grouped convolutions with few channels a group, on matrix cores."""

@@ -1,0 +1,1 @@
+"""Pointwise convolutions with few channels on both sides."""

@@ -1,0 +1,101 @@
+// A channels-last 1×1 layer with few channels: out[pixel, feature] = Σ in[pixel, term] · w, forward or backward data.
+//
+// A tile that is narrower than a pixel would cut the cache's lines wherever a pixel is not a whole number of them.
+// So a block keeps all the weights in shared memory, and a tile is ROWS pixels with all their channels: one aligned
+// stretch of each tensor. Every wave takes tiles on its own, and has the next STAGES − 1 on their way meanwhile.
+
+#include "matrix/tile.h"
+
+using T = ELEMENT;
+using Sums = WaveTile<T, ROWS / 16, FRAGMENTS, false, BACKWARD_DATA>;
+using Word = Vec<u32, 4>;
+constexpr u32 WORD = 8, THREADS = WAVES * WAVE, TILES = ceil_div(PIXELS, ROWS);
+constexpr u32 DEPTH = ceil_div(TERMS, Sums::DEPTH) * Sums::DEPTH, COLUMNS = ceil_div(FEATURES, 16 * FRAGMENTS) * 16 * FRAGMENTS;
+
+// A dense matrix that is WIDTH wide, padded to HIGH × WIDE in shared memory. Rows are an odd number of words apart,
+// which puts them in different banks.
+template <u32 WIDTH, u32 HIGH, u32 WIDE> struct alignas(16) Matrix {
+    T at[HIGH][WIDE + WORD];
+
+    // Calls visit(row, column) for the words of the first SPAN columns, which TEAM threads take in order.
+    template <u32 TEAM, u32 SPAN, class Visit> static DEVICE void each_word(Visit visit) {
+        constexpr u32 WORDS = HIGH * SPAN / WORD;
+        _Pragma("unroll 12") for (u32 first = 0; first < WORDS; first += TEAM)
+            if (const u32 word = first + threadIdx.x % TEAM; WORDS % TEAM == 0 || word < WORDS)
+                visit(word / (SPAN / WORD), word % (SPAN / WORD) * WORD);
+    }
+
+    template <u32 TEAM> DEVICE void fetch(const T* from, u32 rows) {
+        each_word<TEAM, WIDE>([&](u32 row, u32 column) {
+            copy_async((Word*)&at[row][column], (const Word*)(from + (row * WIDTH + column)), (row < rows) & (column < WIDTH));
+        });
+    }
+
+    DEVICE void write_back(T* to, u32 rows) const {
+        each_word<WAVE, WIDTH>([&](u32 row, u32 column) {
+            if (PIXELS % ROWS == 0 || row < rows) store(to + (row * WIDTH + column), load<WORD>(&at[row][column]));
+        });
+    }
+};
+
+using Inputs = Matrix<TERMS, ROWS, DEPTH>;
+using Outputs = Matrix<FEATURES, ROWS, COLUMNS>;
+#if BACKWARD_DATA
+using Weights = Matrix<FEATURES, DEPTH, COLUMNS>;
+#else
+using Weights = Matrix<TERMS, COLUMNS, DEPTH>;
+#endif
+
+struct Shared {
+    Weights weights;
+    Inputs inputs[WAVES][STAGES];
+    Outputs outputs[WAVES];
+};
+static_assert(sizeof(Shared) == SHARED_BYTES);
+
+DEVICE void multiply(Outputs& outputs, const Inputs& inputs, const Weights& weights) {
+    _Pragma("unroll 1") for (u32 left = 0; left < COLUMNS; left += 16 * FRAGMENTS) {
+        Sums sums;
+        _Pragma("unroll 2") for (u32 first = 0; first < DEPTH; first += Sums::DEPTH) {
+            Sums::A a;
+            Sums::B b;
+            a.load_from([&](u32 line, u32 depth) { return &inputs.at[line][first + depth]; });
+            b.load_from([&](u32 line, u32 depth) {
+                return BACKWARD_DATA ? &weights.at[first + depth][left + line] : &weights.at[left + line][first + depth];
+            });
+            sums.add(a, b);
+        }
+        sums.each_run([&](u32 row, u32 column, const Vec<float, Sums::RUN>& values) {
+            store(&outputs.at[row][left + column], narrow<T>(values));
+        });
+    }
+}
+
+DEVICE u32 rows_of(u32 tile) { return lesser<u32>(PIXELS - tile * ROWS, ROWS); }
+
+KERNEL BOUNDS(THREADS, BLOCKS_PER_CU)
+finfarm_conv_thin_pointwise(const T* in, const T* w, T* out) {
+    Shared& shared = *(Shared*)dynamic_shared();
+    const u32 wave = threadIdx.x / WAVE, first = blockIdx.x * WAVES + wave;
+    constexpr u32 STRIDE = BLOCKS * WAVES;
+    auto request = [&](u32 tile, u32 stage) {
+        if (tile < TILES) shared.inputs[wave][stage].fetch<WAVE>(in + u64(tile) * (ROWS * TERMS), rows_of(tile));
+        copy_commit();
+    };
+
+    await_earlier();
+    shared.weights.fetch<THREADS>(w, BACKWARD_DATA ? TERMS : FEATURES);
+    copy_commit();
+    _Pragma("unroll 1") for (u32 stage = 0; stage < STAGES - 1; stage++) request(first + stage * STRIDE, stage);
+    copy_wait<STAGES - 1>();
+    __syncthreads();
+
+    _Pragma("unroll 1") for (u32 tile = first, stage = 0; tile < TILES; tile += STRIDE, stage = (stage + 1) % STAGES) {
+        request(tile + (STAGES - 1) * STRIDE, (stage + STAGES - 1) % STAGES);
+        copy_wait<STAGES - 1>();
+        wave_sync();
+        multiply(shared.outputs[wave], shared.inputs[wave][stage], shared.weights);
+        wave_sync();
+        shared.outputs[wave].write_back(out + u64(tile) * (ROWS * FEATURES), rows_of(tile));
+    }
+}

@@ -1,0 +1,1 @@
+"""Implicit GEMM in registers, without matrix cores."""

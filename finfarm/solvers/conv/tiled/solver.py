@@ -1,0 +1,77 @@
+"""Implicit GEMM on the ordinary multiply-add units."""
+
+from dataclasses import replace
+from functools import lru_cache
+from math import prod
+
+from finfarm.core import DType, Target
+from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
+from finfarm.operations.conv.problem import Conv, Direction
+from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build, round_up
+from finfarm.solvers.conv import matrix_cores
+from finfarm.solvers.conv.depthwise.solver import ConvDepthwise
+from finfarm.solvers.conv.estimate import first_applying, shortlist
+from finfarm.solvers.conv.few_channels.solver import ConvFewChannels
+from finfarm.solvers.conv.splits import sum_splits
+from finfarm.solvers.conv.tiled.product import Product, Tiling
+
+REORDER_THREADS = 256
+
+
+def _reordered(problem: Conv) -> Conv:
+    """The problem with its filters' channels last, where that lets whole words of them be loaded."""
+    pays = problem.direction is not Direction.BACKWARD_WEIGHTS and prod(problem.filter) > 1
+    return replace(problem, w_last=True) if pays and problem.c // problem.groups % 4 == 0 else problem
+
+
+def _reorder(problem: Conv, to: Buffer) -> Launch:
+    w = problem.w
+    sizes = {"SIZE": w.size, "CHANNELS": w.shape[1], "TAPS": prod(problem.filter), "THREADS": REORDER_THREADS}
+    build = kernel_build("conv/tiled/filters_last.hip", {"T": w.dtype.ctype, **sizes})
+    grid = (ceil_div(w.size, REORDER_THREADS), 1, 1)
+    return Launch(
+        build,
+        "finfarm_conv_filters_to_channels_last",
+        grid,
+        REORDER_THREADS,
+        (Buffer(w.name), to),
+        early=True,
+    )
+
+
+@lru_cache(maxsize=64)
+def _ranked(problem: Conv, target: Target) -> list[Params]:
+    return shortlist(Product(_reordered(problem)).estimates(target), ("rows", "columns", "own_rows", "depth"))
+
+
+class ConvRegisterTiled(Solver[Conv]):
+    """Any convolution in true fp32, and in the narrower types where there are no matrix cores."""
+
+    kind = Conv
+    algorithm = "ImplicitGEMM"
+
+    def why_not(self, problem: Conv, target: Target) -> str | None:
+        if problem.dtype is not DType.FP32 and matrix_cores.present(target):
+            return "this type runs faster on the target's matrix cores"
+        product = Product(problem)
+        narrow = product.targets <= 4 or (product.gradient and product.sources * prod(problem.filter) <= 4)
+        if narrow and (faster := first_applying(problem, target, ConvDepthwise(), ConvFewChannels())):
+            return f"{faster} is several times faster where a tile would be mostly empty"
+        return product.why_not()
+
+    def space(self, problem: Conv, target: Target) -> list[Params]:
+        return _ranked(problem, target)
+
+    def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
+        product = Product(_reordered(problem))
+        buffers = {tensor.name: Buffer(tensor.name) for tensor in problem.tensors}
+        before, after, workspace = [], [], 0
+        if product.problem != problem:
+            buffers["w"] = Buffer(WORKSPACE)
+            before.append(_reorder(problem, buffers["w"]))
+            workspace = round_up(problem.w.nbytes, 256)
+        if (splits := params["splits"]) > 1:
+            buffers[product.result.name] = partials = Buffer(WORKSPACE, workspace)
+            after.append(sum_splits(partials, splits, product.result, target))
+            workspace += 4 * splits * product.result.size
+        return Plan((*before, Tiling(product, target, **params).launch(buffers), *after), workspace)

@@ -1,0 +1,1 @@
+"""Depthwise convolutions as Toeplitz products on matrix cores."""

@@ -1,0 +1,54 @@
+// Winograd's transforms, out = M · in · Mᵀ for an OUT × IN matrix M, with a thread for each tile of each channel.
+//
+// One side is a tile of a tensor (filters count as images of one tile). The other is the tile's points, each
+// of which lies in a matrix of its own. Tiles past the last image are zero, and pad those matrices.
+
+constexpr u32 TILES = TILES_H * TILES_W;
+
+// Applies M to each column, and transposes.
+template <int COLUMNS> DEVICE void apply(const float (&in)[IN][COLUMNS], float (&out)[COLUMNS][OUT]) {
+    constexpr float M[OUT][IN] = {MATRIX};
+    UNROLL for (int column = 0; column < COLUMNS; column++)
+        UNROLL for (int o = 0; o < OUT; o++) {
+            float sum = -0.f;  // the zero that adds nothing, even to a compiler
+            UNROLL for (int i = 0; i < IN; i++)
+                if (M[o][i] != 0) sum += M[o][i] * in[i][column];
+            out[column][o] = sum;
+        }
+}
+
+KERNEL BOUNDS(THREADS, 1)
+finfarm_conv_winograd_transform(float* tensor, float* points) {
+    await_earlier();
+    const u32 thread = blockIdx.x * THREADS + threadIdx.x;
+    if (thread >= u32(CHANNELS) * PADDED_TILES) return;
+    const int channel = POINTS_CHANNEL == 1 ? thread % CHANNELS : thread / PADDED_TILES;
+    const u32 tile = POINTS_CHANNEL == 1 ? thread / CHANNELS : thread % PADDED_TILES;
+    const int n = tile / TILES;
+    const int top = int(tile % TILES / TILES_W) * STEP + CORNER_H, left = int(tile % TILES_W) * STEP + CORNER_W;
+    tensor += n * i64(TENSOR_IMAGE) + channel * i64(TENSOR_CHANNEL) + top * i64(TENSOR_ROW) + left * i64(TENSOR_PIXEL);
+    points += channel * i64(POINTS_CHANNEL) + tile * i64(POINTS_TILE);
+    auto inside = [&](int row, int column) { return n < N && u32(top + row) < HEIGHT && u32(left + column) < WIDTH; };
+    auto pixel = [&](int row, int column) { return tensor + row * i64(TENSOR_ROW) + column * i64(TENSOR_PIXEL); };
+
+    float in[IN][IN] = {}, halfway[IN][OUT], out[OUT][OUT];
+#if TO_POINTS
+    UNROLL for (int i = 0; i < IN * IN; i++)
+        if (inside(i / IN, i % IN)) in[i / IN][i % IN] = *pixel(i / IN, i % IN);
+#else
+    _Pragma("unroll 1") for (int split = 0; split < SPLITS; split++)
+        UNROLL for (int i = 0; i < IN * IN; i++) in[i / IN][i % IN] += points[split * i64(SPLIT) + i * i64(POINT)];
+#endif
+    apply(in, halfway);
+    apply(halfway, out);
+#if TO_POINTS
+    UNROLL for (int i = 0; i < OUT * OUT; i++) points[i * i64(POINT)] = out[i / OUT][i % OUT];
+#else
+    UNROLL for (int row = 0; row < OUT; row++)
+        UNROLL for (int column = 0; column < OUT; column += STORE) {
+            Vec<float, STORE> values;
+            UNROLL for (int e = 0; e < STORE; e++) values[e] = out[row][column + e];
+            if (inside(row, column)) store(pixel(row, column), values);
+        }
+#endif
+}

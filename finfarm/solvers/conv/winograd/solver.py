@@ -1,0 +1,229 @@
+"""Winograd's minimal filtering for fp32 3×3: transform, multiply at each point, transform back."""
+
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, lru_cache
+from itertools import accumulate
+from math import gcd, prod, sqrt
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots, polyval
+
+from finfarm.core import DType, Role, Target, Tensor
+from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
+from finfarm.core.tensor import Array
+from finfarm.operations.conv.problem import Conv, Direction
+from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build, round_up
+from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, shortlist
+from finfarm.solvers.conv.shape import sides
+from finfarm.solvers.conv.tiled.product import Product, Tiling
+from finfarm.solvers.conv.window import axes
+
+# The finite points for each tile size. Points near 1 keep the transforms' entries, and so the errors, small.
+# Tiles end at 5: ρ (see ConvWinograd) is 25 at 4 and 53 at 5, but past 130 at 6, where the textbook's 4 has 94.
+POINTS = {
+    2: (0, 1, -1),
+    4: (0, 5 / 8, -5 / 8, 3 / 2, -3 / 2),
+    5: (5 / 16, -5 / 16, 7 / 8, -7 / 8, 3 / 2, -7 / 4),
+}
+TRANSFORM_ROUNDING = 4
+FEWEST_TERMS = 16
+FEWEST_CHANNELS = 32
+MAX_WORKSPACE = 4 << 30
+THREADS = 128
+
+
+@cache
+def transforms(tile: int) -> tuple[Array, Array, Array]:
+    """A, B and G, with a row for each point, such that y = Aᵀ·(G·w ⊙ B·x) filters x with three taps.
+
+    This is Toom-Cook multiplication, transposed: A and G evaluate a polynomial at the points and at infinity,
+    and B holds Lagrange's basis, whose denominators go into G.
+    """
+    points = POINTS[tile]
+    basis = [polyfromroots([other for other in points if other != point]) for point in points]
+    b = np.array([*(np.append(row, 0) for row in basis), polyfromroots(points)])
+    a, g = (np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in (tile, 3))
+    g[:-1] /= np.array([[polyval(point, row)] for point, row in zip(points, basis, strict=True)])
+    return a, b, g
+
+
+def _fewest_terms(problem: Conv) -> int:
+    """The terms of the shortest sum in the result, not counting those that are padding."""
+    if problem.direction is Direction.BACKWARD_WEIGHTS:
+        overlaps = (
+            min(
+                min(axis.target, axis.source - axis.offset - tap) - max(0, -axis.offset - tap)
+                for tap in (0, 2)
+            )
+            for axis in axes(problem)
+        )
+        return problem.n * prod(max(0, overlap) for overlap in overlaps)
+    overlaps = (
+        min(
+            min(axis.source, axis.offset + end + 3) - max(0, axis.offset + end)
+            for end in (0, axis.target - 1)
+        )
+        for axis in axes(problem)
+    )
+    return sides(problem)[0].shape[1] // problem.groups * prod(max(0, overlap) for overlap in overlaps)
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A problem cut into tiles of `size` × `size` targets."""
+
+    problem: Conv
+    size: int
+
+    @cached_property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(ceil_div(axis.target, self.size) for axis in axes(self.problem))
+
+    @property
+    def count(self) -> int:
+        """Of all images, padded so that the product loads whole words."""
+        return round_up(self.problem.n * prod(self.grid), 4)
+
+    @cached_property
+    def products(self) -> Conv:
+        """The matrix products, as a 1×1 convolution over the tiles with a group for each point."""
+        p, points = self.problem, (self.size + 2) ** 2
+        sizes = (
+            1,
+            points * p.c,
+            points * p.k,
+            (1, self.count),
+            (1, 1),
+            (1, self.count),
+            (0, 0),
+            (1, 1),
+            (1, 1),
+        )
+        return replace(
+            Conv(p.direction, p.dtype, *sizes, points * p.groups), x_last=p.x_last, y_last=p.y_last
+        )
+
+    def matrix(self, tensor: Tensor) -> Array:
+        """What takes a tensor to the points, with a row for each."""
+        a, b, g = transforms(self.size)
+        if tensor == self.problem.w:
+            return g[:, ::-1] if self.problem.direction is Direction.BACKWARD_DATA else g
+        return b if tensor == sides(self.problem)[0] else a
+
+    @property
+    def error_gain(self) -> float:
+        problem = self.problem
+        first, second, result = (
+            self.matrix(t) ** 2 for t in sorted(problem.tensors, key=lambda t: t.role is Role.OUT)
+        )
+        growth = float(max((first.sum(axis=1) * second.sum(axis=1)) @ result))
+        length, terms = Product(self.products).terms, Product(problem).terms
+        ours = (TRANSFORM_ROUNDING + sqrt(length)) * growth * sqrt(length)
+        return max(1.0, ours / ((2 + sqrt(terms)) * sqrt(_fewest_terms(problem))))
+
+    def transform(self, tensor: Tensor, points: Tensor, buffer: Buffer, splits: int) -> Launch:
+        problem, to_points = self.problem, tensor.role is Role.IN
+        matrix = self.matrix(tensor) if to_points else self.matrix(tensor).T
+        n, channels, height, width = tensor.shape
+        if tensor == problem.w:
+            grid, count, step, strides = (1, 1), n, 3, (tensor.size // 9, 1, channels)
+        else:
+            grid, count, step = (self.grid[0], self.grid[1]), self.count, self.size
+            strides = (channels * points.strides[1], points.strides[1], points.strides[3])
+        corner = [axis.offset * (tensor == sides(problem)[0]) for axis in axes(problem)]
+        defines: dict[str, int | str] = {
+            "MATRIX": ", ".join(f"{entry:.9e}f" for entry in matrix.ravel().tolist()),
+            "TO_POINTS": to_points,
+            "STEP": step,
+            "PADDED_TILES": count,
+            "SPLITS": 1 if to_points else splits,
+            "SPLIT": points.size,
+            "STORE": 1 if tensor.channels_last else gcd(4, step, width),
+            "THREADS": THREADS,
+        }
+        for names, values in {
+            "OUT IN": matrix.shape,
+            "N CHANNELS HEIGHT WIDTH": (n, channels, height, width),
+            "TILES_H TILES_W CORNER_H CORNER_W": (*grid, *corner),
+            "TENSOR_IMAGE TENSOR_CHANNEL TENSOR_ROW TENSOR_PIXEL": tensor.strides,
+            "POINT POINTS_CHANNEL POINTS_TILE": strides,
+        }.items():
+            defines |= zip(names.split(), values, strict=True)
+        build, blocks = kernel_build("conv/winograd/kernel.hip", defines), ceil_div(channels * count, THREADS)
+        return Launch(
+            build,
+            "finfarm_conv_winograd_transform",
+            (blocks, 1, 1),
+            THREADS,
+            (Buffer(tensor.name), buffer),
+            early=True,
+        )
+
+
+def _sizes(problem: Conv) -> list[int]:
+    """The tile sizes whose points fit the workspace, which also keeps their counts within 32 bits."""
+    return [size for size in POINTS if Tiles(problem, size).products.traffic <= MAX_WORKSPACE]
+
+
+@lru_cache(maxsize=64)
+def _ranked(problem: Conv, target: Target) -> list[Params]:
+    estimates = []
+    for size in _sizes(problem):
+        products = Tiles(problem, size).products
+        transforming = (problem.traffic + products.traffic) / target.num_cu / BYTES_A_CLOCK
+        estimates += [
+            (transforming + time, {"tile": size} | params)
+            for time, params in Product(products).estimates(target)
+        ]
+    return shortlist(estimates, ("tile", "rows", "columns", "own_rows", "depth"))
+
+
+class ConvWinograd(Solver[Conv]):
+    """F(m×m, 3×3) for m = 2, 4 and 5, in all three directions. The products are ConvRegisterTiled's kernel.
+
+    y·dy = Σ_j (A·dy)_j (B·x)_j (G·w)_j is linear in each tensor, so every direction takes two of them to the
+    points by their matrices P and Q, multiplies, and brings the third back by the transpose of its matrix R.
+
+    The error bound. Take independent inputs of unit variance, and one axis. The factors at point j then have
+    variances |P_j|² and |Q_j|² (squared norms of rows), so a sum of L products there has size √L·|P_j|·|Q_j|.
+    Its rounding error is under (4 + √L)·u of that: √L for the random walk of the additions, and 4 for the three
+    transforms, whose two passes of up to seven operations and rounded entries each add u/√3 or less in squares.
+    Errors at different points are independent, so result i gets (4 + √L)·u·√L·√ρ, where
+    ρ = max_i Σ_j R_ji²·|P_j|²·|Q_j|². Two axes make that ρ. The verifier allows a plain sum of K terms
+    (2 + √K)·u·√K', where K' of them are not padding. `error_gain` is the ratio of the two, at the smallest K'.
+
+    An element's error follows its whole tile, not its own terms, so the bound needs sums that are long enough
+    for their size to be typical.
+    """
+
+    kind = Conv
+    algorithm = "Winograd"
+    precedence = 2
+
+    def why_not(self, problem: Conv, target: Target) -> str | None:
+        if problem.dtype is not DType.FP32:
+            return "it is for fp32"
+        if (problem.filter, problem.stride, problem.dilation) != ((3, 3), (1, 1), (1, 1)):
+            return "it is for 3×3 filters without stride or dilation"
+        if _fewest_terms(problem) < FEWEST_TERMS:
+            return f"its error bound needs at least {FEWEST_TERMS} terms in every sum"
+        if min(problem.c, problem.k) // problem.groups < FEWEST_CHANNELS:
+            return f"the transforms cost more than they save with under {FEWEST_CHANNELS} channels in a group"
+        if not _sizes(problem):
+            return f"its transformed tensors would take over {MAX_WORKSPACE >> 30} GiB"
+        return None
+
+    def space(self, problem: Conv, target: Target) -> list[Params]:
+        return _ranked(problem, target)
+
+    def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
+        tiles, splits = Tiles(problem, params["tile"]), params["splits"]
+        points = tiles.products.tensors
+        *starts, workspace = accumulate(
+            (round_up(t.nbytes * (splits if t.role is Role.OUT else 1), 256) for t in points), initial=0
+        )
+        buffers = {t.name: Buffer(WORKSPACE, start) for t, start in zip(points, starts, strict=True)}
+        pairs = sorted(zip(problem.tensors, points, strict=True), key=lambda pair: pair[0].role is Role.OUT)
+        first, second, back = (tiles.transform(t, at, buffers[t.name], splits) for t, at in pairs)
+        tiling = Tiling(Product(tiles.products), target, **{k: v for k, v in params.items() if k != "tile"})
+        return Plan((first, second, tiling.launch(buffers), back), workspace, error_gain=tiles.error_gain)

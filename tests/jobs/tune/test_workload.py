@@ -1,0 +1,85 @@
+from dataclasses import replace
+from math import inf
+from types import SimpleNamespace
+
+import pytest
+
+from finfarm.core import Target
+from finfarm.formats import Reading
+from finfarm.jobs.tune import tuner as tune
+from finfarm.jobs.tune import workload
+from finfarm.jobs.tune.tuner import Options
+from finfarm.jobs.tune.workload import Workload
+from tests.simulation import conv
+
+BOTH = Reading([conv(16), conv(32)])
+
+
+def test_a_refused_problem_costs_only_itself(tuner):
+    work = Workload(tuner, Options(inf))
+    work.tune(Reading([replace(conv(8), where="job 1", target=Target.parse("gfx908")), conv()]))
+    assert [error.where for error in work.report.errors] == ["job 1"]
+    assert [result.key for result in work.report.results] == [conv().problem.key]
+
+
+def test_the_report_survives_an_interrupt(tuner):
+    def watch(outcome):
+        if len(tuner.evaluator.tried) == 17:
+            raise KeyboardInterrupt
+
+    work = Workload(tuner, Options(inf), lambda request: watch)
+    with pytest.raises(KeyboardInterrupt):
+        work.tune(BOTH)
+    assert [len(result.candidates) for result in work.report.results] == [15, 2]
+    assert "interrupted" in work.report.results[1].notes[0]
+
+
+def renewed(tuner):
+    tuner.evaluator.tried.clear()
+    work = Workload(tuner, Options())
+    work.renew(None, None)
+    return [result.key for result in work.report.results], {trial[:2] for trial in tuner.evaluator.tried}
+
+
+def test_stale_redoes_just_what_changed(tuner, toys):
+    tuner.tune(conv(16), Options(inf))
+    tuner.tune(conv(32), Options(inf, ("Plain",)))
+    assert renewed(tuner) == ([], set())
+    toys["Atomic"].version = 2
+    assert renewed(tuner) == ([conv(16).problem.key], {(16, "Atomic")})
+    assert len(tuner.evaluator.tried) == 5  # exhaustive, as it was before
+    assert renewed(tuner) == ([], set())
+
+
+def test_stale_follows_a_renamed_solver_and_a_new_toolchain(tuner, toys):
+    tuner.tune(conv(), Options(inf))
+    toys["Renamed"] = type("Renamed", (type(toys.pop("Atomic")),), {})()
+    assert renewed(tuner)[1] == {(16, "Renamed")}
+    assert renewed(tuner) == ([], set())
+    tuner.pool.compiler.toolchain = "cc 2"
+    assert renewed(tuner)[1] == {(16, "Renamed"), (16, "Plain"), (16, "Scratch")}
+    assert renewed(tuner) == ([], set())
+
+
+def test_a_total_budget_goes_where_calls_times_excess_is_largest(tuner, monkeypatch):
+    clock, given, search = SimpleNamespace(now=0.0), {}, tune.search
+
+    def spend(problem, *args, budget, **kwargs):
+        clock.now += budget
+        given[problem.c] = budget
+        return search(problem, *args, budget=inf, **kwargs)
+
+    monkeypatch.setattr(tune, "search", spend)
+    monkeypatch.setattr(tune, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(workload, "monotonic", lambda: clock.now)
+    reading = Reading([replace(conv(c), count=count) for c, count in ((8, 1), (16, 100), (32, 300))])
+    work = Workload(tuner, Options(inf))
+    work.tune(reading, 40)
+    assert given == pytest.approx({8: 0, 16: 10, 32: 30}, abs=0.01)
+    assert [result.count for result in work.report.results] == [1, 100, 300]
+
+    given.clear()
+    Workload(tuner, Options(inf)).tune(reading, 40)
+    assert given == {}
+    Workload(tuner, Options(budget=35)).tune(reading, 80)
+    assert given == pytest.approx({16: 25, 32: 5}, abs=0.01)
