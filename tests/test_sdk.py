@@ -52,5 +52,5 @@ def test_the_example_is_tuned_bundled_and_goes_stale_with_its_kernel(tmp_path):
     assert (finfarm.Bundle(tmp_path / "bundle").run(LAYER, x=x, w=w)["y"] == 5).all()
 
     with (site / "finfarm_pointwise/pointwise.hip").open("a") as kernel:
-        kernel.write("// edited\n")
+        kernel.write("constexpr int EDITED = 1;\n")
     assert command("find", LAYER, "--json")["source"] == "predicted"
