@@ -42,7 +42,7 @@ def defaults(command, target):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("arch", ["sm_90", "gfx90a"])
 @pytest.mark.parametrize("command", SHAPES)
 def test_every_solver_is_right(command, arch, pool, evaluator):

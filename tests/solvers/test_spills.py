@@ -7,11 +7,10 @@ import pytest
 
 from finfarm.core import TARGETS
 from finfarm.formats import parse_problem
+from finfarm.operations.batchnorm.problem import BatchNorm
 from finfarm.operations.conv.problem import Conv
-from finfarm.solvers import registry
+from finfarm.solvers import registry, why_not
 from tests.solvers.spelling import LAST
-
-pytestmark = pytest.mark.slow
 
 FAMILIES = {
     "amd": ("gfx906", "gfx908", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"),
@@ -27,6 +26,7 @@ LAYERS = [
     "-n 2 -c 32 --spatial_dim 3 --in_d 32 -H 32 -W 32 -k 32 --pad_d 1 -p 1 -q 1",
 ]
 PHASES = ["--forw 1 -s 1 -r 1", "--forw 2 -r 1", "--forw 0 -b 1 -s 1"]
+GROUP_NORM_PHASES = ["-g 32 -F 1 --epilogue silu", "-g 32 -F 2 --epilogue silu"]
 TIGHT = [
     # Blocks take several slabs in turn.
     ("BatchNormTeam", "gfx900", "bnormfp16 -n 256 -c 512 -H 28 -W 28 -m 1 --forw 0 -b 1 -s 1"),
@@ -77,8 +77,9 @@ def variants(solver):
         groups = [[f"conv{dtype} {layer} -F {way}" for layer in LAYERS] for dtype, way in passes]
         layouts = ("x_last", "w_last", "y_last")
     else:
-        passes = product(("", "fp16", "bfp16"), PHASES)
-        groups = [[f"bnorm{dtype} -n 32 -c 256 -H 14 -W 14 -m 1 {phase}"] for dtype, phase in passes]
+        name, phases = ("bnorm", PHASES) if solver.kind is BatchNorm else ("groupnorm", GROUP_NORM_PHASES)
+        passes = product(("", "fp16", "bfp16"), phases)
+        groups = [[f"{name}{dtype} -n 32 -c 256 -H 14 -W 14 -m 1 {phase}"] for dtype, phase in passes]
         layouts = ("channels_last",)
     for commands, last in product(groups, (False, True)):
         yield [replace(parse_problem(text)[0].problem, **dict.fromkeys(layouts, last)) for text in commands]
@@ -87,7 +88,7 @@ def variants(solver):
 def dealt(solver, platform):
     """(problem, target) pairs that the solver accepts: its variants, dealt out over a platform's families."""
     for choices, arch in zip(variants(solver), cycle(FAMILIES[platform])):
-        if problem := next((p for p in choices if solver.why_not(p, TARGETS[arch]) is None), None):
+        if problem := next((p for p in choices if why_not(solver, p, TARGETS[arch]) is None), None):
             yield problem, TARGETS[arch]
 
 
@@ -105,6 +106,7 @@ def spills(solver, pairs, pool):
     ]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("platform", "step"), [("amd", 1), ("nvidia", 3)])  # NVRTC is the slower compiler
 @pytest.mark.parametrize("name", registry())
 def test_defaults_do_not_spill(name, platform, step, pool):
@@ -113,6 +115,7 @@ def test_defaults_do_not_spill(name, platform, step, pool):
     assert not spills(registry()[name], pairs, pool)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "arch", "command"), TIGHT)
 def test_defaults_do_not_spill_where_registers_are_tight(name, arch, command, pool):
     assert not spills(registry()[name], [(parse_problem(command)[0].problem, TARGETS[arch])], pool)

@@ -1,9 +1,10 @@
 """Every solver on seeded random shapes, on the CPU with each family's wave size and matrix layout.
 
-SWEEP_SEED and SWEEP_COUNT widen the slow sweep.
+SWEEP_SEED and SWEEP_COUNT widen the full sweep.
 """
 
 import os
+from itertools import cycle
 
 import pytest
 
@@ -33,6 +34,12 @@ def test_a_few_shapes(name, arch, pool, evaluator):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "arch"), list(zip(registry(), cycle(["gfx942", "gfx1100", "gfx1201"]))))
+def test_a_shape_on_a_newer_amd_family(name, arch, pool, evaluator):
+    assert not (found := failures(name, arch, SEED, 1, pool, evaluator)), "\n".join(found)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("arch", ["sm_90", "gfx906", "gfx908", "gfx942", "gfx1100", "gfx1201"])
 @pytest.mark.parametrize("name", registry())
 def test_many_shapes(name, arch, pool, evaluator):

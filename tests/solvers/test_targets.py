@@ -17,30 +17,23 @@ import pytest
 from finfarm import kernels
 from finfarm.core import TARGETS, Target
 from finfarm.core.plan import Build
-from finfarm.operations.batchnorm.sweep import random_batchnorm
-from finfarm.operations.conv.problem import Conv
-from finfarm.operations.conv.sweep import random_conv
-from finfarm.solvers import registry
+from finfarm.core.registry import operation_of, operations
+from finfarm.solvers import configurations, registry, why_not
 from finfarm.tuning.sweep import MAX_FLOPS
 from finfarm.tuning.verifier import builds as check_builds
 
-pytestmark = pytest.mark.slow
-
 GPUS = [arch for arch in TARGETS if arch != "cpu"]
-
-
-def kind(p):
-    return p.dtype, p.x.channels_last, p.direction if isinstance(p, Conv) else p.phase
+DRAWS = {"convolution": 12_000}  # its specialists take few of the random shapes
 
 
 @cache
 def problems():
-    """Small random problems, by kind. Few taps keep the unrolled kernels quick to compile."""
+    """Small random problems, by family and type. Few taps keep the unrolled kernels quick to compile."""
     random, found = Random(0), defaultdict(list)
-    convs = (p for p in (random_conv(random) for _ in range(12_000)) if prod(p.filter) <= 27)
-    for p in (*convs, *(random_batchnorm(random) for _ in range(500))):
-        if p.flops <= MAX_FLOPS:
-            found[kind(p)].append(p)
+    for name, operation in operations().items():
+        for p in filter(None, (operation.random_problem(random, 1) for _ in range(DRAWS.get(name, 500)))):
+            if p.flops <= MAX_FLOPS and prod(getattr(p, "filter", ())) <= 27:
+                found[operation.family(p), p.tensors[0].dtype].append(p)
     return found
 
 
@@ -50,12 +43,12 @@ def plans(name, arch):
     solver, target, random = registry()[name], TARGETS[arch], Random(name + arch)
     shuffled = (random.sample(alike, len(alike)) for alike in problems().values())
     taken = (
-        (p for p in alike if not solver.why_not(p, target))
+        (p for p in alike if not why_not(solver, p, target))
         for alike in shuffled
         if isinstance(alike[0], solver.kind)
     )
     chosen = [p for alike in taken for p in islice(alike, 1)]
-    return [(p, solver.plan(p, target, random.choice(solver.space(p, target)[:4]))) for p in chosen]
+    return [(p, solver.plan(p, target, random.choice(configurations(solver, p, target)[:4]))) for p in chosen]
 
 
 def share(arch):
@@ -73,13 +66,26 @@ def share(arch):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("arch", GPUS)
+def test_a_sample_compiles(arch, pool):
+    random = Random(arch)
+    variants = filter(None, (plans(name, arch) for name in random.sample(list(registry()), len(registry()))))
+    check_compiles([random.choice(each) for each in islice(variants, 2)], arch, pool)
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("arch", GPUS)
 def test_everything_compiles(arch, pool):
-    target = TARGETS[arch]
     todo = [(p, plan) for name in registry() for p, plan in plans(name, arch)]
-    assert len({kind(p) for p, _ in todo}) == 2 * (9 + 1 + 9)
+    assert {(operation_of(p).family(p), p.tensors[0].dtype) for p, _ in todo} == problems().keys()
     todo = todo[share(arch)]
-    builds = {build for p, plan in todo for build in (*plan.builds, *check_builds(p))}
+    check_compiles(todo, arch, pool, {build for p, _ in todo for build in check_builds(p)})
+
+
+def check_compiles(todo, arch, pool, more=()):
+    target = TARGETS[arch]
+    builds = {*more, *(build for _, plan in todo for build in plan.builds)}
     objects = {build: job.result() for build, job in {b: pool.submit(b, target) for b in builds}.items()}
     for p, plan in todo:
         for launch in plan.launches:
@@ -96,7 +102,7 @@ def test_everything_compiles(arch, pool):
 def switches(file):
     """The macros that a kernel file tests, each with the file or header that tests it."""
     found, place = defaultdict(set), file
-    for line in kernels.source(Build(file), TARGETS["sm_90"]).splitlines():
+    for line in kernels.source(Build(file, package="finfarm.solvers"), TARGETS["sm_90"]).splitlines():
         if marker := re.match(r'#line \d+ "(.+)"', line):
             place = marker[1]
         for condition in re.findall(r"#(?:el)?if .*|\bif (?:constexpr )?\([^)]*", line):
@@ -105,6 +111,7 @@ def switches(file):
     return found
 
 
+@pytest.mark.full
 def test_both_sides_of_every_switch_compile(pool):
     sides, builds = defaultdict(set), set()
     for arch, num_cu in (
@@ -116,9 +123,9 @@ def test_both_sides_of_every_switch_compile(pool):
         random = Random(arch)
         for solver in registry().values():
             every = [p for alike in problems().values() for p in alike if isinstance(p, solver.kind)]
-            taken = (p for p in random.sample(every, len(every)) if not solver.why_not(p, target))
+            taken = (p for p in random.sample(every, len(every)) if not why_not(solver, p, target))
             for p in islice(taken, 100):
-                space = solver.space(p, target)
+                space = configurations(solver, p, target)
                 for build in (
                     b for params in random.choices(space, k=4) for b in solver.plan(p, target, params).builds
                 ):
