@@ -5,6 +5,7 @@ from finfarm.core.plan import WORKSPACE, Buffer, Build, Clear, Launch, Plan, Sca
 from finfarm.operations.batchnorm.problem import BatchNorm, Phase
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.operations.custom.operation import CustomKernel
+from finfarm.operations.groupnorm.problem import GroupNorm
 from finfarm.solvers.base import Params, Solver, ceil_div, combinations
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "CustomKernel",
     "DType",
     "Direction",
+    "GroupNorm",
     "Launch",
     "Params",
     "Phase",

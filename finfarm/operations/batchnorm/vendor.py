@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from finfarm.operations.batchnorm.problem import SCALARS, BatchNorm, Phase
-from finfarm.operations.vendor import Tensors, add_and_activate
+from finfarm.operations.vendor import Tensors, activation_backward, add_and_activate
 
 NATIVE = "Native"
 BATCH_NORM = {
@@ -21,8 +21,9 @@ def compute(p: BatchNorm, tensors: Tensors, library: bool = True) -> Tensors:
     backend = batch_norm_backend(x, scale, p.phase is not Phase.INFERENCE) if library else NATIVE
     if p.phase is Phase.BACKWARD:
         saved = (tensors["saved_mean"], tensors["saved_inv_std"])
-        dx, dscale, dbias = batch_norm_backward(backend, tensors["dy"], x, scale, saved, epsilon)
-        return {"dx": dx, "dscale": dscale, "dbias": dbias}
+        dz = activation_backward(p.epilogue, tensors, lambda: _normalise(tensors))
+        dx, dscale, dbias = batch_norm_backward(backend, dz, x, scale, saved, epsilon)
+        return {"dx": dx, "dscale": dscale, "dbias": dbias, "dresidual": dz}
     running = (tensors.get("running_mean"), tensors.get("running_var"))
     found = BATCH_NORM[backend](
         x, scale, tensors["bias"], *running, p.phase is Phase.TRAINING, SCALARS["momentum"], epsilon
@@ -32,6 +33,14 @@ def compute(p: BatchNorm, tensors: Tensors, library: bool = True) -> Tensors:
         "saved_mean": found[1],
         "saved_inv_std": found[2],
     }
+
+
+def _normalise(tensors: Tensors) -> torch.Tensor:
+    """The norm's forward result, from the saved statistics."""
+    x, gain = tensors["x"], tensors["scale"] * tensors["saved_inv_std"]
+    shift = tensors["bias"] - gain * tensors["saved_mean"]
+    shape = (-1, *[1] * (x.dim() - 2))
+    return torch.addcmul(shift.view(shape), x, gain.view(shape)).to(x.dtype)
 
 
 def batch_norm_backend(x: torch.Tensor, scale: torch.Tensor, training: bool) -> str:

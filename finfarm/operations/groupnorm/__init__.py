@@ -1,0 +1,1 @@
+"""Group normalisation, which covers instance norm."""
