@@ -8,10 +8,12 @@ With a database that already has the winners, nothing is searched and they are o
 import argparse
 import csv
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
 from multiprocessing import get_context
@@ -23,17 +25,17 @@ import torch
 
 from benchmarks import peers
 from finfarm.backends import open_device
+from finfarm.core import Problem
 from finfarm.db import Store
 from finfarm.formats import command, read_inputs
 from finfarm.jobs.find.lookup import choose
 from finfarm.jobs.find.run import kernel
-from finfarm.operations.batchnorm.problem import BatchNorm
 from finfarm.runtime.program import Program
 
 
-def tune(suite: Path, db: Path, budget: float, tuners: int) -> str:
+def tune(problems: list[Problem], db: Path, budget: float, tuners: int) -> str:
     """Run `finfarm tune` from an empty cache, and say what it took."""
-    commands = [command(request.problem) for request in read_inputs([str(suite)]).requests]
+    commands = [command(problem) for problem in problems]
     began, peak = time.monotonic(), 0
     with tempfile.TemporaryDirectory() as cache:
         tuner = [sys.executable, "-m", "finfarm", "tune", "--db", db, "--budget", str(budget)]
@@ -51,13 +53,12 @@ def tune(suite: Path, db: Path, budget: float, tuners: int) -> str:
     return f"tuned in {time.monotonic() - began:.0f} s and {peak / 1e9:.1f} GB of host memory"
 
 
-def measure(suite: Path, db: Path) -> list[dict]:
-    problems = [request.problem for request in read_inputs([str(suite)]).requests]
-    if compiled := [problem for problem in problems if isinstance(problem, BatchNorm)]:
+def measure(problems: list[Problem], db: Path) -> Iterator[dict]:
+    if compiled := [problem for problem in problems if peers.compiled_peers(problem)]:
         with ProcessPoolExecutor(min(os.cpu_count(), 12), get_context("spawn")) as pool:
             list(pool.map(peers.warm_compile_cache, compiled))
     bandwidth, rates = peers.ceilings()
-    device, rows = open_device(), []
+    device = open_device()
     with Store(db) as store:
         for problem in problems:
             choice = choose(store, problem, device.info.target, name=device.info.name)
@@ -70,8 +71,9 @@ def measure(suite: Path, db: Path) -> list[dict]:
                 times = peers.race(problem, {"finfarm": peers.ours(problem, program), **peers.peers(problem)})
             torch.cuda.empty_cache()
             own, best = times.pop("finfarm"), min(times, key=times.get)
-            floor = max(problem.traffic / bandwidth, problem.flops / rates[problem.dtype.size])
-            rows.append(
+            rate = rates[problem.tensors[0].dtype.size, "tf32" in problem.additions]
+            floor = max(problem.traffic / bandwidth, problem.flops / rate)
+            yield (
                 {
                     "command": command(problem),
                     "solver": choice.candidates[0].solver,
@@ -79,12 +81,18 @@ def measure(suite: Path, db: Path) -> list[dict]:
                     "finfarm_us": round(own, 2),
                     "best_peer": best,
                     "best_peer_us": round(times[best], 2),
-                    "eager_us": round(min(us for name, us in times.items() if name != "inductor"), 2),
+                    "eager_us": round(min(us for name, us in times.items() if "inductor" not in name), 2),
                     "floor_us": round(floor, 2),
                     "card": device.info.name,
                 }
             )
-    return rows
+
+
+def write(rows: list[dict], path: Path) -> None:
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, rows[0], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
 
 
 def summary(rows: list[dict]) -> str:
@@ -110,17 +118,22 @@ def main() -> None:
     parser.add_argument(
         "--out", type=Path, default=Path(__file__).parent / "results", help="for a CSV file a suite"
     )
+    parser.add_argument(
+        "--match", default="", help="only the commands in which this regular expression is found"
+    )
+    parser.add_argument("--every", type=int, default=1, help="only every so many of those")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         db = options.db or Path(scratch, "results.db")
         for suite in options.suites:
-            print(f"{suite.stem}: {tune(suite, db, options.budget, options.tuners)}", flush=True)
-            rows = measure(suite, db)
-            with (options.out / f"{suite.stem}.csv").open("w", newline="") as file:
-                writer = csv.DictWriter(file, rows[0], lineterminator="\n")
-                writer.writeheader()
-                writer.writerows(rows)
+            listed = [request.problem for request in read_inputs([str(suite)]).requests]
+            problems = [each for each in listed if re.search(options.match, command(each))][:: options.every]
+            print(f"{suite.stem}: {tune(problems, db, options.budget, options.tuners)}", flush=True)
+            rows = []
+            for row in measure(problems, db):
+                rows.append(row)
+                write(rows, options.out / f"{suite.stem}.csv")
             print(f"{suite.stem}: {summary(rows)}", flush=True)
 
 

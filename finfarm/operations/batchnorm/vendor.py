@@ -21,7 +21,7 @@ def compute(p: BatchNorm, tensors: Tensors, library: bool = True) -> Tensors:
     backend = batch_norm_backend(x, scale, p.phase is not Phase.INFERENCE) if library else NATIVE
     if p.phase is Phase.BACKWARD:
         saved = (tensors["saved_mean"], tensors["saved_inv_std"])
-        dz = activation_backward(p.epilogue, tensors, lambda: _normalise(tensors))
+        dz = activation_backward(p.epilogue, tensors, lambda: normalise(p, tensors))
         dx, dscale, dbias = batch_norm_backward(backend, dz, x, scale, saved, epsilon)
         return {"dx": dx, "dscale": dscale, "dbias": dbias, "dresidual": dz}
     running = (tensors.get("running_mean"), tensors.get("running_var"))
@@ -35,11 +35,11 @@ def compute(p: BatchNorm, tensors: Tensors, library: bool = True) -> Tensors:
     }
 
 
-def _normalise(tensors: Tensors) -> torch.Tensor:
+def normalise(p: BatchNorm, tensors: Tensors) -> torch.Tensor:
     """The norm's forward result, from the saved statistics."""
     x, gain = tensors["x"], tensors["scale"] * tensors["saved_inv_std"]
     shift = tensors["bias"] - gain * tensors["saved_mean"]
-    shape = (-1, *[1] * (x.dim() - 2))
+    shape = (-1, *[1] * p.dims)
     return torch.addcmul(shift.view(shape), x, gain.view(shape)).to(x.dtype)
 
 

@@ -15,7 +15,7 @@ def compute(p: GroupNorm, tensors: Tensors) -> Tensors:
         y, mean, inv_std = torch.ops.aten.native_group_norm(x, scale, bias, *sizes, EPSILON)
         y = _like(tensors["x"], add_and_activate(p.epilogue, y, tensors))
         return {"y": y, "saved_mean": mean.float(), "saved_inv_std": inv_std.float()}
-    dz = activation_backward(p.epilogue, tensors, lambda: _normalise(p, tensors))
+    dz = activation_backward(p.epilogue, tensors, lambda: normalise(p, tensors))
     saved = (tensors[name].to(x.dtype) for name in ("saved_mean", "saved_inv_std"))
     dx, dscale, dbias = torch.ops.aten.native_group_norm_backward(
         dz.contiguous(), x, *saved, scale, *sizes, (True, p.affine, p.affine)
@@ -24,7 +24,7 @@ def compute(p: GroupNorm, tensors: Tensors) -> Tensors:
     return {"dx": _like(tensors["x"], dx), "dresidual": dz, **parameters}
 
 
-def _normalise(p: GroupNorm, tensors: Tensors) -> torch.Tensor:
+def normalise(p: GroupNorm, tensors: Tensors) -> torch.Tensor:
     """The norm's forward result, from the saved statistics."""
     mean, gain = (
         tensors[name].repeat_interleave(p.group_size, 1) for name in ("saved_mean", "saved_inv_std")
