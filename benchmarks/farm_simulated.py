@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from finfarm.core import TARGETS
 from finfarm.db import Store
-from finfarm.db.farm import Ending, Task
+from finfarm.db.farm import Task, TaskResult
 from finfarm.jobs.results import Device
 from finfarm.service.logs import start_logging
 from finfarm.service.settings import Settings
@@ -18,9 +18,9 @@ class Sleeper:
     def __init__(self, arch: str) -> None:
         self.device: Device | None = Device(arch=arch, num_cu=TARGETS[arch].num_cu, name="simulated")
 
-    def run(self, task: Task, check: Callable[[], None]) -> Ending:
+    def run(self, task: Task, check: Callable[[], None]) -> TaskResult:
         time.sleep(work_of(task).budget or 0)
-        return Ending()
+        return TaskResult()
 
     def prepare(self, task: Task, check: Callable[[], None]) -> None:
         pass
@@ -31,7 +31,7 @@ class Sleeper:
     def fault(self) -> str | None:
         return None
 
-    def tally(self) -> dict[str, float]:
+    def counters(self) -> dict[str, float]:
         return {}
 
 

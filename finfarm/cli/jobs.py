@@ -93,7 +93,7 @@ def prune(
     server: Server = None,
     as_json: Json = False,
 ) -> None:
-    """Delete ended jobs, workers that are away, and unused code objects. Results stay."""
+    """Delete ended jobs, workers that have left, and unused code objects. Results stay."""
     from finfarm.service.client.client import Client
 
     server, as_json = _shared(context, server, as_json)

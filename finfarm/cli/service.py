@@ -31,9 +31,9 @@ def serve(
     It starts workers on this machine's CPU and GPUs.
     """
     from finfarm.service.server import serve
-    from finfarm.service.worker.supervisor import posts
+    from finfarm.service.worker.supervisor import worker_devices
 
-    serve(db, host, port, [] if no_worker else posts(Role.ALL))
+    serve(db, host, port, [] if no_worker else worker_devices(Role.ALL))
 
 
 @app.command()
@@ -55,9 +55,9 @@ def worker(
 
     SIGTERM or Ctrl-C drains; a second one hands the tasks back.
     """
-    from finfarm.service.worker.supervisor import healthy, posts, work
+    from finfarm.service.worker.supervisor import healthy, work, worker_devices
 
     if check:
         raise typer.Exit(0 if healthy(db) else 1)
-    if not work(db, name, posts(role, device or ())):
+    if not work(db, name, worker_devices(role, device or ())):
         raise typer.Exit(2)

@@ -1,4 +1,4 @@
-"""Logs as one JSON object a line on stderr, with every known secret struck out."""
+"""Logs as one JSON object a line on stderr, with every known secret redacted."""
 
 import json
 import logging

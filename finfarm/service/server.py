@@ -15,7 +15,7 @@ from finfarm.service.api.access import is_loopback
 from finfarm.service.api.app import create_app
 from finfarm.service.logs import log, start_logging
 from finfarm.service.settings import Settings
-from finfarm.service.worker.supervisor import Crew
+from finfarm.service.worker.supervisor import WorkerSupervisor
 
 
 def serve(database: str | None, host: str, port: int, devices: Sequence[str | None]) -> None:
@@ -38,11 +38,11 @@ def serve(database: str | None, host: str, port: int, devices: Sequence[str | No
         )
         config.load()
         server = uvicorn.Server(config)
-        with Crew(database, settings, socket.gethostname(), devices) as crew:
+        with WorkerSupervisor(database, settings, socket.gethostname(), devices) as supervisor:
 
             def stop(*_: object) -> None:  # uvicorn passes the signal on once it has shut down
                 server.should_exit = True
-                crew.stop()
+                supervisor.stop()
 
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, stop)

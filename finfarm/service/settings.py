@@ -21,7 +21,7 @@ class Settings(BaseSettings):
     max_problems: PositiveInt = 50_000
     max_tensor_bytes: PositiveInt = 256 << 30
     max_unfinished_jobs: PositiveInt = 1000
-    worker_timeout_seconds: float = Field(default=30, ge=1, le=3600)  # of silence, which mean death
+    worker_timeout_seconds: float = Field(default=30, ge=1, le=3600)  # without a heartbeat, before it is lost
     drain_seconds: float = Field(default=30, ge=0, le=86_400)  # that a stopping worker's task may run on
     log_level: Level = "info"
 

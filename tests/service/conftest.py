@@ -7,7 +7,7 @@ from sqlalchemy import select
 from benchmarks.farm import Farm
 from finfarm import __version__
 from finfarm.db import Store
-from finfarm.db.farm import Member, Pulse, Tasks, Workers
+from finfarm.db.farm import Tasks, WorkerInfo, WorkerReport, Workers
 from finfarm.db.farm.tables import tasks
 from finfarm.jobs.results import Device
 from finfarm.service.api.app import create_app
@@ -42,10 +42,10 @@ class Api(TestClient):
     def submit(self, body, **query):
         return self.post("/v1/jobs", params=query, **{"json" if isinstance(body, list) else "content": body})
 
-    def add_worker(self, arch, num_cu, timeout=3600, **pulse):
+    def add_worker(self, arch, num_cu, timeout=3600, **report):
         device = Device(arch=arch, num_cu=num_cu)
-        member = Member(queue_for(device), "host", 1, __version__, queue_for(device), device.model_dump())
-        Workers(self.store.engine).join(member, Pulse(**pulse), timeout)
+        info = WorkerInfo(queue_for(device), "host", 1, __version__, queue_for(device), device.model_dump())
+        Workers(self.store.engine).join(info, WorkerReport(**report), timeout)
 
     def queued(self):
         with self.store.engine.connect() as connection:
@@ -54,12 +54,12 @@ class Api(TestClient):
             ).all()
 
     def run_tasks(self, device=None):
-        ledger = Tasks(self.store.engine)
+        table = Tasks(self.store.engine)
         with closing(JobRunner(self.store, device)) as runner:
             for row in self.queued():
                 if row.queue == queue_for(runner.device):
-                    task = ledger.claim(row.id, row.round, row.queue)
-                    ledger.finish(task, runner.run(task, lambda: None))
+                    task = table.claim(row.id, row.round, row.queue)
+                    table.finish(task, runner.run(task, lambda: None))
 
 
 @pytest.fixture

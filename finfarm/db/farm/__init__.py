@@ -2,24 +2,24 @@
 
 from finfarm.db.farm.jobs import Item, Jobs, KeyReusedError, QueueFullError, Submission, Work
 from finfarm.db.farm.tables import OPEN, Record, State
-from finfarm.db.farm.tasks import Ending, Task, Tasks
-from finfarm.db.farm.workers import Member, Pulse, Status, Workers
+from finfarm.db.farm.tasks import Task, TaskResult, Tasks
+from finfarm.db.farm.workers import Status, WorkerInfo, WorkerReport, Workers
 
 __all__ = [
     "OPEN",
-    "Ending",
     "Item",
     "Jobs",
     "KeyReusedError",
-    "Member",
-    "Pulse",
     "QueueFullError",
     "Record",
     "State",
     "Status",
     "Submission",
     "Task",
+    "TaskResult",
     "Tasks",
     "Work",
+    "WorkerInfo",
+    "WorkerReport",
     "Workers",
 ]

@@ -99,7 +99,7 @@ class Jobs:
 
     def submit(self, submission: Submission, max_unfinished: int) -> str:
         """Store a job and its tasks in one transaction, and give its id; a retry gets the first one's."""
-        with self._alone() as connection:
+        with self._exclusive() as connection:
             if earlier := _retried(connection, submission):
                 return earlier
             if connection.execute(_UNFINISHED).scalar_one() >= max_unfinished:
@@ -118,7 +118,7 @@ class Jobs:
 
     def cancel(self, job: str) -> Sequence[Record]:
         """Cancel a job if it is unfinished, with the tasks that no other job wants. Gives their ids and rounds."""
-        with self._alone() as connection:
+        with self._exclusive() as connection:
             unfinished = (jobs.c.id == job, jobs.c.cancelled_at.is_(None), _has_task(*OPEN))
             connection.execute(update(jobs).where(*unfinished).values(cancelled_at=Now()))
             mine = tasks.c.id.in_(select(job_items.c.task_id).where(job_items.c.job_id == job))
@@ -140,7 +140,7 @@ class Jobs:
             tasks.c.finished_at.is_(None) | (tasks.c.finished_at > cutoff),
         )
         old = (jobs.c.cancelled_at <= cutoff) | (jobs.c.cancelled_at.is_(None) & ~recent)
-        with self._alone() as connection:
+        with self._exclusive() as connection:
             count = connection.execute(delete(jobs).where(old)).rowcount
             connection.execute(delete(tasks).where(~exists().where(job_items.c.task_id == tasks.c.id)))
             return count
@@ -187,8 +187,8 @@ class Jobs:
             return connection.execute(_ended(job, "payload", "fin_output", "error")).all()
 
     @contextmanager
-    def _alone(self) -> Iterator[Connection]:
-        """A transaction that no other submission, cancelling or pruning overlaps. Workers are not held up."""
+    def _exclusive(self) -> Iterator[Connection]:
+        """A transaction that no other submission, cancelling or pruning overlaps. Workers are not blocked."""
         with writing(self.engine) as connection:
             lock = insert(connection, farm).values(id=1)
             connection.execute(lock.on_conflict_do_update(index_elements=["id"], set_={"id": 1}))
@@ -212,13 +212,13 @@ def _retried(connection: Connection, submission: Submission) -> str | None:
 
 
 def _join_or_add(connection: Connection, works: Sequence[Work], priority: int) -> dict[str, int]:
-    """The open task for each identity: one that is there, hurried up if need be, or a new one."""
+    """The open task for each identity: one that is there, promoted up if need be, or a new one."""
     wanted = {work.identity: work for work in works}
     ids = _open_tasks(connection, list(wanted))
     for shared in _batches(list(ids.values())):
         slower = (tasks.c.id.in_(shared), tasks.c.state == State.QUEUED, tasks.c.priority < priority)
-        hurried = {"priority": priority, "round": tasks.c.round + 1, "dispatched": False}
-        connection.execute(update(tasks).where(*slower).values(hurried))
+        promoted = {"priority": priority, "round": tasks.c.round + 1, "dispatched": False}
+        connection.execute(update(tasks).where(*slower).values(promoted))
     start = {"priority": priority, "state": State.QUEUED, "round": 0, "dispatched": False, "attempts": 0}
     new = [
         {**vars(work), "identity": identity, **start}

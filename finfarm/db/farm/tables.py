@@ -70,7 +70,9 @@ tasks = Table(
     Column("queue", Text, nullable=False),
     Column("priority", Integer, nullable=False),
     Column("state", Text, nullable=False),
-    Column("round", Integer, nullable=False),  # rises when it is queued anew, which voids its older workflow
+    Column(
+        "round", Integer, nullable=False
+    ),  # rises when it is queued again, which invalidates its older workflow
     Column("dispatched", Boolean, nullable=False),  # the engine has this round's workflow
     Column("attempts", Integer, nullable=False),
     Column("worker", Text),
@@ -107,6 +109,6 @@ workers = Table(
     Column("reason", Text),  # why it is broken or refused
     Column("started_at", Double, nullable=False),
     Column("seen_at", Double, nullable=False),
-    Column("expires_at", Double, nullable=False),  # with no heartbeat by then, it is taken for dead
+    Column("expires_at", Double, nullable=False),  # with no heartbeat by then, it counts as lost
     Column("tally", JSON, nullable=False),  # counters since it started
 )

@@ -1,7 +1,7 @@
 """Tasks as workers see them.
 
 The engine may start a workflow more than once, even while a frozen worker still believes that it has it.
-So every change names the round and the attempt that it comes from, and one from an older attempt is void.
+So every change names the round and the attempt that it comes from, and one from an older attempt is ignored.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,8 +26,8 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Ending:
-    """What a task came to. It failed if it has an error, and may have a result all the same."""
+class TaskResult:
+    """How a task ended. It failed if it has an error, and may have a result all the same."""
 
     result: dict[str, Any] | None = None
     fin_output: dict[str, Any] | None = None
@@ -62,7 +62,7 @@ class Tasks:
             return len(rows)
 
     def claim(self, task: int, round: int, worker: str) -> Task | None:
-        """Begin an attempt, unless the task has ended or was queued anew."""
+        """Begin an attempt, unless the task has ended or was queued again."""
         current = (tasks.c.id == task, tasks.c.round == round, tasks.c.state.in_(OPEN))
         change = update(tasks).where(*current)
         change = change.values(
@@ -85,16 +85,16 @@ class Tasks:
         with self.engine.connect() as connection:
             return connection.scalar(select(tasks.c.id).where(_held(task))) is not None
 
-    def finish(self, task: Task, ending: Ending) -> bool:
+    def finish(self, task: Task, outcome: TaskResult) -> bool:
         """End a task. False, and nothing changes, if this attempt no longer holds it."""
-        error = ending.error and ending.error.replace("\0", "")  # PostgreSQL text has no NUL
+        error = outcome.error and outcome.error.replace("\0", "")  # PostgreSQL text has no NUL
         state = State.SUCCEEDED if error is None else State.FAILED
         return self._change(
-            task, **vars(ending) | {"error": error}, state=state, identity=None, finished_at=Now()
+            task, **vars(outcome) | {"error": error}, state=state, identity=None, finished_at=Now()
         )
 
-    def hand_back(self, task: Task, *, counted: bool = False) -> None:
-        """Queue a task anew. This attempt is held against it only if it is `counted`."""
+    def requeue(self, task: Task, *, counted: bool = False) -> None:
+        """Queue a task again. This attempt counts towards its limit only if it is `counted`."""
         attempts = task.attempts if counted else task.attempts - 1
         self._change(task, state=State.QUEUED, round=task.round + 1, dispatched=False, attempts=attempts)
 

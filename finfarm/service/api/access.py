@@ -1,4 +1,4 @@
-"""Who may ask what. It stands before every route, so a new one is closed until it is listed as open."""
+"""Authentication and the body's size limit. They apply to every route, so a new one needs a token by default."""
 
 from hmac import compare_digest
 from ipaddress import ip_address

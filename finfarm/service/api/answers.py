@@ -18,8 +18,8 @@ from finfarm.formats import Reading, Request, parse_problem
 from finfarm.jobs.batch import each
 from finfarm.jobs.find.lookup import Limits, find, recall
 from finfarm.jobs.results import Report, Result
-from finfarm.service.api.device_kinds import Fleet
-from finfarm.service.api.errors import blaming
+from finfarm.service.api.device_kinds import DeviceKinds
+from finfarm.service.api.errors import as_field_error
 
 KEPT = 30_000  # answers, of about 2 KB each
 
@@ -58,7 +58,7 @@ class Answers:
         question = (problem, target, limits)
         answer = self._kept.pop(question, None)
         if answer is None or any(self._store.stamp(key) != stamp for key, stamp in answer.stamps.items()):
-            with blaming("problem"):
+            with as_field_error("problem"):
                 requests = [replace(request, target=target) for request in parse_problem(problem)]
             keys = [request.problem.key for request in requests]
             stamps = {key: self._store.stamp(key) for key in keys}  # first, in case a row changes meanwhile
@@ -77,11 +77,13 @@ class Answers:
 
     def _target(self, arch: str | None, num_cu: int | None) -> Target:
         """What is left out is taken from the workers, as it is for a job, so that a job's results are found."""
-        with blaming("arch"):
+        with as_field_error("arch"):
             named = None if arch is None else Target.parse(arch, num_cu)
             if named and num_cu:
                 return named
-            kinds = Fleet.of(Workers(self._store.engine)).matching(named.arch if named else None, num_cu)
+            kinds = DeviceKinds.of(Workers(self._store.engine)).matching(
+                named.arch if named else None, num_cu
+            )
             if len(kinds) == 1:
                 return Target.parse(arch or kinds[0].arch, kinds[0].num_cu)
             if named is None:

@@ -19,11 +19,11 @@ from finfarm.solvers import registry
 
 class Api(FastAPI):
     def warm_up(self) -> None:
-        """Do now what would otherwise hold up the first request."""
+        """Do now what would otherwise delay the first request."""
         _ = self.query_names, registry()
 
     def openapi(self) -> dict[str, Any]:
-        """The guard stands outside the routes, so FastAPI cannot see that they may want a token."""
+        """Tokens are checked in middleware, so FastAPI does not know which routes need one."""
         schema = super().openapi()
         schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         for path, operations in schema["paths"].items():
@@ -43,7 +43,7 @@ class Api(FastAPI):
 
 
 async def _refuse_unknown_parameters(request: Request) -> None:
-    """Or a misspelt `deterministic` would be answered, in silence, with a kernel that is not."""
+    """Otherwise a misspelt `deterministic` would be answered, in silence, with a kernel that is not."""
     known = request.app.query_names.get(request.scope["route"].name)
     for name in request.query_params:
         if known is not None and name not in known:

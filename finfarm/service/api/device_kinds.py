@@ -12,15 +12,15 @@ class NoWorkerError(RefusedError):
 
 
 @dataclass(frozen=True)
-class Fleet:
-    """The kinds of device that workers have offered, be they there at the moment or not."""
+class DeviceKinds:
+    """The kinds of device that workers have offered, including workers that have since left."""
 
     kinds: list[Device]
 
     @staticmethod
-    def of(workers: Workers) -> "Fleet":
+    def of(workers: Workers) -> "DeviceKinds":
         kinds = sorted({(device["arch"], device["num_cu"]) for device in workers.devices()})
-        return Fleet([Device(arch=arch, num_cu=num_cu) for arch, num_cu in kinds])
+        return DeviceKinds([Device(arch=arch, num_cu=num_cu) for arch, num_cu in kinds])
 
     def matching(self, arch: str | None, num_cu: int | None) -> list[Device]:
         return [kind for kind in self.kinds if arch in (None, kind.arch) and num_cu in (None, kind.num_cu)]

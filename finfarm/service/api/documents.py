@@ -71,7 +71,7 @@ def _summary(job: Record, counts: list[Record], served: set[str]) -> JobSummary:
     states = Counter[str]()
     for count in counts:  # a cancelled job has left the tasks that go on for other jobs
         states[State.CANCELLED if job.cancelled_at and count.state in OPEN else count.state] += count.number
-    away = (
+    unserved = (
         sorted({count.queue for count in counts if count.state in OPEN} - served) if job.state in OPEN else []
     )
     last: Any = max((count.finished_at or 0 for count in counts), default=None)
@@ -79,5 +79,7 @@ def _summary(job: Record, counts: list[Record], served: set[str]) -> JobSummary:
         **job._asdict(),
         finished_at=None if job.state in OPEN else job.cancelled_at or last,
         progress=Progress(total=states.total(), refused=job.refused, **states),
-        waiting=f"no worker is serving {' or '.join(away)}; it goes on when one does" if away else None,
+        waiting=f"no worker is serving {' or '.join(unserved)}; it goes on when one does"
+        if unserved
+        else None,
     )

@@ -24,7 +24,7 @@ _MEANINGS = {
     413: "The request is over a limit of size",
     422: "Nothing in the request is usable",
     429: "Too many jobs are unfinished",
-    503: "The database is away",
+    503: "The database cannot be reached",
 }
 
 
@@ -47,7 +47,7 @@ class ApiError(HTTPException):
 
 
 @contextmanager
-def blaming(field: str) -> Iterator[None]:
+def as_field_error(field: str) -> Iterator[None]:
     """Turn a RefusedError into a 422 that names a field of the request."""
     try:
         yield
@@ -75,9 +75,9 @@ def reply_to(error: Exception) -> JSONResponse:
         case RefusedError():
             return reply_to(ApiError(422, "request", str(error)))
         case _:
-            log.warning("the database is away", extra={"error": getattr(error, "orig", error)})
+            log.warning("the database cannot be reached", extra={"error": getattr(error, "orig", error)})
             return reply_to(
-                ApiError(503, "database", "the database is away; try again", {"Retry-After": "1"})
+                ApiError(503, "database", "the database cannot be reached; try again", {"Retry-After": "1"})
             )
 
 

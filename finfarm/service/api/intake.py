@@ -15,14 +15,14 @@ from finfarm.formats.records import TooManyError
 from finfarm.jobs.batch import aim
 from finfarm.jobs.results import Device, Error
 from finfarm.jobs.tune.tuner import DEFAULT_BUDGET
-from finfarm.service.api.device_kinds import Fleet, NoWorkerError
-from finfarm.service.api.errors import ApiError, blaming
+from finfarm.service.api.device_kinds import DeviceKinds, NoWorkerError
+from finfarm.service.api.errors import ApiError, as_field_error
 from finfarm.service.settings import Settings
 from finfarm.service.work import FIN, TUNE, FinWork, TuneWork, queue_for
 
 
 @dataclass(frozen=True)
-class Order:
+class JobOptions:
     """A job's query parameters."""
 
     arch: str | None
@@ -34,14 +34,16 @@ class Order:
     name: str | None
 
 
-def plan_job(body: bytes, order: Order, fleet: Fleet, settings: Settings, key: str | None) -> Submission:
+def plan_job(
+    body: bytes, order: JobOptions, kinds: DeviceKinds, settings: Settings, key: str | None
+) -> Submission:
     """Bad entries become the job's errors. If there are only such, ApiError says so."""
-    with blaming("arch"):
+    with as_field_error("arch"):
         arch = None if order.arch is None else Target.parse(order.arch, order.num_cu).arch
     reading = _read(body, order.name or "body", settings.max_problems)
-    intake = _Intake(order, fleet, settings)
+    intake = _Intake(order, kinds, settings)
     if reading.jobs:
-        with blaming("arch" if arch else "num_cu"):
+        with as_field_error("arch" if arch else "num_cu"):
             aim([request for request in reading.requests if request.target], arch, order.num_cu)
         intake.take_fin(reading)
     else:
@@ -64,8 +66,8 @@ def _read(body: bytes, origin: str, at_most: int) -> Reading:
 
 
 class _Intake:
-    def __init__(self, order: Order, fleet: Fleet, settings: Settings) -> None:
-        self._order, self._fleet, self._settings = order, fleet, settings
+    def __init__(self, order: JobOptions, kinds: DeviceKinds, settings: Settings) -> None:
+        self._order, self._kinds, self._settings = order, kinds, settings
         self.items: list[Item] = []
         self.errors: list[dict[str, Any]] = []
         self.lacks_worker = False
@@ -75,7 +77,7 @@ class _Intake:
         if not reading.requests:
             return
         try:
-            device = self._fleet.choose(arch, self._order.num_cu)
+            device = self._kinds.choose(arch, self._order.num_cu)
         except RefusedError as error:
             status = 409 if isinstance(error, NoWorkerError) else 422
             raise ApiError(status, "num_cu" if arch and status == 422 else "arch", str(error)) from None
@@ -115,7 +117,7 @@ class _Intake:
             self._check_size(job.problem)
         device = None
         if job.needs_device and job.target:
-            device = self._fleet.choose(job.target.arch, job.target.num_cu if "num_cu" in job.raw else None)
+            device = self._kinds.choose(job.target.arch, job.target.num_cu if "num_cu" in job.raw else None)
         work = FinWork(job.raw, self._order.budget)
         return Work(FIN, queue_for(device), vars(work), command(job.problem) if job.problem else None)
 

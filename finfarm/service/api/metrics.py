@@ -24,9 +24,9 @@ class FarmCollector(Collector):
             depth.add_metric([queue.name, State.QUEUED], queue.queued)
             depth.add_metric([queue.name, State.RUNNING], queue.running)
 
-        roll = GaugeMetricFamily("finfarm_workers", "Known workers", labels=["queue", "state"])
+        known = GaugeMetricFamily("finfarm_workers", "Known workers", labels=["queue", "state"])
         for labels, number in Counter((worker.queue, worker.state) for worker in workers).items():
-            roll.add_metric(labels, number)
+            known.add_metric(labels, number)
 
         each = ["worker", "queue"]
         on_tasks = CounterMetricFamily("finfarm_task_seconds", "Time spent on tasks", labels=each)
@@ -45,4 +45,4 @@ class FarmCollector(Collector):
                 share.add_metric(own, busy_share(worker, "device_seconds"))
                 for verdict in Verdict:
                     verdicts.add_metric([*own, verdict], worker.tally.get(verdict, 0))
-        yield from (depth, roll, on_tasks, on_device, share, verdicts)
+        yield from (depth, known, on_tasks, on_device, share, verdicts)

@@ -27,7 +27,7 @@ PAGE = 1000
 M = TypeVar("M", bound=BaseModel)
 
 
-class _AwayError(Exception):
+class _UnreachableError(Exception):
     """The server, or its database, did not answer."""
 
 
@@ -40,7 +40,7 @@ class Client:
     def __init__(self, url: str | None = None, token: str | None = None, *, patience: float = 120) -> None:
         url = url or os.environ.get("FINFARM_SERVER") or DEFAULT_URL
         token = (token or os.environ.get("FINFARM_TOKEN", "")).strip()
-        if not (token.isascii() and token.isprintable()):  # httpx would quote it in its complaint
+        if not (token.isascii() and token.isprintable()):  # httpx would quote it in its error
             raise RefusedError("a token must be printable ASCII")
         try:
             self._http = httpx.Client(
@@ -177,7 +177,7 @@ class Client:
         return self._call(QueueList, "GET", "/v1/queues").queues
 
     def prune(self, *, older_than_days: float) -> Pruned:
-        """Delete ended jobs, workers that are away, and code objects that no result uses."""
+        """Delete ended jobs, workers that have left, and code objects that no result uses."""
         return self._call(Pruned, "POST", "/v1/prune", {"older_than_days": older_than_days})
 
     def _call(self, model: type[M], method: str, path: str, query: Json | None = None, **options: Any) -> M:
@@ -196,7 +196,7 @@ class Client:
         while True:
             try:
                 return self._send_once(request, stream)
-            except _AwayError as error:
+            except _UnreachableError as error:
                 if not self._answered or time.monotonic() > deadline:
                     raise RefusedError(f"cannot reach the server at {self._name}: {error}") from None
             time.sleep(0.5)
@@ -209,8 +209,10 @@ class Client:
                 return response
             response.read()
         except httpx.TransportError as error:
-            raise _AwayError(str(error) or type(error).__name__) from None
-        raise (_AwayError if response.status_code in (502, 503, 504) else RefusedError)(_complaint(response))
+            raise _UnreachableError(str(error) or type(error).__name__) from None
+        raise (_UnreachableError if response.status_code in (502, 503, 504) else RefusedError)(
+            _error_text(response)
+        )
 
     @property
     def _name(self) -> str:
@@ -221,7 +223,7 @@ def _path(job: str) -> str:
     return f"/v1/jobs/{quote(job, safe='')}"
 
 
-def _complaint(response: httpx.Response) -> str:
+def _error_text(response: httpx.Response) -> str:
     try:
         errors = [Error(**error) for error in response.json()["errors"]]
     except (ValueError, LookupError, TypeError):  # a proxy's page, or another kind of server

@@ -1,4 +1,4 @@
-"""A worker's device: lent to one task at a time, let go when idle, and tried whenever something fails on it."""
+"""A worker's device: used by one task at a time, closed when idle, and checked whenever something fails on it."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -20,8 +20,8 @@ class BrokenDeviceError(Exception):
     """The device fails even a kernel that is known to be right."""
 
 
-class WaryEvaluator(Evaluator):
-    """Holds a failure against a candidate only on a sound device, since the verdict is stored for the whole farm."""
+class CheckingEvaluator(Evaluator):
+    """Checks the device before it reports a candidate's failure, since the verdict is stored for the whole farm."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -32,7 +32,7 @@ class WaryEvaluator(Evaluator):
         check = check_device(self._name)
         return None if check.ok else check.detail
 
-    def require_sound(self) -> None:
+    def require_working(self) -> None:
         if fault := self.fault():
             raise BrokenDeviceError(fault)
 
@@ -41,24 +41,24 @@ class WaryEvaluator(Evaluator):
     ) -> Measurement:
         measurement = super().evaluate(problem, plan, objects, best_ms)
         if measurement.verdict.failed:
-            self.require_sound()
+            self.require_working()
         return measurement
 
     def race(self, problem: Problem, entries: Sequence[Entrant]) -> list[Measurement]:
         measurements = super().race(problem, entries)
         if any(measurement.verdict.failed for measurement in measurements):
-            self.require_sound()
+            self.require_working()
         return measurements
 
 
-class HeldDevice:
+class WorkerDevice:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._evaluator = WaryEvaluator(name)
+        self._evaluator = CheckingEvaluator(name)
         self._interrupted = False
         self._earlier_seconds = 0.0
-        self._lent = threading.Lock()
-        self._rest = threading.Timer(IDLE_SECONDS, self._free)
+        self._in_use = threading.Lock()
+        self._idle_timer = threading.Timer(IDLE_SECONDS, self._free)
         self.info = self._evaluator.info
 
     @property
@@ -66,29 +66,29 @@ class HeldDevice:
         return self._earlier_seconds + self._evaluator.busy_seconds
 
     @contextmanager
-    def lend(self) -> Iterator[WaryEvaluator]:
-        self._rest.cancel()
+    def use(self) -> Iterator[CheckingEvaluator]:
+        self._idle_timer.cancel()
         try:
-            with self._lent:
+            with self._in_use:
                 if self._interrupted:  # an interrupt that came too late for the last task would hit this one
                     self._evaluator.close()
                     self._earlier_seconds = self.busy_seconds
-                    self._evaluator, self._interrupted = WaryEvaluator(self._name), False
+                    self._evaluator, self._interrupted = CheckingEvaluator(self._name), False
                 yield self._evaluator
         finally:
-            self._rest = threading.Timer(IDLE_SECONDS, self._free)
-            self._rest.start()
+            self._idle_timer = threading.Timer(IDLE_SECONDS, self._free)
+            self._idle_timer.start()
 
     def interrupt(self) -> None:
         self._interrupted = True
         self._evaluator.interrupt()
 
     def close(self) -> None:
-        self._rest.cancel()
+        self._idle_timer.cancel()
         self._free()
 
     def _free(self) -> None:
         """The last problem's tensors would hold memory that a local `tune`, or anyone else, may need."""
-        if self._lent.acquire(blocking=False):
+        if self._in_use.acquire(blocking=False):
             self._evaluator.close()
-            self._lent.release()
+            self._in_use.release()

@@ -12,14 +12,14 @@ from sqlalchemy.exc import DBAPIError, OperationalError
 from finfarm.backends.child import InterruptedCallError
 from finfarm.core import RefusedError
 from finfarm.db import Store
-from finfarm.db.farm import Ending, Pulse, Status, Task, Tasks, Workers
+from finfarm.db.farm import Status, Task, TaskResult, Tasks, WorkerReport, Workers
 from finfarm.jobs.results import Device
 from finfarm.service.engine import Engine
 from finfarm.service.logs import log
 from finfarm.service.settings import Settings
 from finfarm.service.work import queue_for
 from finfarm.service.worker.device import BrokenDeviceError
-from finfarm.service.worker.heartbeat import DismissedError, Heartbeat
+from finfarm.service.worker.heartbeat import Heartbeat, WorkerRefusedError
 
 MAX_ATTEMPTS = 3
 WATCH_SECONDS = 0.5
@@ -28,11 +28,11 @@ T = TypeVar("T")
 
 
 class Runner(Protocol):
-    """What does a worker's tasks. It calls `check` often, which raises once the task is to stop."""
+    """Runs a worker's tasks. It calls `check` often, which raises once the task is to stop."""
 
     device: Device | None
 
-    def run(self, task: Task, check: Callable[[], None]) -> Ending:
+    def run(self, task: Task, check: Callable[[], None]) -> TaskResult:
         """Raises BrokenDeviceError if the device is at fault, and not the task."""
 
     def prepare(self, task: Task, check: Callable[[], None]) -> None:
@@ -42,114 +42,118 @@ class Runner(Protocol):
         """From another thread, stop the kernel that is running."""
 
     def fault(self) -> str | None:
-        """Try the device, and say what is wrong with it."""
+        """Check the device. Returns what is wrong with it, or None."""
 
-    def tally(self) -> dict[str, float]: ...
+    def counters(self) -> dict[str, float]: ...
 
 
 class Worker:
     def __init__(self, name: str, store: Store, runner: Runner, settings: Settings) -> None:
         self.name = name
         self.stopping = threading.Event()  # take no more tasks
-        self.hurried = threading.Event()  # and hand back the one that is running
+        self.aborting = threading.Event()  # and requeue the one that is running
         self._runner = runner
         self._timeout, self._drain_seconds = settings.worker_timeout_seconds, settings.drain_seconds
         self._tasks, self._workers = Tasks(store.engine), Workers(store.engine)
         self._heartbeat = Heartbeat(self._workers, name, runner.device, self._timeout)
-        self._dismissal: str | None = None
+        self._refusal: str | None = None
         self._fault: str | None = None
         self._stopwatch: tuple[float, float | None] = (0, None)  # seconds on tasks, and when this one began
         _release_locks_if_frozen(store, self._timeout)
         self._engine = Engine(store)
 
     def serve(self, ready: Callable[[], None]) -> None:
-        """Work until `stopping` is set, then drain. Raises DismissedError if the farm turns it away."""
+        """Work until `stopping` is set, then drain. Raises WorkerRefusedError if the farm refuses it."""
         queue, done = queue_for(self._runner.device), threading.Event()
         self._heartbeat.join()
-        heart = _every(self._timeout / 6, self._beat, done)
+        heartbeats = _every(self._timeout / 6, self._beat, done)
         self._engine.listen(self.name, queue, self._perform, self._prepare)
-        _every(self._timeout / 6, self._upkeep, self.stopping)
+        _every(self._timeout / 6, self._maintain, self.stopping)
         log.info("worker started", extra={"queue": queue})
         ready()
         self.stopping.wait()
 
         log.info("worker draining")
         self._beat()
-        grace = threading.Timer(self._drain_seconds, self.hurried.set)
+        grace = threading.Timer(self._drain_seconds, self.aborting.set)
         grace.start()
         self._engine.stop_listening(patience=self._drain_seconds + 15)
         grace.cancel()
         done.set()
-        heart.join()
-        last = Status.REFUSED if self._dismissal else Status.STOPPED
-        self._heartbeat.beat(Pulse(last, self._dismissal, self._tally()))
-        if self._dismissal:
-            raise DismissedError(self._dismissal)
+        heartbeats.join()
+        last = Status.REFUSED if self._refusal else Status.STOPPED
+        self._heartbeat.beat(WorkerReport(last, self._refusal, self._counters()))
+        if self._refusal:
+            raise WorkerRefusedError(self._refusal)
         log.info("worker stopped")
 
     def _beat(self) -> None:
         fault, working = self._fault, Status.DRAINING if self.stopping.is_set() else Status.RUNNING
-        if objection := self._heartbeat.beat(
-            Pulse(Status.BROKEN if fault else working, fault, self._tally())
+        if refusal := self._heartbeat.beat(
+            WorkerReport(Status.BROKEN if fault else working, fault, self._counters())
         ):
-            self._dismissal = objection
-            self.hurried.set()
+            self._refusal = refusal
+            self.aborting.set()
             self.stopping.set()
 
-    def _tally(self) -> dict[str, float]:
+    def _counters(self) -> dict[str, float]:
         seconds, since = self._stopwatch
-        return self._runner.tally() | {"task_seconds": seconds + (time.monotonic() - since if since else 0)}
+        return self._runner.counters() | {
+            "task_seconds": seconds + (time.monotonic() - since if since else 0)
+        }
 
-    def _upkeep(self) -> None:
-        """What any worker does for the whole farm, so that work goes on while the server is away."""
+    def _maintain(self) -> None:
+        """Recover lost workers' tasks and dispatch new ones, so that work continues while the server is down."""
         with suppress(DBAPIError):  # the heartbeat reports it
-            if self._heartbeat.steady and (gone := self._engine.recover(self._workers.live)):
+            if self._heartbeat.long_connected and (gone := self._engine.recover(self._workers.live)):
                 log.warning("took tasks back from lost workers", extra={"lost": ", ".join(gone)})
             self._engine.dispatch()
 
     def _perform(self, number: int, round: int) -> None:
-        task = _patiently(lambda: self._tasks.claim(number, round, self.name))
+        task = _retrying(lambda: self._tasks.claim(number, round, self.name))
         if task is None:
             return
         try:
             self._finish(task, self._attempt(task))
         except InterruptedCallError:
-            _patiently(lambda: self._tasks.hand_back(task))  # void if it was cancelled or taken over
+            _retrying(lambda: self._tasks.requeue(task))  # no effect if it was cancelled or taken over
             log.info("task given up", extra={"task": task.id})
         except BrokenDeviceError as error:
-            self._stand_down(task, str(error))
+            self._wait_for_device(task, str(error))
         except RefusedError as error:
-            self._finish(task, Ending(error=str(error)))
+            self._finish(task, TaskResult(error=str(error)))
         except Exception as error:
             log.exception("task raised", extra={"task": task.id})
-            self._finish(task, Ending(error=f"{type(error).__name__} in {self.name}, whose log has the rest"))
+            self._finish(
+                task, TaskResult(error=f"{type(error).__name__} in {self.name}, whose log has the rest")
+            )
 
-    def _attempt(self, task: Task) -> Ending:
+    def _attempt(self, task: Task) -> TaskResult:
         if task.attempts > MAX_ATTEMPTS:
             raise RefusedError(
                 f"given up: a worker died, hung or broke its device on each of {MAX_ATTEMPTS} attempts at it"
             )
         log.info("task begun", extra={"task": task.id, "kind": task.kind, "attempt": task.attempts})
         with self._watched(lambda: self._tasks.holds(task)) as check:
-            return _patiently(lambda: self._runner.run(task, check), check)
+            return _retrying(lambda: self._runner.run(task, check), check)
 
-    def _finish(self, task: Task, ending: Ending) -> None:
-        if _patiently(lambda: self._tasks.finish(task, ending)):
-            log.info("task ended", extra={"task": task.id, "error": ending.error})
+    def _finish(self, task: Task, outcome: TaskResult) -> None:
+        if _retrying(lambda: self._tasks.finish(task, outcome)):
+            log.info("task ended", extra={"task": task.id, "error": outcome.error})
 
-    def _stand_down(self, task: Task, fault: str) -> None:
-        """Leave the task to others. The engine brings no other until this returns, with the device mended."""
+    def _wait_for_device(self, task: Task, fault: str) -> None:
+        """Requeue the task, and return once the device works again. Until then the engine starts no other."""
         self._fault = fault
         log.error("device broken", extra={"task": task.id, "error": fault})
         self._beat()
-        _patiently(lambda: self._tasks.hand_back(task, counted=True))  # it may be what breaks devices
+        _retrying(lambda: self._tasks.requeue(task, counted=True))  # it may be what breaks devices
         while self._fault and not self.stopping.wait(self._timeout):
             self._fault = self._runner.fault()
         if not self._fault:
             log.info("device works again")
 
     def _prepare(self, number: int, _round: int) -> None:
-        """Only a head start: the worker with the device compiles whatever it finds missing."""
+        """Compile ahead, which is optional: the worker with the device compiles whatever it finds missing."""
 
         def wanted() -> bool:
             return not self.stopping.is_set() and self._tasks.waiting(number) is not None
@@ -170,7 +174,7 @@ class Worker:
 
         def watch() -> None:
             with suppress(DBAPIError):
-                if self.hurried.is_set() or not wanted():
+                if self.aborting.is_set() or not wanted():
                     unwanted.set()
                     self._runner.interrupt()
 
@@ -194,15 +198,15 @@ def _every(seconds: float, action: Callable[[], None], until: threading.Event) -
             try:
                 action()
             except Exception:
-                log.exception("a periodic duty failed")
+                log.exception("a periodic action failed")
 
     thread = threading.Thread(target=repeat, daemon=True)
     thread.start()
     return thread
 
 
-def _patiently(action: Callable[[], T], check: Callable[[], None] = lambda: None) -> T:
-    """Do something again for as long as the database is away."""
+def _retrying(action: Callable[[], T], check: Callable[[], None] = lambda: None) -> T:
+    """Retry an action for as long as the database cannot be reached."""
     while True:
         try:
             return action()

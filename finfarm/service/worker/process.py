@@ -1,4 +1,4 @@
-"""A worker's process, from its start by the crew to its exit status."""
+"""A worker's process, from its start by the supervisor to its exit status."""
 
 import fcntl
 import multiprocessing
@@ -15,9 +15,9 @@ from finfarm.core import RefusedError
 from finfarm.db import Store
 from finfarm.service.logs import log, start_logging
 from finfarm.service.settings import Settings
-from finfarm.service.worker.heartbeat import DismissedError
+from finfarm.service.worker.heartbeat import WorkerRefusedError
 
-DRAINED, DISMISSED = 0, 2  # a worker that exits with any other status is started again
+DRAINED, REFUSED = 0, 2  # a worker that exits with any other status is started again
 
 
 def main(database: str | None, settings: Settings, host: str, device: str | None, answer: Connection) -> None:
@@ -34,27 +34,27 @@ def main(database: str | None, settings: Settings, host: str, device: str | None
 
     try:
         with Store(database) as store, closing(JobRunner(store, device)) as runner:
-            name = f"{host}-{runner.post}"
+            name = f"{host}-{runner.id_suffix}"
             if not _lock(f"{store}\0{name}"):
-                raise DismissedError(
+                raise WorkerRefusedError(
                     f"the worker {name} is running already: use worker --name, or serve --no-worker"
                 )
             start_logging(settings, store.url, worker=name)
             worker = Worker(name, store, runner, settings)
             signal.signal(signal.SIGTERM, lambda *_: worker.stopping.set())
-            signal.signal(signal.SIGUSR1, lambda *_: worker.hurried.set())
+            signal.signal(signal.SIGUSR1, lambda *_: worker.aborting.set())
             worker.serve(ready)
     except RefusedError as error:
         if answer.closed:
             log.error(str(error))
         else:
             answer.send(str(error))
-        os._exit(DISMISSED if isinstance(error, DismissedError) else 1)
+        os._exit(REFUSED if isinstance(error, WorkerRefusedError) else 1)
     os._exit(DRAINED)  # a plain exit would wait for the engine's threads, which may wait for the database
 
 
 def _lock(identity: str) -> bool:
-    """Hold a worker's id until this process ends: a second process with it would run its task again."""
+    """Lock a worker's id until this process ends: a second process with it would run its task again."""
     name = f"finfarm-worker-{os.getuid()}-{sha256(identity.encode()).hexdigest()[:16]}.lock"
     descriptor = os.open(Path(tempfile.gettempdir(), name), os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:

@@ -8,7 +8,7 @@ from math import inf
 
 from finfarm.core import RefusedError
 from finfarm.db import Store
-from finfarm.db.farm import Ending, Task
+from finfarm.db.farm import Task, TaskResult
 from finfarm.formats import Request, parse_problem, read_job
 from finfarm.jobs.fin.steps import Fin
 from finfarm.jobs.find.lookup import find
@@ -16,7 +16,7 @@ from finfarm.jobs.results import Device
 from finfarm.jobs.tune.tuner import Options, Tuner, Watch
 from finfarm.service.work import FinWork, TuneWork, work_of
 from finfarm.service.worker.ahead import compile_ahead
-from finfarm.service.worker.device import HeldDevice
+from finfarm.service.worker.device import WorkerDevice
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.records import Outcome
@@ -28,58 +28,58 @@ class JobRunner:
     def __init__(self, store: Store, device_name: str | None) -> None:
         self._store = store
         self._pool = CompilePool(store.objects)
-        self._held = HeldDevice(device_name) if device_name else None
+        self._device = WorkerDevice(device_name) if device_name else None
         self._verdicts = Counter[str]()
         self.device: Device | None = None
-        self.post = "compile"  # unique among a host's workers, and the same after a restart
-        if self._held:
-            info = self._held.info
+        self.id_suffix = "compile"  # unique among a host's workers, and the same after a restart
+        if self._device:
+            info = self._device.info
             self.device = Device(arch=info.target.arch, num_cu=info.target.num_cu, name=info.name)
-            self.post = re.sub(r"[^\w.-]", "-", info.uuid)
+            self.id_suffix = re.sub(r"[^\w.-]", "-", info.uuid)
 
-    def run(self, task: Task, check: Callable[[], None]) -> Ending:
-        if self._held is None:
+    def run(self, task: Task, check: Callable[[], None]) -> TaskResult:
+        if self._device is None:
             return self._run(work_of(task), None, self._counting(check))
-        with self._held.lend() as evaluator:
+        with self._device.use() as evaluator:
             before = evaluator.busy_seconds
-            ending = self._run(work_of(task), evaluator, self._counting(check))
-            if ending.error and evaluator.busy_seconds > before:
-                evaluator.require_sound()
-            return ending
+            outcome = self._run(work_of(task), evaluator, self._counting(check))
+            if outcome.error and evaluator.busy_seconds > before:
+                evaluator.require_working()
+            return outcome
 
     def prepare(self, task: Task, check: Callable[[], None]) -> None:
         compile_ahead(self._store, self._pool, TuneWork(**task.payload), check)
 
     def interrupt(self) -> None:
-        if self._held:
-            self._held.interrupt()
+        if self._device:
+            self._device.interrupt()
 
     def fault(self) -> str | None:
-        if self._held is None:
+        if self._device is None:
             return None
-        with self._held.lend() as evaluator:
+        with self._device.use() as evaluator:
             return evaluator.fault()
 
-    def tally(self) -> dict[str, float]:
-        return {**self._verdicts, "device_seconds": self._held.busy_seconds if self._held else 0}
+    def counters(self) -> dict[str, float]:
+        return {**self._verdicts, "device_seconds": self._device.busy_seconds if self._device else 0}
 
     def close(self) -> None:
         self._pool.close()
-        if self._held:
-            self._held.close()
+        if self._device:
+            self._device.close()
 
     def _counting(self, check: Callable[[], None]) -> Watch:
-        judged = set()  # finalists come twice
+        counted = set()  # finalists come twice
 
         def watch(outcome: Outcome | None) -> None:
-            if outcome and (verdict := _verdict(outcome)) not in judged:
-                judged.add(verdict)
+            if outcome and (verdict := _verdict(outcome)) not in counted:
+                counted.add(verdict)
                 self._verdicts[outcome.measurement.verdict.value] += 1
             check()
 
         return watch
 
-    def _run(self, work: TuneWork | FinWork, evaluator: Evaluator | None, watch: Watch) -> Ending:
+    def _run(self, work: TuneWork | FinWork, evaluator: Evaluator | None, watch: Watch) -> TaskResult:
         if isinstance(work, FinWork):
             return self._run_fin(work, evaluator, watch)
         assert evaluator, "only a worker with a device listens where these are queued"
@@ -88,20 +88,20 @@ class JobRunner:
             request = Request(parse_problem(work.command)[0].problem)
             result = Tuner(self._store, self._pool, evaluator).tune(request, options, watch)
         except RefusedError as error:
-            return Ending(error=str(error))
-        return Ending(result.model_dump(mode="json"), error=result.failure())
+            return TaskResult(error=str(error))
+        return TaskResult(result.model_dump(mode="json"), error=result.failure())
 
-    def _run_fin(self, work: FinWork, evaluator: Evaluator | None, watch: Watch) -> Ending:
+    def _run_fin(self, work: FinWork, evaluator: Evaluator | None, watch: Watch) -> TaskResult:
         """A job that has a problem also gets a result: what `find` says once its steps have run."""
         job, result = read_job(work.job, "the job"), None
         output = Fin(self._store, self._pool, evaluator, budget=work.budget or inf, watch=watch).run(job)
         if "error" in output:  # Fin's own words are terse, and the notes say what to do
-            return Ending(None, output, "; ".join([output["error"], *output.get("notes", ())]))
+            return TaskResult(None, output, "; ".join([output["error"], *output.get("notes", ())]))
         if job.problem and job.target:
             target = evaluator.info.target if evaluator else job.target
             with suppress(RefusedError):  # no solver applies, which is a fine answer to `applicability`
                 result = find(self._store, Request(job.problem, target=target)).model_dump(mode="json")
-        return Ending(result, output)
+        return TaskResult(result, output)
 
 
 def _verdict(outcome: Outcome) -> tuple[str, str, str]:

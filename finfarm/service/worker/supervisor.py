@@ -1,4 +1,4 @@
-"""A host's workers: a process each, started again if it dies, and gone when this process is."""
+"""A host's workers: a process each, restarted if it dies, and ended when this process ends."""
 
 import multiprocessing
 import os
@@ -18,15 +18,15 @@ from finfarm.db.connection import locate
 from finfarm.db.farm import Status, Workers
 from finfarm.service.logs import log, start_logging
 from finfarm.service.settings import Settings
-from finfarm.service.worker.process import DISMISSED, DRAINED, main
+from finfarm.service.worker.process import DRAINED, REFUSED, main
 
 RESTART_SECONDS = 1.0
 
 _SPAWN = multiprocessing.get_context("spawn")
 
 
-def posts(role: str, devices: Sequence[str] = ()) -> list[str | None]:
-    """The workers that a role stands for: None for the compile worker, and the names of devices."""
+def worker_devices(role: str, devices: Sequence[str] = ()) -> list[str | None]:
+    """One entry for each worker of a role: None for the compile worker, and the names of devices."""
     if role == "compile" and devices:
         raise RefusedError("a compile worker uses no device")
     evaluators = [] if role == "compile" else list(dict.fromkeys(devices)) or device_names()
@@ -34,34 +34,34 @@ def posts(role: str, devices: Sequence[str] = ()) -> list[str | None]:
 
 
 def work(database: str | None, name: str | None, devices: Sequence[str | None]) -> bool:
-    """`finfarm worker`: keep a crew until it has drained. False if the farm dismissed any of it."""
+    """`finfarm worker`: run this host's workers until they have drained. False if the farm refused one."""
     settings = Settings.read()
     start_logging(settings, locate(database))
-    with Crew(database, settings, name or socket.gethostname(), devices) as crew:
+    with WorkerSupervisor(database, settings, name or socket.gethostname(), devices) as supervisor:
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: crew.stop())
-        crew.wait()
-    return not crew.dismissed
+            signal.signal(number, lambda *_: supervisor.stop())
+        supervisor.wait()
+    return not supervisor.refused
 
 
 def healthy(database: str | None) -> bool:
-    """Whether the farm hears this host's workers, and none is broken."""
+    """Whether this host has a running worker, and none that is lost or broken."""
     with Store(database) as store:
         states = {row.state for row in Workers(store.engine).all() if row.host == socket.gethostname()}
     return Status.RUNNING in states and states.isdisjoint((Status.LOST, Status.BROKEN))
 
 
-class Crew:
+class WorkerSupervisor:
     """On entry every worker has joined the farm, or RefusedError says why not. On exit all have drained."""
 
     def __init__(
         self, database: str | None, settings: Settings, host: str, devices: Sequence[str | None]
     ) -> None:
-        self.dismissed = False
+        self.refused = False
         self._arguments = (database, settings, host)
         self._devices = devices
         self._processes: dict[str | None, BaseProcess] = {}
-        self._keepers: list[threading.Thread] = []
+        self._monitors: list[threading.Thread] = []
         self._stopping = threading.Event()
 
     def __enter__(self) -> Self:
@@ -72,9 +72,9 @@ class Crew:
         except BaseException:
             self.__exit__()
             raise
-        self._keepers = [threading.Thread(target=self._keep, args=[device]) for device in self._devices]
-        for keeper in self._keepers:
-            keeper.start()
+        self._monitors = [threading.Thread(target=self._monitor, args=[device]) for device in self._devices]
+        for monitor in self._monitors:
+            monitor.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -85,7 +85,7 @@ class Crew:
             process.join()
 
     def stop(self) -> None:
-        """Let the workers drain. Called again, it makes them hand their tasks back at once."""
+        """Let the workers drain. Called again, it makes them requeue their tasks at once."""
         number = signal.SIGUSR1 if self._stopping.is_set() else signal.SIGTERM
         self._stopping.set()
         for process in list(self._processes.values()):
@@ -94,9 +94,9 @@ class Crew:
                     os.kill(process.pid, number)
 
     def wait(self) -> None:
-        """Until every worker has drained or been dismissed."""
-        for keeper in self._keepers:
-            keeper.join()
+        """Until every worker has drained or been refused."""
+        for monitor in self._monitors:
+            monitor.join()
 
     def _start(self, device: str | None) -> Connection:
         answer, theirs = _SPAWN.Pipe(duplex=False)
@@ -108,12 +108,12 @@ class Crew:
             process.terminate()
         return answer
 
-    def _keep(self, device: str | None) -> None:
+    def _monitor(self, device: str | None) -> None:
         while True:
             self._processes[device].join()
             status = self._processes[device].exitcode
-            self.dismissed |= status == DISMISSED
-            if status in (DRAINED, DISMISSED) or self._stopping.wait(RESTART_SECONDS):
+            self.refused |= status == REFUSED
+            if status in (DRAINED, REFUSED) or self._stopping.wait(RESTART_SECONDS):
                 return
             log.warning("a worker died, and starts again", extra={"device": device, "status": status})
             if refusal := _read(self._start(device)):

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from finfarm.db.farm import Ending, KeyReusedError, QueueFullError
+from finfarm.db.farm import KeyReusedError, QueueFullError, TaskResult
 from tests.db.farm.helpers import claim_all, dispatched, submit
 
 
@@ -11,9 +11,9 @@ def test_a_job_follows_its_tasks(jobs, tasks, error, end):
     job = submit(jobs, "a", "b")
     assert jobs.get(job).state == "queued"
     first, second = claim_all(tasks)
-    tasks.finish(first, Ending({"n": 1}, error=error))
+    tasks.finish(first, TaskResult({"n": 1}, error=error))
     assert jobs.get(job).state == "running"
-    tasks.finish(second, Ending({"n": 2}))
+    tasks.finish(second, TaskResult({"n": 2}))
     assert jobs.get(job).state == end
     assert [row.result for row in jobs.results(job, 0, 10)] == [{"n": 1}, {"n": 2}]
     assert [row.label for row in jobs.results(job, 1, 1)] == [{"where": "b"}]
@@ -25,14 +25,14 @@ def test_32_clients_share_one_task(jobs, tasks):
     with ThreadPoolExecutor(32) as pool:
         ids = set(pool.map(lambda _: submit(jobs, "a", "a"), range(32)))
     (task,) = claim_all(tasks)
-    tasks.finish(task, Ending({"n": 1}))
+    tasks.finish(task, TaskResult({"n": 1}))
     assert len(ids) == 32
     assert all([row.result for row in jobs.results(job, 0, 10)] == [{"n": 1}] * 2 for job in ids)
 
 
 def test_work_that_has_ended_is_not_joined(jobs, tasks):
     submit(jobs, "a")
-    tasks.finish(*claim_all(tasks), Ending(error="it failed"))
+    tasks.finish(*claim_all(tasks), TaskResult(error="it failed"))
     assert jobs.get(submit(jobs, "a")).state == "queued"
 
 
@@ -52,7 +52,7 @@ def test_cancelling_spares_what_another_job_wants(jobs, tasks):
     a, b = claim_all(tasks)
     assert [row.id for row in jobs.cancel(first)] == [a.id]
     assert (tasks.holds(a), tasks.holds(b)) == (False, True)
-    tasks.finish(b, Ending())
+    tasks.finish(b, TaskResult())
     assert jobs.cancel(second) == []
     assert (jobs.get(first).state, jobs.get(second).state) == ("cancelled", "succeeded")
 
@@ -75,7 +75,7 @@ def test_only_unfinished_jobs_count_towards_the_limit(jobs):
 def test_pruning_takes_only_old_jobs_that_have_ended(jobs, tasks):
     ended, going, cancelled = submit(jobs, "a"), submit(jobs, "a", "b"), submit(jobs, "c")
     a, _, c = claim_all(tasks)
-    tasks.finish(a, Ending({"n": 1}))
+    tasks.finish(a, TaskResult({"n": 1}))
     jobs.cancel(cancelled)
     assert jobs.prune(3600) == 0
     assert jobs.prune(0) == 2

@@ -1,6 +1,6 @@
 import pytest
 
-from finfarm.db.farm import Ending
+from finfarm.db.farm import TaskResult
 from tests.db.farm.helpers import claim_all, dispatched, submit
 
 
@@ -8,9 +8,9 @@ def test_only_the_latest_attempt_can_end_a_task(jobs, tasks):
     job = submit(jobs, "a")
     (workflow,) = dispatched(tasks)
     frozen, replacement = tasks.claim(*workflow, "first"), tasks.claim(*workflow, "second")
-    tasks.hand_back(frozen)
-    assert not tasks.finish(frozen, Ending({"by": "first"}))
-    assert tasks.finish(replacement, Ending({"by": "second"}))
+    tasks.requeue(frozen)
+    assert not tasks.finish(frozen, TaskResult({"by": "first"}))
+    assert tasks.finish(replacement, TaskResult({"by": "second"}))
     assert [row.result for row in jobs.results(job, 0, 10)] == [{"by": "second"}]
     assert tasks.claim(*workflow, "third") is None
 
@@ -18,10 +18,10 @@ def test_only_the_latest_attempt_can_end_a_task(jobs, tasks):
 def test_handing_back_costs_an_attempt_only_if_it_is_counted(jobs, tasks):
     submit(jobs, "a")
     (first,) = claim_all(tasks)
-    tasks.hand_back(first)
+    tasks.requeue(first)
     (second,) = claim_all(tasks)
     assert (second.attempts, tasks.holds(first), tasks.holds(second)) == (1, False, True)
-    tasks.hand_back(second, counted=True)
+    tasks.requeue(second, counted=True)
     assert claim_all(tasks)[0].attempts == 2
 
 

@@ -5,7 +5,7 @@ import httpx
 import pytest
 
 from finfarm import Client, RefusedError
-from finfarm.db.farm import Ending, Tasks
+from finfarm.db.farm import TaskResult, Tasks
 
 CONV = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -F 1"
 
@@ -27,7 +27,7 @@ def test_a_job_is_put_together_from_its_pages(api, client, monkeypatch):
     monkeypatch.setattr("finfarm.service.client.client.PAGE", 2)
     job, tasks = client.submit("conv -g 7\nconv -n 1", name="list"), Tasks(api.store.engine)
     for row in api.queued():
-        tasks.finish(tasks.claim(row.id, row.round, row.queue), Ending(error=f"task {row.id}"))
+        tasks.finish(tasks.claim(row.id, row.round, row.queue), TaskResult(error=f"task {row.id}"))
     job = client.wait(job.id)
     assert [error.where for error in job.errors] == ["list:1", "list:2", "list:2", "list:2"]
     assert ([error.message for error in job.errors[1:]], job.next) == (["task 1", "task 2", "task 3"], None)

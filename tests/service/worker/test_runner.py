@@ -30,8 +30,10 @@ def test_code_objects_travel_through_the_database(store, monkeypatch):
         compiled = connection.scalar(select(func.count()).select_from(code_objects))
     monkeypatch.setattr(type(store.objects), "put", lambda *_: pytest.fail("it compiled again"))
     with closing(JobRunner(store, "cpu")) as runner:
-        result, tally = runner.run(TASK, lambda: None).result, runner.tally()
-        until(lambda: runner._held._evaluator._child._process is None, 10)  # an idle worker frees its device
+        result, tally = runner.run(TASK, lambda: None).result, runner.counters()
+        until(
+            lambda: runner._device._evaluator._child._process is None, 10
+        )  # an idle worker frees its device
         runner.prepare(TASK, lambda: pytest.fail("it compiled for a problem that is tuned"))
     assert len(result["candidates"]) == compiled > 0
     assert tally["ok"] > 0 and tally["device_seconds"] > 0

@@ -22,7 +22,7 @@ from finfarm.jobs.exchange.selection import Selection
 from finfarm.jobs.find.imported import candidates
 from finfarm.jobs.results import Device
 from finfarm.service.api.context import TheFarm
-from finfarm.service.api.errors import ApiError, blaming, refusals
+from finfarm.service.api.errors import ApiError, as_field_error, refusals
 from finfarm.service.api.routes.parameters import PRINTABLE, After, Arch, Body, Name, NumCu, PageSize
 from finfarm.service.models import ImportedPage, ImportedRow
 
@@ -40,7 +40,7 @@ Text = Annotated[str | None, Query(max_length=200, pattern=PRINTABLE)]
 
 
 def _arch(arch: Arch = None) -> str | None:
-    with blaming("arch"):
+    with as_field_error("arch"):
         return None if arch is None else arch_name(arch)
 
 
@@ -50,7 +50,7 @@ AnyArch = Annotated[str | None, Depends(_arch)]
 @router.post("/import", responses=refusals(413), openapi_extra={"requestBody": _BODY})
 def import_file(farm: TheFarm, body: Body, arch: AnyArch, num_cu: NumCu = None, name: Name = None) -> Imports:
     """Keep a file's good rows. The bad ones are listed in `errors`. The name may give the chip."""
-    with _importing, blaming("body"):
+    with _importing, as_field_error("body"):
         done = import_database(farm.store, BufferedReader(BytesIO(body)), name or "body", arch, num_cu)
     if not done.results:
         raise ApiError.of(422, done.errors)
@@ -69,7 +69,7 @@ def list_imported(
     limit: PageSize = 100,
 ) -> ImportedPage:
     """The imported lines, for any arch, be it a target or not."""
-    with blaming("problem"):
+    with as_field_error("problem"):
         keys = None if problem is None else _keys(problem)
     total, lines = farm.store.imported.page(
         kind, arch, num_cu, keys=keys, solver=solver, limit=limit, offset=after
@@ -110,7 +110,7 @@ def export_file(
     if problem:
         raise ApiError(422, "problem", "only a bundle can be limited to some problems")
     export = Export(farm.store, selection, source)
-    with blaming("arch"):
+    with as_field_error("arch"):
         chip = None if format == "csv" else export.only_chip(format)
     name = "finfarm.csv" if format == "csv" or chip is None else chip.file_name(format)
     file = TemporaryFile("w+", encoding="utf-8", newline="")  # noqa: SIM115 (the response closes it)
@@ -123,9 +123,9 @@ def export_file(
 
 
 def _bundle(store: Store, selection: Selection, texts: tuple[str, ...]) -> Response:
-    with blaming("problem"):
+    with as_field_error("problem"):
         requests = [replace(request, where="problem") for text in texts for request in parse_problem(text)]
-    with blaming("arch"):
+    with as_field_error("arch"):
         contents, missing = gather(store, selection, requests or None)
     if missing:
         raise ApiError.of(422, missing)

@@ -16,9 +16,9 @@ from finfarm.jobs.solvers import solver_names
 from finfarm.jobs.tune.tuner import DEFAULT_BUDGET
 from finfarm.service.api import documents
 from finfarm.service.api.context import TheFarm
-from finfarm.service.api.device_kinds import Fleet
-from finfarm.service.api.errors import ApiError, blaming, refusals
-from finfarm.service.api.intake import Order, plan_job
+from finfarm.service.api.device_kinds import DeviceKinds
+from finfarm.service.api.errors import ApiError, as_field_error, refusals
+from finfarm.service.api.intake import JobOptions, plan_job
 from finfarm.service.api.routes.parameters import AFTER, Arch, Body, Name, NumCu, PageSize
 from finfarm.service.logs import log
 from finfarm.service.models import Job, JobPage, JobState, JobSummary
@@ -66,10 +66,10 @@ def submit_job(
     ] = None,
 ) -> Job:
     """Accept a job. Its bad entries are listed in `errors`, and the others run."""
-    with blaming("solver"):
+    with as_field_error("solver"):
         solvers = tuple(sorted(set(solver_names(solver))))
-    order = Order(arch, num_cu, budget, solvers, priority, baseline, name or None)
-    submission = plan_job(body, order, Fleet.of(farm.workers), farm.settings, idempotency_key)
+    order = JobOptions(arch, num_cu, budget, solvers, priority, baseline, name or None)
+    submission = plan_job(body, order, DeviceKinds.of(farm.workers), farm.settings, idempotency_key)
     try:
         job_id = farm.jobs.submit(submission, farm.settings.max_unfinished_jobs)
     except QueueFullError as error:

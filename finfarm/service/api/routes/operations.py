@@ -1,4 +1,4 @@
-"""For whoever runs the farm."""
+"""Health, metrics, workers, queues and pruning."""
 
 from datetime import timedelta
 from typing import Annotated
@@ -32,7 +32,7 @@ def get_metrics(farm: TheFarm) -> PlainTextResponse:
 
 @router.get("/v1/workers")
 def list_workers(farm: TheFarm) -> WorkerList:
-    """Every known worker, those that are away included."""
+    """Every known worker, including those that have left."""
     return WorkerList(workers=documents.workers(farm))
 
 
@@ -44,7 +44,7 @@ def list_queues(farm: TheFarm) -> QueueList:
 
 @router.post("/v1/prune")
 def prune(farm: TheFarm, older_than_days: Annotated[float, Query(ge=0, le=10_000)]) -> Pruned:
-    """Delete ended jobs, workers that are away, and code objects that no result uses. Results stay."""
+    """Delete ended jobs, workers that have left, and code objects that no result uses. Results stay."""
     age = timedelta(days=older_than_days)
     pruned = Pruned(
         jobs=farm.jobs.prune(age.total_seconds()),

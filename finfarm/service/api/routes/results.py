@@ -14,7 +14,7 @@ from finfarm.jobs.results import Device, Report, Result
 from finfarm.jobs.solvers import catalogue, solver_names
 from finfarm.jobs.staleness import is_fresh
 from finfarm.service.api.context import Farm, TheFarm
-from finfarm.service.api.errors import blaming
+from finfarm.service.api.errors import as_field_error
 from finfarm.service.api.routes.parameters import MAX_INTEGER, After, Arch, NumCu, PageSize
 from finfarm.service.models import Row, RowPage, SolverList, TargetInfo, TargetList
 from finfarm.tuning.records import Verdict
@@ -48,11 +48,11 @@ def _filter(
     num_cu: NumCu = None,
     solver: Annotated[str | None, Query(pattern=r"^\w+$", max_length=128)] = None,
 ) -> Filter:
-    with blaming("problem"):
+    with as_field_error("problem"):
         keys = () if problem is None else tuple(request.problem.key for request in parse_problem(problem))
     with suppress(RefusedError):  # a solver that is gone may still have rows
         solver = solver and solver_names([solver])[0]
-    with blaming("arch"):
+    with as_field_error("arch"):
         return Filter(keys, None if arch is None else Target.parse(arch).arch, num_cu, solver)
 
 

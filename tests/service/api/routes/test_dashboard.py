@@ -6,7 +6,7 @@ import pytest
 from benchmarks.farm import Farm, until
 from finfarm.backends.base import DeviceInfo
 from finfarm.core import TARGETS
-from finfarm.db.farm import Ending, Tasks
+from finfarm.db.farm import TaskResult, Tasks
 from finfarm.formats import parse_problem
 from finfarm.jobs.find.lookup import measured
 from finfarm.service.api.routes.dashboard import FILES
@@ -99,7 +99,7 @@ def test_a_users_way_through_every_page(api, page):
     page.get_by_role("link", name="MIOpenDriver conv -n 8").click()
     shows(page, "running", "h1")
     page.go_back()
-    tasks.finish(task, Ending(tune(api.store)))
+    tasks.finish(task, TaskResult(tune(api.store)))
     shows(page, "succeeded", "h1")
     figures = page.locator(".figures b")
     assert figures.all_inner_texts() == ["1", "2", "4 ms", "50%", "1.5×"]
