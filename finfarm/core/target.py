@@ -89,7 +89,7 @@ TARGETS = {
         _gcn("gfx906", 60, 128, 256),
         _gcn("gfx908", 120, 128, 1024, "mfma mfma_i8_k16"),
         _gcn("gfx90a", 110, 256, 1024, "mfma mfma_bf16_1k mfma_i8_k16"),
-        _gcn("gfx942", 304, 256, 2048, "mfma mfma_bf16_1k mfma_i8_k32"),
+        _gcn("gfx942", 304, 256, 2048, "mfma mfma_bf16_1k mfma_i8_k32 mfma_xf32"),
         _gcn("gfx950", 256, 256, 4096, "mfma mfma_bf16_1k mfma_i8_k32 mfma_wide", lds=160 * KIB),
         _rdna("gfx1030", 36, 256, 512),
         _rdna("gfx1031", 20, 256, 512),

@@ -9,14 +9,17 @@ from importlib.resources import files
 
 from finfarm.core import Target
 from finfarm.core.plan import Build, Launch, Plan
+from finfarm.core.target import Platform
+from finfarm.kernels import library
 
 _INCLUDE = re.compile(r'\s*#include "(.+)"')
-_STRING_OR_REMARK = re.compile(r'("(?:\\.|[^"\\\n])*")|//.*|/\*[\s\S]*?\*/|^#line .*', re.MULTILINE)
+_STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//.*|/\*[\s\S]*?\*/|^#line .*', re.MULTILINE)
 
 
 def source(build: Build, target: Target) -> str:
-    """The target's macros, its prelude, the build's macros and the kernel file, with includes pasted in."""
-    return _prelude(target) + _macros(build.defines) + _kernel(build, target)
+    """The target's macros and prelude, the library headers that the kernel uses, the build's macros, the kernel."""
+    macros = '#line 1 "macros"\n' + _macros(build.defines)
+    return _prelude(target) + _library(build, target) + macros + _kernel(build, target)
 
 
 def fingerprint(plan: Plan, target: Target) -> str:
@@ -27,7 +30,8 @@ def fingerprint(plan: Plan, target: Target) -> str:
     prelude = _code_hash(_prelude(target))
 
     def by_content(build: Build) -> Build:
-        return Build(prelude + _code_hash(_kernel(build, target)), build.defines)
+        code = _code_hash(_library(build, target)) + _code_hash(_kernel(build, target))
+        return Build(prelude + code, build.defines)
 
     steps = tuple(
         replace(step, build=by_content(step.build)) if isinstance(step, Launch) else step
@@ -38,8 +42,32 @@ def fingerprint(plan: Plan, target: Target) -> str:
 
 @lru_cache(maxsize=1024)
 def _code_hash(text: str) -> str:
-    lines = _STRING_OR_REMARK.sub(lambda match: match[1] or " ", text).splitlines()
+    lines = _without_comments(text).splitlines()
     return sha256("\n".join(filter(None, map(str.strip, lines))).encode()).hexdigest()
+
+
+def _without_comments(text: str) -> str:
+    return _STRING_OR_COMMENT.sub(lambda match: match[1] or " ", text)
+
+
+def _library(build: Build, target: Target) -> str:
+    values = " ".join([value for _, value in build.defines if isinstance(value, str)])
+    return _library_for(_kernel(build, target), values, target.platform)
+
+
+@lru_cache(maxsize=1024)
+def _library_for(kernel: str, macro_values: str, platform: Platform) -> str:
+    """Where the kernel defines one of the library's names, the library's version is renamed."""
+    headers, own = library.needs(_without_comments(kernel), macro_values, platform)
+    if not headers:
+        return ""
+    return "".join(
+        [
+            *(f"#define {name} finfarm_{name}\n" for name in own),
+            *(_expand(__name__, header, platform) for header in headers),
+            *(f"#undef {name}\n" for name in own),
+        ]
+    )
 
 
 def _kernel(build: Build, target: Target) -> str:
@@ -52,7 +80,7 @@ def _prelude(target: Target) -> str:
     headers = (
         _expand(__name__, f"prelude/{name}.h", target.platform) for name in (target.platform, "common")
     )
-    return "".join([_macros(chip), *headers, '#line 1 "macros"\n'])
+    return "".join([_macros(chip), *headers])
 
 
 def _macros(defines: Iterable[tuple[str, int | str]]) -> str:

@@ -70,6 +70,14 @@ class Epilogue:
     def scalars(self) -> dict[str, float]:
         return {"negative_slope": NEGATIVE_SLOPE} if self.activation is Activation.LEAKY_RELU else {}
 
+    @property
+    def macros(self) -> dict[str, int]:
+        """For a build: EPILOGUE_BIAS, EPILOGUE_ADD and, say, ACTIVATION_RELU. Those that would be 0 are left out."""
+        return {
+            f"{'ACTIVATION' if step == self.activation else 'EPILOGUE'}_{step.upper()}": 1
+            for step in self.steps
+        }
+
     def __bool__(self) -> bool:
         return bool(self.steps)
 
