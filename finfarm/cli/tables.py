@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print each row as one line, so that a key can be copied. A header that starts with > is of numbers."""
+    """No cell is wrapped, so that a key can be copied. A header that starts with > is of numbers."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for header in headers:
         grid.add_column(header.lstrip(">"), justify="right" if header.startswith(">") else "left")
@@ -28,7 +28,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def listed(results: list[Entry]) -> None:
-    table([">count", "key", "command"], ((each.count, each.key, each.command) for each in results))
+    table([">count", "problem", "command"], ((each.count, _problem(each), each.command) for each in results))
 
 
 def tuned(results: list[Result]) -> None:
@@ -39,7 +39,7 @@ def tuned(results: list[Result]) -> None:
         ["problem", "winner", ">time", *compared, ">rate", ">of floor", ">tried", ">failed"],
         (
             [
-                result.key,
+                _problem(result),
                 result.best.solver if result.best else "none",
                 duration(result.best.time_ms if result.best else None),
                 *(_against_vendor(result) if compared else ()),
@@ -57,7 +57,7 @@ def found(results: list[Result]) -> None:
         ["problem", "device", "source", "kernel", ">time", ">workspace"],
         (
             [
-                result.key,
+                _problem(result),
                 f"{result.device.arch}/{result.device.num_cu}",
                 result.source,
                 _kernel(result.best),
@@ -71,7 +71,7 @@ def found(results: list[Result]) -> None:
 
 def surveyed(results: list[Survey]) -> None:
     for result in results:
-        print(f"{result.command}  on {result.device.arch}\n")
+        print(f"{result.description}, on {result.device.arch}\n{result.command}\n")
         rows = ([s.solver, s.configurations or None, s.reason] for s in result.solvers)
         table(["solver", ">configurations", "why not"], rows)
         print()
@@ -79,7 +79,7 @@ def surveyed(results: list[Survey]) -> None:
 
 def compiled(results: list[Compilation]) -> None:
     for result in results:
-        print(f"{result.command}  for {result.device.arch}\n")
+        print(f"{result.description}, for {result.device.arch}\n{result.command}\n")
         table(
             ["solver", "kernel", ">registers", ">shared", ">spilled", "code object"],
             (
@@ -98,7 +98,7 @@ def compiled(results: list[Compilation]) -> None:
 def changed(changes: "list[Change]") -> None:
     if rows := [
         [
-            *(change.key, change.device.name, change.status),
+            *(_problem(change), change.device.name, change.status),
             *(duration(kernel.time_ms) if kernel else None for kernel in (change.old, change.new)),
             f"{change.ratio - 1:+.1%}" if change.ratio else None,
             _kernel(change.new),
@@ -115,6 +115,11 @@ def duration(time_ms: float | None) -> str | None:
     if time_ms is None:
         return None
     return f"{time_ms * 1000:.1f} µs" if time_ms < 1 else f"{time_ms:.2f} ms"
+
+
+def _problem(entry: Entry) -> str:
+    """In words, with the key on a second line. A result that release 0.1.0 stored has only the key."""
+    return f"{entry.description}\n  {entry.key}" if entry.description else entry.key
 
 
 def _kernel(kernel: Kernel | None) -> str:

@@ -26,13 +26,15 @@ class Signature:
     scalars: dict[str, float]
     flops: int
     traffic: int
+    description: str = ""
 
     @staticmethod
     def of(problem: Problem) -> "Signature":
         operation = operation_of(problem)
         values = _adapter(operation.kind).dump_python(problem, mode="json")
         names = (operation.name, values, problem.key, operation.command(problem))
-        return Signature(*names, problem.tensors, dict(problem.scalars), problem.flops, problem.traffic)
+        work = (problem.tensors, dict(problem.scalars), problem.flops, problem.traffic)
+        return Signature(*names, *work, operation.describe(problem))
 
     @staticmethod
     def read(stored: Mapping[str, Any]) -> "Signature":
@@ -93,9 +95,9 @@ def command(problem: Problem) -> str:
 
 def describe(problem: Problem) -> str:
     """The problem in words, for people."""
-    return (
-        command(problem) if isinstance(problem, UnknownProblem) else operation_of(problem).describe(problem)
-    )
+    if isinstance(problem, UnknownProblem):
+        return problem.signature.description or problem.signature.command
+    return operation_of(problem).describe(problem)
 
 
 def _problem(operation: Operation[Any], values: Mapping[str, Any]) -> Problem | None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, Field
 
+from finfarm.core.signature import describe
 from finfarm.formats import Fault, Request, command
 from finfarm.tuning.records import Verdict
 
@@ -18,6 +19,11 @@ class Error(BaseModel):
 
     where: Printable
     message: Printable
+    quote: Printable | None = Field(
+        default=None,
+        exclude_if=lambda text: text is None,
+        description="In a job's errors: the line or the command that `where` names",
+    )
 
     @staticmethod
     def of(faults: Iterable[Fault]) -> "list[Error]":
@@ -29,6 +35,7 @@ class Entry(BaseModel):
 
     key: str = Field(description="MIOpen's key for the problem")
     command: str = Field(description="The canonical driver command, for one direction")
+    description: str = Field(default="", description="The problem in words, for people")
     count: int = Field(default=1, description="How many times the input asked for it")
     notes: list[str] = []
 
@@ -42,6 +49,7 @@ def entry(request: Request, *notes: str) -> dict[str, Any]:
     return {
         "key": request.problem.key,
         "command": command(request.problem),
+        "description": describe(request.problem),
         "count": request.count,
         "notes": [*request.notes, *notes],
     }

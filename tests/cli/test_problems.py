@@ -10,7 +10,8 @@ def test_equal_problems_are_counted_and_other_operations_named(finfarm):
         "problems", "--json", CONV_KEY, CONV_KEY, "convfp8 -n 1", "MIOpenDriver pool -n 1"
     )
     (result,), (error,) = report["results"], report["errors"]
-    assert (status, list(result), result["count"]) == (1, ["key", "command", "count", "notes"], 2)
+    assert list(result) == ["key", "command", "description", "count", "notes"]
+    assert (status, result["count"]) == (1, 2)
     assert report["skipped"] == {"pool": 1} and "unsupported" in error["message"]
 
 

@@ -212,7 +212,7 @@ def _retried(connection: Connection, submission: Submission) -> str | None:
 
 
 def _join_or_add(connection: Connection, works: Sequence[Work], priority: int) -> dict[str, int]:
-    """The open task for each identity: one that is there, promoted up if need be, or a new one."""
+    """The open task for each identity: an existing one, with its priority raised if need be, or a new one."""
     wanted = {work.identity: work for work in works}
     ids = _open_tasks(connection, list(wanted))
     for shared in _batches(list(ids.values())):

@@ -58,6 +58,9 @@ jobs = Table(
     Column("digest", Text, nullable=False),  # of the request, to tell a retry from a key used twice
     Column("errors", JSON, nullable=False),  # the entries that were refused at once
     Column("refused", Integer, nullable=False),  # how many, so that a list of jobs need not read them
+    Column("description", Text),  # of its input; these three are null in jobs from release 0.1.0
+    Column("archs", JSON),
+    Column("skipped", JSON),  # the calls of other operations in its input, by name
 )
 
 tasks = Table(
@@ -82,6 +85,7 @@ tasks = Table(
     Column("payload", JSON, nullable=False),
     Column("result", JSON),
     Column("fin_output", JSON),
+    Column("compilation", JSON),
     Index("ix_tasks_state", "state", "dispatched", "priority"),
     sqlite_autoincrement=True,  # a pruned task's id must not come back, as it names workflows
 )

@@ -1,4 +1,4 @@
-"""A worker's place on the farm's known."""
+"""Registers a worker and sends its heartbeats."""
 
 import os
 import socket
