@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import Literal
 
 WORKSPACE = "workspace"
+MAX_ERROR_GAIN = 64
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ class TensorMap:
     steps: tuple[int, ...]
     swizzle: int  # in bytes: 0, 32, 64 or 128
     corners: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    tf32: bool = False  # round fp32 elements to TF32 as they are loaded
 
 
 Argument = Buffer | Scalar | Setting | TensorMap
@@ -98,6 +100,7 @@ class Plan:
     deterministic: bool = True
     alignment: int = 16  # of every tensor and of the workspace, in bytes
     error_gain: float = 1.0  # the algorithm's accumulation error over a plain sum's, derived by its solver
+    spreads_nan: bool = False  # a NaN or an infinity may reach outputs that do not depend on it
 
     @property
     def launches(self) -> tuple[Launch, ...]:
