@@ -18,6 +18,9 @@ def find(
     deterministic: Annotated[
         bool, typer.Option("--deterministic", help="Only kernels that give the same bits on every run.")
     ] = False,
+    runnable: Annotated[
+        bool, typer.Option("--runnable", help="Pass over imported rows, which finfarm cannot run.")
+    ] = False,
     arch: Arch = None,
     num_cu: NumCu = None,
     db: Db = None,
@@ -32,6 +35,7 @@ def find(
     from finfarm.jobs.find.lookup import Limits, find
 
     reading = read(inputs, strict=strict, arch=arch, num_cu=num_cu)
+    limits = Limits(max_workspace, deterministic, runnable)
     with Store(db) as store:
-        found = each(reading, lambda request: find(store, request, Limits(max_workspace, deterministic)))
+        found = each(reading, lambda request: find(store, request, limits))
     report.finish(found, as_json, tables.found)

@@ -1,10 +1,8 @@
 """Reads a find-db, a text or SQLite perf-db, or an exported CSV file, compressed or not."""
 
-import bz2
-import gzip
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing
 from io import BufferedReader
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,13 +20,21 @@ from finfarm.formats.dbtext import (
     kind_of,
     parse_line,
 )
-from finfarm.formats.inputs import MAX_LINE, READ_ERRORS, lines_of, open_text
 from finfarm.formats.records import Fault
+from finfarm.formats.text import (
+    MAX_LINE,
+    OTHER_ENCODING,
+    READ_ERRORS,
+    decoded,
+    decompressed,
+    is_utf_16,
+    lines_of,
+)
 from finfarm.operations.fields import PERF_COLUMNS, whole
 
 MAX_DATABASE = 2**30
 _SAMPLE = 2**16
-_UNPACKERS: dict[bytes, Any] = {b"BZh": bz2.open, b"\x1f\x8b\x08": gzip.open}
+_SQLITE = "SQLite format 3\0"
 
 
 def read_database(
@@ -41,17 +47,21 @@ def read_database(
     with TemporaryDirectory(prefix="finfarm-") as folder:
         path = Path(folder, "database")
         _unpack(stream, path)
-        with open_text(path) as text:
-            sample = text.read(_SAMPLE)
-            text.seek(0)
-            if sample.startswith("SQLite format 3\0"):
-                yield from _only(_sqlite(path, name, arch, num_cu), arch, num_cu)
-            elif dbcsv.is_csv(sample):
-                yield from _only(dbcsv.read_csv(lines_of(text), name), arch, num_cu)
-            elif "=" not in sample:
-                raise RefusedError("this is not a find-db or a perf-db (text is read as UTF-8)")
+        with path.open("rb") as binary:
+            sample = decoded(binary).read(_SAMPLE)
+        if sample.startswith(_SQLITE):
+            yield from _only(_sqlite(path, name, arch, num_cu), arch, num_cu)
+            return
+        with path.open("rb") as binary:
+            lines = lines_of(decoded(binary))
+            if dbcsv.is_csv(sample):
+                yield from _only(dbcsv.read_csv(lines, name), arch, num_cu)
+            elif "=" in sample:
+                yield from _text(lines, sample, name, arch, num_cu)
             else:
-                yield from _text(lines_of(text), sample, name, arch, num_cu)
+                raise RefusedError(
+                    OTHER_ENCODING if is_utf_16(sample) else "this is not a find-db or a perf-db"
+                )
 
 
 def _only(rows: Iterator[Line | Fault], arch: str | None, num_cu: int | None) -> Iterator[Line | Fault]:
@@ -63,9 +73,9 @@ def _only(rows: Iterator[Line | Fault], arch: str | None, num_cu: int | None) ->
 
 
 def _unpack(stream: BufferedReader, path: Path) -> None:
-    opener = _UNPACKERS.get(stream.peek(3)[:3], nullcontext)
     try:
-        with opener(stream) as source, path.open("wb") as copy:
+        source = decompressed(stream)
+        with path.open("wb") as copy:
             while block := source.read(2**20):
                 if copy.tell() + len(block) > MAX_DATABASE:
                     raise RefusedError(f"a database may hold at most {MAX_DATABASE >> 20} MiB, uncompressed")

@@ -1,18 +1,15 @@
 """Reads whatever a user gives: files, standard input or commands, told apart by their content."""
 
-import bz2
-import gzip
 import io
 import os
 import re
 import sys
-import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
 from math import inf
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from finfarm.core import RefusedError
 from finfarm.core.errors import shown
@@ -21,18 +18,18 @@ from finfarm.core.request import Request
 from finfarm.formats.fin import STEPS, read_fin
 from finfarm.formats.logs import read_lines
 from finfarm.formats.records import Fault, Reading
+from finfarm.formats.text import READ_ERRORS, decoded, lines_of
 
 MAX_JSON = 2**30
-MAX_LINE = 2**20
-OPENERS: dict[str, Any] = {".bz2": bz2.open, ".gz": gzip.open}
-READ_ERRORS = (OSError, EOFError, zlib.error)
 
 _MAX_DIRECTIONS = 3  # of one command
 _HEAD = 2**16
 _FIN = re.compile(r'\s*\[\s*(?:[{\]]|\Z)|\s*\{(?=.*"(?:steps|config|cmd)"\s*:)', re.DOTALL)
 _PASTED_JOB = re.compile(rf'"steps"\s*:\s*\[\s*"(?:{"|".join(STEPS)})"')
 _COMMAND = re.compile(r"\s-|\s[–—−]|miopendriver\s", re.IGNORECASE)
-_NOTHING = "no driver command or Fin job was found (text is read as UTF-8)"
+_NOTHING = (
+    "no driver command, key or Fin job was found; for MIOpen to log them, set MIOPEN_ENABLE_LOGGING_CMD=1"
+)
 
 
 def read_inputs(inputs: Sequence[str]) -> Reading:
@@ -58,7 +55,7 @@ def read_text(text: str, origin: str, at_most: float = inf) -> Reading:
 
     Soon after `at_most` distinct entries it stops with TooManyError.
     """
-    return _read_stream(io.StringIO(text.removeprefix("\ufeff"), newline=None), origin, at_most)
+    return read_stream(io.StringIO(text.removeprefix("\ufeff"), newline=None), origin, at_most)
 
 
 def parse_problem(text: str) -> list[Request]:
@@ -75,21 +72,9 @@ def parse_problem(text: str) -> list[Request]:
     return reading.requests
 
 
-def open_text(name: str | Path) -> TextIO:
-    """A text file, decompressed if its name ends in .bz2 or .gz; "-" is standard input."""
-    if name == "-":
-        return io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="replace")
-    opener = OPENERS.get(Path(name).suffix.lower(), open)
-    stream: TextIO = opener(name, "rt", encoding="utf-8-sig", errors="replace")
-    return stream
-
-
-def lines_of(stream: TextIO) -> Iterator[str]:
-    """The lines, each cut to MAX_LINE characters, so that one endless line cannot fill the memory."""
-    while line := stream.readline(MAX_LINE):
-        yield line
-        while len(line) == MAX_LINE and not line.endswith("\n"):
-            line = stream.readline(MAX_LINE)
+def is_fin(head: str) -> bool:
+    """Whether text that starts like this is read as Fin JSON. A log's lines may be JSON too."""
+    return bool(_FIN.match(head)) and "Command [" not in head
 
 
 def _read_input(name: str) -> Reading:
@@ -99,23 +84,23 @@ def _read_input(name: str) -> Reading:
         reading.errors = [replace(fault, where=where) for fault in reading.errors]
         return reading
     try:
-        with open_text(name) as stream:
-            return _read_stream(stream, "stdin" if name == "-" else name)
+        with sys.stdin.buffer if name == "-" else Path(name).open("rb") as binary:
+            return read_stream(decoded(binary), "stdin" if name == "-" else name)
     except READ_ERRORS as error:
         return Reading(errors=[Fault(name, f"cannot be read: {getattr(error, 'strerror', None) or error}")])
 
 
-def _read_stream(stream: TextIO, origin: str, at_most: float = inf) -> Reading:
+def read_stream(stream: TextIO, origin: str, at_most: float = inf) -> Reading:
+    """As `read_text`, without holding a whole log in memory."""
     head = stream.read(_HEAD)
-    logged = "Command [" in head
-    if _FIN.match(head) and not logged:
+    if is_fin(head):
         text = head + stream.read(MAX_JSON)
         if len(text) > MAX_JSON:
             return Reading(errors=[Fault(origin, f"a Fin file may hold at most {MAX_JSON >> 20} MiB")])
         return read_fin(text, origin, at_most)
     rest = lines_of(stream)
     reading = read_lines(chain(io.StringIO(head + next(rest, "")), rest), origin, at_most)
-    if not logged and (job := _PASTED_JOB.search(head)):
+    if "Command [" not in head and (job := _PASTED_JOB.search(head)):
         line = head.count("\n", 0, job.start()) + 1
         reading.errors.append(
             Fault(f"{origin}:{line}", "a Fin job is read only from a file that is all JSON")

@@ -1,16 +1,19 @@
 """Writing files that a crash leaves whole."""
 
+import bz2
+import gzip
 import json
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 from uuid import uuid4
 
 from finfarm.core import RefusedError
-from finfarm.formats.inputs import OPENERS
+
+_OPENERS: dict[str, Any] = {".bz2": bz2.open, ".gz": gzip.open}
 
 
 def as_folder(name: str) -> Path | None:
@@ -25,7 +28,7 @@ def as_folder(name: str) -> Path | None:
 @contextmanager
 def atomic(path: Path) -> Iterator[TextIO]:
     """A text file that takes the place of `path` once it is whole, compressed if the name says so."""
-    opener = OPENERS.get(path.suffix.lower(), open)
+    opener = _OPENERS.get(path.suffix.lower(), open)
     try:
         special = path.exists() and not path.is_file()  # a pipe or a device is written, not replaced
         draft = path if special else path.resolve().with_name(f".finfarm-{uuid4().hex}")

@@ -2,7 +2,7 @@ import bz2
 import io
 import json
 
-from finfarm.formats import inputs, read_inputs, read_text
+from finfarm.formats import read_inputs, read_text, text
 from tests.samples import CONV_KEY, job
 
 COMMAND = "conv -n 2 -c 4 -H 8 -W 8 -k 6 -p 1 -q 1 -F 1"
@@ -10,7 +10,7 @@ COMMAND = "conv -n 2 -c 4 -H 8 -W 8 -k 6 -p 1 -q 1 -F 1"
 
 def test_every_kind_of_input_adds_up(tmp_path, monkeypatch):
     (tmp_path / "my -list.json").write_text(COMMAND)
-    (tmp_path / "log.bz2").write_bytes(bz2.compress(b"\xff\xfe noise\n" + COMMAND.encode()))
+    (tmp_path / "log.bz2").write_bytes(bz2.compress(b"\xfd\xfe noise\n" + COMMAND.encode()))
     (tmp_path / "jobs.txt").write_text(json.dumps([job()]))
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(COMMAND.encode())))
     reading = read_inputs([*map(str, sorted(tmp_path.iterdir())), "-", "-", COMMAND, CONV_KEY])
@@ -32,7 +32,7 @@ def test_text_never_opens_a_path(tmp_path):
 
 
 def test_an_endless_line_is_cut_and_the_numbers_stay_right(monkeypatch):
-    monkeypatch.setattr(inputs, "MAX_LINE", 100)
+    monkeypatch.setattr(text, "MAX_LINE", 100)
     assert read_text("x" * 200_000 + "\n" + COMMAND, "log").requests[0].where == "log:2"
 
 

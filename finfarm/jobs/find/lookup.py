@@ -25,6 +25,7 @@ _CLOSE = (
 class Limits:
     max_workspace: int | None = None
     deterministic: bool = False
+    runnable: bool = False  # pass over imported rows
 
     def allow(self, kernel: Plan | PerfRow) -> bool:
         fits = self.max_workspace is None or kernel.workspace <= self.max_workspace
@@ -161,8 +162,8 @@ def _recalled(lookup: _Lookup, request: Request) -> results.Result | None:
 
 
 def _imported(lookup: _Lookup, request: Request) -> results.Result | None:
-    if lookup.limits.deterministic:
-        return None  # the files do not say
+    if lookup.limits.runnable or lookup.limits.deterministic:  # the files do not say what is deterministic
+        return None
     return imported(lookup.store, request, lookup.target, lookup.limits.max_workspace)
 
 
