@@ -1,4 +1,4 @@
-// An imitation of hopper/nvidia.h, which says what each name means. Every copy and product happens at once.
+// An imitation of hopper/nvidia.h, which documents each function. Copies and products complete immediately.
 #include "prelude/cpu_tensor_map.h"
 
 using TensorMap = const CpuTensorMap*;
@@ -11,10 +11,10 @@ struct Barrier {
 
     DEVICE void init(int threads) { count = missing = threads, phase = 0, bytes = 0; }
     DEVICE void arrive() { arrive_expecting(0); }
-    DEVICE void arrive_expecting(int more) { missing--, land(-more); }
+    DEVICE void arrive_expecting(int more) { missing--, complete_bytes(-more); }
     DEVICE void arrive_after_copies() { copy_commit(), copy_wait<0>(), arrive(); }
-    DEVICE void land(int landed) {
-        bytes -= landed;
+    DEVICE void complete_bytes(int written) {
+        bytes -= written;
         if (!missing && !bytes) missing = count, phase ^= 1;
     }
     DEVICE void wait(int parity) {
@@ -25,9 +25,9 @@ struct Barrier {
 DEVICE bool elect_one() { return threadIdx.x % WAVE == 0; }
 DEVICE void fence_async() {}
 DEVICE void warpgroup_sync(int group) {
-    static u32 counters[4096][4];  // a block's own, and a multiple of 128 between launches
+    static u32 counters[4096][4];  // per block; a multiple of 128 between launches
     u32& arrivals = counters[blockIdx.x][group];
-    for (u32 turn = arrivals++ / 128; arrivals / 128 == turn;) fiber_yield();
+    for (u32 generation = arrivals++ / 128; arrivals / 128 == generation;) fiber_yield();
 }
 
 template <int COUNT> DEVICE void give_up_registers() {}
@@ -53,13 +53,13 @@ DEVICE void load_row(char* panel, int row, const TensorMap& map, Vec<int, 8> at)
     for (int column = 0; column < 64; column++, at[0]++) element(panel, row, column) = find(map, at) ? *find(map, at) : ELEMENT(0);
 }
 
-DEVICE void load_box(char* panel, const TensorMap& map, Barrier& landed, int x, int y, int z) {
+DEVICE void load_box(char* panel, const TensorMap& map, Barrier& barrier, int x, int y, int z) {
     for (int row = 0; row < 64; row++) load_row(panel, row, map, {x, y + row % map->box[1], z + row / map->box[1]});
-    landed.land(8192);
+    barrier.complete_bytes(8192);
 }
 
 template <int AXES>
-DEVICE void load_pixels(char* panel, const TensorMap& map, Barrier& landed, int c, Vec<int, 4> at, Vec<short, 4> tap) {
+DEVICE void load_pixels(char* panel, const TensorMap& map, Barrier& barrier, int c, Vec<int, 4> at, Vec<short, 4> tap) {
     at[AXES] = at[3];
     for (int row = 0; row < 64; row++) {
         Vec<int, 8> pixel = {c};
@@ -70,7 +70,7 @@ DEVICE void load_pixels(char* panel, const TensorMap& map, Barrier& landed, int 
             if ((at[axis] += map->steps[1 + axis]) < int(map->shape[1 + axis]) + map->upper[axis]) break;
         if (axis == AXES) at[AXES]++;
     }
-    landed.land(8192);
+    barrier.complete_bytes(8192);
 }
 
 DEVICE void store_box(const char* panel, const TensorMap& map, int x, int y, int z) {
@@ -108,4 +108,4 @@ template <int COUNT> [[gnu::noinline]] void multiply(float (&d)[COUNT], const ch
 DEVICE void multiply_begin() {}
 DEVICE void multiply_commit() {}
 template <int PENDING> DEVICE void multiply_wait() { wave_sync(); }
-DEVICE void pin(float&) {}
+DEVICE void fence_register(float&) {}

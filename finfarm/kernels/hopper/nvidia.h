@@ -10,7 +10,7 @@ struct alignas(64) TensorMap {
 
 DEVICE u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// A phase ends when `count` threads have arrived and every byte that they announced has landed.
+// A phase ends when `count` threads have arrived and all the bytes that they expect have been written.
 struct Barrier {
     u64 state;
 
@@ -19,7 +19,7 @@ struct Barrier {
     DEVICE void arrive_expecting(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes) : "memory");
     }
-    // Arrive once this thread's copy_async calls so far have landed.
+    // Arrive once this thread's copy_async calls so far have completed.
     DEVICE void arrive_after_copies() {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     }
@@ -47,27 +47,27 @@ template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc
 DEVICE void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
 // Start loading the box of a 3D map at these coordinates, innermost first. Outside the tensor it reads zeros.
-DEVICE void load_box(char* panel, const TensorMap& map, Barrier& landed, int x, int y, int z) {
+DEVICE void load_box(char* panel, const TensorMap& map, Barrier& barrier, int x, int y, int z) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
-                 ::"r"(shared_address(panel)), "l"(&map), "r"(shared_address(&landed)), "r"(x), "r"(y), "r"(z) : "memory");
+                 ::"r"(shared_address(panel)), "l"(&map), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z) : "memory");
 }
 
 // Start loading consecutive pixels of an im2col map's bounding box from (w, h, d, n) on, each moved by `tap`.
 template <int AXES>
-DEVICE void load_pixels(char* panel, const TensorMap& map, Barrier& landed, int c, Vec<int, 4> at, Vec<short, 4> tap) {
+DEVICE void load_pixels(char* panel, const TensorMap& map, Barrier& barrier, int c, Vec<int, 4> at, Vec<short, 4> tap) {
     if constexpr (AXES == 2)
         asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
                      "[%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
-                     ::"r"(shared_address(panel)), "l"(&map), "r"(shared_address(&landed)), "r"(c), "r"(at[0]), "r"(at[1]),
+                     ::"r"(shared_address(panel)), "l"(&map), "r"(shared_address(&barrier)), "r"(c), "r"(at[0]), "r"(at[1]),
                      "r"(at[3]), "h"(tap[0]), "h"(tap[1]) : "memory");
     else
         asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes "
                      "[%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
-                     ::"r"(shared_address(panel)), "l"(&map), "r"(shared_address(&landed)), "r"(c), "r"(at[0]), "r"(at[1]),
+                     ::"r"(shared_address(panel)), "l"(&map), "r"(shared_address(&barrier)), "r"(c), "r"(at[0]), "r"(at[1]),
                      "r"(at[2]), "r"(at[3]), "h"(tap[0]), "h"(tap[1]), "h"(tap[2]) : "memory");
 }
 
-// Start storing a panel to the box of a 3D map, less what lies outside the tensor.
+// Start storing a panel to the box of a 3D map, skipping what lies outside the tensor.
 DEVICE void store_box(const char* panel, const TensorMap& map, int x, int y, int z) {
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {%2, %3, %4}], [%0];\ncp.async.bulk.commit_group;"
                  ::"r"(shared_address(panel)), "l"(&map), "r"(x), "r"(y), "r"(z) : "memory");
@@ -113,7 +113,7 @@ template <int COUNT> DEVICE void multiply(float (&d)[COUNT], const char* a, cons
         WGMMA(128, UP_TO_60 "%60,%61,%62,%63}, %64, %65, 1, 1, 1, %66, %67;", SUMS_32(0), SUMS_32(32));
     if constexpr (COUNT == 96)
         WGMMA(192, UP_TO_90 "%90,%91,%92,%93,%94,%95}, %96, %97, 1, 1, 1, %98, %99;", SUMS_32(0), SUMS_32(32), SUMS_32(64));
-    if constexpr (COUNT == 128 && GROUPS > 2) {  // one instruction may not take more registers than a thread starts with
+    if constexpr (COUNT == 128 && WARPGROUPS > 2) {  // one instruction cannot use more registers than the thread had at launch
         multiply(*(float(*)[64])d, a, b, step);
         multiply(*(float(*)[64])(d + 64), a, b + 2 * 8192, step);
     } else if constexpr (COUNT == 128)
@@ -125,5 +125,5 @@ DEVICE void multiply_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "mem
 DEVICE void multiply_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void multiply_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
 
-// Keep the compiler from moving its own uses of a sum across the products that are in flight.
-DEVICE void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+// Stops the compiler moving accesses to an accumulator across the wgmma instructions that are in flight.
+DEVICE void fence_register(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }

@@ -1,7 +1,7 @@
-// AMD's matrix instructions. tile.h says what they compute.
+// AMD's matrix instructions. tile.h documents what they compute.
 //
 // A fragment may be deeper than the instruction, which then runs on one piece of it after another. The order of
-// the terms is free, as both sides have the same. The sides are swapped, so a lane's sums lie along a row.
+// the terms does not matter, as both operands use the same. A and B are swapped, so a lane's sums lie along a row.
 
 template <class V, int COUNT> using Lanes = V __attribute__((ext_vector_type(COUNT)));
 
@@ -9,10 +9,10 @@ template <class V, int COUNT> using Lanes = V __attribute__((ext_vector_type(COU
     DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& rows, const Fragment& columns) { \
         using Piece = __VA_ARGS__;                                                                      \
         constexpr int pieces = sizeof(Fragment) / sizeof(Piece);                                        \
-        struct Cut { Piece at[pieces]; };                                                               \
+        struct Pieces { Piece at[pieces]; };                                                               \
         auto c = __builtin_bit_cast(Lanes<Sum, SUMS>, sums);                                            \
         UNROLL for (int i = 0; i < pieces; i++) {                                                       \
-            Piece a = __builtin_bit_cast(Cut, columns).at[i], b = __builtin_bit_cast(Cut, rows).at[i];  \
+            Piece a = __builtin_bit_cast(Pieces, columns).at[i], b = __builtin_bit_cast(Pieces, rows).at[i];  \
             c = __builtin_amdgcn_##instruction;                                                         \
         }                                                                                               \
         sums = __builtin_bit_cast(Vec<Sum, SUMS>, c);                                                   \

@@ -1,5 +1,5 @@
-// The matrix instructions imitated on the CPU, each with the lane layout that its maker documents.
-// The layouts are spelled out apart from tile.h's, so that running a kernel here checks those.
+// The matrix instructions imitated on the CPU, each with the lane layout that its vendor documents.
+// The layouts are written independently of tile.h's, so that running a kernel here tests those.
 
 // Σ a[i] · b[i] over the elements in WORDS words.
 template <class In, class Sum, int WORDS> DEVICE Sum dot_words(const u32* a, const u32* b) {
@@ -26,8 +26,8 @@ template <bool TRANSPOSED> DEVICE Fragment load_matrices(const void* row) {
 // and 8 to 15; the last two are the far half of the depth, as is B's second.
 template <class In, class Sum>
 DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& a, const Fragment& b) {
-    struct Sides { u32 a[2][2], b[2][2]; };
-    const Sides* lanes = wave_gather(Sides{{{a[0], a[2]}, {a[1], a[3]}}, {{b[0], b[1]}, {b[2], b[3]}}});
+    struct Operands { u32 a[2][2], b[2][2]; };
+    const Operands* lanes = wave_gather(Operands{{{a[0], a[2]}, {a[1], a[3]}}, {{b[0], b[1]}, {b[2], b[3]}}});
     int line = threadIdx.x % 32 / 4, pair = threadIdx.x % 4 * 2;
     for (int i = 0; i < 8; i++)
         for (int part = 0; part < 4; part++)
@@ -35,12 +35,12 @@ DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& a, const Frag
                                              lanes[4 * (pair + i % 2) + part].b[i / 4]);
 }
 #else
-// MFMA and WMMA, with the sides swapped as in amd.h. Lane l holds row l % 16 of A and column l % 16 of B and of D.
+// MFMA and WMMA, with A and B swapped as in amd.h. Lane l holds row l % 16 of A and column l % 16 of B and of D.
 // Each sixteen lanes hold a part of the depth, but on gfx11 both halves of the wave hold all of it.
 template <class In, class Sum>
 DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& rows, const Fragment& columns) {
-    struct Sides { Fragment a, b; };
-    const Sides* lanes = wave_gather(Sides{columns, rows});
+    struct Operands { Fragment a, b; };
+    const Operands* lanes = wave_gather(Operands{columns, rows});
     int column = threadIdx.x % 16, sixteen = threadIdx.x % WAVE / 16;
     for (int i = 0; i < SUMS; i++) {
 #if HAS_WMMA_GFX11

@@ -1,7 +1,7 @@
-// Which lane holds what, for kernels that fill fragments word by word and choose where their sums fall.
+// The lane layout of fragments and sums, for kernels that fill fragments word by word and permute their columns.
 //
-// A lane has LANE_LINES of a fragment's 16 lines, with LINE_WORDS words of each. It has the same rows of a tile's
-// sums, and LANE_COLUMNS of the columns: it is one of their OWNERS, and a column's rank is its place among its own.
+// A lane holds LANE_LINES of a fragment's 16 lines, with LINE_WORDS words of each. Of a tile's sums it holds the same
+// rows, and LANE_COLUMNS columns. OWNERS lanes share a row, and a column's rank is its index among its owner's columns.
 
 #include "matrix/tile.h"
 

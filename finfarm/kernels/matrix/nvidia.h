@@ -1,4 +1,4 @@
-// NVIDIA's matrix instructions. tile.h says what they compute.
+// NVIDIA's matrix instructions. tile.h documents what they compute.
 
 // Lanes 8m to 8m + 7 give the addresses of the rows of matrix m, which is 8 rows of 16 bytes.
 template <bool TRANSPOSED> DEVICE Fragment load_matrices(const void* row) {

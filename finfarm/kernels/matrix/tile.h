@@ -18,19 +18,19 @@ using Fragment = Vec<u32, FRAGMENT_WORDS>;
 template <class In> struct SumOf { using type = float; };
 template <> struct SumOf<i8> { using type = int; };
 
-// One side of the product: COUNT fragments, loaded from shared memory.
+// One operand of the product: COUNT fragments, loaded from shared memory.
 //
-// `at(line, depth)` is an element's address. Sixteen bytes along the depth must lie together; or, if TRANSPOSED,
-// eight lines. `line(f, i)` is the line that fragment f has in its place i.
+// `at(line, depth)` is an element's address. Sixteen bytes along the depth must be contiguous; or, if TRANSPOSED,
+// along the lines. `line(f, i)` is the matrix line that fragment f holds at its index i.
 template <class In, int COUNT, bool TRANSPOSED, bool IS_B> struct Fragments {
     static_assert(!TRANSPOSED || sizeof(In) == 2);
     static constexpr int CHUNK = 16 / sizeof(In);
     Fragment of[COUNT];
 
 #if HAS_MMA
-    static constexpr int SHARERS = 1;
+    static constexpr int INTERLEAVE = 1;
 
-    // B's quarters come in another order than A's, which makes each instruction's pair of registers adjacent.
+    // B's four 8×8 matrices are loaded in a different order from A's, which makes each instruction's pair of registers adjacent.
     template <class At> DEVICE void load_from(At at) {
         u32 lane = threadIdx.x % WAVE, odd = lane / 8 % 2, late = lane / 16;
         u32 line = (IS_B ? late : odd) * 8, depth = (IS_B ? odd : late) * CHUNK;
@@ -38,18 +38,18 @@ template <class In, int COUNT, bool TRANSPOSED, bool IS_B> struct Fragments {
         UNROLL for (int f = 0; f < COUNT; f++) of[f] = load_matrices<TRANSPOSED>(at(16 * f + line, depth));
     }
 #else
-    // There is no transposing load, so a lane reads SHARERS neighbouring lines at once, one for each fragment.
-    static constexpr int SHARERS = TRANSPOSED ? lesser(COUNT & -COUNT, 8) : 1;
+    // There is no transposing load, so a lane reads INTERLEAVE neighbouring lines at once, one for each fragment.
+    static constexpr int INTERLEAVE = TRANSPOSED ? lesser(COUNT & -COUNT, 8) : 1;
 
     template <class At> DEVICE void load_from(At at) {
         constexpr int DEPTH = sizeof(Fragment) / sizeof(In);
         u32 line = threadIdx.x % 16, depth = threadIdx.x % WAVE / 16 * DEPTH % (FRAGMENT_BYTES / sizeof(In));
         if constexpr (TRANSPOSED) {
-            UNROLL for (int f = 0; f < COUNT; f += SHARERS)
+            UNROLL for (int f = 0; f < COUNT; f += INTERLEAVE)
                 UNROLL for (int word = 0; word < FRAGMENT_WORDS; word++) {
-                    auto low = load<SHARERS>(at(16 * f + line * SHARERS, depth + 2 * word));
-                    auto high = load<SHARERS>(at(16 * f + line * SHARERS, depth + 2 * word + 1));
-                    UNROLL for (int i = 0; i < SHARERS; i++) of[f + i][word] = low[i].bits | u32(high[i].bits) << 16;
+                    auto low = load<INTERLEAVE>(at(16 * f + line * INTERLEAVE, depth + 2 * word));
+                    auto high = load<INTERLEAVE>(at(16 * f + line * INTERLEAVE, depth + 2 * word + 1));
+                    UNROLL for (int i = 0; i < INTERLEAVE; i++) of[f + i][word] = low[i].bits | u32(high[i].bits) << 16;
                 }
         } else {
             UNROLL for (int f = 0; f < COUNT; f++)
@@ -61,7 +61,7 @@ template <class In, int COUNT, bool TRANSPOSED, bool IS_B> struct Fragments {
     }
 #endif
 
-    static DEVICE u32 line(int f, u32 i) { return (f / SHARERS * 16 + i) * SHARERS + f % SHARERS; }
+    static DEVICE u32 line(int f, u32 i) { return (f / INTERLEAVE * 16 + i) * INTERLEAVE + f % INTERLEAVE; }
 };
 
 // Where a lane's sum i lies in a 16 × 16 tile. Each SUM_RUN of them are neighbours in a row.
@@ -84,7 +84,7 @@ template <class In, int DOWN, int ACROSS, bool TRANSPOSED_A, bool TRANSPOSED_B> 
     using Sum = typename SumOf<In>::type;
     using A = Fragments<In, DOWN, TRANSPOSED_A, false>;
     using B = Fragments<In, ACROSS, TRANSPOSED_B, true>;
-    static constexpr int DEPTH = FRAGMENT_BYTES / sizeof(In), RUN = B::SHARERS == 1 ? SUM_RUN : 1;
+    static constexpr int DEPTH = FRAGMENT_BYTES / sizeof(In), RUN = B::INTERLEAVE == 1 ? SUM_RUN : 1;
     Vec<Sum, SUMS> sums[DOWN][ACROSS] = {};
 
     DEVICE void add(const A& a, const B& b) {
@@ -110,7 +110,7 @@ template <class Out, int COUNT> DEVICE Vec<Out, COUNT> finished(const Vec<float,
 }
 template <class Out, int COUNT> DEVICE Vec<Out, COUNT> finished(const Vec<int, COUNT>& sums) { return sums; }
 
-// The place of [outer][inner] in a shared array with rows of WIDTH elements, a power of two. A row's 16-byte
+// The index of [outer][inner] in a shared array with rows of WIDTH elements, a power of two. A row's 16-byte
 // chunks are permuted so that eight neighbouring rows have any one of them in different banks.
 template <class V, int WIDTH> DEVICE u32 swizzled(u32 outer, u32 inner) {
     constexpr u32 CHUNK = 16 / sizeof(V), KEYS = lesser<u32>(WIDTH / CHUNK, 8);

@@ -1,1 +1,1 @@
-"""Convolution solvers, one a file."""
+"""Convolution solvers, one a folder, and the code that they share."""

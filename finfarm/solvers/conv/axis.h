@@ -1,24 +1,24 @@
-// Every direction as a filter from a source to a target.
+// One spatial axis, in a form that describes all three directions as filtering a source into a target.
 //
-// Forward, the source is x and the target y. Backward data is the same filtering from dy to dx, with the taps
-// FLIPPED and the stride stretching the source instead of thinning the target. Backward weights reads both.
+// Forward, the source is x and the target is y. In backward data the source is dy and the target is dx: the taps are
+// FLIPPED, and the stride upsamples the source instead of downsampling the target. Backward weights reads both.
 
-DEVICE constexpr int common_divisor(int a, int b) { return b ? common_divisor(b, a % b) : a; }
+DEVICE constexpr int gcd(int a, int b) { return b ? gcd(b, a % b) : a; }
 
-// Removes and returns the lowest digit.
-DEVICE int take(u32& number, u32 base) {
+// Returns number % base, and divides `number` by `base`.
+DEVICE int pop_digit(u32& number, u32 base) {
     const u32 digit = number % base;
     number /= base;
     return digit;
 }
 
-// Tap f brings source (t·DOWN + OFFSET + f·DILATION) / UP to target t, where that is a whole number. So a
-// step of UP targets moves on by DOWN sources, and every `period`th tap reaches the same targets.
+// Through tap f, target t reads source (t·DOWN + OFFSET + f·DILATION) / UP, if that is an integer. A step is UP
+// targets and advances by DOWN sources. Taps that are `period` apart contribute to the same targets.
 template <int TAPS, int DILATION, int UP, int DOWN, int OFFSET> struct Axis {
     static constexpr int taps = TAPS, dilation = DILATION, up = UP, down = DOWN, offset = OFFSET;
-    static constexpr int period = UP / common_divisor(UP, DILATION);
+    static constexpr int period = UP / gcd(UP, DILATION);
 
-    // Negative if there is none, given an OFFSET that counts from the first source that any tap reaches.
+    // The source index, or -1 if there is none. OFFSET must count from the first source that any tap reads.
     static DEVICE constexpr int source(int target, int tap) {
         const int stretched = target * DOWN + OFFSET + tap * DILATION;
         return stretched % UP ? -1 : stretched / UP;

@@ -1,4 +1,4 @@
-"""The same work on the same bytes, spelled so that the general matrix solvers read it in long vectors."""
+"""Rewrites a convolution as an equivalent one on the same memory, which GEMM kernels can read in wider vectors."""
 
 from dataclasses import replace
 from math import prod
@@ -18,23 +18,23 @@ def is_patchify(p: Conv) -> bool:
 
 
 def rows_as_channels(p: Conv) -> Conv:
-    """Where the filters tile the image, a patch's row becomes one pixel. Other problems are left as they are."""
+    """If the filters tile the image, treat each row of a patch as one pixel. Other problems are unchanged."""
     if not is_patchify(p):
         return p
     (height, _), (rows, width), (down, across), stride = p.image, p.filter, p.out, p.stride[0]
-    if not p.x_last:  # the planes become a depth that one filter spans
+    if not p.x_last:  # the channel planes become a depth axis that the filter covers
         sizes = (p.c, height, across), (p.c, rows, 1), (1, down, across), (0, p.pad[0], 0), (p.c, stride, 1)
         return Conv(p.direction, p.dtype, p.n, width, p.k, *sizes, (1, 1, 1), 1, True, True, p.y_last)
     p = replace(p, c=p.c * width, image=(height, across), filter=(rows, 1), stride=(stride, 1))
     stacked = (stride, p.pad[0], height) == (rows, 0, down * rows)
     if stacked and p.y_last and p.direction is not Direction.BACKWARD_DATA:
-        # Each row of patches is an image, which leaves no stride. Backward data needs its stride to skip taps.
+        # Treating each row of patches as an image removes the stride. Backward data keeps it, to skip taps.
         return replace(p, n=p.n * down, image=(rows, across), out=(1, across), stride=(1, 1))
     return p
 
 
-def respelled(p: Conv) -> Conv:
-    """A patch's row becomes a pixel, and a filter that covers the whole image a plain matrix product."""
+def as_equivalent_conv(p: Conv) -> Conv:
+    """Apply `rows_as_channels`, and turn a filter that covers the whole image into a 1×1 convolution."""
     p = rows_as_channels(p)
     ones = (1,) * p.dims
     covers = (p.filter, p.out, p.dilation) == (p.image, ones, ones) and not any(p.pad)

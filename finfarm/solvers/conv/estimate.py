@@ -1,4 +1,4 @@
-"""Ordering configurations by a rough estimate of their time, so that a search meets the winners early."""
+"""Sorts configurations by estimated time, so that the search tries the likely winners first."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -9,53 +9,53 @@ from finfarm.operations.conv.problem import Conv
 from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 
 # Of one compute unit of a typical recent GPU.
-BYTES_A_CLOCK = 13
+BYTES_PER_CLOCK = 13
 LATENCY = 1200  # clocks until a load from memory arrives
 REGISTER_FILE = 65536
 
-LONGEST = 96
-SPILLING = 1.5  # how far back a configuration is put that may spill
-DOUBT = 0.1  # how far apart two estimates must be to be believed
+MAX_CONFIGURATIONS = 96
+SPILL_PENALTY = 1.5  # multiplies the estimate of a configuration that may spill
+FAMILY_PENALTY = 0.1  # added for each better-ranked configuration of the same family
 
 
-def first_applying(problem: Conv, target: Target, *rivals: Solver[Conv]) -> str | None:
-    """The name of a rival that takes the problem. A sure loser spares the search by declining."""
-    return next((rival.name for rival in rivals if rival.why_not(problem, target) is None), None)
+def first_applicable(problem: Conv, target: Target, *solvers: Solver[Conv]) -> str | None:
+    """The name of the first of these solvers that applies. Used to decline when a faster solver applies."""
+    return next((solver.name for solver in solvers if solver.why_not(problem, target) is None), None)
 
 
-def in_rounds(blocks: int, resident: int, clocks: Callable[[int], float]) -> float:
-    """The time for a compute unit's blocks, given that of so many side by side. A last few run alone."""
+def clocks_for_blocks(blocks: int, resident: int, clocks: Callable[[int], float]) -> float:
+    """A compute unit's time for `blocks` blocks, `resident` at a time. `clocks(n)` is the time of n at once."""
     full, rest = divmod(blocks, resident)
     return full * clocks(resident) + (clocks(rest) if rest else 0)
 
 
-def issuing(threads: int) -> float:
-    """The clocks until each of a compute unit's threads has issued an instruction. A lone wave takes two."""
+def issue_clocks(threads: int) -> float:
+    """The clocks that a compute unit needs to issue one instruction for each thread. The minimum is two."""
     waves = threads / 128  # of each scheduler
     return max(waves, 2) * (1 + 0.15 / max(waves, 2))
 
 
-def threads_with(registers: int) -> int:
-    """How many a compute unit holds. Registers come in eights, and its four schedulers have a quarter each."""
+def max_resident_threads(registers: int) -> int:
+    """On one compute unit. Registers are allocated in multiples of 8, from one file for each of 4 schedulers."""
     return REGISTER_FILE // round_up(registers, 8) // 128 * 128
 
 
-def even_part(total: int, longest: int) -> int:
-    """The length that cuts `total` into the fewest pieces, as evenly as it can."""
+def balanced_length(total: int, longest: int) -> int:
+    """The piece length, at most `longest`, that splits `total` into the fewest and most equal pieces."""
     return ceil_div(total, ceil_div(total, longest))
 
 
-def even_lengths(total: int, limits: tuple[int, ...], step: int = 1) -> list[int]:
-    """The even part for each limit, as a multiple of `step`."""
-    return sorted({round_up(even_part(total, longest), step) for longest in limits})
+def balanced_lengths(total: int, limits: tuple[int, ...], step: int = 1) -> list[int]:
+    """The balanced length for each limit, rounded up to a multiple of `step`."""
+    return sorted({round_up(balanced_length(total, longest), step) for longest in limits})
 
 
 def shortlist(estimates: Iterable[tuple[float, Params]], family: tuple[str, ...]) -> list[Params]:
-    """The best few. Those that agree in `family` are misjudged together, so each further one is put back."""
+    """The best configurations. Those with equal `family` parameters share estimation errors, so are spread out."""
     seen: dict[object, int] = defaultdict(int)
-    family_of, handicapped = itemgetter(*family), []
+    family_of, penalized = itemgetter(*family), []
     for time, params in sorted(estimates, key=itemgetter(0)):
         key = family_of(params)
-        handicapped.append((time * (1 + DOUBT * seen[key]), params))
+        penalized.append((time * (1 + FAMILY_PENALTY * seen[key]), params))
         seen[key] += 1
-    return [params for _, params in sorted(handicapped, key=itemgetter(0))[:LONGEST]]
+    return [params for _, params in sorted(penalized, key=itemgetter(0))[:MAX_CONFIGURATIONS]]

@@ -6,7 +6,7 @@ from math import gcd, prod
 from finfarm.core import Tensor
 from finfarm.core.plan import WORKSPACE, Buffer, Launch
 from finfarm.solvers.base import ceil_div, kernel_build, round_up
-from finfarm.solvers.conv.shape import in_3d, listed
+from finfarm.solvers.conv.shape import comma_separated, in_3d
 
 THREADS = 256
 MAX_PIXELS = 2**31
@@ -22,7 +22,7 @@ class Packed:
 
 @dataclass
 class Staging:
-    """Hands out the workspace, and collects the copies that must run first. It takes two copies at most."""
+    """Allocates the workspace, and collects the layout copies that must run first (two at most)."""
 
     workspace: int = 0
     _copies: list[tuple[Tensor, tuple[int, ...], tuple[int, ...], Packed]] = field(default_factory=list)
@@ -35,7 +35,7 @@ class Staging:
     def channels_last(
         self, tensor: Tensor, size: tuple[int, ...] | None = None, step: tuple[int, ...] | None = None
     ) -> Packed:
-        """The tensor itself if it will do, else a copy: of every `step`th pixel, `size` of them, if those are given."""
+        """The tensor if it is already packed, else a copy. Given `size` and `step`, the copy has only those pixels."""
         items, channels, *whole = tensor.shape
         size, step = size or tuple(whole), step or (1,) * len(whole)
         pitch = round_up(channels, 16 // tensor.dtype.size)
@@ -79,4 +79,4 @@ def _copy(tensor: Tensor, size: tuple[int, ...], step: tuple[int, ...], pitch: i
     across, pixels = min(pitch // pack, 8), items * prod(size)
     blocks = ceil_div(pixels, THREADS // across * run) * ceil_div(pitch, across * pack)
     numbers = (run, lanes, pixels, channels, pitch, *in_3d(size, 1), *tensor.strides[:2], *in_3d(strides, 0))
-    return listed(*numbers), blocks
+    return comma_separated(*numbers), blocks

@@ -9,22 +9,22 @@ from finfarm.solvers.base import ceil_div
 from finfarm.solvers.conv.estimate import REGISTER_FILE
 
 MAX_REGISTERS = 250
-LONGEST_SUM = 32768  # matrix cores may truncate as they add, and over more terms the bias would show
-ADDING_THREADS = 256
-L2_RATE, SHARED_RATE = 28, 128  # bytes a clock on one compute unit
+MAX_SUM_LENGTH = 32768  # matrix cores may truncate as they add; a longer sum's bias exceeds the error bound
+REDUCE_THREADS = 256
+L2_RATE, SHARED_RATE = 28, 128  # bytes per clock on one compute unit
 
 
-def present(target: Target) -> bool:
+def available(target: Target) -> bool:
     return bool(target.features & {"mma", "mfma", "wmma_gfx11", "wmma_gfx12"})
 
 
 def why_not(problem: Conv, target: Target) -> str | None:
-    if not present(target):
+    if not available(target):
         return f"{target.arch} has no matrix cores"
     if problem.dtype is DType.FP32:
         return "the matrix cores take fp16, bf16 and int8"
     if problem.groups > 1 and problem.c * problem.k < 16 * problem.groups**2:
-        return "groups this small leave the matrix cores idle"
+        return "groups this small would fill too little of a matrix tile"
     return None
 
 
@@ -34,41 +34,41 @@ def fragment_bytes(target: Target) -> int:
 
 
 def fragment_words(target: Target) -> int:
-    """The registers that a thread has for a fragment."""
+    """The registers per thread that hold one fragment."""
     return 8 if target.has("wmma_gfx11") else 4
 
 
 def matrix_rate(target: Target, dtype: DType) -> float:
-    """Multiply-adds a clock on one compute unit. Hopper and later reach their peak only by other means."""
+    """Multiply-adds per clock on one compute unit. From Hopper on, mma.sync cannot reach the chip's peak."""
     share = 0.62 if target.has("tma") else 0.9
     return share * target.fp16_rate / dtype.size
 
 
 def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:
-    """How many fit on a compute unit. NVIDIA keeps 1 KiB for each; AMD has at least twice the registers."""
+    """Blocks per compute unit. NVIDIA reserves 1 KiB of shared memory for each; AMD has twice the registers."""
     reserve, file = (1024, REGISTER_FILE) if target.has("mma") else (0, 2 * REGISTER_FILE)
     by_size = min(target.shared_per_cu // (shared_bytes + reserve), file // (registers * threads))
     return min(by_size, target.threads_per_cu // threads, 8)
 
 
-def blocks_to_ask(target: Target, resident: int) -> int:
-    """For BOUNDS. NVIDIA's compiler takes all the registers that it may; AMD's saves them unasked."""
+def min_blocks_per_cu(target: Target, resident: int) -> int:
+    """BOUNDS's second argument. NVIDIA's compiler needs it to limit its register use; AMD's does not."""
     return min(resident, 4) if target.has("mma") else 1
 
 
-def blend(a: float, b: float, c: float = 0, d: float = 0) -> float:
-    """The time of things that overlap, though not perfectly."""
+def overlapped(a: float, b: float, c: float = 0, d: float = 0) -> float:
+    """The total time of activities that overlap imperfectly: between their maximum and their sum."""
     return cbrt(a * a * a + b * b * b + c * c * c + d * d * d)
 
 
-def slices(splits: int) -> int:
-    """The threads that share one sum in kernels/conv/partial_sums.h, so that each adds up to 8 parts."""
+def threads_per_sum(splits: int) -> int:
+    """How many threads share one sum in conv/partial_sums.h, so that each adds up to 8 partial sums."""
     return min(1 << (splits // 8).bit_length(), 32)
 
 
-def adding(
+def reduce_launch(
     build: Build, kernel: str, pieces: int, splits: int, size: int, args: tuple[Argument, ...]
 ) -> Launch:
     """The launch of a kernel that calls add_partial_sums."""
-    blocks = pieces * ceil_div(size * slices(splits), 4 * ADDING_THREADS)
-    return Launch(build, kernel, (blocks, 1, 1), ADDING_THREADS, args, early=True)
+    blocks = pieces * ceil_div(size * threads_per_sum(splits), 4 * REDUCE_THREADS)
+    return Launch(build, kernel, (blocks, 1, 1), REDUCE_THREADS, args, early=True)

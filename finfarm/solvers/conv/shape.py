@@ -1,4 +1,4 @@
-"""Plain facts about a convolution's shape, and its sizes as macros."""
+"""Properties of a convolution's shape, and its sizes as macros."""
 
 from finfarm.core import Tensor
 from finfarm.operations.conv.problem import Conv, Direction
@@ -9,22 +9,22 @@ def in_3d(values: tuple[int, ...], missing: int) -> tuple[int, ...]:
 
 
 def is_pointwise(p: Conv) -> bool:
-    """Whether each pixel of y takes just the same pixel of x."""
+    """Whether each pixel of y reads only the same pixel of x."""
     return max(*p.filter, *p.stride) == 1 and not any(p.pad) and p.image == p.out
 
 
-def sides(p: Conv) -> tuple[Tensor, Tensor]:
-    """The source and the target: dy and dx in backward data, else x, and y or dy."""
+def source_and_target(p: Conv) -> tuple[Tensor, Tensor]:
+    """(dy, dx) in backward data, (x, y) forward, and (x, dy) in backward weights."""
     return (p.y, p.x) if p.direction is Direction.BACKWARD_DATA else (p.x, p.y)
 
 
-def listed(*numbers: int) -> str:
-    """A macro that fills a structure, or a template's arguments."""
+def comma_separated(*numbers: int) -> str:
+    """The value of a macro that initializes a struct or gives a template's arguments."""
     return ", ".join(map(str, numbers))
 
 
 def per_axis(**sizes: tuple[tuple[int, ...], int]) -> dict[str, int]:
-    """NAME_D, NAME_H and NAME_W, from each name's values and what stands in for a missing depth."""
+    """NAME_D, NAME_H and NAME_W, from each name's values and the default for a missing depth."""
     return {
         f"{name}_{axis}": n
         for name, pair in sizes.items()

@@ -1,4 +1,4 @@
-"""What the solvers on conv/slabs.h have in common. That file's opening comment explains the words."""
+"""The base of the solvers that use conv/sparse_filter_mma.h, whose opening comment defines the terms."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -12,13 +12,20 @@ from finfarm.core.plan import Plan
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, Solver, ceil_div, round_up
 from finfarm.solvers.conv import matrix_cores
-from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, SPILLING, even_part, shortlist, threads_with
-from finfarm.solvers.conv.shape import listed
+from finfarm.solvers.conv.estimate import (
+    BYTES_PER_CLOCK,
+    LATENCY,
+    SPILL_PENALTY,
+    balanced_length,
+    max_resident_threads,
+    shortlist,
+)
+from finfarm.solvers.conv.shape import comma_separated
 from finfarm.solvers.conv.splits import filtering_plan
 from finfarm.solvers.conv.window import axes, index_type
 
 MAX_REGISTERS = 240
-SPARE_REGISTERS = 2  # a launch bound that leaves just the estimate makes the compiler spill at times
+SPARE_REGISTERS = 2  # the compiler sometimes spills if the launch bound allows exactly the estimate
 MAX_THREADS = 512
 MATRIX_BYTES = 2 * 16 * 24
 PRODUCT_CLOCKS = 3.3  # a compute unit's time for one 16 × 16 × 16
@@ -28,16 +35,16 @@ class Patch(NamedTuple):
     """A window on a tensor, in shared memory."""
 
     arguments: tuple[int, ...]  # of the kernel's Patch
-    pixels: int  # that are moved, of each image
-    words: int  # the registers that a thread loads one item into
+    pixels: int  # copied for each image
+    words: int  # registers for one loaded item
     items: int
     nbytes: int
 
 
 class Choices(NamedTuple):
-    """The values to try for each parameter. `run` and `columns` count steps."""
+    """The values to try. `run` and `columns` count steps, and `channel_tiles` is the parameter "slabs"."""
 
-    slabs: Sequence[int]
+    channel_tiles: Sequence[int]
     run: Sequence[int]
     runs: Sequence[int]
     columns: Sequence[int]
@@ -47,7 +54,7 @@ class Choices(NamedTuple):
 class Rows(ABC):
     """How one kernel lays out the rows of patches that are `columns` steps wide."""
 
-    slab: int  # its channels
+    tile_channels: int
     strips: int  # the units in a row of a patch
     pieces: int  # the matrices of a filter row
     corner: int  # the column at which the source's first patch begins
@@ -60,8 +67,8 @@ class Rows(ABC):
         self.count = ceil_div(self.across.steps, columns)  # of patches side by side
         self.wave_units = matrix_cores.fragment_bytes(target) // 2 if self.gradient else 16
 
-    def team(self, runs: int) -> int:
-        """The waves that share so many runs of one slab."""
+    def waves_per_tile(self, runs: int) -> int:
+        """The waves that share this many runs of one channel tile."""
         return ceil_div(runs * self.strips, self.wave_units)
 
     @staticmethod
@@ -70,13 +77,13 @@ class Rows(ABC):
 
     @abstractmethod
     def patches(self, jobs: "Jobs") -> tuple[Patch, Patch]:
-        """The source's and the target's."""
+        """The source's patch and the target's."""
 
     @abstractmethod
     def filter_bytes(self, jobs: "Jobs") -> int:
         """The shared memory that reading or writing the filters takes."""
 
-    def doubt(self, jobs: "Jobs") -> int:
+    def extra_registers(self, jobs: "Jobs") -> int:
         """The registers that a thread may need beyond the estimate."""
         return 0
 
@@ -86,11 +93,20 @@ class Rows(ABC):
 
 
 class Jobs:
-    """What follows from the parameters."""
+    """One configuration: its block shape, resource use and estimated time."""
 
-    def __init__(self, rows: Rows, slabs: int, run: int, runs: int, images: int) -> None:
-        self.rows, self.slabs, self.run, self.runs, self.images = rows, slabs, run, runs, images
-        self.channels, self.waves = slabs * rows.slab, slabs * rows.team(images * runs)
+    def __init__(self, rows: Rows, channel_tiles: int, run: int, runs: int, images: int) -> None:
+        self.rows, self.channel_tiles, self.run, self.runs, self.images = (
+            rows,
+            channel_tiles,
+            run,
+            runs,
+            images,
+        )
+        self.channels, self.waves = (
+            channel_tiles * rows.tile_channels,
+            channel_tiles * rows.waves_per_tile(images * runs),
+        )
         self.threads = self.waves * rows.target.wave
         # The patches along the batch, the height and the width.
         self.counts = ceil_div(rows.problem.n, images), ceil_div(rows.down.steps, run * runs), rows.count
@@ -99,13 +115,17 @@ class Jobs:
         self.shared_bytes = round_up(max(source.nbytes + target.nbytes, filters), 16)
         self.registers = self._registers()
         by_size = rows.target.shared_per_cu // (self.shared_bytes + 1024)
-        self.resident = min(threads_with(self.registers + SPARE_REGISTERS) // self.threads, by_size)
+        self.resident = min(max_resident_threads(self.registers + SPARE_REGISTERS) // self.threads, by_size)
 
     def _registers(self) -> int:
         (source, target), rows, down = self.patches, self.rows, self.rows.down
         fragment, sums = matrix_cores.fragment_words(rows.target), 256 // rows.target.wave
-        matrices, begun = down.taps * rows.pieces, min(self.run * down.up, down.sources(1) + 1)
-        held = matrices * sums + begun * fragment if rows.gradient else matrices * fragment + begun * sums
+        matrices, open_rows = down.taps * rows.pieces, min(self.run * down.up, down.sources(1) + 1)
+        held = (
+            matrices * sums + open_rows * fragment
+            if rows.gradient
+            else matrices * fragment + open_rows * sums
+        )
         loaded = ceil_div(source.items, self.threads) * (source.words + 2)
         loaded += ceil_div(target.items, self.threads) * (rows.gradient * target.words + 2)
         return held + loaded + 14 * fragment - (20 if rows.gradient else 36)  # compilers read fragments ahead
@@ -119,19 +139,22 @@ class Jobs:
         )
 
     def grid(self) -> tuple[int, int]:
-        """Chunks of channels, and splits: as many as are resident at once, so a block takes its filters once."""
+        """Chunks of channels, and splits. All blocks are resident at once, so each loads its filters only once."""
         chunks, room = self.rows.problem.c // self.channels, self.resident * self.rows.target.num_cu
-        return chunks, even_part(prod(self.counts), max(1, room // chunks))
+        return chunks, balanced_length(prod(self.counts), max(1, room // chunks))
 
     def clocks(self) -> float:
-        """A rough time, only for ordering."""
+        """An estimate for ranking."""
         (source, target), rows, down = self.patches, self.rows, self.rows.down
         chunks, splits = self.grid()
-        turns, blocks = ceil_div(prod(self.counts), splits), ceil_div(chunks * splits, rows.target.num_cu)
+        iterations, blocks = (
+            ceil_div(prod(self.counts), splits),
+            ceil_div(chunks * splits, rows.target.num_cu),
+        )
         # Rows that two patches share come from the cache, and short runs of bytes waste part of what is fetched.
         moved = 2 * self.images * self.channels * (0.7 * source.pixels + 1.3 * target.pixels)
-        together = self.channels if rows.problem.x_last else rows.width * (rows.count > 1 or target.pixels)
-        memory = moved * (1 + 12 / together) / BYTES_A_CLOCK
+        contiguous = self.channels if rows.problem.x_last else rows.width * (rows.count > 1 or target.pixels)
+        memory = moved * (1 + 12 / contiguous) / BYTES_PER_CLOCK
         products = self.run * down.up * down.taps * PRODUCT_CLOCKS
         reads = 4 * down.sources(self.run) * rows.conflicts(self)
         moving = (source.items * (3 + source.words) + target.items * (3 + target.words)) / 24
@@ -139,9 +162,11 @@ class Jobs:
         job = hypot(blocks * memory, blocks * work, work + 2 * LATENCY)
         weights = rows.problem.w.size / chunks * (0.3 if rows.gradient else 0.15)
         filters = blocks * (weights + self.waves * down.taps * rows.pieces * 10)
-        total = ceil_div(blocks, self.resident) * LATENCY + (turns + 0.3) * job + filters
-        most = self.registers + rows.doubt(self)
-        return total * (SPILLING if most > 255 or threads_with(most) < self.resident * self.threads else 1)
+        total = ceil_div(blocks, self.resident) * LATENCY + (iterations + 0.3) * job + filters
+        most = self.registers + rows.extra_registers(self)
+        return total * (
+            SPILL_PENALTY if most > 255 or max_resident_threads(most) < self.resident * self.threads else 1
+        )
 
     def defines(self) -> dict[str, int | str]:
         rows, problem, down = self.rows, self.rows.problem, self.rows.down
@@ -159,9 +184,9 @@ class Jobs:
             "AXIS_W": rows.across.arguments(rows.corner),
             "CORNER_H": down.first,
             "CORNER_W": rows.corner,
-            "SOURCE_PATCH": listed(*self.patches[0].arguments),
-            "TARGET_PATCH": listed(*self.patches[1].arguments),
-            "SLABS": self.slabs,
+            "SOURCE_PATCH": comma_separated(*self.patches[0].arguments),
+            "TARGET_PATCH": comma_separated(*self.patches[1].arguments),
+            "CHANNEL_TILES": self.channel_tiles,
             "CHANNELS": self.channels,
             "ROW_MATRICES": rows.pieces,
             "IMAGES": self.images,
@@ -178,29 +203,32 @@ class Jobs:
         }
 
 
-def _cuts_evenly(steps: int, run: int, runs: int) -> bool:
+def _splits_evenly(steps: int, run: int, runs: int) -> bool:
     """Whether no run is always idle, and no run that is two steps shorter would do."""
     return run * (runs - 1) < steps and (run - 2) * runs * ceil_div(steps, run * runs) < steps
 
 
-def _ways(kind: type[Rows], problem: Conv, target: Target) -> Iterator[tuple[Params, Jobs]]:
+def _configurations(kind: type[Rows], problem: Conv, target: Target) -> Iterator[tuple[Params, Jobs]]:
     choices, steps = kind.choices(problem), axes(problem)[0].steps
-    heights = [pair for pair in product(choices.run, choices.runs) if _cuts_evenly(steps, *pair)]
+    heights = [pair for pair in product(choices.run, choices.runs) if _splits_evenly(steps, *pair)]
     widths = [kind(problem, target, columns) for columns in choices.columns]
     batches = [images for images in choices.images if images <= problem.n]
-    for slabs, (run, runs), rows, images in product(choices.slabs, heights, widths, batches):
-        threads = slabs * rows.team(images * runs) * target.wave
-        if threads <= MAX_THREADS and (jobs := Jobs(rows, slabs, run, runs, images)).fits():
-            yield {"slabs": slabs, "run": run, "runs": runs, "columns": rows.columns, "images": images}, jobs
+    for channel_tiles, (run, runs), rows, images in product(choices.channel_tiles, heights, widths, batches):
+        threads = channel_tiles * rows.waves_per_tile(images * runs) * target.wave
+        if threads <= MAX_THREADS and (jobs := Jobs(rows, channel_tiles, run, runs, images)).fits():
+            yield (
+                {"slabs": channel_tiles, "run": run, "runs": runs, "columns": rows.columns, "images": images},
+                jobs,
+            )
 
 
 @lru_cache(maxsize=64)
 def _ranked(kind: type[Rows], problem: Conv, target: Target) -> list[Params]:
-    estimates = [(jobs.clocks(), params) for params, jobs in _ways(kind, problem, target)]
+    estimates = [(jobs.clocks(), params) for params, jobs in _configurations(kind, problem, target)]
     return shortlist(estimates, ("slabs", "run"))
 
 
-class SlabSolver(Solver[Conv]):
+class SparseFilterSolver(Solver[Conv]):
     kind = Conv
     algorithm = "ImplicitGEMM"
     precedence = 2
@@ -214,7 +242,7 @@ class SlabSolver(Solver[Conv]):
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if problem.dtype not in (DType.FP16, DType.BF16):
             return "it is for fp16 and bf16"
-        if not matrix_cores.present(target):
+        if not matrix_cores.available(target):
             return f"{target.arch} has no matrix cores"
         if problem.dims != 2:
             return "it is for 2D"
@@ -224,7 +252,11 @@ class SlabSolver(Solver[Conv]):
             return reason
         if max(problem.x.size, problem.y.size) // problem.c >= 2**30:
             return "it counts a channel's pixels in 32 bits"
-        return None if any(_ways(self.rows, problem, target)) else "the filter does not fit in registers"
+        return (
+            None
+            if any(_configurations(self.rows, problem, target))
+            else "the filter does not fit in registers"
+        )
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
         return _ranked(self.rows, problem, target)

@@ -1,4 +1,4 @@
-"""Finishing a sum that blocks have split among themselves, in a fixed order."""
+"""Split-K: the kernel that adds partial results in a fixed order, and plans that use it."""
 
 from collections.abc import Mapping
 from math import gcd
@@ -7,7 +7,7 @@ from finfarm.core import DType, Target, Tensor
 from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div, kernel_build
-from finfarm.solvers.conv.shape import sides
+from finfarm.solvers.conv.shape import source_and_target
 
 THREADS = 256
 
@@ -16,10 +16,14 @@ def sum_splits(partials: Buffer, splits: int, out: Tensor, target: Target) -> La
     """Add `splits` copies of `out`, of 4-byte elements, that lie one after the other at `partials`."""
     vec = gcd(out.size, 4)
     vectors = out.size // vec
-    team = 1
-    while team < 32 and 4 * team <= splits and vectors * team < 2 * THREADS * target.num_cu:
-        team *= 2
-    lanes = THREADS // team
+    threads_per_sum = 1
+    while (
+        threads_per_sum < 32
+        and 4 * threads_per_sum <= splits
+        and vectors * threads_per_sum < 2 * THREADS * target.num_cu
+    ):
+        threads_per_sum *= 2
+    lanes = THREADS // threads_per_sum
     defines: dict[str, int | str] = {
         "Sum": "int" if out.dtype is DType.INT32 else "float",
         "Out": out.dtype.ctype,
@@ -27,7 +31,7 @@ def sum_splits(partials: Buffer, splits: int, out: Tensor, target: Target) -> La
         "SPLITS": splits,
         "VEC": vec,
         "LANES": lanes,
-        "TEAM": team,
+        "THREADS_PER_SUM": threads_per_sum,
     }
     build = kernel_build("conv/sum_splits.hip", defines)
     return Launch(
@@ -51,14 +55,14 @@ def filtering_plan(
 ) -> Plan:
     """The plan of a kernel that takes the source, the filters and the target, and whose folder has its name.
 
-    `grid` is the blocks of a split and the splits. In backward weights, each split makes its own filters.
+    `grid` is the blocks of a split and the splits. In backward weights, each split writes a partial dw.
     """
     blocks, splits = grid
     partial = problem.direction is Direction.BACKWARD_WEIGHTS and splits > 1
     build = kernel_build(
         f"conv/{kernel}/kernel.hip", {**defines, "THREADS": threads, "Weight": "float" if partial else "T"}
     )
-    source, result = sides(problem)
+    source, result = source_and_target(problem)
     args = (Buffer(source.name), Buffer(WORKSPACE if partial else problem.w.name), Buffer(result.name))
     launch = Launch(
         build, f"finfarm_conv_{kernel}", (blocks * splits, 1, 1), threads, args, shared_bytes, early=True

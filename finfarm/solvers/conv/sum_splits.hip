@@ -1,23 +1,23 @@
 // out[i] = Σ partials[split][i], always in the same order.
 //
-// A block is LANES threads along i, VEC elements each, times TEAM along the splits.
+// A block is LANES threads along i, VEC elements each, times THREADS_PER_SUM along the splits.
 
-KERNEL BOUNDS(LANES * TEAM, 1)
+KERNEL BOUNDS(LANES * THREADS_PER_SUM, 1)
 finfarm_conv_split_k_sum(const Sum* partials, Out* out) {
-    __shared__ Vec<Sum, VEC> totals[TEAM][LANES];
-    const int lane = threadIdx.x % LANES, member = threadIdx.x / LANES;
+    __shared__ Vec<Sum, VEC> totals[THREADS_PER_SUM][LANES];
+    const int lane = threadIdx.x % LANES, rank = threadIdx.x / LANES;
     const i64 i = (i64(blockIdx.x) * LANES + lane) * VEC;
     Vec<Sum, VEC> total{};
     auto add = [&](const Vec<Sum, VEC>& more) { UNROLL for (int v = 0; v < VEC; v++) total[v] += more[v]; };
 
     await_earlier();
-    if (i < SIZE) _Pragma("unroll 8") for (int split = member; split < SPLITS; split += TEAM)
+    if (i < SIZE) _Pragma("unroll 8") for (int split = rank; split < SPLITS; split += THREADS_PER_SUM)
         add(load<VEC>(partials + split * i64(SIZE) + i));
-    if constexpr (TEAM > 1) {
-        totals[member][lane] = total;
+    if constexpr (THREADS_PER_SUM > 1) {
+        totals[rank][lane] = total;
         __syncthreads();
-        if (member) return;
-        for (int other = 1; other < TEAM; other++) add(totals[other][lane]);
+        if (rank) return;
+        for (int other = 1; other < THREADS_PER_SUM; other++) add(totals[other][lane]);
     }
     Vec<Out, VEC> rounded;
     UNROLL for (int v = 0; v < VEC; v++) rounded[v] = Out(total[v]);

@@ -33,19 +33,19 @@ template <int COLUMNS, int WIDTH, int CHANNELS, int PIECE, Index PIXEL> struct S
     }
 };
 
-using Across = Axis<AXIS_W>;
-constexpr int TARGETS = STRIP * Across::up;  // columns of a strip
+using AxisW = Axis<AXIS_W>;
+constexpr int TARGETS = STRIP * AxisW::up;  // columns of a strip
 constexpr int STRIPS = (TARGET_W + TARGETS - 1) / TARGETS;
 using Window = Segment<SPAN, SOURCE_W, VEC, SOURCE_PIECE, SOURCE_PIXEL>;
 using Strip = Segment<TARGETS, TARGET_W, TARGET_VEC, TARGET_PIECE, TARGET_PIXEL>;
 
 // Calls product(target column, window column, tap) for every term of one filter row. Where one strip covers
-// the row, the padding is known when compiling and costs nothing.
+// the row, the padding is known at compile time and its terms are skipped.
 template <class Product> DEVICE void for_each_term(Product product) {
-    UNROLL for (int tap = 0; tap < Across::taps; tap++)
+    UNROLL for (int tap = 0; tap < AxisW::taps; tap++)
         UNROLL for (int target = 0; target < TARGETS; target++) {
-            const int source = Across::source(target, tap);
+            const int source = AxisW::source(target, tap);
             if (source >= 0 && (STRIPS > 1 || u32(CORNER_W + source) < SOURCE_W))
-                product(target, source, Across::stored(tap));
+                product(target, source, AxisW::stored(tap));
         }
 }

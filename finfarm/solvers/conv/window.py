@@ -6,14 +6,14 @@ from math import gcd
 
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div, round_up
-from finfarm.solvers.conv.shape import listed, sides
+from finfarm.solvers.conv.shape import comma_separated, source_and_target
 
-NARROW_LIMIT = 2**30  # two offsets below this add up in 32 bits
+NARROW_LIMIT = 2**30  # the sum of two offsets below this fits in 32 bits
 
 
 @dataclass(frozen=True)
 class Axis:
-    """Tap f brings source (t·down + offset + f·dilation) / up to target t, where that is a whole number."""
+    """Through tap f, target t reads source (t·down + offset + f·dilation) / up, if that is an integer."""
 
     source: int
     target: int
@@ -25,17 +25,17 @@ class Axis:
 
     @cached_property
     def steps(self) -> int:
-        """A step is `up` targets, and moves on by `down` sources."""
+        """A step is `up` targets, and advances by `down` sources."""
         return ceil_div(self.target, self.up)
 
     @cached_property
     def first(self) -> int:
-        """The first source that the first step can reach."""
+        """The first source that the first step can read."""
         return ceil_div(self.offset, self.up)
 
     @property
     def period(self) -> int:
-        """Taps that are this far apart reach the same targets."""
+        """Taps that are this far apart contribute to the same targets."""
         return self.up // gcd(self.up, self.dilation)
 
     @property
@@ -43,16 +43,16 @@ class Axis:
         return self.first < 0 or self.last(self.steps) >= self.source
 
     def last(self, steps: int) -> int:
-        """The last source that so many steps can reach."""
+        """The last source that this many steps can read."""
         return ((steps * self.up - 1) * self.down + self.offset + (self.taps - 1) * self.dilation) // self.up
 
     def sources(self, steps: int) -> int:
-        """How many lie between the first and the last that so many steps can reach, both included."""
+        """The number of sources from the first to the last that this many steps can read."""
         return self.last(steps) + 1 - self.first
 
     def arguments(self, corner: int) -> str:
         """The template arguments of the kernel's Axis, whose sources count from `corner`."""
-        return listed(self.taps, self.dilation, self.up, self.down, self.offset - corner * self.up)
+        return comma_separated(self.taps, self.dilation, self.up, self.down, self.offset - corner * self.up)
 
 
 @lru_cache
@@ -71,7 +71,7 @@ def axes_3d(problem: Conv) -> list[Axis]:
 
 def stride_macros(problem: Conv) -> dict[str, int | str]:
     """A group's channels, and the distances between images, channels and groups."""
-    (source, target), w = sides(problem), problem.w
+    (source, target), w = source_and_target(problem), problem.w
     flipped = problem.direction is Direction.BACKWARD_DATA
     strides = {
         "SOURCE_IMAGE": source.strides[0],
@@ -106,20 +106,20 @@ class Strip:
         self.axis = axis = axes(problem)[-1]
         self.count = ceil_div(axis.steps, steps)  # of strips in a row
         self.targets = steps * axis.up
-        (source, target), word = sides(problem), 16 // problem.dtype.size
+        (source, target), word = source_and_target(problem), 16 // problem.dtype.size
         # The columns that one access moves, in the source and in the target.
-        self.grains = (
+        self.vector_pixels = (
             1 if source.channels_last else gcd(word, axis.source, steps * axis.down),
             1 if target.channels_last else gcd(word, axis.target, self.targets),
         )
-        self.corner = axis.first // self.grains[0] * self.grains[0]
-        # The window's columns in whole accesses, and those of them that hold a term.
-        self.span = round_up(axis.last(steps) + 1 - self.corner, self.grains[0])
+        self.corner = axis.first // self.vector_pixels[0] * self.vector_pixels[0]
+        # The window's width, rounded up to whole accesses, and the number of its columns that are used.
+        self.span = round_up(axis.last(steps) + 1 - self.corner, self.vector_pixels[0])
         self.reached = min(axis.sources(steps), steps * axis.taps)
 
     @property
     def defines(self) -> dict[str, int | str]:
-        source, target = sides(self.problem)
+        source, target = source_and_target(self.problem)
         return {
             "T": self.problem.dtype.ctype,
             "Index": index_type(self.problem),
@@ -132,8 +132,8 @@ class Strip:
             "CORNER_W": self.corner,
             "SOURCE_W": self.axis.source,
             "TARGET_W": self.axis.target,
-            "SOURCE_PIECE": self.grains[0] * self.vec,
-            "TARGET_PIECE": self.grains[1] * self.target_vec,
+            "SOURCE_PIECE": self.vector_pixels[0] * self.vec,
+            "TARGET_PIECE": self.vector_pixels[1] * self.target_vec,
             "SOURCE_PIXEL": f"Index({source.strides[-1]})",
             "TARGET_PIXEL": f"Index({target.strides[-1]})",
         }

@@ -1,11 +1,11 @@
-// COUNT elements on their way from memory, kept as whole words until they are used. Taking the words apart
-// any sooner would cost instructions, and would make the thread wait for the load.
+// COUNT loaded elements, kept as packed words until they are used. Unpacking them earlier would cost instructions,
+// and would make the thread wait for the load.
 template <class V, int COUNT> struct Words {
     static constexpr int PER_WORD = 4 / sizeof(V), WORDS = (COUNT + PER_WORD - 1) / PER_WORD;
     using Packed = typename Raw<sizeof(V) * COUNT>::type;
     Vec<u32, WORDS> words;
 
-    // Only a read from global memory may be other than `valid`, which gives zeros.
+    // Gives zeros if `valid` is false, which is allowed only for global memory.
     DEVICE void read(const V* from, bool valid = true) {
         if constexpr (COUNT < PER_WORD) words[0] = load_or_zero((const Packed*)from, valid);
         else words = load_or_zero((const Vec<u32, WORDS>*)from, valid);

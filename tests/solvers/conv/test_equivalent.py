@@ -1,4 +1,4 @@
-"""Patch-cutting first layers, through every matrix solver that respells them."""
+"""Patch-cutting first layers, through every matrix solver that rewrites them."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What a thread and a block of kernels/conv/depthwise.hip take on. Its opening comment explains the words."""
+"""The work of one thread and one block of kernel.hip, whose opening comment defines the terms."""
 
 from collections import Counter
 from functools import lru_cache
@@ -7,7 +7,7 @@ from math import hypot
 from finfarm.core import Target
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div, round_up
-from finfarm.solvers.conv.estimate import even_lengths
+from finfarm.solvers.conv.estimate import balanced_lengths
 from finfarm.solvers.conv.window import Strip, axes
 
 
@@ -24,16 +24,16 @@ class Thread:
         self.products = self.taps * strip * vec  # multiply-adds in a step
         # A step's elements, and the accesses that move them.
         self.sources, self.targets = down.down * across.reached * vec, down.up * across.targets * vec
-        self.reads = down.down * across.span / across.grains[0]
-        self.writes = down.up * across.targets / across.grains[1]
+        self.reads = down.down * across.span / across.vector_pixels[0]
+        self.writes = down.up * across.targets / across.vector_pixels[1]
 
     def registers(self, ahead: int, target: Target) -> int:
-        """In backward weights, AMD's compiler is apt to widen the requested rows as soon as they are loaded."""
+        """In backward weights, AMD's compiler tends to convert prefetched rows to float as soon as they are loaded."""
         widened = self.gradient and target.platform == "amd"
-        packed = 1 if widened else min(4 // self.problem.dtype.size, self.vec * self.across.grains[0])
-        requested = ahead * (self.sources + self.gradient * self.targets) // packed
+        packed = 1 if widened else min(4 // self.problem.dtype.size, self.vec * self.across.vector_pixels[0])
+        prefetched = ahead * (self.sources + self.gradient * self.targets) // packed
         held = self.taps * self.vec + self.slots * self.targets + self.sources
-        return held + requested + 30 + 12 * self.gradient
+        return held + prefetched + 30 + 12 * self.gradient
 
     def instructions(self, run: int) -> float:
         widened = self.problem.dtype.size == 2
@@ -55,9 +55,9 @@ class Block:
         self.threads = round_up(self.lanes * self.parts, target.wave)
         self.chunks = ceil_div(problem.c, self.lanes * thread.vec)
         self.jobs = ceil_div(problem.n * self.runs * thread.across.count, self.parts)
-        self.mirrors = self._mirrors()
+        self.shared_sizes = self._shared_sizes()
         sums = thread.gradient * 4 * thread.across.axis.taps * thread.vec * (self.threads + 1)
-        self.shared_bytes = max(sum(self.mirrors) * problem.dtype.size, sums)
+        self.shared_bytes = max(sum(self.shared_sizes) * problem.dtype.size, sums)
         self.fits = self.threads <= max(most, target.wave) and self.shared_bytes <= target.shared_per_block
         self.work, self.waste = self._work(), self._waste()
 
@@ -76,19 +76,19 @@ class Block:
         lanes = _wide_lanes(parts, vectors, most, thread.vec * problem.dtype.size, thread.gradient)
         return lanes, min(parts, most // lanes), 1
 
-    def _mirrors(self) -> tuple[int, int, int]:
+    def _shared_sizes(self) -> tuple[int, int, int]:
         """The elements of shared memory for the source, the target and the filters."""
         thread, word = self.thread, 16 // self.thread.problem.dtype.size
         down, across, band = thread.down, thread.across.axis, self.runs // self.bands * self.run
         rows = (down.source, down.target) if self.bands == 1 else (down.sources(band), band * down.up)
 
-        def mirror(count: int) -> int:
+        def padded(count: int) -> int:
             return round_up(self.lanes * count, word) + word
 
         return (
-            mirror(rows[0] * across.source) if self.staged > 0 else 0,
-            mirror(rows[1] * across.target) if self.staged > 1 else 0,
-            0 if thread.gradient else mirror(thread.vec * thread.taps),
+            padded(rows[0] * across.source) if self.staged > 0 else 0,
+            padded(rows[1] * across.target) if self.staged > 1 else 0,
+            0 if thread.gradient else padded(thread.vec * thread.taps),
         )
 
     def _work(self) -> float:
@@ -96,16 +96,16 @@ class Block:
         thread, run = self.thread, self.run
         if not self.staged:
             return thread.instructions(run)
-        down, across, (read, written) = thread.down, thread.across.axis, thread.across.grains
+        down, across, (read, written) = thread.down, thread.across.axis, thread.across.vector_pixels
         source = self._banks(thread.strip * across.down, run * down.down, down.source, across.source, read)
         target = self._banks(thread.across.targets, run * down.up, down.target, across.target, written)
         banks = self.steps * thread.reads * source + run * thread.writes * target
         return hypot(thread.instructions(run), 4 * banks)
 
-    def _banks(self, columns: int, rows: int, height: int, width: int, grain: int) -> int:
+    def _banks(self, columns: int, rows: int, height: int, width: int, vector_pixels: int) -> int:
         """The clocks of a wave's access to staged planes, if a unit is `rows` × `columns` of one."""
         size, strips = self.thread.problem.dtype.size, self.thread.across.count
-        together = min(32, 128 // (grain * size))
+        together = min(32, 128 // (vector_pixels * size))
         parts = min(self.parts, together)
         return _conflicts(together, parts, strips, size * height * width, size * rows * width, size * columns)
 
@@ -115,7 +115,9 @@ class Block:
         if thread.problem.x_last:
             waste = 1 + 8 / (size * self.lanes * thread.vec)
         else:  # short rows and narrow accesses leave a wave's addresses scattered
-            scatter = (1 + 20 / (size * across.axis.target)) * (across.targets / across.grains[1]) ** 0.5
+            scatter = (1 + 20 / (size * across.axis.target)) * (
+                across.targets / across.vector_pixels[1]
+            ) ** 0.5
             waste = scatter ** (2 - self.staged)
         reread = 0 if self.staged else 0.3 * (thread.slots - 1) / self.run  # rows that two runs share
         return waste * (1 + reread)
@@ -132,7 +134,7 @@ def _filling_lanes(parts: int, vectors: int, threads: int, wave: int) -> int:
 def _wide_lanes(parts: int, vectors: int, threads: int, vector_bytes: int, narrowest: bool) -> int:
     """The lanes that span 64 bytes of channels or more, and need the fewest blocks."""
     fewest = 64 // vector_bytes
-    wide = [n for n in even_lengths(vectors, (16, 32, 64)) if n >= min(fewest, vectors)] or [fewest]
+    wide = [n for n in balanced_lengths(vectors, (16, 32, 64)) if n >= min(fewest, vectors)] or [fewest]
     return min(
         wide if narrowest else wide[::-1], key=lambda n: ceil_div(vectors, n) / min(parts, threads // n)
     )

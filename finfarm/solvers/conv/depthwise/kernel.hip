@@ -2,17 +2,17 @@
 //
 // A thread owns VEC channels and a strip of columns, and slides down RUN steps of rows. It keeps the filter
 // and the unfinished rows in registers, so it reads and converts each source row once. A block is LANES
-// threads along the channels times PARTS along the units (image, run, strip), and takes REPEAT turns.
+// threads along the channels times PARTS along the units (image, run, strip), and processes REPEAT such jobs.
 //
 // Channels-last rows are read in place. The rows of a small channels-first plane are too short for that, so
 // the block moves whole planes, or a band of one, through shared memory in 16-byte words: the source's if
 // STAGED is 1, and the target's as well if it is 2.
 
-#include "conv/lanes.h"
+#include "conv/thread_layout.h"
 #include "conv/window.h"
 
-using Down = Axis<AXIS_H>;
-constexpr int TAPS = Down::taps * Across::taps;
+using AxisH = Axis<AXIS_H>;
+constexpr int TAPS = AxisH::taps * AxisW::taps;
 constexpr int STEPS = RUN + SLOTS - 1;  // a target row is finished SLOTS - 1 steps after it was begun
 constexpr int WORD = 16 / sizeof(T);
 constexpr Index SOURCE_ROW = SOURCE_W * SOURCE_PIXEL, TARGET_ROW = TARGET_W * TARGET_PIXEL;
@@ -25,35 +25,35 @@ struct Corner {
     int row, column;
 };
 
-using Filter = float[Down::taps][Across::taps][VEC];
-using Rows = float[Down::up][TARGETS][VEC];
+using Filter = float[AxisH::taps][AxisW::taps][VEC];
+using Rows = float[AxisH::up][TARGETS][VEC];
 
-// Calls step(index, window) for each step, with its source rows. They are requested AHEAD steps early.
+// Calls step(index, window) for each step, with its source rows. They are loaded AHEAD steps early.
 template <class Step> DEVICE void slide(const Corner& source, Step step) {
-    Window ahead[AHEAD][Down::down];
-    auto request = [&](Window (&rows)[Down::down], int index) {
-        UNROLL for (int i = 0; i < Down::down; i++) {
-            const int row = index * Down::down + i;
+    Window ahead[AHEAD][AxisH::down];
+    auto load_global = [&](Window (&rows)[AxisH::down], int index) {
+        UNROLL for (int i = 0; i < AxisH::down; i++) {
+            const int row = index * AxisH::down + i;
             const bool inside = row < RUN_ROWS && u32(source.row + row) < SOURCE_H;
             rows[i].read(source.address + row * SOURCE_ROW, source.column, inside);
         }
     };
-    UNROLL for (int a = 0; a < AHEAD; a++) request(ahead[a], a);
+    UNROLL for (int a = 0; a < AHEAD; a++) load_global(ahead[a], a);
     _Pragma("unroll 1") for (int first = 0; first < STEPS; first += UNROLLED)
         UNROLL for (int a = 0; a < UNROLLED; a++) {
-            float window[Down::down][SPAN][VEC];
-            UNROLL for (int i = 0; i < Down::down; i++) ahead[a % AHEAD][i].widen(window[i]);
-            request(ahead[a % AHEAD], first + a + AHEAD);
+            float window[AxisH::down][SPAN][VEC];
+            UNROLL for (int i = 0; i < AxisH::down; i++) ahead[a % AHEAD][i].widen(window[i]);
+            load_global(ahead[a % AHEAD], first + a + AHEAD);
             step(first + a, a % AHEAD, window);
         }
 }
 
-// Calls product(target row, window row, filter row) for the rows that meet `age` steps after the target's first.
+// Calls product(target row, window row, filter row) for the terms added `age` steps after a target row was begun.
 template <class Product> DEVICE void for_each_row(int age, Product product) {
-    UNROLL for (int target = 0; target < Down::up; target++)
-        UNROLL for (int tap = 0; tap < Down::taps; tap++) {
-            const int source = Down::source(target, tap);
-            if (source >= 0 && source / Down::down == age) product(target, source % Down::down, Down::stored(tap));
+    UNROLL for (int target = 0; target < AxisH::up; target++)
+        UNROLL for (int tap = 0; tap < AxisH::taps; tap++) {
+            const int source = AxisH::source(target, tap);
+            if (source >= 0 && source / AxisH::down == age) product(target, source % AxisH::down, AxisH::stored(tap));
         }
 }
 
@@ -62,7 +62,7 @@ DEVICE void convolve(const Corner& source, const Corner& target, const Filter& f
     slide(source, [&](int step, int, const auto& window) {
         UNROLL for (int age = SLOTS - 1; age >= 0; age--) {
             if (u32(step - age) >= RUN) continue;
-            UNROLL for (int u = 0; u < Down::up; u++)
+            UNROLL for (int u = 0; u < AxisH::up; u++)
                 UNROLL for (int t = 0; t < TARGETS; t++)
                     UNROLL for (int v = 0; v < VEC; v++) sums[age][u][t][v] = age ? sums[age - 1][u][t][v] : 0;
             for_each_row(age, [&](int u, int i, int r) {
@@ -71,9 +71,9 @@ DEVICE void convolve(const Corner& source, const Corner& target, const Filter& f
                 });
             });
             if (age < SLOTS - 1) continue;
-            UNROLL for (int u = 0; u < Down::up; u++) {
-                const int row = (step - age) * Down::up + u;
-                if (RUNS * RUN * Down::up == TARGET_H || target.row + row < TARGET_H)
+            UNROLL for (int u = 0; u < AxisH::up; u++) {
+                const int row = (step - age) * AxisH::up + u;
+                if (RUNS * RUN * AxisH::up == TARGET_H || target.row + row < TARGET_H)
                     Strip::write(target.address + row * TARGET_ROW, target.column, sums[age][u]);
             }
         }
@@ -82,17 +82,17 @@ DEVICE void convolve(const Corner& source, const Corner& target, const Filter& f
 
 DEVICE void correlate(const Corner& source, const Corner& target, Filter& sums) {
     Strip ahead[AHEAD];
-    auto request = [&](Strip& strip, int row) {
+    auto load_global = [&](Strip& strip, int row) {
         strip.read(target.address + row * TARGET_ROW, target.column, row < RUN && target.row + row < TARGET_H);
     };
-    UNROLL for (int a = 0; a < AHEAD; a++) request(ahead[a], a);
+    UNROLL for (int a = 0; a < AHEAD; a++) load_global(ahead[a], a);
     float dy[SLOTS][TARGETS][VEC] = {};  // by age
     slide(source, [&](int step, int a, const auto& window) {
         UNROLL for (int age = SLOTS - 1; age > 0; age--)
             UNROLL for (int t = 0; t < TARGETS; t++)
                 UNROLL for (int v = 0; v < VEC; v++) dy[age][t][v] = dy[age - 1][t][v];
         ahead[a].widen(dy[0]);
-        request(ahead[a], step + AHEAD);
+        load_global(ahead[a], step + AHEAD);
         UNROLL for (int age = 0; age < SLOTS; age++) {
             if (u32(step - age) >= RUN) continue;
             for_each_row(age, [&](int, int i, int r) {
@@ -104,8 +104,8 @@ DEVICE void correlate(const Corner& source, const Corner& target, Filter& sums) 
     });
 }
 
-// `count` neighbouring elements of a tensor of SIZE, mirrored in shared memory at the same place in a word.
-template <Index SIZE> struct Mirror {
+// `count` neighbouring elements of a tensor of SIZE, copied to shared memory with the same alignment in a 16-byte word.
+template <Index SIZE> struct SharedCopy {
     T* tensor;
     T* shared;
     Index start;
@@ -140,12 +140,12 @@ template <int HEIGHT, int WIDTH> DEVICE auto band(T* tensor, T* shared, Index pl
     const int top = BANDS == 1 ? 0 : lesser(greater(first, 0), HEIGHT);
     const int bottom = BANDS == 1 ? planes * HEIGHT : lesser(greater(first + rows, 0), HEIGHT);
     const Index start = (plane * HEIGHT + top) * WIDTH;
-    return Mirror<Index(N) * C * HEIGHT * WIDTH>{tensor, shared, start, (bottom - top) * WIDTH};
+    return SharedCopy<Index(N) * C * HEIGHT * WIDTH>{tensor, shared, start, (bottom - top) * WIDTH};
 }
 
 KERNEL BOUNDS(THREADS, RESIDENT)
 finfarm_conv_depthwise(T* sources, Weight* filters, T* targets) {
-    const int lane = own_lane(), part = own_part();
+    const int lane = channel_index(), part = pixel_index();
     const int first_channel = blockIdx.x % CHUNKS * (LANES * VEC), split = blockIdx.x / CHUNKS;
     const int channels = lesser(LANES * VEC, C - first_channel), channel = first_channel + lane * VEC;
     const bool working = part < PARTS && lane * VEC < channels;
@@ -155,16 +155,16 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets) {
     await_earlier();
 #if !WEIGHT_GRADIENT
     // A thread's filters are far from its neighbour's, so the block fetches them together.
-    const Mirror<Index(C) * TAPS> weights{filters, shared + FILTER_AT, Index(first_channel) * TAPS, channels * TAPS};
+    const SharedCopy<Index(C) * TAPS> weights{filters, shared + FILTER_AT, Index(first_channel) * TAPS, channels * TAPS};
     weights.fetch();
 #endif
 
-    _Pragma("unroll 1") for (int turn = 0; turn < REPEAT; turn++) {
-        const u32 job = split * REPEAT + turn, unit = job * PARTS + part;
+    _Pragma("unroll 1") for (int iteration = 0; iteration < REPEAT; iteration++) {
+        const u32 job = split * REPEAT + iteration, unit = job * PARTS + part;
         if (job * PARTS >= u32(N) * RUNS * STRIPS) break;
         const int strip = unit % STRIPS, run = unit / STRIPS % RUNS, n = STAGED ? job / BANDS : unit / STRIPS / RUNS;
-        Corner source{sources, run * RUN * Down::down + CORNER_H, strip * STRIP * Across::down + CORNER_W};
-        Corner target{targets, run * RUN * Down::up, strip * TARGETS};
+        Corner source{sources, run * RUN * AxisH::down + CORNER_H, strip * STRIP * AxisW::down + CORNER_W};
+        Corner target{targets, run * RUN * AxisH::up, strip * TARGETS};
         const Index source_at = (Index(n) * C + (CHANNELS_LAST ? 0 : channel)) * SOURCE_PLANE +
                                 (CHANNELS_LAST ? channel : 0) + source.row * SOURCE_ROW + source.column * SOURCE_PIXEL;
         const Index target_at = (Index(n) * C + (CHANNELS_LAST ? 0 : channel)) * TARGET_PLANE +
@@ -173,10 +173,10 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets) {
         constexpr int BAND = RUNS / BANDS * RUN;  // in steps
         const Index plane = Index(n) * C + first_channel;
         const int top = job % BANDS * BAND;
-        const auto source_band = band<SOURCE_H, SOURCE_W>(sources, shared, plane, channels, top * Down::down + CORNER_H,
-                                                          (BAND - RUN) * Down::down + RUN_ROWS);
+        const auto source_band = band<SOURCE_H, SOURCE_W>(sources, shared, plane, channels, top * AxisH::down + CORNER_H,
+                                                          (BAND - RUN) * AxisH::down + RUN_ROWS);
         const auto target_band =
-            band<TARGET_H, TARGET_W>(targets, shared + TARGET_AT, plane, channels, top * Down::up, BAND * Down::up);
+            band<TARGET_H, TARGET_W>(targets, shared + TARGET_AT, plane, channels, top * AxisH::up, BAND * AxisH::up);
         source_band.fetch();
         if (STAGED == 2 && WEIGHT_GRADIENT) target_band.fetch();
         source.address = source_band.at(source_at);
@@ -185,7 +185,7 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets) {
         source.address += source_at;
         target.address += target_at;
 #endif
-        if (STAGED || (turn == 0 && !WEIGHT_GRADIENT)) {
+        if (STAGED || (iteration == 0 && !WEIGHT_GRADIENT)) {
             copy_commit();
             copy_wait<0>();
             __syncthreads();
@@ -200,7 +200,7 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets) {
                 piece.read(own + i * VEC);
                 UNROLL for (int j = 0; j < VEC; j++) {
                     const int tap = (i * VEC + j) % TAPS;
-                    filter[tap / Across::taps][tap % Across::taps][(i * VEC + j) / TAPS] = piece[j];
+                    filter[tap / AxisW::taps][tap % AxisW::taps][(i * VEC + j) / TAPS] = piece[j];
                 }
             }
             convolve(source, target, filter);
@@ -213,9 +213,9 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets) {
     }
 #if WEIGHT_GRADIENT
     filters += (Index(split) * C + first_channel) * TAPS;
-    UNROLL for (int r = 0; r < Down::taps; r++)
-        add_parts(filter[r], [&](int lane, int s, int v, float total) {
-            if (lane * VEC < channels) filters[(lane * VEC + v) * TAPS + r * Across::taps + s] = total;
+    UNROLL for (int r = 0; r < AxisH::taps; r++)
+        reduce_parts(filter[r], [&](int lane, int s, int v, float total) {
+            if (lane * VEC < channels) filters[(lane * VEC + v) * TAPS + r * AxisW::taps + s] = total;
         });
 #endif
 }

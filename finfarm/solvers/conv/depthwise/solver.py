@@ -10,7 +10,7 @@ from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, Solver
 from finfarm.solvers.conv.depthwise.block import Block, Thread
 from finfarm.solvers.conv.depthwise.schedule import Schedule, fits
-from finfarm.solvers.conv.estimate import even_lengths, shortlist
+from finfarm.solvers.conv.estimate import balanced_lengths, shortlist
 from finfarm.solvers.conv.window import axes
 
 MAX_DILATION = 4
@@ -21,15 +21,17 @@ Choices = Sequence[int]
 def _families(problem: Conv) -> list[tuple[Choices, ...]]:
     """Values of vec, strip, run, staged, threads and ahead. Those of a family are combined in every way."""
     down, across = axes(problem)
-    runs = even_lengths(down.steps, (2, 4, 8, 16, 32, 64))
+    runs = balanced_lengths(down.steps, (2, 4, 8, 16, 32, 64))
     if problem.x_last:
         vecs = [vec for vec in (1, 2, 4, 8) if problem.c % vec == 0 and vec * problem.dtype.size <= 16]
-        strips = even_lengths(across.steps, (1, 2, 4, 8))
+        strips = balanced_lengths(across.steps, (1, 2, 4, 8))
         return [
             (vecs[-3:], strips, runs, [0], (128, 256), (1, 2, 3, 4)),
             ([1], [1], runs[-1:], [0], [128], [1]),
         ]
-    strips = sorted({*(s for s in (1, 2, 4, 8) if s <= across.steps), *even_lengths(across.steps, (8, 16))})
+    strips = sorted(
+        {*(s for s in (1, 2, 4, 8) if s <= across.steps), *balanced_lengths(across.steps, (8, 16))}
+    )
     streamed = (0, 1) if problem.direction is Direction.BACKWARD_WEIGHTS else (0,)  # some rows are not staged
     return [
         ([1], strips, runs, (1, 2), (64, 128, 256), [1]),

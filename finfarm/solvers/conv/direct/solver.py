@@ -13,7 +13,7 @@ MAX_BLOCKS = 2**20
 
 
 class ConvDirect(Solver[Conv]):
-    """The fallback, for any convolution with no workspace: a few threads sum each output element."""
+    """The fallback, for any convolution with no workspace: a few threads compute each output element."""
 
     kind = Conv
     precedence = -1

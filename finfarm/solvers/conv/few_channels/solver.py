@@ -10,8 +10,8 @@ from finfarm.core.plan import Plan
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, Solver, ceil_div, combinations
 from finfarm.solvers.conv.depthwise.solver import ConvDepthwise
-from finfarm.solvers.conv.estimate import LATENCY, REGISTER_FILE, even_part, first_applying, shortlist
-from finfarm.solvers.conv.shape import sides
+from finfarm.solvers.conv.estimate import LATENCY, REGISTER_FILE, balanced_length, first_applicable, shortlist
+from finfarm.solvers.conv.shape import source_and_target
 from finfarm.solvers.conv.small_groups.solver import ConvSmallGroups
 from finfarm.solvers.conv.splits import filtering_plan
 from finfarm.solvers.conv.stem.solver import ConvStem
@@ -26,13 +26,13 @@ CODE_BUDGET = 1024  # multiply-adds in the loop
 
 def _channels(problem: Conv) -> tuple[int, int]:
     """A group's source and target channels."""
-    source, target = sides(problem)
+    source, target = source_and_target(problem)
     return source.shape[1] // problem.groups, target.shape[1] // problem.groups
 
 
 @dataclass(frozen=True)
-class Bundles:
-    """What follows from the parameters. The kernel's opening comment explains the words."""
+class Configuration:
+    """One configuration: its resource use and estimated time. The kernel's opening comment defines the terms."""
 
     problem: Conv
     target: Target
@@ -47,7 +47,9 @@ class Bundles:
     @cached_property
     def across(self) -> Strip:
         target_vec = (
-            gcd(self.outs, 16 // self.problem.dtype.size) if sides(self.problem)[1].channels_last else 1
+            gcd(self.outs, 16 // self.problem.dtype.size)
+            if source_and_target(self.problem)[1].channels_last
+            else 1
         )
         return Strip(self.problem, self.strip, self.vec, target_vec)
 
@@ -58,7 +60,7 @@ class Bundles:
 
     @property
     def count(self) -> int:
-        return sides(self.problem)[1].shape[1] // self.outs
+        return source_and_target(self.problem)[1].shape[1] // self.outs
 
     @property
     def filter_rows(self) -> int:
@@ -81,7 +83,7 @@ class Bundles:
             if self.gradient
             else self.target.shared_per_block // 2 // (4 * self.filter_rows * self.row_pitch)
         )
-        return even_part(self.count, max(1, min(most, fitting)))
+        return balanced_length(self.count, max(1, min(most, fitting)))
 
     @property
     def shared_bytes(self) -> int:
@@ -99,11 +101,11 @@ class Bundles:
     @cached_property
     def grid(self) -> tuple[int, int]:
         """The blocks of one split of the units, and the splits."""
-        chunks, turns = ceil_div(self.count, self.lanes), ceil_div(self.units, THREADS // self.lanes)
+        chunks, iterations = ceil_div(self.count, self.lanes), ceil_div(self.units, THREADS // self.lanes)
         if not self.gradient:
-            return chunks, turns
+            return chunks, iterations
         blocks = chunks * self.filter_rows
-        return blocks, max(1, min(turns // 4, 8 * self.target.num_cu // blocks))
+        return blocks, max(1, min(iterations // 4, 8 * self.target.num_cu // blocks))
 
     @property
     def valid(self) -> bool:
@@ -117,18 +119,20 @@ class Bundles:
 
     @property
     def clocks(self) -> float:
-        """A rough time, only for ordering."""
+        """An estimate for ranking."""
         across, size, up = self.across, self.problem.dtype.size, axes_3d(self.problem)[1].up
-        source, target = sides(self.problem)
+        source, target = source_and_target(self.problem)
 
-        def transfers(last: bool, elements: int, grain: int, spread: int) -> float:
-            """The cache lines that a wave touches as each lane moves `elements`, `grain` at a time."""
+        def transfers(last: bool, elements: int, vector_pixels: int, spread: int) -> float:
+            """The cache lines that a wave touches as each lane moves `elements`, `vector_pixels` at a time."""
             return (
-                elements / grain * (ceil_div(32, self.lanes) if last else max(1, min(32, spread * size / 4)))
+                elements
+                / vector_pixels
+                * (ceil_div(32, self.lanes) if last else max(1, min(32, spread * size / 4)))
             )
 
-        window = across.reached * self.vec, across.grains[0] * self.vec, self.strip * across.axis.down
-        strips = across.targets * self.outs, across.grains[1] * across.target_vec, across.targets
+        window = across.reached * self.vec, across.vector_pixels[0] * self.vec, self.strip * across.axis.down
+        strips = across.targets * self.outs, across.vector_pixels[1] * across.target_vec, across.targets
         storing = transfers(target.channels_last, *strips)
         lines = transfers(source.channels_last, *window) / up + (
             storing if self.gradient else self.row_weights / 2
@@ -151,21 +155,24 @@ class Bundles:
         return hypot(busy, ceil_div(blocks, resident) * (rows / 2 + 2) * LATENCY)
 
 
-def _bundles(problem: Conv, target: Target) -> Iterator[tuple[Params, Bundles]]:
+def _configurations(problem: Conv, target: Target) -> Iterator[tuple[Params, Configuration]]:
     sources, targets = _channels(problem)
-    widest = gcd(sources, 16 // problem.dtype.size) if sides(problem)[0].channels_last else 1
+    widest = gcd(sources, 16 // problem.dtype.size) if source_and_target(problem)[0].channels_last else 1
     candidates = combinations(
         outs=[count for count in range(1, 17) if targets % count == 0],
         strip=[steps for steps in (1, 2, 4, 8, 16) if steps < 2 * axes_3d(problem)[2].steps],
         vec=[vec for vec in (1, 2, 4, 8) if vec <= widest],
     )
-    bundles = ((params, Bundles(problem, target, **params)) for params in candidates)
-    return ((params, bundle) for params, bundle in bundles if bundle.valid)
+    config = ((params, Configuration(problem, target, **params)) for params in candidates)
+    return ((params, config) for params, config in config if config.valid)
 
 
 @lru_cache(maxsize=64)
 def _ranked(problem: Conv, target: Target) -> list[Params]:
-    return shortlist([(bundle.clocks, params) for params, bundle in _bundles(problem, target)], ("outs",))[:8]
+    return shortlist(
+        [(config.clocks, params) for params, config in _configurations(problem, target)],
+        ("outs",),
+    )[:8]
 
 
 class ConvFewChannels(Solver[Conv]):
@@ -180,11 +187,11 @@ class ConvFewChannels(Solver[Conv]):
             return "it is for groups with at most 4 channels on one side, or 16 on both"
         if problem.n * max(prod(problem.image), prod(problem.out)) >= 2**31:
             return "it counts a channel's pixels in 32 bits"
-        if faster := first_applying(
+        if faster := first_applicable(
             problem, target, ConvDepthwise(), ConvDepthwiseToeplitz(), ConvSmallGroups(), ConvStem()
         ):
             return f"{faster} is faster"
-        if not any(_bundles(problem, target)):
+        if not any(_configurations(problem, target)):
             return "a filter does not fit in shared memory, or its row in registers"
         return None
 
@@ -192,12 +199,12 @@ class ConvFewChannels(Solver[Conv]):
         return _ranked(problem, target)
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        bundles = Bundles(problem, target, **params)
+        config = Configuration(problem, target, **params)
         deep, down, _ = axes_3d(problem)
         defines: dict[str, int | str] = {
-            **bundles.across.defines,
+            **config.across.defines,
             **stride_macros(problem),
-            "WEIGHT_GRADIENT": bundles.gradient,
+            "WEIGHT_GRADIENT": config.gradient,
             "CHANNELS_LAST": problem.x_last,
             "N": problem.n,
             "AXIS_D": deep.arguments(0),
@@ -209,12 +216,12 @@ class ConvFewChannels(Solver[Conv]):
             "TARGET_H": down.target,
             "WINDOW_ROWS": down.sources(1),
             "FILTER_TAP": problem.w.strides[-1],
-            "OUTS": bundles.outs,
-            "ROW_PITCH": bundles.row_pitch,
-            "LANES": bundles.lanes,
-            "PARTS": THREADS // bundles.lanes,
-            "SPLITS": bundles.grid[1],
+            "OUTS": config.outs,
+            "ROW_PITCH": config.row_pitch,
+            "LANES": config.lanes,
+            "PARTS": THREADS // config.lanes,
+            "SPLITS": config.grid[1],
         }
         return filtering_plan(
-            problem, target, "few_channels", defines, bundles.grid, THREADS, bundles.shared_bytes
+            problem, target, "few_channels", defines, config.grid, THREADS, config.shared_bytes
         )

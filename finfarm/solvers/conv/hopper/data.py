@@ -9,25 +9,31 @@ from finfarm.core import Target
 from finfarm.core.plan import Buffer, Plan
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build
-from finfarm.solvers.conv.equivalent import respelled
+from finfarm.solvers.conv.equivalent import as_equivalent_conv
 from finfarm.solvers.conv.estimate import shortlist
 from finfarm.solvers.conv.hopper.maps import MAX_STEP, Sizes, Window, filters_map, plain_map
-from finfarm.solvers.conv.hopper.problem import copy_clocks, gather_runs, is_planar, misfit, pixel_panels
+from finfarm.solvers.conv.hopper.problem import (
+    copy_clocks,
+    gather_runs,
+    is_planar,
+    pixel_panels,
+    why_not_hopper,
+)
 from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL, Tile
 from finfarm.solvers.conv.layout import Staging
-from finfarm.solvers.conv.shape import in_3d, listed, per_axis, sides
+from finfarm.solvers.conv.shape import comma_separated, in_3d, per_axis, source_and_target
 
 MAX_TAPS = 1024
 
 
 @dataclass(frozen=True)
 class Phases:
-    """The result's pixels, `spacing` apart. For each first pixel: its taps' numbers and shifts in the source."""
+    """A phase is the result's pixels `spacing` apart. `taps` maps its first pixel to (tap number, source shift)."""
 
     window: Window
     spacing: Sizes
     taps: dict[Sizes, list[tuple[int, Sizes]]]
-    spread: bool = False  # see the kernel's SPREAD
+    writes_zeros: bool = False  # see the kernel's WRITE_ZEROS
 
     @staticmethod
     def of(p: Conv) -> "Phases":
@@ -49,12 +55,12 @@ class Phases:
         for number, axes in found.items():
             shift = tuple(-back - low for (back, _), low in zip(axes, lower, strict=True))
             taps[tuple(first for _, first in axes)].append((number, shift))
-        lattice = tuple(map(ceil_div, p.image, p.stride))
+        pixel_grid = tuple(map(ceil_div, p.image, p.stride))
         reach = tuple(max(axis) - min(axis) for axis in shifts)
-        window, origin = Window(p.out, lattice, lower, (1,) * p.dims, reach), (0,) * p.dims
+        window, origin = Window(p.out, pixel_grid, lower, (1,) * p.dims, reach), (0,) * p.dims
         even = not any(map(mod, p.image, p.stride)) and p.stride[-1] in (2, 4, 8)
         if even and not p.x_last and len(taps[origin]) == len(reaches):
-            return Phases(window, p.stride, {origin: taps[origin]}, spread=True)
+            return Phases(window, p.stride, {origin: taps[origin]}, writes_zeros=True)
         return Phases(window, p.stride, taps)
 
     def macros(self) -> dict[str, int | str]:
@@ -70,13 +76,13 @@ class Phases:
 
 
 def _table(rows: list[Sizes]) -> str:
-    return ", ".join(f"{{{listed(*row)}}}" for row in rows)
+    return ", ".join(f"{{{comma_separated(*row)}}}" for row in rows)
 
 
 class ConvHopperData(Solver[Conv]):
-    """fp16 and bf16 forward and backward data on Hopper: a wgmma pipeline that TMA feeds tap by tap.
+    """fp16 and bf16 forward and backward data on Hopper: a wgmma pipeline whose operands TMA loads tap by tap.
 
-    It reads channels-first 1×1 layers as they are, and others through a copy. It writes either layout directly.
+    It reads channels-first 1×1 layers in place, and others through a copy. It writes either layout directly.
     """
 
     kind = Conv
@@ -86,17 +92,17 @@ class ConvHopperData(Solver[Conv]):
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if problem.direction is Direction.BACKWARD_WEIGHTS:
             return "it computes y and dx"
-        p = respelled(problem)
-        if reason := misfit(p, target):
+        p = as_equivalent_conv(problem)
+        if reason := why_not_hopper(p, target):
             return reason
         if prod(p.filter) > MAX_TAPS or max(p.stride) > MAX_STEP:
             return f"it takes up to {MAX_TAPS} taps, and strides up to {MAX_STEP}"
         return Phases.of(p).window.why_not()
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
-        p = respelled(problem)
+        p = as_equivalent_conv(problem)
         phases = Phases.of(p)
-        source, result = sides(p)
+        source, result = source_and_target(p)
         chunks = prod(p.filter) * ceil_div(source.shape[1], 64) / len(phases.taps)
 
         def clocks(tile: Tile, run: int) -> float:
@@ -117,15 +123,15 @@ class ConvHopperData(Solver[Conv]):
         return shortlist(estimates, ("groups", "strips", "width", "gather"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        p, tile, staging = respelled(problem), Tile.of(params), Staging()
+        p, tile, staging = as_equivalent_conv(problem), Tile.of(params), Staging()
         phases, planar, forward = Phases.of(p), is_planar(p), p.direction is Direction.FORWARD
-        source, result = sides(p)
+        source, result = source_and_target(p)
         window, pixels = phases.window.fetch(source, staging, planar, bool(params["gather"]))
         filters = filters_map(staging.channels_last(p.w), p)
 
         channels, plane, dense = result.shape[1], prod(result.shape[2:]), max(phases.spacing) == 1
         last = result.channels_last or plane == 1
-        sent = planar or (last and dense and channels % 8 == 0)
+        tma_store = planar or (last and dense and channels % 8 == 0)
         run = channels if last else plane if dense else 1
         macros = {
             **window.macros(p, planar),
@@ -136,10 +142,10 @@ class ConvHopperData(Solver[Conv]):
             "A_ALONG_K": not (planar or params["gather"]),
             "B_ALONG_K": forward,
             "RESULT_LAST": last,
-            "SPREAD": phases.spread,
-            "VECTOR": gcd(window.lattice[-1], 8 // p.stride[-1]) if phases.spread else gcd(run, 8),
+            "WRITE_ZEROS": phases.writes_zeros,
+            "VECTOR": gcd(window.pixel_grid[-1], 8 // p.stride[-1]) if phases.writes_zeros else gcd(run, 8),
         }
-        out = plain_map(result, staging, planar) if sent else Buffer(result.name)
+        out = plain_map(result, staging, planar) if tma_store else Buffer(result.name)
         build = kernel_build("conv/hopper/data.hip", macros)
         launch = tile.launch(
             build, "finfarm_conv_hopper_data", _tiles(p, phases, tile), (pixels, filters, out), target
@@ -149,5 +155,5 @@ class ConvHopperData(Solver[Conv]):
 
 def _tiles(p: Conv, phases: Phases, tile: Tile) -> int:
     channels = p.k if p.direction is Direction.FORWARD else p.c
-    rows = ceil_div(pixel_panels(p, phases.window.lattice), tile.height)
+    rows = ceil_div(pixel_panels(p, phases.window.pixel_grid), tile.height)
     return rows * len(phases.taps) * ceil_div(channels, 64 * tile.width)

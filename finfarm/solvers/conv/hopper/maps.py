@@ -8,7 +8,7 @@ from operator import mul
 from finfarm.core import DType, Tensor
 from finfarm.core.plan import Buffer, TensorMap
 from finfarm.operations.conv.problem import Conv
-from finfarm.solvers.conv.hopper.tile import Place
+from finfarm.solvers.conv.hopper.tile import Operand
 from finfarm.solvers.conv.layout import Packed, Staging
 from finfarm.solvers.conv.shape import per_axis
 
@@ -19,10 +19,10 @@ Sizes = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Window:
-    """Pixel i of `lattice` reads `source` at lower + step · i, plus up to `reach` for the taps."""
+    """Pixel i of `pixel_grid` reads `source` at lower + step · i, plus up to `reach` for the taps."""
 
     source: Sizes
-    lattice: Sizes
+    pixel_grid: Sizes
     lower: Sizes
     step: Sizes
     reach: Sizes
@@ -34,17 +34,17 @@ class Window:
 
     @property
     def upper(self) -> Sizes:
-        axes = zip(self.source, self.lattice, self.lower, self.step, strict=True)
+        axes = zip(self.source, self.pixel_grid, self.lower, self.step, strict=True)
         return tuple(lower + (count - 1) * step + 1 - size for size, count, lower, step in axes)
 
     @property
     def samples(self) -> bool:
-        """Whether it just picks pixels of the source."""
+        """Whether it only subsamples the source, with no taps or padding."""
         return not any(self.lower + self.reach) and max(self.upper) <= 0
 
     @property
     def pointwise(self) -> bool:
-        return self.samples and self.source == self.lattice
+        return self.samples and self.source == self.pixel_grid
 
     def why_not(self) -> str | None:
         limit = 128 if len(self.source) == 2 else 16
@@ -55,17 +55,17 @@ class Window:
             or max(self.reach) >= 2 * limit
             or max(self.step) > MAX_STEP
         ):
-            return "the padding, the filter's reach or the stride is beyond what an im2col descriptor holds"
+            return "the padding, the filter's extent or the stride is too large for an im2col descriptor"
         return None
 
-    def fetch(self, tensor: Tensor, staging: Staging, planar: bool, gather: bool) -> tuple["Window", Place]:
-        """What `load_window` reads. Where a copy is needed anyway, it takes only the pixels that are read."""
+    def fetch(self, tensor: Tensor, staging: Staging, planar: bool, gather: bool) -> tuple["Window", Operand]:
+        """What `load_window` reads. If a copy is needed anyway, it has only the pixels that are read."""
         if self.pointwise:
             return self, Buffer(tensor.name) if gather else plain_map(tensor, staging, planar)
         if self.samples and not tensor.channels_last:
-            packed = staging.channels_last(tensor, self.lattice, self.step)
-            window = replace(self, source=self.lattice, step=(1,) * len(self.step))
-            return window, rows_map(packed, tensor.shape[1], tensor.shape[0] * prod(self.lattice))
+            packed = staging.channels_last(tensor, self.pixel_grid, self.step)
+            window = replace(self, source=self.pixel_grid, step=(1,) * len(self.step))
+            return window, rows_map(packed, tensor.shape[1], tensor.shape[0] * prod(self.pixel_grid))
         packed = staging.channels_last(tensor)
         shape = (tensor.shape[1], *self.source[::-1], tensor.shape[0])
         strides = tuple(accumulate(self.source[::-1], mul, initial=2 * packed.pitch))
@@ -75,9 +75,9 @@ class Window:
         )
 
     def macros(self, p: Conv, planar: bool) -> dict[str, int | str]:
-        """What hopper/lattice.h reads."""
+        """What hopper/pixel_grid.h reads."""
         return {
-            **per_axis(LATTICE=(self.lattice, 1), LOWER=(self.lower, 0), STEP=(self.step, 1)),
+            **per_axis(PIXEL_GRID=(self.pixel_grid, 1), LOWER=(self.lower, 0), STEP=(self.step, 1)),
             "BATCH": p.n,
             "DIMS": p.dims,
             "POINTWISE": self.pointwise,

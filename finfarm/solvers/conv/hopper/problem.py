@@ -1,4 +1,4 @@
-"""Which problems the Hopper solvers take, and how they reach each tensor."""
+"""Which problems the Hopper solvers take, and how they load each tensor."""
 
 from math import gcd, prod
 
@@ -10,7 +10,7 @@ from finfarm.solvers.conv.layout import MAX_PIXELS
 from finfarm.solvers.conv.shape import is_pointwise
 
 
-def misfit(p: Conv, target: Target) -> str | None:
+def why_not_hopper(p: Conv, target: Target) -> str | None:
     if not target.has("wgmma"):
         return "the target has no wgmma"
     if p.dtype not in (DType.FP16, DType.BF16):
@@ -25,21 +25,21 @@ def misfit(p: Conv, target: Target) -> str | None:
 
 
 def is_planar(p: Conv) -> bool:
-    """Whether TMA can take the channels-first x and y as they are."""
+    """Whether TMA can address the channels-first x and y in place."""
     return is_pointwise(p) and not (p.x_last or p.y_last) and prod(p.image) % 8 == 0
 
 
 def gather_runs(p: Conv, tensor: Tensor) -> tuple[int, ...]:
-    """The elements a copy with which the loading waves can read a tensor in place; 0 is through TMA."""
+    """The ways to load a tensor: elements per copy_async if the producers gather it in place, and 0 for TMA."""
     run = gcd(prod(tensor.shape[2:]), 8)
     return (0,) if tensor.channels_last or run < 4 or is_planar(p) else (run, 0)
 
 
 def copy_clocks(p: Conv, tensor: Tensor, target: Target) -> float:
-    """What it costs to bring a tensor to where TMA can read it."""
+    """The time to copy a tensor to a layout that TMA can read."""
     copied = not (tensor.channels_last or is_planar(p))
     return copied * 2 * tensor.nbytes / PANEL * MEMORY_CLOCKS / target.num_cu
 
 
-def pixel_panels(p: Conv, lattice: tuple[int, ...]) -> int:
-    return p.n * ceil_div(prod(lattice), 64) if is_planar(p) else ceil_div(p.n * prod(lattice), 64)
+def pixel_panels(p: Conv, pixel_grid: tuple[int, ...]) -> int:
+    return p.n * ceil_div(prod(pixel_grid), 64) if is_planar(p) else ceil_div(p.n * prod(pixel_grid), 64)

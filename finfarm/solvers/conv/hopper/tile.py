@@ -1,4 +1,4 @@
-"""A block's tile in kernels/hopper/pipeline.h: its launch, and what a chunk of its terms costs."""
+"""A block's tile in kernels/hopper/pipeline.h: its launch, and the estimated time of one chunk."""
 
 from dataclasses import dataclass, fields
 from functools import lru_cache
@@ -11,18 +11,18 @@ from finfarm.solvers.base import Params, kernel_build
 PANEL = 8192  # bytes
 MAX_STAGES = 8
 
-# For putting guesses in order, in clocks of one compute unit.
+# For ranking configurations, in clocks of one compute unit.
 PRODUCT_CLOCKS = 128  # a panel times a panel
 FETCH_CLOCKS = 145  # a panel from the cache
 GATHER_CLOCKS = {4: 400, 8: 220}  # the same without TMA, by the elements in a copy
 MEMORY_CLOCKS = 620  # a panel to or from memory
 
-Place = TensorMap | Buffer
+Operand = TensorMap | Buffer
 
 
 @dataclass(frozen=True)
 class Tile:
-    """`groups` warpgroups, each with `strips` × `width` panels of sums and `outgoing` panels to write through."""
+    """`groups` warpgroups, each with `strips` × `width` panels of sums and `outgoing` panels of store buffer."""
 
     groups: int
     strips: int
@@ -37,7 +37,7 @@ class Tile:
     @staticmethod
     @lru_cache
     def every(target: Target, run: int) -> list["Tile"]:
-        """Those that fit, if gathers copy `run` elements. A thread has registers for four panels of sums."""
+        """The tiles that fit, if gathers copy `run` elements. A thread has registers for four panels of sums."""
         shapes = ((1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2))
         tiles = (
             Tile(groups, strips, width, outgoing, spare)
@@ -61,23 +61,28 @@ class Tile:
         return min(room // (self.height + self.width), MAX_STAGES)
 
     def launch(
-        self, build: Build, kernel: str, tiles: int, places: tuple[Place, Place, Place], target: Target
+        self,
+        build: Build,
+        kernel: str,
+        tiles: int,
+        operands: tuple[Operand, Operand, Operand],
+        target: Target,
     ) -> Launch:
-        """`places` are A, B and the result. `build` has the job's macros, and gets the pipeline's."""
+        """`operands` are A, B and the result. `build` has the job's macros, and gets the pipeline's."""
         stages = self.stages(target)
-        gather_a, gather_b, scatter = (isinstance(place, Buffer) for place in places)
+        gather_a, gather_b, scatter = (isinstance(operand, Buffer) for operand in operands)
         macros = {
             **dict(build.defines),
-            "GROUPS": self.groups,
+            "WARPGROUPS": self.groups,
             "STRIPS": self.strips,
             "TILE_N": self.width,
-            "OUTGOING": self.outgoing,
+            "STORE_BUFFERS": self.outgoing,
             "STAGES": stages,
             "GATHER_A": gather_a,
             "GATHER_B": gather_b,
-            "SENT": not scatter,
+            "TMA_STORE": not scatter,
         }
         grid, threads = (min(tiles, target.num_cu), 1, 1), 128 * (self.groups + 1)
         panels = stages * (self.height + self.width) + self.groups * self.outgoing
         shared = panels * PANEL + 16 * stages
-        return Launch(kernel_build(build.file, macros), kernel, grid, threads, places, shared, early=True)
+        return Launch(kernel_build(build.file, macros), kernel, grid, threads, operands, shared, early=True)

@@ -1,10 +1,10 @@
 // Backward weights on Hopper: dw[k, (tap, c)] = Σ dy[pixel, k] · x[pixel + tap, c].
 //
 // One side of the product is dy's channels, and the other has a panel for every 64 channels of x at every tap.
-// SWAPPED makes x the A side. The pixels are cut into SPLITS, whose sums go to the workspace as
-// [split][k][tap][c], and `reduce` adds those in a fixed order. A single split may be SENT straight to dw.
+// SWAPPED makes x the A side. The pixels are divided into SPLITS, whose sums go to the workspace as
+// [split][k][tap][c], and a second kernel adds those in a fixed order. With one split, TMA may store dw directly.
 #include "hopper/pipeline.h"
-#include "hopper/lattice.h"
+#include "hopper/pixel_grid.h"
 
 constexpr u32 TAPS = FILTER_D * FILTER_H * FILTER_W, PANELS_PER_TAP = ceil_div(CHANNELS, 64);
 constexpr u32 X_PANELS = TAPS * PANELS_PER_TAP, DY_PANELS = ceil_div(FILTERS, 64), PITCH = X_PANELS * 64;
@@ -22,29 +22,29 @@ struct Job {
         chunks = u64(split + 1) * PIXEL_PANELS / SPLITS - first_chunk;
     }
 
-    template <bool OF_X, class From> DEVICE void load(char* to, const From& from, Barrier& landed, int chunk, u32 panel) const {
+    template <bool OF_X, class From> DEVICE void load(char* to, const From& from, Barrier& barrier, int chunk, u32 panel) const {
         u32 tap = panel / PANELS_PER_TAP % TAPS;
         Vec<short, 4> shift = {short(tap % FILTER_W * DILATION_W), short(tap / FILTER_W % FILTER_H * DILATION_H),
                                short(tap / (FILTER_W * FILTER_H) * DILATION_D)};
         int channel = (panel < X_PANELS ? panel % PANELS_PER_TAP : PANELS_PER_TAP) * 64;  // zeros, past the end
-        if constexpr (OF_X) load_window<CHANNELS>(to, from, landed, first_chunk + chunk, channel, shift);
-        else load_plain<FILTERS>(to, from, landed, first_chunk + chunk, panel * 64);
+        if constexpr (OF_X) load_window<CHANNELS>(to, from, barrier, first_chunk + chunk, channel, shift);
+        else load_plain<FILTERS>(to, from, barrier, first_chunk + chunk, panel * 64);
     }
-    DEVICE void load_a(char* to, const PlaceA& from, Barrier& landed, int chunk, int panel) const {
-        load<SWAPPED>(to, from, landed, chunk, first_a + panel);
+    DEVICE void load_a(char* to, const OperandA& from, Barrier& barrier, int chunk, int panel) const {
+        load<SWAPPED>(to, from, barrier, chunk, first_a + panel);
     }
-    DEVICE void load_b(char* to, const PlaceB& from, Barrier& landed, int chunk, int panel) const {
-        load<!SWAPPED>(to, from, landed, chunk, first_b + panel);
+    DEVICE void load_b(char* to, const OperandB& from, Barrier& barrier, int chunk, int panel) const {
+        load<!SWAPPED>(to, from, barrier, chunk, first_b + panel);
     }
 
-    DEVICE void write(Outbox& outbox, const Places& places, const Strip& sums, int strip) const {
-#if SENT
+    DEVICE void write(TileWriter& writer, const Operands& operands, const Strip& sums, int strip) const {
+#if TMA_STORE
         UNROLL for (int which = 0; which < TILE_N; which++) {
             u32 x = SWAPPED ? first_a + strip : first_b + which, dy = SWAPPED ? first_b + which : first_a + strip;
-            outbox.send(outbox.fill<SWAPPED>(sums, which), places.out, x % PANELS_PER_TAP * 64, x / PANELS_PER_TAP, dy * 64);
+            writer.store_tma(writer.fill<SWAPPED>(sums, which), operands.out, x % PANELS_PER_TAP * 64, x / PANELS_PER_TAP, dy * 64);
         }
 #else
-        float* partial = (float*)places.out + i64(split) * FILTERS * PITCH;
+        float* partial = (float*)operands.out + i64(split) * FILTERS * PITCH;
         u32 t = threadIdx.x % 128, top = (first_a + strip) * 64 + t / 32 * 16 + t % 32 / 4, left = first_b * 64 + t % 4 * 2;
         UNROLL for (int i = 0; i < 32 * TILE_N; i += 2) {
             u32 row = top + i / 2 % 2 * 8, column = left + i / 4 * 8;
@@ -58,29 +58,29 @@ struct Job {
 };
 
 KERNEL BOUNDS(THREADS, 1)
-finfarm_conv_hopper_weights(PLACES) { run<Job>({a, b, out}); }
+finfarm_conv_hopper_weights(OPERANDS) { run<Job>({a, b, out}); }
 
-// A thread adds four channels of every SHARERS-th split, and the first of each SHARERS collects the others' sums.
-// For channels-first filters, the lanes move to the next tap after each sector, so that they store side by side.
+// THREADS_PER_SUM threads divide the splits of four channels between them, and the first adds the others' sums.
+// For channels-first filters, the lanes move to the next tap after each sector, so that their stores are adjacent.
 KERNEL BOUNDS(256, 4)
 finfarm_conv_hopper_weights_sum(const float* partials, T* dw) {
-    constexpr u32 QUADS = 256 / SHARERS, PADDED = PANELS_PER_TAP * 64, RUN = RESULT_LAST ? PADDED : 8;
+    constexpr u32 QUADS = 256 / THREADS_PER_SUM, PADDED = PANELS_PER_TAP * 64, RUN = RESULT_LAST ? PADDED : 8;
     constexpr i64 SIZE = i64(FILTERS) * PITCH;
     __shared__ Vec<float, 4> parts[256];
-    const i64 place = (i64(blockIdx.x) * QUADS + threadIdx.x % QUADS) * 4, k = place / PITCH;
-    const u32 along = place % PITCH, tap = along / RUN % TAPS, c = along / (RUN * TAPS) * RUN + along % RUN;
+    const i64 index = (i64(blockIdx.x) * QUADS + threadIdx.x % QUADS) * 4, k = index / PITCH;
+    const u32 along = index % PITCH, tap = along / RUN % TAPS, c = along / (RUN * TAPS) * RUN + along % RUN;
     const i64 first = k * PITCH + tap * PADDED + c;
     Vec<float, 4> sum = {};
     auto add = [&](Vec<float, 4> more) { UNROLL for (int i = 0; i < 4; i++) sum[i] += more[i]; };
 
     await_earlier();
-    if (first < SIZE) _Pragma("unroll 8") for (int split = threadIdx.x / QUADS; split < SPLITS; split += SHARERS)
+    if (first < SIZE) _Pragma("unroll 8") for (int split = threadIdx.x / QUADS; split < SPLITS; split += THREADS_PER_SUM)
         add(load<4>(partials + split * SIZE + first));
-    if (SHARERS > 1) {
+    if (THREADS_PER_SUM > 1) {
         parts[threadIdx.x] = sum;
         __syncthreads();
         if (threadIdx.x >= QUADS) return;
-        UNROLL for (int other = 1; other < SHARERS; other++) add(parts[threadIdx.x + other * QUADS]);
+        UNROLL for (int other = 1; other < THREADS_PER_SUM; other++) add(parts[threadIdx.x + other * QUADS]);
     }
 
     if (first >= SIZE || c >= CHANNELS) return;

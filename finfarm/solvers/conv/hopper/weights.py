@@ -8,15 +8,23 @@ from finfarm.core import Target
 from finfarm.core.plan import Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build
-from finfarm.solvers.conv.equivalent import respelled
+from finfarm.solvers.conv.equivalent import as_equivalent_conv
 from finfarm.solvers.conv.estimate import shortlist
 from finfarm.solvers.conv.hopper.maps import Window, filters_map, plain_map
-from finfarm.solvers.conv.hopper.problem import copy_clocks, gather_runs, is_planar, misfit, pixel_panels
+from finfarm.solvers.conv.hopper.problem import (
+    copy_clocks,
+    gather_runs,
+    is_planar,
+    pixel_panels,
+    why_not_hopper,
+)
 from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL, Tile
 from finfarm.solvers.conv.layout import Packed, Staging
 from finfarm.solvers.conv.shape import per_axis
 
-MAX_CHUNKS = 512  # a split; matrix cores truncate their sums, and over a longer one the bias would show
+MAX_CHUNKS = (
+    512  # per split; matrix cores truncate as they add, and a longer sum's bias exceeds the error bound
+)
 REDUCE_THREADS = 256
 REDUCE_CLOCKS = 4000  # for starting the second kernel
 
@@ -31,11 +39,11 @@ class ConvHopperWeights(Solver[Conv]):
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if problem.direction is not Direction.BACKWARD_WEIGHTS:
             return "it computes dw"
-        p = respelled(problem)
-        return misfit(p, target) or Window.forward(p).why_not()
+        p = as_equivalent_conv(problem)
+        return why_not_hopper(p, target) or Window.forward(p).why_not()
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
-        p = respelled(problem)
+        p = as_equivalent_conv(problem)
         estimates = [
             (clocks, {**vars(tile), "swapped": swapped, "splits": splits, "gather": run})
             for run, swapped in product(gather_runs(p, p.y), (0, 1))
@@ -44,16 +52,16 @@ class ConvHopperWeights(Solver[Conv]):
         return shortlist(estimates, ("groups", "strips", "width", "gather"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        p, tile, staging = respelled(problem), Tile.of(params), Staging()
+        p, tile, staging = as_equivalent_conv(problem), Tile.of(params), Staging()
         swapped, splits, gather = params["swapped"], params["splits"], bool(params["gather"])
         planar = is_planar(p)
         window, x = Window.forward(p).fetch(p.x, staging, planar, gather and _gathers_x(p))
         dy = Buffer("dy") if gather else plain_map(p.y, staging, planar)
         a, b = (x, dy) if swapped else (dy, x)
         size = p.k * _panels(p)[1] * 64
-        # Enough threads for every compute unit to have a few blocks, as far as there are splits to share.
+        # Use enough threads to give every compute unit a few blocks, if there are enough splits.
         wanted = min(splits // 2, 16 * REDUCE_THREADS * target.num_cu // size, 32)
-        sharers = 1 << max(wanted.bit_length() - 1, 0)
+        threads_per_sum = 1 << max(wanted.bit_length() - 1, 0)
         macros = {
             **window.macros(p, planar),
             **per_axis(FILTER=(p.filter, 1), DILATION=(p.dilation, 1)),
@@ -64,10 +72,10 @@ class ConvHopperWeights(Solver[Conv]):
             "RESULT_LAST": p.w_last or prod(p.filter) == 1,
             "SWAPPED": swapped,
             "SPLITS": splits,
-            "SHARERS": sharers,
+            "THREADS_PER_SUM": threads_per_sum,
         }
         build, tiles = kernel_build("conv/hopper/weights.hip", macros), _tiles(p, tile, swapped) * splits
-        if _sent(p, splits):
+        if _uses_tma_store(p, splits):
             dw = filters_map(Packed(Buffer("dw"), p.c), p)
             return Plan(
                 (
@@ -77,21 +85,21 @@ class ConvHopperWeights(Solver[Conv]):
                 staging.workspace,
             )
         partials = staging.reserve(4 * splits * size)
-        correlate = tile.launch(build, "finfarm_conv_hopper_weights", tiles, (a, b, partials), target)
-        grid = (ceil_div(size // 4 * sharers, REDUCE_THREADS), 1, 1)
+        multiply = tile.launch(build, "finfarm_conv_hopper_weights", tiles, (a, b, partials), target)
+        grid = (ceil_div(size // 4 * threads_per_sum, REDUCE_THREADS), 1, 1)
         reduce = Launch(
-            correlate.build,
+            multiply.build,
             "finfarm_conv_hopper_weights_sum",
             grid,
             REDUCE_THREADS,
             (partials, Buffer("dw")),
             early=True,
         )
-        return Plan((*staging.steps(), correlate, reduce), staging.workspace)
+        return Plan((*staging.steps(), multiply, reduce), staging.workspace)
 
 
 def _splits(chunks: int, tiles: int, units: int) -> list[int]:
-    """The counts that fill the chip a whole number of times, or half of it."""
+    """The split counts that fill the chip a whole number of times, or half a time less."""
     fewest = ceil_div(chunks, MAX_CHUNKS)
     rounds = ceil_div(tiles * fewest, units)
     filling = (int(times * units) // tiles for times in (rounds - 0.5, rounds, rounds + 1))
@@ -113,8 +121,8 @@ def _estimates(p: Conv, target: Target, run: int, swapped: int) -> Iterator[tupl
             work = ceil_div(tiles * splits, units) * (ceil_div(chunks, splits) * chunk + 1500)
             memory = p.traffic / PANEL * MEMORY_CLOCKS / min(tiles * splits / 0.7, units)
             partials = 2 * splits * panels / units * MEMORY_CLOCKS
-            adding = 0 if _sent(p, splits) else (2 if swapped else 3) * partials + REDUCE_CLOCKS
-            yield tile, splits, max(work, memory) + 0.1 * work + adding + copying
+            reducing = 0 if _uses_tma_store(p, splits) else (2 if swapped else 3) * partials + REDUCE_CLOCKS
+            yield tile, splits, max(work, memory) + 0.1 * work + reducing + copying
 
 
 def _gathers_x(p: Conv) -> bool:
@@ -123,7 +131,7 @@ def _gathers_x(p: Conv) -> bool:
 
 
 def _panels(p: Conv) -> tuple[int, int]:
-    """Across dy, and across x."""
+    """The panels along dy's channels, and along x's channels and taps."""
     return ceil_div(p.k, 64), prod(p.filter) * ceil_div(p.c, 64)
 
 
@@ -132,6 +140,6 @@ def _tiles(p: Conv, tile: Tile, swapped: int) -> int:
     return ceil_div(down, tile.height) * ceil_div(across, tile.width)
 
 
-def _sent(p: Conv, splits: int) -> bool:
-    """Whether the sums go straight to dw."""
+def _uses_tma_store(p: Conv, splits: int) -> bool:
+    """Whether TMA stores the sums directly to dw."""
     return splits == 1 and (p.w_last or prod(p.filter) == 1) and p.c % 8 == 0

@@ -1,11 +1,11 @@
-// A convolution seen as a matrix product: dest[pixel, feature] = Σ source[pixel, tap] · filter[feature, tap].
+// A convolution as a matrix product: dest[pixel, feature] = Σ source[pixel, tap] · filter[feature, tap].
 //
-// Forward and in backward weights, the source is x and the dest is y; in backward data it is the other way round.
-// The TAPS axis counts each filter position once for each of a group's CHANNELS in the source. An element's offset
-// is the sum of one part for each of its two axes, and so is its position in the source, which tells the padding.
+// Forward and in backward weights, the source is x and the dest is y; in backward data they are exchanged. The TAPS
+// axis has an index for each filter position and each of a group's CHANNELS in the source. An element's offset is the
+// sum of one term for each of its two axes. So is its position in the source, which shows whether it is padding.
 //
-// Strided backward data is one product for each phase, a remainder of dx's position by the stride. Only every
-// so-many-th filter position reaches a phase's pixels, and the others are left out, so no term is a zero.
+// Strided backward data is one product for each phase (dx's position modulo the stride). Only some filter positions
+// contribute to a phase's pixels. The others are skipped, so no zeros are multiplied.
 
 enum { PIXELS, TAPS, FEATURES };
 
@@ -19,12 +19,12 @@ using Packed = PACKED;
 struct Span { int pixels, taps, source, dest, stride, pad, dilation, common_factor; Packed unit; };
 DEVICE constexpr Span span(int axis) { return axis == 0 ? Span{SPAN_0} : axis == 1 ? Span{SPAN_1} : Span{SPAN_2}; }
 
-// In elements. `outer` steps an image, or in the filter a feature.
+// In elements. `outer` is the stride between images, or between the filter's features.
 struct Strides { Offset group, outer, channel, position; };
 
 // `at` is a position in the source, with a bit field for each axis that may leave it. GUARDS has the top bit of
-// each field, which survives adding a coordinate of at least 0, and LIMITS has the source's sizes.
-struct Place { Offset offset; Packed at; bool valid; };
+// each field, which stays set after adding a coordinate of at least 0, and LIMITS has the source's sizes.
+struct Location { Offset offset; Packed at; bool valid; };
 DEVICE bool inside(Packed at) {
     return ((~(at + Packed(GUARDS)) | (at + Packed(GUARDS - LIMITS))) & Packed(GUARDS)) == 0;
 }
@@ -33,49 +33,49 @@ constexpr Count PLANE = Count(span(0).pixels) * span(1).pixels * span(2).pixels;
 constexpr Count FILTER_SIZE = Count(span(0).taps) * span(1).taps * span(2).taps;
 constexpr Count PHASES = BACKWARD_DATA ? span(0).stride * span(1).stride * span(2).stride : 1;
 
-// An axis's length; with phases, that of TAPS is a bound.
+// An axis's length; with phases, that of TAPS is an upper bound.
 DEVICE constexpr Count length(int axis) {
     return axis == PIXELS ? IMAGES * PLANE : axis == TAPS ? FILTER_SIZE * CHANNELS : FEATURE_COUNT;
 }
 
 // One group's product, in one phase.
 struct View {
-    struct Walk { int first_pixel, first_tap, taps, origin; } walks[3];
+    struct AxisPhase { int first_pixel, first_tap, taps, origin; } axis_phases[3];
     Offset group;
     Count taps = CHANNELS;
 
     DEVICE View(u32 group, u32 phase) : group(group) {
         UNROLL for (int axis = 2; axis >= 0; axis--) {
             const Span s = span(axis);
-            Walk& walk = walks[axis] = {0, 0, s.taps, BACKWARD_DATA ? s.pad : -s.pad};
+            AxisPhase& axis_phase = axis_phases[axis] = {0, 0, s.taps, BACKWARD_DATA ? s.pad : -s.pad};
             if (BACKWARD_DATA && s.stride > 1) {
                 int period = s.stride / s.common_factor, reach = phase % s.stride + s.pad, tap = 0;
                 while (tap < period && (reach - tap * s.dilation) % s.stride) tap++;
                 int count = tap < period ? (s.taps - tap + period - 1) / period : 0;
-                walk = {int(phase % s.stride), tap, count, (reach - tap * s.dilation) / s.stride};
+                axis_phase = {int(phase % s.stride), tap, count, (reach - tap * s.dilation) / s.stride};
                 phase /= s.stride;
             }
-            taps *= walk.taps;
+            taps *= axis_phase.taps;
         }
     }
 
-    // The part of index `first + ahead` along AXIS, in the tensor whose other axis is OTHER. `first` is a multiple
+    // The offset and position terms of index `first + ahead` along AXIS, in the tensor whose other axis is OTHER. `first` is a multiple
     // of TILE, and `ahead` is less than TILE.
-    template <int AXIS, int OTHER, int TILE> DEVICE Place place(Count first, u32 ahead) const {
+    template <int AXIS, int OTHER, int TILE> DEVICE Location locate(Count first, u32 ahead) const {
         constexpr Strides source{SOURCE_STRIDES}, filter{FILTER_STRIDES}, dest{DEST_STRIDES};
         Count index = first + ahead;
         if constexpr (AXIS == FEATURES) {
             constexpr Offset stride = OTHER == TAPS ? filter.outer : dest.channel;
             return {group * (OTHER == TAPS ? filter.group : dest.group) + Offset(index) * stride, 0, true};
         } else if constexpr (AXIS == PIXELS) {
-            Place place = OTHER == TAPS ? source_pixel(index % PLANE) : dest_pixel(index % PLANE);
+            Location location = OTHER == TAPS ? source_pixel(index % PLANE) : dest_pixel(index % PLANE);
             constexpr Strides tensor = OTHER == TAPS ? source : dest;
             constexpr bool dense = OTHER == TAPS ? POINTWISE : PHASES == 1;
-            Offset position = dense ? Offset(index % PLANE) : place.offset;
-            if (dense && tensor.outer == PLANE * tensor.position) place.offset = Offset(index) * tensor.position;
-            else place.offset = Offset(index / PLANE) * tensor.outer + position * tensor.position;
-            if (OTHER == TAPS) place.offset += group * source.group;
-            return place;
+            Offset position = dense ? Offset(index % PLANE) : location.offset;
+            if (dense && tensor.outer == PLANE * tensor.position) location.offset = Offset(index) * tensor.position;
+            else location.offset = Offset(index / PLANE) * tensor.outer + position * tensor.position;
+            if (OTHER == TAPS) location.offset += group * source.group;
+            return location;
         } else {
             Count tap = index % FILTER_SIZE, channel = index / FILTER_SIZE;
             if (FILTER_SIZE > 1 && TAP_MAJOR) tap = index / CHANNELS, channel = index % CHANNELS;
@@ -83,65 +83,65 @@ struct View {
             if (FILTER_SIZE > 1 && TAP_MAJOR && CHANNELS % TILE == 0)
                 tap = first / CHANNELS, channel = first % CHANNELS + ahead;
             constexpr Strides tensor = OTHER == PIXELS ? source : filter;
-            Place place = OTHER == PIXELS ? source_tap(tap) : filter_tap(tap);
-            place.offset = place.offset * tensor.position + Offset(channel) * tensor.channel;
+            Location location = OTHER == PIXELS ? source_tap(tap) : filter_tap(tap);
+            location.offset = location.offset * tensor.position + Offset(channel) * tensor.channel;
             constexpr bool dense = TAP_MAJOR ? filter.channel == 1 && filter.position == CHANNELS
                                              : filter.position == 1 && filter.channel == FILTER_SIZE;
-            if (OTHER == FEATURES && PHASES == 1 && dense) place.offset = index;
+            if (OTHER == FEATURES && PHASES == 1 && dense) location.offset = index;
             // The source's channels may be padded where the filter's are not.
-            place.valid = OTHER == PIXELS || CHANNELS <= FILTER_CHANNELS || channel < FILTER_CHANNELS;
-            return place;
+            location.valid = OTHER == PIXELS || CHANNELS <= FILTER_CHANNELS || channel < FILTER_CHANNELS;
+            return location;
         }
     }
 
   private:
-    // Splits a pixel's or a tap's index by axis, from the innermost, and calls visit(span, walk, coordinate).
+    // Splits a pixel's or a tap's index by axis, from the innermost, and calls visit(span, axis_phase, coordinate).
     template <int AXIS, class Visit> DEVICE void each_axis(Count index, Visit visit) const {
         UNROLL for (int axis = 2; axis >= 0; axis--) {
             const Span s = span(axis);
-            Count size = AXIS == PIXELS ? s.pixels : greater(walks[axis].taps, 1);
+            Count size = AXIS == PIXELS ? s.pixels : greater(axis_phases[axis].taps, 1);
             bool outermost = axis == 0 || (axis == 1 && (AXIS == PIXELS ? span(0).pixels : span(0).taps) == 1);
-            visit(s, walks[axis], int(outermost ? index : index % size));
+            visit(s, axis_phases[axis], int(outermost ? index : index % size));
             index = outermost ? 0 : index / size;
         }
     }
 
     // These four count their offsets in positions.
-    DEVICE Place source_pixel(Count pixel) const {
-        Place place = {0, 0, true};
+    DEVICE Location source_pixel(Count pixel) const {
+        Location location = {0, 0, true};
         Offset pitch = 1;
-        each_axis<PIXELS>(pixel, [&](Span s, Walk walk, int i) {
-            int at = i * (BACKWARD_DATA ? 1 : s.stride) + walk.origin;
-            place.offset += at * pitch, place.at += at * s.unit, pitch *= s.source;
+        each_axis<PIXELS>(pixel, [&](Span s, AxisPhase axis_phase, int i) {
+            int at = i * (BACKWARD_DATA ? 1 : s.stride) + axis_phase.origin;
+            location.offset += at * pitch, location.at += at * s.unit, pitch *= s.source;
         });
-        return place;
+        return location;
     }
-    DEVICE Place source_tap(Count tap) const {
-        Place place = {0, 0, true};
+    DEVICE Location source_tap(Count tap) const {
+        Location location = {0, 0, true};
         Offset pitch = 1;
-        each_axis<TAPS>(tap, [&](Span s, Walk, int i) {
+        each_axis<TAPS>(tap, [&](Span s, AxisPhase, int i) {
             int at = i * (BACKWARD_DATA ? -s.dilation / s.common_factor : s.dilation);
-            place.offset += at * pitch, place.at += at * s.unit, pitch *= s.source;
+            location.offset += at * pitch, location.at += at * s.unit, pitch *= s.source;
         });
-        return place;
+        return location;
     }
-    DEVICE Place dest_pixel(Count pixel) const {
-        Place place = {0, 0, true};
+    DEVICE Location dest_pixel(Count pixel) const {
+        Location location = {0, 0, true};
         Offset pitch = 1;
-        each_axis<PIXELS>(pixel, [&](Span s, Walk walk, int i) {
-            int at = BACKWARD_DATA ? i * s.stride + walk.first_pixel : i;
-            place.valid &= !BACKWARD_DATA || s.dest % s.stride == 0 || at < s.dest;
-            place.offset += at * pitch, pitch *= s.dest;
+        each_axis<PIXELS>(pixel, [&](Span s, AxisPhase axis_phase, int i) {
+            int at = BACKWARD_DATA ? i * s.stride + axis_phase.first_pixel : i;
+            location.valid &= !BACKWARD_DATA || s.dest % s.stride == 0 || at < s.dest;
+            location.offset += at * pitch, pitch *= s.dest;
         });
-        return place;
+        return location;
     }
-    DEVICE Place filter_tap(Count tap) const {
+    DEVICE Location filter_tap(Count tap) const {
         if (PHASES == 1) return {Offset(tap), 0, true};
-        Place place = {0, 0, true};
+        Location location = {0, 0, true};
         Offset pitch = 1;
-        each_axis<TAPS>(tap, [&](Span s, Walk walk, int i) {
-            place.offset += (walk.first_tap + i * (s.stride / s.common_factor)) * pitch, pitch *= s.taps;
+        each_axis<TAPS>(tap, [&](Span s, AxisPhase axis_phase, int i) {
+            location.offset += (axis_phase.first_tap + i * (s.stride / s.common_factor)) * pitch, pitch *= s.taps;
         });
-        return place;
+        return location;
     }
 };

@@ -1,4 +1,4 @@
-"""A convolution seen as a matrix product. kernels/conv/gemm_view.h describes the view and uses these macros."""
+"""A convolution as a matrix product. gemm_view.h describes the view and uses these macros."""
 
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -10,8 +10,8 @@ from typing import NamedTuple
 from finfarm.core import DType, Role, Tensor
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div, round_up
-from finfarm.solvers.conv.equivalent import respelled
-from finfarm.solvers.conv.shape import listed, sides
+from finfarm.solvers.conv.equivalent import as_equivalent_conv
+from finfarm.solvers.conv.shape import comma_separated, source_and_target
 
 
 class Axis(IntEnum):
@@ -37,7 +37,7 @@ class Span(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """A tensor as a matrix. Aligned runs of `vector` elements lie together along its `inner` axis."""
+    """A tensor as a matrix. Aligned runs of `vector` elements are contiguous along its `inner` axis."""
 
     tensor: Tensor
     outer: Axis
@@ -46,8 +46,8 @@ class Matrix(NamedTuple):
 
 
 def simplified(p: Conv) -> Conv:
-    """The same work on the same bytes, spelled so that its vectors are as long as they can be."""
-    p = respelled(p)
+    """The equivalent convolution on the same memory that has the widest vectors."""
+    p = as_equivalent_conv(p)
     ones = (1,) * p.dims
     x_last, y_last = p.x_last or p.image == ones, p.y_last or p.out == ones
     w_last = p.w_last or p.filter == ones or p.c == p.groups
@@ -77,7 +77,7 @@ class GemmView:
 
     @cached_property
     def source(self) -> Tensor:
-        return self._stored(sides(self.problem)[0])
+        return self._stored(source_and_target(self.problem)[0])
 
     @cached_property
     def filters(self) -> Tensor:
@@ -85,7 +85,7 @@ class GemmView:
 
     @cached_property
     def dest(self) -> Tensor:
-        return self._stored(sides(self.problem)[1])
+        return self._stored(source_and_target(self.problem)[1])
 
     @property
     def real_channels(self) -> int:
@@ -93,7 +93,7 @@ class GemmView:
 
     @property
     def channels(self) -> int:
-        """Of one group in the source. A lone group takes in the zeros that pad it."""
+        """Of one group in the source. With a single group, this includes the padding channels."""
         return self.source.shape[1] if self.problem.groups == 1 else self.real_channels
 
     @property
@@ -132,7 +132,7 @@ class GemmView:
     def _source_matrix(self) -> Matrix:
         if self.source.channels_last:
             return self._matrix(self.source, Axis.PIXELS, Axis.TAPS, self.channels)
-        if self.source.dtype is DType.INT8:  # the matrix cores cannot take bytes transposed
+        if self.source.dtype is DType.INT8:  # the matrix cores cannot load int8 transposed
             return self._matrix(self.source, Axis.PIXELS, Axis.TAPS, 1)
         untouched = takewhile(lambda span: span.pointwise, reversed(self.spans))
         return self._matrix(self.source, Axis.TAPS, Axis.PIXELS, prod(span.dest for span in untouched))
@@ -196,7 +196,7 @@ class GemmView:
         shift = guards = limits = 0
         for axis, (span, bits) in enumerate(zip(self.spans, self.field_bits, strict=True)):
             unit = 1 << shift if bits else 0
-            macros[f"SPAN_{axis}"] = listed(*span, gcd(span.stride, span.dilation), unit)
+            macros[f"SPAN_{axis}"] = comma_separated(*span, gcd(span.stride, span.dilation), unit)
             guards, limits, shift = guards + (unit << bits) // 2, limits + unit * span.source, shift + bits
         outer, channel, *_, position = self.filters.strides
         filter_strides = (channel, outer) if self.backward_data else (outer, channel)
@@ -221,10 +221,10 @@ class GemmView:
             "FEATURE_COUNT": self.features,
             "SOURCE_STRIDES": _image_strides(self.source, self.real_channels),
             "DEST_STRIDES": _image_strides(self.dest, self.features),
-            "FILTER_STRIDES": listed(self.filters.size // p.groups, *filter_strides, position),
+            "FILTER_STRIDES": comma_separated(self.filters.size // p.groups, *filter_strides, position),
         }
 
 
 def _image_strides(tensor: Tensor, group_channels: int) -> str:
     image, channel, *_, position = tensor.strides
-    return listed(group_channels * channel, image, channel, position)
+    return comma_separated(group_channels * channel, image, channel, position)

@@ -1,11 +1,11 @@
 // Convolution as a matrix product on the matrix cores: out[row, column] = Σ a[row, depth] · b[column, depth].
 //
 // The rows, columns and depth are gemm_view.h's three axes in some order, which makes the three directions one kernel.
-// A block computes TILE_ROWS × TILE_COLUMNS of the output. It walks the depth in steps of TILE_DEPTH, and while it
-// multiplies one step's tiles of a and b, the next STAGES − 1 are on their way into shared memory.
+// A block computes TILE_ROWS × TILE_COLUMNS of the output. It loops over the depth in steps of TILE_DEPTH, and while
+// it multiplies one step's tiles of a and b, the next STAGES − 1 steps load into shared memory.
 //
 // With SPLITS > 1, that many blocks share a tile's depth and leave partial sums, which are added in a fixed order:
-// by the same blocks if they form a cluster, else by add_partials.
+// by the same blocks if they form a cluster, else by a second kernel.
 
 #include "matrix/tile.h"
 #include "conv/implicit_gemm/gemm_view.h"
@@ -16,18 +16,18 @@ constexpr Count ROW_TILES = ceil_div(length(ROW_AXIS), TILE_ROWS);
 constexpr Count COLUMN_TILES = ceil_div(length(COLUMN_AXIS), TILE_COLUMNS);
 
 // How the threads cover an array of OUTER × INNER in vectors of VECTOR, with neighbours along the inner axis.
-template <int OUTER, int INNER, int VECTOR> struct Cover {
+template <int OUTER, int INNER, int VECTOR> struct ThreadLayout {
     static constexpr int LANES = lesser(INNER / VECTOR, THREADS), LINES = lesser(THREADS / LANES, OUTER);
     static constexpr int INNERS = INNER / VECTOR / LANES, OUTERS = OUTER / LINES;
-    static DEVICE bool busy() { return LANES * LINES == THREADS || threadIdx.x < LANES * LINES; }
+    static DEVICE bool active() { return LANES * LINES == THREADS || threadIdx.x < LANES * LINES; }
     static DEVICE u32 inner(int i) { return (threadIdx.x % LANES + i * LANES) * VECTOR; }
     static DEVICE u32 outer(int o) { return threadIdx.x / LANES % LINES + o * LINES; }
 };
 
-// Brings the tiles of a or b into shared memory. A tile keeps the orientation that it has in global memory, where
-// VECTOR elements lie together: along the depth, or along AXIS if TRANSPOSED.
-template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct Feed {
-    using Threads = Cover<TRANSPOSED ? TILE_DEPTH : TILE, TRANSPOSED ? TILE : TILE_DEPTH, VECTOR>;
+// Loads the tiles of a or b into shared memory. A tile keeps the orientation that it has in global memory, where
+// VECTOR elements are contiguous: along the depth, or along AXIS if TRANSPOSED.
+template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct TileLoader {
+    using Threads = ThreadLayout<TRANSPOSED ? TILE_DEPTH : TILE, TRANSPOSED ? TILE : TILE_DEPTH, VECTOR>;
     using Words = typename Raw<VECTOR * sizeof(In)>::type;
     static constexpr int SIZE = TILE * TILE_DEPTH;
     static constexpr int LINES = TRANSPOSED ? Threads::INNERS : Threads::OUTERS;
@@ -35,7 +35,7 @@ template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct Feed {
     static constexpr bool ASYNC = ASYNC_COPIES && VECTOR * sizeof(In) >= 4;  // else through `held`
 
     const In* tensor;
-    Place lines[LINES];
+    Location lines[LINES];
     Words held[DEPTHS][LINES];
 
     static DEVICE u32 line(int i) { return TRANSPOSED ? Threads::inner(i) : Threads::outer(i); }
@@ -45,43 +45,43 @@ template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct Feed {
     }
 
     // Lines past the end repeat the first; their sums are never stored.
-    DEVICE Feed(const In* tensor, const View& view, Count first) : tensor(tensor) {
+    DEVICE TileLoader(const In* tensor, const View& view, Count first) : tensor(tensor) {
         UNROLL for (int i = 0; i < LINES; i++) {
             bool exists = length(AXIS) % TILE == 0 || first + line(i) < length(AXIS);
-            lines[i] = view.place<AXIS, DEPTH_AXIS, TILE>(first, exists ? line(i) : 0);
+            lines[i] = view.locate<AXIS, DEPTH_AXIS, TILE>(first, exists ? line(i) : 0);
         }
     }
 
-    // Starts on the tile at depth `first`, with zeros from `end` on.
+    // Starts loading the tile at depth `first`, with zeros from `end` on.
     DEVICE void fetch(In* tile, const View& view, Count first, Count end) {
         constexpr bool whole = (DEPTH_AXIS == TAPS && PHASES > 1 ? CHANNELS : length(DEPTH_AXIS)) % TILE_DEPTH == 0;
-        if (!Threads::busy()) return;
+        if (!Threads::active()) return;
         UNROLL for (int d = 0; d < DEPTHS; d++) {
-            Place deep = view.place<DEPTH_AXIS, AXIS, TILE_DEPTH>(first, depth(d));
-            bool exists = deep.valid & (first + (whole ? 0 : depth(d)) < end);
+            Location term = view.locate<DEPTH_AXIS, AXIS, TILE_DEPTH>(first, depth(d));
+            bool exists = term.valid & (first + (whole ? 0 : depth(d)) < end);
             UNROLL for (int i = 0; i < LINES; i++) {
-                const Words* from = (const Words*)(tensor + (lines[i].offset + deep.offset));
-                bool valid = exists & inside(lines[i].at + deep.at);
+                const Words* from = (const Words*)(tensor + (lines[i].offset + term.offset));
+                bool valid = exists & inside(lines[i].at + term.at);
                 if constexpr (ASYNC) copy_async((Words*)(tile + slot(line(i), depth(d))), from, valid);
                 else held[d][i] = load_or_zero(from, valid);
             }
         }
     }
 
-    DEVICE void deliver(In* tile) const {
-        if (ASYNC || !Threads::busy()) return;
+    DEVICE void store_shared(In* tile) const {
+        if (ASYNC || !Threads::active()) return;
         UNROLL for (int d = 0; d < DEPTHS; d++)
             UNROLL for (int i = 0; i < LINES; i++)
                 store(tile + slot(line(i), depth(d)), bit_cast<Vec<In, VECTOR>>(held[d][i]));
     }
 };
 
-using FeedA = Feed<ROW_AXIS, TILE_ROWS, A_TRANSPOSED, A_VECTOR>;
-using FeedB = Feed<COLUMN_AXIS, TILE_COLUMNS, B_TRANSPOSED, B_VECTOR>;
+using LoaderA = TileLoader<ROW_AXIS, TILE_ROWS, A_TRANSPOSED, A_VECTOR>;
+using LoaderB = TileLoader<COLUMN_AXIS, TILE_COLUMNS, B_TRANSPOSED, B_VECTOR>;
 constexpr int WAVE_ROWS = TILE_ROWS / WAVES_DOWN, WAVE_COLUMNS = TILE_COLUMNS / WAVES_ACROSS;
 using Sums = WaveTile<In, WAVE_ROWS / 16, WAVE_COLUMNS / 16, A_TRANSPOSED, B_TRANSPOSED>;
 using Sum = Sums::Sum;
-constexpr int STAGE_SIZE = FeedA::SIZE + FeedB::SIZE, TILE_SIZE = TILE_ROWS * TILE_COLUMNS;
+constexpr int STAGE_SIZE = LoaderA::SIZE + LoaderB::SIZE, TILE_SIZE = TILE_ROWS * TILE_COLUMNS;
 
 DEVICE u32 wave_row() { return threadIdx.x / WAVE / WAVES_ACROSS % WAVES_DOWN * WAVE_ROWS; }
 DEVICE u32 wave_column() { return threadIdx.x / WAVE % WAVES_ACROSS * WAVE_COLUMNS; }
@@ -98,15 +98,15 @@ struct OutTile {
         row = (TALL ? slow : fast) * TILE_ROWS, column = (TALL ? fast : slow) * TILE_COLUMNS;
     }
 
-    DEVICE bool has(u32 r, u32 c) const {
+    DEVICE bool contains(u32 r, u32 c) const {
         return (length(ROW_AXIS) % TILE_ROWS == 0 || row + r < length(ROW_AXIS)) &&
                (length(COLUMN_AXIS) % TILE_COLUMNS == 0 || column + c < length(COLUMN_AXIS));
     }
 
     template <int COUNT> DEVICE void put(Out* out, u32 r, u32 c, const Vec<Out, COUNT>& values) const {
-        Place down = view.place<ROW_AXIS, COLUMN_AXIS, TILE_ROWS>(row, r);
-        Place across = view.place<COLUMN_AXIS, ROW_AXIS, TILE_COLUMNS>(column, c);
-        if (has(r, c) && down.valid && across.valid) store(out + (down.offset + across.offset), values);
+        Location down = view.locate<ROW_AXIS, COLUMN_AXIS, TILE_ROWS>(row, r);
+        Location across = view.locate<COLUMN_AXIS, ROW_AXIS, TILE_COLUMNS>(column, c);
+        if (contains(r, c) && down.valid && across.valid) store(out + (down.offset + across.offset), values);
     }
 };
 
@@ -114,9 +114,9 @@ DEVICE void multiply_stage(Sums& sums, const In* stage) {
     UNROLL for (int first = 0; first < TILE_DEPTH; first += Sums::DEPTH) {
         Sums::A a;
         Sums::B b;
-        a.load_from([&](u32 line, u32 depth) { return stage + FeedA::slot(wave_row() + line, first + depth); });
+        a.load_from([&](u32 line, u32 depth) { return stage + LoaderA::slot(wave_row() + line, first + depth); });
         b.load_from([&](u32 line, u32 depth) {
-            return stage + FeedA::SIZE + FeedB::slot(wave_column() + line, first + depth);
+            return stage + LoaderA::SIZE + LoaderB::slot(wave_column() + line, first + depth);
         });
         sums.add(a, b);
     }
@@ -130,22 +130,22 @@ DEVICE void multiply_tiles(Sums& sums, const In* a, const In* b, const OutTile& 
     Count end = lesser<Count>(u64(steps) * (split + 1) / SPLITS * TILE_DEPTH, depth);
     if (begin >= end) return;
     In* stages = (In*)dynamic_shared();
-    FeedA feed_a(a, tile.view, tile.row);
-    FeedB feed_b(b, tile.view, tile.column);
+    LoaderA loader_a(a, tile.view, tile.row);
+    LoaderB loader_b(b, tile.view, tile.column);
     auto fetch = [&](In* stage, Count first) {
-        feed_a.fetch(stage, tile.view, first, end), feed_b.fetch(stage + FeedA::SIZE, tile.view, first, end);
+        loader_a.fetch(stage, tile.view, first, end), loader_b.fetch(stage + LoaderA::SIZE, tile.view, first, end);
         copy_commit();
     };
-    auto deliver = [&](In* stage) { feed_a.deliver(stage), feed_b.deliver(stage + FeedA::SIZE); };
+    auto store_shared = [&](In* stage) { loader_a.store_shared(stage), loader_b.store_shared(stage + LoaderA::SIZE); };
 
     _Pragma("unroll 1") for (int s = 0; s < STAGES - 1; s++) {
         fetch(stages + s * STAGE_SIZE, begin + s * TILE_DEPTH);
-        if (s < STAGES - 2) deliver(stages + s * STAGE_SIZE);
+        if (s < STAGES - 2) store_shared(stages + s * STAGE_SIZE);
     }
     u32 reading = 0, filling = (STAGES - 2) * STAGE_SIZE;
     auto next = [](u32 stage) { return stage == (STAGES - 1) * STAGE_SIZE ? 0 : stage + STAGE_SIZE; };
     _Pragma("unroll 1") for (Count first = begin; first < end; first += TILE_DEPTH) {
-        deliver(stages + filling);  // as late as can be: this waits for the loads
+        store_shared(stages + filling);  // as late as possible, because this waits for the loads
         copy_wait<STAGES - 2>();
         __syncthreads();
         filling = next(filling);
@@ -156,16 +156,16 @@ DEVICE void multiply_tiles(Sums& sums, const In* a, const In* b, const OutTile& 
     copy_wait<0>();
 }
 
-// The sums pass through shared memory, so that they leave in whole vectors and whole lines.
+// The sums pass through shared memory, so that the stores are whole vectors and whole cache lines.
 DEVICE void store_tile(Out* out, const Sums& sums, const OutTile& tile) {
-    using Threads = Cover<TILE_ROWS, TILE_COLUMNS, OUT_VECTOR>;
+    using Threads = ThreadLayout<TILE_ROWS, TILE_COLUMNS, OUT_VECTOR>;
     Out* staged = (Out*)dynamic_shared();
     __syncthreads();
     sums.each_run([&](u32 r, u32 c, const Vec<Sum, Sums::RUN>& values) {
         store(staged + swizzled<Out, TILE_COLUMNS>(wave_row() + r, wave_column() + c), finished<Out>(values));
     });
     __syncthreads();
-    if (!Threads::busy()) return;
+    if (!Threads::active()) return;
     UNROLL for (int i = 0; i < Threads::INNERS; i++)
         _Pragma("unroll 8") for (int o = 0; o < Threads::OUTERS; o++) {
             u32 r = Threads::outer(o), c = Threads::inner(i);
@@ -203,7 +203,7 @@ finfarm_conv_implicit_gemm(const In* a, const In* b, Out* out, Sum* partials) {
 }
 
 #if SPLITS > 1 && !CLUSTERED
-KERNEL BOUNDS(ADDING_THREADS, 1)
+KERNEL BOUNDS(REDUCE_THREADS, 1)
 finfarm_conv_implicit_gemm_sum(Out* out, const Sum* partials) {
     await_earlier();
     add_partial_sums<TILE_SIZE>(partials, [&](u32 index, u32 at, const Vec<Sum, 4>& total) {

@@ -12,14 +12,14 @@ from finfarm.core.plan import Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build
 from finfarm.solvers.conv import matrix_cores as cores
-from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, shortlist
+from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, LATENCY, shortlist
 from finfarm.solvers.conv.implicit_gemm.gemm_view import GemmView, Matrix, simplified
 from finfarm.solvers.conv.layout import MAX_PIXELS, Staging
-from finfarm.solvers.conv.small_groups.solver import left_to_small_groups
+from finfarm.solvers.conv.small_groups.solver import defer_to_small_groups
 
-SIDES = (16, 32, 64, 128, 256)
+TILE_SIZES = (16, 32, 64, 128, 256)
 MAX_CLUSTER = 8
-LAUNCH = 2500  # clocks
+LAUNCH_CLOCKS = 2500  # clocks
 
 
 class Tiling(NamedTuple):
@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
 
     @property
     def wave_tile(self) -> tuple[int, int]:
-        """As square as can be, which reads the least from shared memory."""
+        """As square as possible, which reads the least from shared memory."""
         rows, columns = self.rows, self.columns
         for _ in range(self.waves.bit_length() - 1):
             rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
@@ -74,7 +74,7 @@ class Product:
         return total
 
     def clustered(self, splits: int, resident: int) -> bool:
-        """A cluster saves a launch, but larger ones cannot be packed onto the whole chip."""
+        """A cluster saves a launch, but large clusters cannot occupy the whole chip."""
         packs = splits == 2 or 4 * self.tiles * splits <= 3 * resident * self.target.num_cu
         return packs and 1 < splits <= MAX_CLUSTER and self.target.has("cluster")
 
@@ -90,7 +90,7 @@ class Product:
         )
 
     def _stages(self) -> list[int]:
-        """The counts that fit, if any. Only asynchronous copies can use more than two."""
+        """The stage counts that fit, if any. Only asynchronous copies can use more than two."""
         if min(self.wave_tile) < 16 or max(self.wave_tile) > 64 or self.registers > cores.MAX_REGISTERS:
             return []
         counts = (2,) if all(held for _, held in self.copies) else (2, 3, 4)
@@ -101,39 +101,39 @@ class Product:
         multiply = t.rows * t.columns * t.depth / cores.matrix_rate(self.target, dtype)
         shared = (t.waves * sum(self.wave_tile) * t.depth * dtype.size + self.stage_bytes) / cores.SHARED_RATE
         issue = sum(copies * (4 if held else 2) + 8 for copies, held in self.copies) * t.waves
-        return cores.blend(multiply, shared + issue / 2, issue, self.stage_bytes / cores.L2_RATE)
+        return cores.overlapped(multiply, shared + issue / 2, issue, self.stage_bytes / cores.L2_RATE)
 
     def estimates(self) -> Iterator[tuple[int, int, float]]:
         """The stages and splits worth trying, with rough times.
 
-        Each is the compute units' work or their waiting, whichever is longer, beside the memory's.
+        A time combines the compute throughput, the latency and the memory bandwidth.
         """
         if not (choices := self._stages()):
             return
         units, area = self.target.num_cu, self.tiling.rows * self.tiling.columns
         step, synchronous = self._step_clocks(), any(held for _, held in self.copies)
-        memory = self.view.problem.traffic / (BYTES_A_CLOCK * units)
+        memory = self.view.problem.traffic / (BYTES_PER_CLOCK * units)
         storing = area * (0.05 + 0.15 / self.view.operands[2].vector)
         for stages in choices:
             if stages > self.steps + 1:
                 return
             ahead = 1 if synchronous else stages - 1
-            lone_step = hypot(step * max(4 / self.tiling.waves, 1) + 120, LATENCY / 1.5 / ahead)
+            step_latency = hypot(step * max(4 / self.tiling.waves, 1) + 120, LATENCY / 1.5 / ahead)
             whole = self.resident(stages, 1)
             split = whole if stages * self.stage_bytes >= self.result_bytes else self.resident(stages, 2)
             for splits in _splits(self.tiles, self.steps, self.tiling.depth, whole, units):
-                steps, turns = ceil_div(self.steps, splits), ceil_div(self.tiles * splits, units)
+                steps, blocks_per_cu = ceil_div(self.steps, splits), ceil_div(self.tiles * splits, units)
                 if stages > steps + 1:
                     continue
                 if splits == 1:
-                    resident, finish, adding = whole, storing, 0.0
+                    resident, finish, reducing = whole, storing, 0.0
                 else:
                     resident, finish = split, area * (4 / cores.L2_RATE)
-                    meeting = LATENCY if self.clustered(splits, resident) else LAUNCH
-                    adding = 1.5 * self.workspace(splits) / (cores.L2_RATE * units) + meeting
-                working = turns * (steps * step + finish)
-                waiting = ceil_div(turns, resident) * (steps * lone_step + finish + 1.5 * LATENCY)
-                yield stages, splits, LAUNCH + cores.blend(working, waiting, memory) + adding
+                    sync = LATENCY if self.clustered(splits, resident) else LAUNCH_CLOCKS
+                    reducing = 1.5 * self.workspace(splits) / (cores.L2_RATE * units) + sync
+                throughput = blocks_per_cu * (steps * step + finish)
+                latency = ceil_div(blocks_per_cu, resident) * (steps * step_latency + finish + 1.5 * LATENCY)
+                yield stages, splits, LAUNCH_CLOCKS + cores.overlapped(throughput, latency, memory) + reducing
 
     def launches(
         self, stages: int, splits: int, inputs: Mapping[str, Buffer], staging: Staging
@@ -158,10 +158,10 @@ class Product:
             "WAVES_ACROSS": t.columns // self.wave_tile[1],
             "STAGES": stages,
             "SPLITS": splits,
-            "SLICES": cores.slices(splits),
+            "THREADS_PER_SUM": cores.threads_per_sum(splits),
             "CLUSTERED": clustered,
             "ASYNC_COPIES": self.target.has("async_copy"),
-            "BLOCKS_PER_CU": cores.blocks_to_ask(self.target, resident),
+            "BLOCKS_PER_CU": cores.min_blocks_per_cu(self.target, resident),
         }
         build = kernel_build("conv/implicit_gemm/kernel.hip", defines)
         partials = staging.reserve(self.workspace(splits)) if splits > 1 else Buffer(None)
@@ -175,23 +175,27 @@ class Product:
         if splits > 1 and not clustered:
             size = t.rows * t.columns
             steps.append(
-                cores.adding(build, "finfarm_conv_implicit_gemm_sum", self.tiles, splits, size, results)
+                cores.reduce_launch(
+                    build, "finfarm_conv_implicit_gemm_sum", self.tiles, splits, size, results
+                )
             )
         return steps
 
 
 @lru_cache(maxsize=1024)
 def _splits(tiles: int, steps: int, depth: int, resident: int, units: int) -> set[int]:
-    """None, and the counts that fill the chip evenly."""
-    filling = {units * turns // tiles for turns in {1, 2, resident}}
+    """The split counts to try: 1, and those that fill the chip evenly."""
+    filling = {units * blocks_per_cu // tiles for blocks_per_cu in {1, 2, resident}}
     counts = {1, *filling, *((2, 4, MAX_CLUSTER) if max(filling) > 1 else ())}
-    fewest = ceil_div(steps * depth, cores.LONGEST_SUM)
+    fewest = ceil_div(steps * depth, cores.MAX_SUM_LENGTH)
     return {max(count, fewest) for count in counts if count <= steps}
 
 
 def _products(view: GemmView, target: Target) -> Iterator[Product]:
     out, size = view.operands[2], view.problem.dtype.size
-    sides = [[side for side in SIDES if side < 2 * view.lengths[axis] or side == 16] for axis in out[1:3]]
+    sides = [
+        [side for side in TILE_SIZES if side < 2 * view.lengths[axis] or side == 16] for axis in out[1:3]
+    ]
     depths = [64 // size, 128 // size][: 1 + (view.lengths[view.depth_axis] > 64 // size)]
     for rows, columns, depth in product(*sides, depths):
         for waves in {min(rows * columns // 256, most) for most in (4, 8)}:
@@ -238,7 +242,7 @@ class ConvImplicitGemm(Solver[Conv]):
     algorithm = "ImplicitGEMM"
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
-        if reason := cores.why_not(problem, target) or left_to_small_groups(problem, target):
+        if reason := cores.why_not(problem, target) or defer_to_small_groups(problem, target):
             return reason
         view = _view(problem)
         if sum(view.field_bits) > 64 or max(view.field_bits) > 31:
@@ -253,7 +257,7 @@ class ConvImplicitGemm(Solver[Conv]):
                 not staging.workspace or problem.n * max(prod(problem.image), prod(problem.out)) >= MAX_PIXELS
             ):
                 continue
-            copying = staged * LAUNCH + 2.5 * staging.workspace / (BYTES_A_CLOCK * target.num_cu)
+            copying = staged * LAUNCH_CLOCKS + 2.5 * staging.workspace / (BYTES_PER_CLOCK * target.num_cu)
             for tiled in _products(view, target):
                 params = tiled.tiling._asdict()
                 estimates += [

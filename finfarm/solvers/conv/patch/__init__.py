@@ -1,1 +1,1 @@
-"""The solver that multiplies from patches in shared memory: for few channels, and for channels first."""
+"""Convolution on matrix cores from image patches in shared memory. It suits few channels, and channels-first."""

@@ -1,4 +1,4 @@
-"""What the blocks of every direction have in common: their resources, and a rough time."""
+"""The base of every direction's configurations: resource use and estimated time."""
 
 from abc import ABC, abstractmethod
 
@@ -6,14 +6,14 @@ from finfarm.core import Target
 from finfarm.core.plan import Build, Plan
 from finfarm.solvers.base import ceil_div, kernel_build
 from finfarm.solvers.conv import matrix_cores as cores
-from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY
-from finfarm.solvers.conv.patch.cut import Cut, Filling, Folded
+from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, LATENCY
+from finfarm.solvers.conv.patch.tiling import Folded, LoadCost, Tiling
 
 MAX_COLUMN_FRAGMENTS = 8
 
 
-class Chip:
-    """What a target offers a problem, however it is cut."""
+class TargetRates:
+    """The target's rates and limits for one problem, which do not depend on the tiling."""
 
     def __init__(self, folded: Folded, target: Target) -> None:
         problem, self.target = folded.problem, target
@@ -22,14 +22,19 @@ class Chip:
         # On RDNA the compiler reads far ahead, and has no second register file to spill to.
         self.base_registers = 36 + 60 * (target.wave == 32 and not target.has("mma"))
         self.matrix_rate = cores.matrix_rate(target, problem.dtype)
-        self.memory_clocks = problem.traffic / (BYTES_A_CLOCK * target.num_cu)
+        self.memory_clocks = problem.traffic / (BYTES_PER_CLOCK * target.num_cu)
 
 
 class Block(ABC):
     """A block takes `features` channels of the tiled side and `chunks` of the patched one, in rounds."""
 
-    def __init__(self, cut: Cut, chip: Chip, features: int, chunks: int, waves: int) -> None:
-        self.cut, self.chip, self.target, self.problem = cut, chip, chip.target, cut.folded.problem
+    def __init__(self, tiling: Tiling, rates: TargetRates, features: int, chunks: int, waves: int) -> None:
+        self.tiling, self.rates, self.target, self.problem = (
+            tiling,
+            rates,
+            rates.target,
+            tiling.folded.problem,
+        )
         self.features, self.chunks, self.waves = features, chunks, waves
         self.threads, self.feature_waves = waves * self.target.wave, ceil_div(features, 64)
         self.columns = self._columns()
@@ -37,11 +42,11 @@ class Block(ABC):
         down = features // (16 * self.feature_waves)
         across = ceil_div(self.columns, 16 * waves // self.feature_waves)
         self.fragments, self.products = (down, across), down * across
-        # Gathering and multiplying take turns with the same registers.
-        passing = max(48 * cut.gathers, (down + across) * chip.fragment_words)
-        registers = chip.base_registers + self.products * 256 // self.target.wave + across + passing
+        # Gathering and multiplying reuse the same registers.
+        temporaries = max(48 * tiling.gathers, (down + across) * rates.fragment_words)
+        registers = rates.base_registers + self.products * 256 // self.target.wave + across + temporaries
         # How many blocks of channels the patched side has, and the tiled side.
-        patched, tiled = cut.folded.widths
+        patched, tiled = tiling.folded.widths
         self.channel_tiles = (
             ceil_div(patched * self.problem.dtype.size, 16 * chunks),
             ceil_div(tiled, features),
@@ -57,7 +62,7 @@ class Block(ABC):
 
     @abstractmethod
     def _columns(self) -> int:
-        """What the patch gives to a block's product, for each feature."""
+        """The columns of a block's product. Its rows are the features."""
 
     @abstractmethod
     def _steps(self) -> int:
@@ -72,22 +77,24 @@ class Block(ABC):
     @abstractmethod
     def plan(self) -> Plan: ...
 
-    def _clocks(self, blocks: int, rounds: int, other: Filling, finish: float) -> float:
-        """A rough time: the compute units' work or their waiting, whichever is longer, beside the memory's."""
-        chip, patch, (down, across) = self.chip, self.cut.filling(0, self.chunks), self.fragments
+    def _clocks(self, blocks: int, rounds: int, other: LoadCost, finish: float) -> float:
+        """An estimate that combines the compute throughput, the latency and the memory bandwidth."""
+        rates, patch, (down, across) = self.rates, self.tiling.load_cost(0, self.chunks), self.fragments
         nbytes, loading = patch.nbytes + other.nbytes, patch.clocks + other.clocks
         delay = LATENCY * (patch.trips + other.trips + (patch.loads + other.loads) / (48 * self.threads))
-        passes = self.waves * self.steps * chip.depth
-        multiply = passes * self.products * 256 / self.problem.dtype.size / chip.matrix_rate
-        reading = passes * 16 * (down + across * self.cut.bank_conflicts) / cores.SHARED_RATE
-        work = cores.blend(multiply, reading + loading, nbytes / cores.L2_RATE)
-        alone = cores.blend(multiply, reading) * 1.2 + LATENCY + delay + max(loading, nbytes / 50)
-        turns = ceil_div(blocks, self.target.num_cu)
-        working = turns * (rounds * work + finish / 2)
-        waiting = ceil_div(turns, self.resident) * (rounds * alone + finish)
-        return cores.blend(working, waiting, chip.memory_clocks)
+        passes = self.waves * self.steps * rates.depth
+        multiply = passes * self.products * 256 / self.problem.dtype.size / rates.matrix_rate
+        reading = passes * 16 * (down + across * self.tiling.bank_conflicts) / cores.SHARED_RATE
+        work = cores.overlapped(multiply, reading + loading, nbytes / cores.L2_RATE)
+        round_latency = (
+            cores.overlapped(multiply, reading) * 1.2 + LATENCY + delay + max(loading, nbytes / 50)
+        )
+        blocks_per_cu = ceil_div(blocks, self.target.num_cu)
+        throughput = blocks_per_cu * (rounds * work + finish / 2)
+        latency = ceil_div(blocks_per_cu, self.resident) * (rounds * round_latency + finish)
+        return cores.overlapped(throughput, latency, rates.memory_clocks)
 
     def _build(self, file: str, **more: int) -> Build:
-        blocks = cores.blocks_to_ask(self.target, self.resident)
+        blocks = cores.min_blocks_per_cu(self.target, self.resident)
         own = {"FEATURES": self.features, "CHUNKS": self.chunks, "BLOCKS_PER_CU": blocks}
-        return kernel_build(file, {**self.cut.macros, **own, **more})
+        return kernel_build(file, {**self.tiling.macros, **own, **more})

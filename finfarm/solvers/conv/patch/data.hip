@@ -2,7 +2,7 @@
 //
 // A block computes one tile of pixels for FEATURES of the dest's channels. For each CHUNKS chunks of the source's
 // channels it loads the patch and the filters, then multiplies them at every tap. Loading overlaps with the other
-// blocks of the compute unit. Backward data is the same with the filters flipped, which pack_filters does.
+// blocks of the compute unit. Backward data is the same with the filters flipped, which the packing kernel does.
 
 #include "conv/patch/patch.h"
 
@@ -15,33 +15,34 @@ constexpr u32 FRAGMENT_CHUNKS = FRAGMENT_BYTES / 16, STEPS = ceil_div(TAPS * CHU
 constexpr u32 ROUNDS = ceil_div(Source::CHANNELS, CHUNKS * CHUNK), FEATURE_TILES = ceil_div(Dest::CHANNELS, FEATURES);
 constexpr u32 FILTER_CHUNKS = STEPS * FRAGMENT_CHUNKS * FEATURES;
 
-// Lays the filters out as blocks want them: [group][feature tile][round][tap][chunk][feature][channel].
+// Reorders the filters as blocks read them: [group][feature tile][round][tap][chunk][feature][channel].
 KERNEL BOUNDS(256, 1)
 finfarm_conv_patch_pack_filters(const In* w, In* packed) {
     await_earlier();
-    u32 index = blockIdx.x * 256 + threadIdx.x, piece = index / FILTER_CHUNKS, deep = index % FILTER_CHUNKS / FEATURES;
+    u32 index = blockIdx.x * 256 + threadIdx.x, piece = index / FILTER_CHUNKS;
+    u32 depth_chunk = index % FILTER_CHUNKS / FEATURES;
     u32 group = piece / (ROUNDS * FEATURE_TILES);
     u32 feature = piece / ROUNDS % FEATURE_TILES * FEATURES + index % FEATURES;
-    u32 tap = deep / CHUNKS, channel = (piece % ROUNDS * CHUNKS + deep % CHUNKS) * CHUNK;
+    u32 tap = depth_chunk / CHUNKS, channel = (piece % ROUNDS * CHUNKS + depth_chunk % CHUNKS) * CHUNK;
     if (group >= GROUPS) return;
     Vec<In, CHUNK> chunk;
     UNROLL for (u32 c = 0; c < CHUNK; c++) {
-        Place place = BACKWARD_DATA ? filter_place(group, channel + c, TAPS - 1 - tap, feature)
-                                    : filter_place(group, feature, tap, channel + c);
-        chunk[c] = load_or_zero(w + place.offset, place.valid);
+        Location location = BACKWARD_DATA ? filter_location(group, channel + c, TAPS - 1 - tap, feature)
+                                    : filter_location(group, feature, tap, channel + c);
+        chunk[c] = load_or_zero(w + location.offset, location.valid);
     }
     store(packed + u64(index) * CHUNK, chunk);
 }
 
-// The sums' columns are what lies together in the dest: features if it has its channels last, else pixels.
+// The sums' columns are the dest's contiguous axis: features if it has its channels last, else pixels.
 constexpr bool PIXELS_DOWN = Dest::LAST;
 constexpr u32 WAVE_PIXELS = ceil_div(TILE_PIXELS, 16 * WAVES_DOWN) * 16, WAVE_FEATURES = FEATURES / WAVES_ACROSS;
 using Sums = WaveTile<In, (PIXELS_DOWN ? WAVE_PIXELS : WAVE_FEATURES) / 16,
                       (PIXELS_DOWN ? WAVE_FEATURES : WAVE_PIXELS) / 16, false, false>;
 
 // Where a lane's chunk lies in the patch, from its pixel at the first tap.
-DEVICE int chunk_distance(u32 deep) {
-    return tap_distance(lesser(deep / CHUNKS, TAPS - 1)) + int(deep % CHUNKS) * Patch::PITCH;
+DEVICE int chunk_distance(u32 depth_chunk) {
+    return tap_distance(lesser(depth_chunk / CHUNKS, TAPS - 1)) + int(depth_chunk % CHUNKS) * Patch::PITCH;
 }
 
 // UNROLLED steps from `first` on. If no fragment spans two taps, they are whole rows or planes of the filter, so
@@ -68,7 +69,7 @@ DEVICE void multiply_steps(Sums& sums, Patch patch, const Chunk* filters, u32 fi
     }
 }
 
-// The sums pass through shared memory, so that they leave in whole vectors and whole lines.
+// The sums pass through shared memory, so that the stores are whole vectors and whole cache lines.
 DEVICE void store_tile(Out* out, const Sums& sums, u32 group, u32 tile, u32 first_feature) {
     constexpr u32 PITCH = (PIXELS_DOWN ? FEATURES : WAVES_DOWN * WAVE_PIXELS) + 16 / sizeof(Out), RUN = Dest::RUN;
     Out* staged = (Out*)dynamic_shared();
@@ -82,8 +83,8 @@ DEVICE void store_tile(Out* out, const Sums& sums, u32 group, u32 tile, u32 firs
     _Pragma("unroll 4") for (u32 i = threadIdx.x; i < TILE_PIXELS * USED / RUN; i += THREADS) {
         u32 r = i / RUNS, c = i % RUNS * RUN;
         Dest dest = Dest::of<false>(group, tile, PIXELS_DOWN ? r : c);
-        Place place = dest.channel<USED>(first_feature + (PIXELS_DOWN ? c : r));
-        if (place.valid) store(out + place.offset, load<RUN>(staged + r * PITCH + c));
+        Location location = dest.channel<USED>(first_feature + (PIXELS_DOWN ? c : r));
+        if (location.valid) store(out + location.offset, load<RUN>(staged + r * PITCH + c));
     }
 }
 

@@ -1,11 +1,11 @@
-"""Forward and backward data, on kernels/conv/patch_gemm.hip."""
+"""Forward and backward data, with data.hip."""
 
 from math import prod
 
 from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
 from finfarm.solvers.base import ceil_div
 from finfarm.solvers.conv.patch.block import Block
-from finfarm.solvers.conv.patch.cut import Filling, box_bytes
+from finfarm.solvers.conv.patch.tiling import LoadCost, box_bytes
 
 MAX_UNROLLED = 300  # tiles of 16 × 16 multiplied in one pass of a loop
 
@@ -14,43 +14,43 @@ class DataBlock(Block):
     """A round is some of the source's channels."""
 
     def _columns(self) -> int:
-        return self.cut.pixels
+        return self.tiling.pixels
 
     def _steps(self) -> int:
-        return ceil_div(self.cut.folded.taps * self.chunks * 16, self.chip.depth)
+        return ceil_div(self.tiling.folded.taps * self.chunks * 16, self.rates.depth)
 
     @property
     def filter_bytes(self) -> int:
-        return self.steps * self.chip.depth * self.features
+        return self.steps * self.rates.depth * self.features
 
     def _shared_bytes(self) -> int:
-        dest, pixels = self.cut.folded.sides[1], 16 * self.fragments[1] * self.waves // self.feature_waves
+        dest, pixels = self.tiling.folded.sides[1], 16 * self.fragments[1] * self.waves // self.feature_waves
         rows, columns = (pixels, self.features) if dest.channels_last else (self.features, pixels)
-        loaded = self.filter_bytes + box_bytes(self.cut.patch_pixels, self.chunks)
+        loaded = self.filter_bytes + box_bytes(self.tiling.patch_pixels, self.chunks)
         return max(loaded, rows * (columns * dest.dtype.size + 16))
 
     @property
     def blocks(self) -> int:
-        return self.cut.tiles * self.problem.groups * self.channel_tiles[1]
+        return self.tiling.tiles * self.problem.groups * self.channel_tiles[1]
 
     def clocks(self) -> float:
-        dest, width = self.cut.folded.sides[1], self.cut.tile[3]
-        cost = 0.04 + 0.25 / self.cut.runs[1] + (0 if dest.channels_last else 1 / width)
-        filters = Filling(nbytes := self.filter_bytes, nbytes / 128)
+        dest, width = self.tiling.folded.sides[1], self.tiling.tile[3]
+        cost = 0.04 + 0.25 / self.tiling.runs[1] + (0 if dest.channels_last else 1 / width)
+        filters = LoadCost(nbytes := self.filter_bytes, nbytes / 128)
         return self._clocks(
-            self.blocks, self.channel_tiles[0], filters, self.cut.pixels * self.features * cost
+            self.blocks, self.channel_tiles[0], filters, self.tiling.pixels * self.features * cost
         )
 
     @property
     def unrolled(self) -> int:
-        """The steps of the whole filter, or of a plane, a row or a tap of it: the most that are not too many."""
-        taps = [span.taps for span in self.cut.folded.spans]
-        shortest = self.chunks * 16 // self.chip.depth
+        """The steps of the whole filter, or of a plane, a row or a tap of it: the largest within MAX_UNROLLED."""
+        taps = [span.taps for span in self.tiling.folded.spans]
+        shortest = self.chunks * 16 // self.rates.depth
         choices = [shortest * prod(taps[first:]) for first in range(1, 5)] if shortest else [self.steps, 1]
         return next((steps for steps in choices if steps * self.products <= MAX_UNROLLED), choices[-1])
 
     def plan(self) -> Plan:
-        source, dest = self.cut.folded.sides
+        source, dest = self.tiling.folded.sides
         pixel_waves = self.waves // self.feature_waves
         build = self._build(
             "conv/patch/data.hip",

@@ -31,38 +31,38 @@ DEVICE constexpr u32 tiles(int axis) {
 }
 constexpr u32 TILES = tiles(0) * tiles(1) * tiles(2) * tiles(3);
 
-struct Spot { int at[4]; };
+struct Coordinates { int at[4]; };
 
 // Splits an index by axis, the last fastest, where an axis has size(axis) places.
-template <class Size> DEVICE Spot split(u32 index, Size size) {
-    Spot spot;
-    UNROLL for (int axis = 3; axis > 0; axis--) spot.at[axis] = index % size(axis), index /= size(axis);
-    spot.at[0] = size(0) == 1 ? 0 : index;
-    return spot;
+template <class Size> DEVICE Coordinates split(u32 index, Size size) {
+    Coordinates coordinates;
+    UNROLL for (int axis = 3; axis > 0; axis--) coordinates.at[axis] = index % size(axis), index /= size(axis);
+    coordinates.at[0] = size(0) == 1 ? 0 : index;
+    return coordinates;
 }
-template <bool PATCH> DEVICE Spot in_box(u32 pixel) {
+template <bool PATCH> DEVICE Coordinates in_box(u32 pixel) {
     return split(pixel, [](int axis) { return u32(PATCH ? span(axis).patch : span(axis).tile); });
 }
-DEVICE Spot in_filter(u32 tap) { return split(tap, [](int axis) { return u32(span(axis).taps); }); }
-DEVICE Spot in_cell(u32 place) { return split(place, [](int axis) { return u32(span(axis).stride); }); }
+DEVICE Coordinates in_filter(u32 tap) { return split(tap, [](int axis) { return u32(span(axis).taps); }); }
+DEVICE Coordinates in_cell(u32 index) { return split(index, [](int axis) { return u32(span(axis).stride); }); }
 
 // The patch's pixel that a tile's pixel reads at the first tap, and how much further on it reads at another.
-// A tile's spare pixels read what its first does.
+// Pixels past the tile's end read the same as its first pixel.
 DEVICE int patch_pixel(u32 pixel) {
-    Spot spot = in_box<false>(pixel < TILE_PIXELS ? pixel : 0);
+    Coordinates coordinates = in_box<false>(pixel < TILE_PIXELS ? pixel : 0);
     int index = 0;
-    UNROLL for (int axis = 0; axis < 4; axis++) index = index * span(axis).patch + spot.at[axis] + span(axis).skew;
+    UNROLL for (int axis = 0; axis < 4; axis++) index = index * span(axis).patch + coordinates.at[axis] + span(axis).skew;
     return index;
 }
 DEVICE int tap_distance(u32 tap) {
-    Spot spot = in_filter(tap);
+    Coordinates coordinates = in_filter(tap);
     int index = 0;
-    UNROLL for (int axis = 1; axis < 4; axis++) index = index * span(axis).patch + spot.at[axis] * span(axis).dilation;
+    UNROLL for (int axis = 1; axis < 4; axis++) index = index * span(axis).patch + coordinates.at[axis] * span(axis).dilation;
     return index;
 }
 
 // An element's offset in a tensor, and whether it is there.
-struct Place { Offset offset; bool valid; };
+struct Location { Offset offset; bool valid; };
 
 // One group's part of x, folded, or of y. RUN elements move at once: channels if LAST, else pixels of a row.
 template <bool IS_X> struct Side {
@@ -76,42 +76,42 @@ template <bool IS_X> struct Side {
     static constexpr Offset PLANE = Offset(real(1)) * real(2) * real(3), WIDTH = GROUPS * REAL_CHANNELS;
     static constexpr Offset PIXEL_STRIDE = LAST ? WIDTH : 1, CHANNEL_STRIDE = LAST ? 1 : PLANE;
 
-    Spot spot;
-    Place pixel = {0, true};
+    Coordinates coordinates;
+    Location pixel = {0, true};
 
     // A pixel of the tile with this index, or of its patch.
     template <bool PATCH> static DEVICE Side of(u32 group, u32 tile, u32 index) {
-        Spot corner = split(tile, [](int axis) { return tiles(axis); });
+        Coordinates corner = split(tile, [](int axis) { return tiles(axis); });
         Side side = {in_box<PATCH>(index)};
         UNROLL for (int axis = 0; axis < 4; axis++) {
-            int at = side.spot.at[axis] += corner.at[axis] * span(axis).tile - (PATCH ? span(axis).lead : 0);
+            int at = side.coordinates.at[axis] += corner.at[axis] * span(axis).tile - (PATCH ? span(axis).lead : 0);
             bool whole = !(PATCH && axis) && size(axis) % span(axis).tile == 0;
             side.pixel.valid &= whole || u32(at) < u32(size(axis));
             if (axis) side.pixel.offset = side.pixel.offset * real(axis) + at * fold(axis);
         }
-        side.pixel.offset = side.spot.at[0] * (PLANE * WIDTH) + side.pixel.offset * PIXEL_STRIDE +
+        side.pixel.offset = side.coordinates.at[0] * (PLANE * WIDTH) + side.pixel.offset * PIXEL_STRIDE +
                             Offset(group * REAL_CHANNELS) * CHANNEL_STRIDE;
         return side;
     }
 
     // Channels come in blocks of BLOCK, so the last block may run past them.
-    template <int BLOCK> DEVICE Place channel(u32 index) const {
+    template <int BLOCK> DEVICE Location channel(u32 index) const {
         bool valid = pixel.valid && (CHANNELS % BLOCK == 0 || index < CHANNELS);
         if (CHANNELS == REAL_CHANNELS) return {pixel.offset + Offset(index) * CHANNEL_STRIDE, valid};
-        Spot cell = in_cell(index / REAL_CHANNELS);
+        Coordinates cell = in_cell(index / REAL_CHANNELS);
         Offset within = 0;
         UNROLL for (int axis = 1; axis < 4; axis++) {
             within = within * real(axis) + cell.at[axis];
-            valid &= real(axis) % fold(axis) == 0 || spot.at[axis] * fold(axis) + cell.at[axis] < real(axis);
+            valid &= real(axis) % fold(axis) == 0 || coordinates.at[axis] * fold(axis) + cell.at[axis] < real(axis);
         }
         return {pixel.offset + within * PIXEL_STRIDE + Offset(index % REAL_CHANNELS) * CHANNEL_STRIDE, valid};
     }
 };
 
 // The element of w for one of y's channels, a folded tap and a folded channel of x.
-DEVICE Place filter_place(u32 group, u32 k, u32 tap, u32 channel) {
+DEVICE Location filter_location(u32 group, u32 k, u32 tap, u32 channel) {
     constexpr Offset SIZE = span(1).filter * span(2).filter * span(3).filter;
-    Spot folded = in_filter(tap), cell = in_cell(channel / GROUP_C);
+    Coordinates folded = in_filter(tap), cell = in_cell(channel / GROUP_C);
     bool valid = k < GROUP_K && tap < TAPS && channel < Side<true>::CHANNELS;
     Offset position = 0, c = channel % GROUP_C;
     UNROLL for (int axis = 1; axis < 4; axis++) {
@@ -127,7 +127,7 @@ template <int BITS> struct Word { using type = u32; };
 template <> struct Word<16> { using type = unsigned short; };
 template <> struct Word<8> { using type = unsigned char; };
 
-// COUNT chunks of a tile or a patch of `Tensor`, with room for SLOTS pixels. What the tensor lacks is zero.
+// COUNT chunks of a tile or a patch of `Tensor`, with room for SLOTS pixels. Padding is zero.
 template <class Tensor, bool PATCH, int COUNT, u32 SLOTS> struct Box {
     static constexpr u32 PIXELS = PATCH ? PATCH_PIXELS : TILE_PIXELS;
     // The chunks of a pixel are written together, so each begins in other banks.
@@ -153,30 +153,30 @@ template <class Tensor, bool PATCH, int COUNT, u32 SLOTS> struct Box {
     DEVICE void copy(const In* tensor, u32 group, u32 tile, u32 first_channel) const {
         _Pragma("unroll 4") for (u32 i = threadIdx.x; i < SLOTS * COUNT; i += THREADS) {
             u32 pixel = i / COUNT, chunk = i % COUNT;
-            Place place = locate(group, tile, pixel).template channel<COUNT * CHUNK>(first_channel + chunk * CHUNK);
-            copy_async(chunks + chunk * PITCH + pixel, (const Chunk*)(tensor + place.offset), place.valid);
+            Location location = locate(group, tile, pixel).template channel<COUNT * CHUNK>(first_channel + chunk * CHUNK);
+            copy_async(chunks + chunk * PITCH + pixel, (const Chunk*)(tensor + location.offset), location.valid);
         }
     }
 
     // A thread reads a few pixels, one channel after another, and writes whole chunks: the change of layout.
-    // It asks for 32 values or so before it waits for any.
+    // It issues about 32 loads before it waits for any.
     DEVICE void gather(const In* tensor, u32 group, u32 tile, u32 first_channel) const {
-        constexpr u32 RUN = Tensor::LAST ? 1 : Tensor::RUN, RUNS = SLOTS / RUN, TOGETHER = lesser(COUNT, 32 / CHUNK);
-        constexpr u32 BATCH = lesser<u32>(32 / (TOGETHER * CHUNK), ceil_div(RUNS, THREADS)), BITS = 8 * sizeof(In);
+        constexpr u32 RUN = Tensor::LAST ? 1 : Tensor::RUN, RUNS = SLOTS / RUN, CHUNKS_PER_PASS = lesser(COUNT, 32 / CHUNK);
+        constexpr u32 BATCH = lesser<u32>(32 / (CHUNKS_PER_PASS * CHUNK), ceil_div(RUNS, THREADS)), BITS = 8 * sizeof(In);
         using Bits = typename Word<RUN * BITS>::type;
         _Pragma("unroll 1") for (u32 first = threadIdx.x; first < RUNS; first += BATCH * THREADS)
-            _Pragma("unroll 1") for (u32 first_chunk = 0; first_chunk < COUNT; first_chunk += TOGETHER) {
-                u32 held[BATCH][TOGETHER * CHUNK];
+            _Pragma("unroll 1") for (u32 first_chunk = 0; first_chunk < COUNT; first_chunk += CHUNKS_PER_PASS) {
+                u32 held[BATCH][CHUNKS_PER_PASS * CHUNK];
                 UNROLL for (u32 b = 0; b < BATCH; b++) {
                     Tensor pixel = locate(group, tile, (first + b * THREADS) * RUN);
                     pixel.pixel.valid &= first + b * THREADS < RUNS;
-                    UNROLL for (u32 c = 0; c < TOGETHER * CHUNK; c++) {
-                        Place place = pixel.template channel<COUNT * CHUNK>(first_channel + first_chunk * CHUNK + c);
-                        held[b][c] = load_or_zero((const Bits*)(tensor + place.offset), place.valid);
+                    UNROLL for (u32 c = 0; c < CHUNKS_PER_PASS * CHUNK; c++) {
+                        Location location = pixel.template channel<COUNT * CHUNK>(first_channel + first_chunk * CHUNK + c);
+                        held[b][c] = load_or_zero((const Bits*)(tensor + location.offset), location.valid);
                     }
                 }
                 UNROLL for (u32 b = 0; b < BATCH; b++)
-                    UNROLL for (u32 i = 0; i < TOGETHER * RUN; i++) {
+                    UNROLL for (u32 i = 0; i < CHUNKS_PER_PASS * RUN; i++) {
                         Chunk chunk = {};
                         UNROLL for (u32 c = 0; c < CHUNK; c++) {
                             u32 value = (held[b][i / RUN * CHUNK + c] >> i % RUN * BITS) % (1 << BITS);

@@ -11,11 +11,11 @@ from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, Solver
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import shortlist
-from finfarm.solvers.conv.patch.block import Block, Chip
-from finfarm.solvers.conv.patch.cut import Cut, Folded
+from finfarm.solvers.conv.patch.block import Block, TargetRates
 from finfarm.solvers.conv.patch.data import DataBlock
+from finfarm.solvers.conv.patch.tiling import Folded, Tiling
 from finfarm.solvers.conv.patch.weights import WeightsBlock
-from finfarm.solvers.conv.small_groups.solver import left_to_small_groups
+from finfarm.solvers.conv.small_groups.solver import defer_to_small_groups
 
 MAX_FOLDED_CHANNELS = 64
 
@@ -28,13 +28,16 @@ def _kind(problem: Conv) -> type[DataBlock | WeightsBlock]:
 
 def _blocks(problem: Conv, target: Target) -> Iterator[tuple[Params, Block]]:
     folded = _folded(problem)
-    (patched, tiled), kind, chip = folded.widths, _kind(problem), Chip(folded, target)
+    (patched, tiled), kind, rates = folded.widths, _kind(problem), TargetRates(folded, target)
     widths = [count for count in (16, 32, 64, 128) if count < 2 * tiled or count == 16]
     depths = [count for count in (1, 2, 4, 8) if 8 * count < patched * problem.dtype.size or count == 1]
     for box in folded.boxes():
-        cut, tile = Cut(folded, box), dict(zip(("images", "depth", "height", "width"), box, strict=True))
+        tiling, tile = (
+            Tiling(folded, box),
+            dict(zip(("images", "depth", "height", "width"), box, strict=True)),
+        )
         for features, chunks, waves in product(widths, depths, (4, 8)):
-            if (block := kind(cut, chip, features, chunks, waves)).fits:
+            if (block := kind(tiling, rates, features, chunks, waves)).fits:
                 yield {**tile, "features": features, "chunks": chunks, "waves": waves}, block
 
 
@@ -45,7 +48,7 @@ class ConvPatchGemm(Solver[Conv]):
     algorithm = "ImplicitGEMM"
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
-        if reason := cores.why_not(problem, target) or left_to_small_groups(problem, target):
+        if reason := cores.why_not(problem, target) or defer_to_small_groups(problem, target):
             return reason
         wide = problem.groups == 1 and min(problem.c, problem.k) >= 128 and problem.dtype.size == 2
         if wide and problem.channels_last and target.has("wgmma"):
@@ -62,13 +65,19 @@ class ConvPatchGemm(Solver[Conv]):
             return "strides are folded only into a few channels"
         if problem.w.size >= 2**27:
             return "the filters are too large to pack with 32-bit indices"
-        return None if any(_blocks(problem, target)) else "the patch or the filter does not fit on the chip"
+        return (
+            None
+            if any(_blocks(problem, target))
+            else "the patch or the filter does not fit in shared memory and registers"
+        )
 
     def space(self, problem: Conv, target: Target) -> Sequence[Params]:
         estimates = ((block.clocks(), params) for params, block in _blocks(problem, target))
         return shortlist(estimates, ("features", "chunks", "waves"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        cut = Cut(_folded(problem), (params["images"], params["depth"], params["height"], params["width"]))
-        chip = Chip(cut.folded, target)
-        return _kind(problem)(cut, chip, params["features"], params["chunks"], params["waves"]).plan()
+        tiling = Tiling(
+            _folded(problem), (params["images"], params["depth"], params["height"], params["width"])
+        )
+        rates = TargetRates(tiling.folded, target)
+        return _kind(problem)(tiling, rates, params["features"], params["chunks"], params["waves"]).plan()

@@ -2,7 +2,7 @@
 //
 // A block sums FEATURES of dy's channels against CHUNKS chunks of x's at every tap, over every SPLITS-th tile of
 // pixels. The rows are dy's channels, the columns are taps and then x's channels, and the depth is the pixels.
-// add_filters then adds the blocks' sums in a fixed order, and unfolds them.
+// A second kernel then adds the blocks' sums in a fixed order, and unfolds them.
 
 #include "conv/patch/patch.h"
 #include "conv/partial_sums.h"
@@ -26,13 +26,13 @@ struct Piece {
 };
 
 #if HAS_MMA
-constexpr int AT_ONCE = 2;
+constexpr int UNROLLED = 2;
 #else
-constexpr int AT_ONCE = 1;  // a fragment takes an address for each of its pixels, which leaves no registers
+constexpr int UNROLLED = 1;  // a fragment needs an address for each of its pixels, so more would spill
 #endif
 
 DEVICE void multiply_patch(Sums& sums, Tile tile, Patch patch) {
-    _Pragma("unroll AT_ONCE") for (u32 first = 0; first < SLOTS; first += Sums::DEPTH) {
+    _Pragma("unroll UNROLLED") for (u32 first = 0; first < SLOTS; first += Sums::DEPTH) {
         Sums::A a;
         Sums::B b;
         a.load_from([&](u32 line, u32 depth) {
@@ -70,15 +70,15 @@ finfarm_conv_patch_weights(const In* x, const In* dy, float* partials) {
     });
 }
 
-KERNEL BOUNDS(ADDING_THREADS, 1)
+KERNEL BOUNDS(REDUCE_THREADS, 1)
 finfarm_conv_patch_weights_sum(Out* dw, const float* partials) {
     await_earlier();
     add_partial_sums<PIECE_SIZE>(partials, [&](u32 index, u32 at, const Vec<float, 4>& total) {
         Piece piece(index);
         UNROLL for (u32 i = 0; i < 4; i++) {
             u32 k = piece.feature + at / COLUMNS, channel = piece.channel + at % CHANNELS + i;
-            Place place = filter_place(piece.group, k, at % COLUMNS / CHANNELS, channel);
-            if (place.valid) dw[place.offset] = Out(total[i]);
+            Location location = filter_location(piece.group, k, at % COLUMNS / CHANNELS, channel);
+            if (location.valid) dw[location.offset] = Out(total[i]);
         }
     });
 }

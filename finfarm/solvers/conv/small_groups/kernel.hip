@@ -1,25 +1,25 @@
 // Convolution with 2 to 16 channels in a group, on the matrix cores, in all three directions.
 //
-// A slab is sixteen channels, and a unit is one column of them. Each tap is a block-diagonal matrix.
+// A channel tile is sixteen channels, and a unit is one column of them. Each tap is a block-diagonal matrix.
 
 #include "conv/sparse_filter_mma.h"
 
-constexpr int OCTETS = CHANNELS / 8;
+constexpr int VECTORS = CHANNELS / 8;
 constexpr int PIXEL = CHANNELS + 8;  // an odd number of 16-byte words: neighbouring pixels are in different banks
 
 // A window of ROWS × WIDE pixels on a tensor, in shared memory with the channels last. Each row has one more
-// pixel, which stays zero. A thread moves eight channels of GRAIN pixels, and turns them if the tensor's
-// channels come first.
-template <int HEIGHT, int WIDTH, int ROWS, int WIDE, int GRAIN> struct Patch {
+// pixel, which stays zero. A thread moves eight channels of VECTOR_PIXELS pixels, and transposes them if the tensor
+// is channels-first.
+template <int HEIGHT, int WIDTH, int ROWS, int WIDE, int VECTOR_PIXELS> struct Patch {
     static constexpr int ROW = (WIDE + 1) * PIXEL, SIZE = IMAGES * ROWS * ROW;
-    static constexpr int ITEMS = IMAGES * ROWS * (WIDE / GRAIN) * OCTETS, OWN = (ITEMS + THREADS - 1) / THREADS;
-    static constexpr int NEIGHBOURS = CHANNELS_LAST ? OCTETS : common_divisor(GRAIN, OCTETS);  // octets side by side
+    static constexpr int ITEMS = IMAGES * ROWS * (WIDE / VECTOR_PIXELS) * VECTORS, OWN = (ITEMS + THREADS - 1) / THREADS;
+    static constexpr int NEIGHBOURS = CHANNELS_LAST ? VECTORS : gcd(VECTOR_PIXELS, VECTORS);  // on adjacent threads
     static constexpr Index PLANE = Index(HEIGHT) * WIDTH;
 
     T* tensor;
     int first_channel;
     T* shared;
-    Words<T, CHANNELS_LAST ? 8 : GRAIN> loaded[OWN][CHANNELS_LAST ? 1 : 8];
+    Words<T, CHANNELS_LAST ? 8 : VECTOR_PIXELS> loaded[OWN][CHANNELS_LAST ? 1 : 8];
 
     DEVICE T* at(int image, int row, u32 column) const {
         return shared + (image * ROWS + row) * ROW + lesser<u32>(column, WIDE) * PIXEL;
@@ -31,30 +31,30 @@ template <int HEIGHT, int WIDTH, int ROWS, int WIDE, int GRAIN> struct Patch {
         UNROLL for (int i = 0; i < OWN; i++) {
             u32 item = threadIdx.x + i * THREADS;
             const bool exists = (i + 1) * THREADS <= ITEMS || item < ITEMS;
-            const int near = take(item, NEIGHBOURS), column = take(item, WIDE / GRAIN) * GRAIN, row = take(item, ROWS);
-            const int channel = (near + take(item, OCTETS / NEIGHBOURS) * NEIGHBOURS) * 8, image = take(item, IMAGES);
+            const int near = pop_digit(item, NEIGHBOURS), column = pop_digit(item, WIDE / VECTOR_PIXELS) * VECTOR_PIXELS, row = pop_digit(item, ROWS);
+            const int channel = (near + pop_digit(item, VECTORS / NEIGHBOURS) * NEIGHBOURS) * 8, image = pop_digit(item, IMAGES);
             visit(i, exists, at(image, row, column) + channel,
                   origin + offset_of<HEIGHT, WIDTH>(image, channel, row, column),
                   exists & is_inside<HEIGHT, WIDTH>(corner, image, row, column));
         }
     }
 
-    DEVICE void request(Corner corner, bool wanted) {
+    DEVICE void load_global(Corner corner, bool wanted) {
         for_each_item(corner, [&](int i, bool, T*, const T* from, bool inside) {
             UNROLL for (int c = 0; c < (CHANNELS_LAST ? 1 : 8); c++)
                 loaded[i][c].read(from + c * i64(PLANE), wanted & inside);
         });
     }
 
-    DEVICE void deliver() const {
+    DEVICE void store_shared() const {
         for_each_item({}, [&](int i, bool exists, T* to, T*, bool) {
-            UNROLL for (int p = 0; p < GRAIN; p++) {
-                Vec<u32, 4> octet;
+            UNROLL for (int p = 0; p < VECTOR_PIXELS; p++) {
+                Vec<u32, 4> vector;
                 UNROLL for (int w = 0; w < 4; w++) {
-                    if constexpr (CHANNELS_LAST) octet[w] = loaded[i][0].words[w];
-                    else octet[w] = pair(loaded[i][2 * w].words[p / 2], loaded[i][2 * w + 1].words[p / 2], p % 2);
+                    if constexpr (CHANNELS_LAST) vector[w] = loaded[i][0].words[w];
+                    else vector[w] = pair(loaded[i][2 * w].words[p / 2], loaded[i][2 * w + 1].words[p / 2], p % 2);
                 }
-                if (exists) store((u32*)(to + p * PIXEL), octet);
+                if (exists) store((u32*)(to + p * PIXEL), vector);
             }
         });
     }
@@ -62,17 +62,17 @@ template <int HEIGHT, int WIDTH, int ROWS, int WIDE, int GRAIN> struct Patch {
     DEVICE void write_back(Corner corner) const {
         for_each_item(corner, [&](int, bool, const T* from, T* to, bool inside) {
             if (!inside) return;
-            Vec<u32, 4> octets[GRAIN];
-            UNROLL for (int p = 0; p < GRAIN; p++) octets[p] = load<4>((const u32*)(from + p * PIXEL));
+            Vec<u32, 4> vectors[VECTOR_PIXELS];
+            UNROLL for (int p = 0; p < VECTOR_PIXELS; p++) vectors[p] = load<4>((const u32*)(from + p * PIXEL));
             if constexpr (CHANNELS_LAST) {
-                store((u32*)to, octets[0]);
-            } else if constexpr (GRAIN == 1) {
-                UNROLL for (int c = 0; c < 8; c++) to[c * i64(PLANE)].bits = octets[0][c / 2] >> 16 * (c % 2);
+                store((u32*)to, vectors[0]);
+            } else if constexpr (VECTOR_PIXELS == 1) {
+                UNROLL for (int c = 0; c < 8; c++) to[c * i64(PLANE)].bits = vectors[0][c / 2] >> 16 * (c % 2);
             } else {
                 UNROLL for (int c = 0; c < 8; c++) {
-                    Vec<u32, GRAIN / 2> words;
-                    UNROLL for (int w = 0; w < GRAIN / 2; w++)
-                        words[w] = pair(octets[2 * w][c / 2], octets[2 * w + 1][c / 2], c % 2);
+                    Vec<u32, VECTOR_PIXELS / 2> words;
+                    UNROLL for (int w = 0; w < VECTOR_PIXELS / 2; w++)
+                        words[w] = pair(vectors[2 * w][c / 2], vectors[2 * w + 1][c / 2], c % 2);
                     store((u32*)(to + c * i64(PLANE)), words);
                 }
             }
@@ -94,52 +94,52 @@ struct Unit {
 
     DEVICE Unit(u32 index) {
         const bool exists = index < IMAGES * RUNS * COLUMNS;
-        column = take(index, COLUMNS), run = take(index, RUNS), image = take(index, IMAGES);
+        column = pop_digit(index, COLUMNS), run = pop_digit(index, RUNS), image = pop_digit(index, IMAGES);
         if (!exists) column = COLUMNS;
     }
-    DEVICE T* in(const Target& target, int slab, int row) const {
-        return target.at(image, run * RUN_HEIGHT + row, column) + slab * 16;
+    DEVICE T* in(const Target& target, int channel_tile, int row) const {
+        return target.at(image, run * RUN_HEIGHT + row, column) + channel_tile * 16;
     }
-    DEVICE T* in(const Source& source, int slab, int row, int tap) const {
-        const int top = run * (RUN_HEIGHT / Down::up * Down::down);
-        return source.at(image, top + row, Across::source(column, Across::stored(tap))) + slab * 16;
+    DEVICE T* in(const Source& source, int channel_tile, int row, int tap) const {
+        const int top = run * (RUN_HEIGHT / AxisH::up * AxisH::down);
+        return source.at(image, top + row, AxisW::source(column, AxisW::stored(tap))) + channel_tile * 16;
     }
 };
 
 struct Filters {
-    static constexpr int SLAB = 16 * GROUP * TAPS;
+    static constexpr int TILE_WEIGHTS = 16 * GROUP * TAPS;
 
-    // A weight's place among its slab's, given the slab's channels that it joins.
-    static DEVICE int place(u32 k, u32 c, int tap) {
+    // A weight's offset in its channel tile's filters, given its output and input channels within the tile.
+    static DEVICE int weight_offset(u32 k, u32 c, int tap) {
         return k * GROUP * TAPS + (FILTERS_LAST ? tap * GROUP + c % GROUP : c % GROUP * TAPS + tap);
     }
 
-    // The block spreads its filters over matrices in `shared`, which is zero.
-    static DEVICE void read(const T* filters, T* shared, int slab, Matrices& matrices) {
+    // The block writes its filters into the matrices in `shared`, which must be zeroed.
+    static DEVICE void read(const T* filters, T* shared, int channel_tile, Matrices& matrices) {
         _Pragma("unroll 4") for (u32 i = threadIdx.x; i < CHANNELS * GROUP; i += THREADS) {
             const u32 owner = i / GROUP / 16, k = i / GROUP % 16, c = k / GROUP * GROUP + i % GROUP;
             UNROLL for (int tap = 0; tap < TAPS; tap++)
                 shared[(owner * TAPS + tap) * MATRIX + (FLIPPED ? c * LINE + k : k * LINE + c)] =
-                    filters[owner * SLAB + place(k, c, tap)];
+                    filters[owner * TILE_WEIGHTS + weight_offset(k, c, tap)];
         }
         __syncthreads();
         UNROLL for (int tap = 0; tap < TAPS; tap++)
-            read_matrix(matrices[tap / ROW_MATRICES][tap % ROW_MATRICES], shared + (slab * TAPS + tap) * MATRIX);
+            read_matrix(matrices[tap / ROW_MATRICES][tap % ROW_MATRICES], shared + (channel_tile * TAPS + tap) * MATRIX);
     }
 
-    // Adds the diagonal blocks over the waves that share a slab.
-    static DEVICE void write(const Sums& sums, int slab, int member, Weight* filters) {
+    // Adds the diagonal blocks over the waves that share a channel tile.
+    static DEVICE void write(const Sums& sums, int channel_tile, int member, Weight* filters) {
         float* shared = (float*)dynamic_shared();
         UNROLL for (int tap = 0; tap < TAPS; tap++)
             sums[tap / ROW_MATRICES][tap % ROW_MATRICES].each_run([&](u32 k, u32 c, const auto& values) {
                 UNROLL for (int e = 0; e < Tile::RUN; e++)
                     if (k / GROUP == (c + e) / GROUP)
-                        shared[(member * SLABS + slab) * SLAB + place(k, c + e, tap)] = values[e];
+                        shared[(member * CHANNEL_TILES + channel_tile) * TILE_WEIGHTS + weight_offset(k, c + e, tap)] = values[e];
             });
         __syncthreads();
-        for (int i = threadIdx.x; i < SLABS * SLAB; i += THREADS) {
+        for (int i = threadIdx.x; i < CHANNEL_TILES * TILE_WEIGHTS; i += THREADS) {
             float total = 0;
-            UNROLL for (int other = 0; other < TEAM; other++) total += shared[other * SLABS * SLAB + i];
+            UNROLL for (int other = 0; other < WAVES_PER_TILE; other++) total += shared[other * CHANNEL_TILES * TILE_WEIGHTS + i];
             filters[i] = total;
         }
     }

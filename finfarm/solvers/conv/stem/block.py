@@ -1,4 +1,4 @@
-"""What the blocks of every direction have in common: their resources, and a rough time."""
+"""The base of every direction's configurations: resource use and estimated time."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from finfarm.core.plan import Buffer, Build, Launch, Plan
 from finfarm.operations.conv.problem import Conv
 from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
 from finfarm.solvers.conv import matrix_cores as cores
-from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY
+from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, LATENCY
 from finfarm.solvers.conv.shape import shape_macros
 
 FRAGMENT_READ = 4  # clocks of shared memory for 16 × 16 elements
@@ -98,22 +98,22 @@ class Block(ABC):
         )
 
     def clocks(self) -> float:
-        """The compute unit's busiest part, and a wait in each round that only other blocks can hide."""
+        """The time of the compute unit's bottleneck, plus a latency per round that only other blocks can hide."""
         (blocks, rounds), (products, reads, nbytes) = self.schedule, self.round
         sharing = ceil_div(blocks, self.target.num_cu)
         uneven = round_up(sharing * self.waves, 4) / (sharing * self.waves)
         multiply = uneven * products * 16**3 / cores.matrix_rate(self.target, self.problem.dtype)
-        work = cores.blend(multiply, reads * FRAGMENT_READ + nbytes / 64, nbytes / cores.L2_RATE)
+        work = cores.overlapped(multiply, reads * FRAGMENT_READ + nbytes / 64, nbytes / cores.L2_RATE)
         wait = (LATENCY / self.stages + nbytes / 32) / min(sharing, self.resident)
-        wait += work * max(2 - min(sharing, self.resident) * self.waves / 4, 0) * sharing / 2  # lone waves
-        memory = self.problem.traffic / (BYTES_A_CLOCK * self.target.num_cu)
-        return cores.blend(rounds * (sharing * work + wait), memory / 2)
+        wait += work * max(2 - min(sharing, self.resident) * self.waves / 4, 0) * sharing / 2  # too few waves
+        memory = self.problem.traffic / (BYTES_PER_CLOCK * self.target.num_cu)
+        return cores.overlapped(rounds * (sharing * work + wait), memory / 2)
 
     def _build(self, file: str, **more: int | str) -> Build:
         p = self.problem
         layouts = {"X_LAST": p.x_last, "W_LAST": p.w_last, "Y_LAST": p.y_last, "Y_RUN": self.y_run}
         own = {field.name.upper(): getattr(self, field.name) for field in fields(self)[2:]}
-        blocks = cores.blocks_to_ask(self.target, self.resident)
+        blocks = cores.min_blocks_per_cu(self.target, self.resident)
         return kernel_build(
             f"conv/stem/{file}.hip", {**shape_macros(p), **layouts, **own, "BLOCKS_PER_CU": blocks, **more}
         )

@@ -1,12 +1,12 @@
 // A stem's backward data on the matrix cores, reading each pixel of dy once.
 //
-// dx is cut into cells of stride × stride pixels; a cell then sums TAPS_H × TAPS_W pixels of dy. The images stand
-// side by side, PERIOD_W apart with zeros between them, and are cut into strips of STRIP cells. The strips stand
-// one under another, PERIOD_H apart, and a block walks down its part of them, a row of dy at each step.
+// dx is divided into cells of stride × stride pixels, and a cell sums TAPS_H × TAPS_W pixels of dy. The images are
+// treated as one wide image, PERIOD_W apart with zeros between them, and divided into strips of STRIP cells. The strips
+// are numbered as one tall image, PERIOD_H apart. A block moves down its range of rows, one row of dy at each step.
 //
-// The sums' rows are cells, and the depth is dy's channels and the taps across. The columns are the taps down and
-// a cell's values, which makes enough of them to fill the matrix cores. A lane owns the same values at every tap,
-// so after a step it hands in those of the first tap, which are complete, and moves the others up by one.
+// The sums' rows are cells, and the depth is dy's channels and the horizontal taps. The columns are the vertical taps
+// and a cell's values, which gives enough columns to fill a matrix tile. A lane holds the same values for every tap.
+// After a step it stores those of the first tap, which are complete, and shifts the others up by one tap.
 
 #include "conv/stem/stem.h"
 #include "conv/words.h"
@@ -15,20 +15,20 @@
 constexpr int AHEAD_H = ceil_div(PAD_H, STRIDE_H), SHIFT_H = AHEAD_H * STRIDE_H - PAD_H;
 constexpr int AHEAD_W = ceil_div(PAD_W, STRIDE_W), SHIFT_W = AHEAD_W * STRIDE_W - PAD_W;
 
-// A cell has CELL_LINES lines of CELL_RUN values that lie together in dx.
+// A cell has CELL_LINES lines of CELL_RUN values that are contiguous in dx.
 constexpr u32 CELL_RUN = STRIDE_W * PIXEL, CELL_LINES = PLANES * STRIDE_H, VALUES = CELL_LINES * CELL_RUN;
 constexpr u32 OWNED = ceil_div(VALUES, OWNERS), ACROSS = ceil_div(TAPS_H * OWNED, LANE_COLUMNS);
 constexpr u32 WAVE_CELLS = 16 * SPAN, STRIP = WAVES * WAVE_CELLS, STEPS = ceil_div(GROUP_K, DEPTH), CHANNELS = STEPS * DEPTH;
 using Sums = WaveTile<In, SPAN, ACROSS, false, false>;
 
-// Fragment f has the pixels line · SPAN + f, so the next tap across finds all but one of its fragments loaded.
+// Fragment f has the pixels line · SPAN + f, so the next horizontal tap needs only one more fragment.
 // With channels last, pixels are stored by fragment, which puts a fragment's lines in different banks.
 constexpr u32 LOADED = SPAN + TAPS_W - 1, SLOTS = STRIP + ceil_div(TAPS_W - 1, 8) * 8;
 constexpr u32 PITCH = Y_LAST ? CHANNELS + 8 : SLOTS | 8, STAGE_SIZE = (Y_LAST ? SLOTS : CHANNELS) * PITCH;
 DEVICE u32 stored_at(u32 line, u32 f) { return (f % SPAN * (SLOTS / SPAN) + line + f / SPAN) * PITCH; }
 
 DEVICE void fill(In* stage, const In* dy, u32 strip, u32 row) {
-    spread<Y_LAST ? SLOTS : CHANNELS, (Y_LAST ? CHANNELS : SLOTS) / Y_RUN>([&](int line, int run) {
+    for_each_cell<Y_LAST ? SLOTS : CHANNELS, (Y_LAST ? CHANNELS : SLOTS) / Y_RUN>([&](int line, int run) {
         int slot = Y_LAST ? line : run * Y_RUN, k = Y_LAST ? run * Y_RUN : line;
         u32 position = strip * STRIP + ORIGIN + slot, image = position / PERIOD_W, column = position % PERIOD_W;
         In* to = stage + (Y_LAST ? stored_at(u32(slot) / SPAN, u32(slot) % SPAN) + k : k * PITCH + slot);
@@ -102,12 +102,14 @@ finfarm_conv_stem_data(const In* dy, const In* w, In* dx) {
     In* complete = stages + STAGES * STAGE_SIZE + wave() * (WAVE_CELLS * VALUES);
     stage_weights<STEPS * TAPS_W * ACROSS, true>(weights, w, [](u32 f, u32 column, u32 depth) {
         u32 nth = f % ACROSS * LANE_COLUMNS + rank_of(column), value = nth % OWNED * OWNERS + owner_of(column), line = value / CELL_RUN;
-        u32 row = nth / OWNED * STRIDE_H + line % STRIDE_H - SHIFT_H, along = f / ACROSS % TAPS_W * CELL_RUN + value % CELL_RUN - SHIFT_W * PIXEL;
-        Place place = weight_place(f / (ACROSS * TAPS_W) * DEPTH + depth, line / STRIDE_H, row, along);
-        return Place{place.offset, place.valid && value < VALUES};
+        u32 row = nth / OWNED * STRIDE_H + line % STRIDE_H - SHIFT_H;
+        u32 along = f / ACROSS % TAPS_W * CELL_RUN + value % CELL_RUN - SHIFT_W * PIXEL;
+        Location location = weight_location(f / (ACROSS * TAPS_W) * DEPTH + depth, line / STRIDE_H, row, along);
+        return Location{location.offset, location.valid && value < VALUES};
     });
-    // The walk begins a few rows early, for what those add to the block's first cells.
-    u32 begin = blockIdx.x * WALK, start = begin - lesser<u32>(begin, TAPS_H - 1), end = lesser<u32>(begin + WALK, STRIPS * PERIOD_H);
+    // Start a few rows early, because those rows contribute to the block's first cells.
+    u32 begin = blockIdx.x * BLOCK_ROWS, start = begin - lesser<u32>(begin, TAPS_H - 1);
+    u32 end = lesser<u32>(begin + BLOCK_ROWS, STRIPS * PERIOD_H);
     Sums sums;
     pipeline(
         end - start,

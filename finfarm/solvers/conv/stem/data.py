@@ -1,4 +1,4 @@
-"""Backward data, which walks down strips of dy."""
+"""Backward data, which moves down strips of dy."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from finfarm.solvers.conv.stem.block import Block, Round
 
 
 class Axis(NamedTuple):
-    """One axis of kernels/conv/stem_data.hip. A cell's first pixel of dy lies `lead` before it."""
+    """One axis of data.hip. A cell's first pixel of dy lies `lead` before it."""
 
     cells: int
     taps: int
@@ -95,17 +95,17 @@ class DataBlock(Block):
         return Round(passes * taps * self.across * self.span, reads, nbytes)
 
     def clocks(self) -> float:
-        """A wave's loads, products and stores take turns, and overlap best among many small blocks."""
+        """A wave's loads, products and stores run in sequence, and overlap best among many small blocks."""
         return super().clocks() * (1 + 0.5 / self.resident)
 
     @cached_property
-    def walk(self) -> int:
+    def block_rows(self) -> int:
         """The rows that a block completes."""
         return ceil_div(self.strips * self.rows.period, self.resident * self.target.num_cu)
 
     @property
     def schedule(self) -> tuple[int, int]:
-        return ceil_div(self.strips * self.rows.period, self.walk), self.walk + self.rows.taps - 1
+        return ceil_div(self.strips * self.rows.period, self.block_rows), self.block_rows + self.rows.taps - 1
 
     def plan(self) -> Plan:
         p = self.problem
@@ -118,7 +118,7 @@ class DataBlock(Block):
             PERIOD_W=self.columns.period,
             ORIGIN=self.origin,
             STRIPS=self.strips,
-            WALK=self.walk,
+            BLOCK_ROWS=self.block_rows,
             X_RUN=gcd(p.stride[1] * pixel, p.image[1] * pixel, 8),
         )
         return Plan((self._launch(build, "finfarm_conv_stem_data", "dy", "w", "dx"),))

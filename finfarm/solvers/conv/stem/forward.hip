@@ -1,7 +1,7 @@
-// A stem's forward pass on the matrix cores. A block keeps its weights in shared memory and walks over tiles.
+// A stem's forward pass on the matrix cores. A block keeps its weights in shared memory and loops over tiles.
 //
-// The sums' columns are what lies together in y: features if it has its channels last, else pixels. They are dealt
-// out so that a lane has runs of Y_RUN neighbours, which it stores straight from its registers.
+// The sums' columns are y's contiguous axis: features if it is channels-last, else pixels. They are permuted so that
+// a lane holds runs of Y_RUN adjacent elements, which it stores directly from its registers.
 
 #include "conv/stem/window.h"
 
@@ -11,9 +11,9 @@ constexpr u32 DOWN = Y_LAST ? PIXEL_FRAGMENTS : FEATURE_FRAGMENTS, ACROSS = Y_LA
 using Sums = WaveTile<In, DOWN, ACROSS, false, false>;
 
 // The column that is an owner's `nth`, and the pixel or feature that a fragment has in a line.
-DEVICE u32 dealt(u32 owner, u32 nth) { return (nth / Y_RUN * OWNERS + owner) * Y_RUN + nth % Y_RUN; }
+DEVICE u32 permuted_column(u32 owner, u32 nth) { return (nth / Y_RUN * OWNERS + owner) * Y_RUN + nth % Y_RUN; }
 DEVICE u32 line_at(bool is_b, u32 f, u32 line) {
-    return is_b ? dealt(owner_of(line), f * LANE_COLUMNS + rank_of(line)) : 16 * f + line;
+    return is_b ? permuted_column(owner_of(line), f * LANE_COLUMNS + rank_of(line)) : 16 * f + line;
 }
 
 DEVICE void multiply(Sums& sums, Tile tile, const In* window, const Fragment* weights, const u32* unit_bytes) {
@@ -44,9 +44,9 @@ DEVICE void store_tile(In* y, Tile tile, const Sums& sums) {
             Vec<float, Y_RUN> run;
             UNROLL for (u32 nth = first; nth < first + Y_RUN; nth++)
                 run[nth - first] = sums.sums[i / LANE_LINES][nth / LANE_COLUMNS][sum_index(i % LANE_LINES, nth % LANE_COLUMNS)];
-            int row = line_at(false, i / LANE_LINES, lane_line(i % LANE_LINES)), column = dealt(owner(), first);
-            Place place = tile.y_place(first_feature() + (Y_LAST ? column : row), int(wave() * WAVE_PIXELS) + (Y_LAST ? row : column));
-            if (place.valid) store(y + place.offset, narrow<In>(run));
+            int row = line_at(false, i / LANE_LINES, lane_line(i % LANE_LINES)), column = permuted_column(owner(), first);
+            Location location = tile.y_location(first_feature() + (Y_LAST ? column : row), int(wave() * WAVE_PIXELS) + (Y_LAST ? row : column));
+            if (location.valid) store(y + location.offset, narrow<In>(run));
         }
 }
 
@@ -57,7 +57,7 @@ finfarm_conv_stem_forward(const In* x, const In* w, In* y) {
     u32* unit_bytes = (u32*)(weights + STEPS * FEATURE_FRAGMENTS * WAVE);
     In* windows = (In*)(unit_bytes + STEPS * DEPTH / PAIR);
     stage_weights<STEPS * FEATURE_FRAGMENTS, Y_LAST>(weights, w, [](u32 f, u32 line, u32 depth) {
-        return term_place(first_feature() + line_at(Y_LAST, f % FEATURE_FRAGMENTS, line), f / FEATURE_FRAGMENTS * DEPTH + depth);
+        return term_location(first_feature() + line_at(Y_LAST, f % FEATURE_FRAGMENTS, line), f / FEATURE_FRAGMENTS * DEPTH + depth);
     });
     _Pragma("unroll 1") for (u32 unit = threadIdx.x; unit < STEPS * DEPTH / PAIR; unit += THREADS) unit_bytes[unit] = unit_offset(unit) * sizeof(In);
     pipeline(

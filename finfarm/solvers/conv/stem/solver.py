@@ -18,7 +18,7 @@ MAX_TAPS = 32  # along one axis
 MAX_CONFIGURATIONS = 12
 WIDE_PATCH = 12
 
-# The kind of block for each direction, and the parameters in which the configurations on trial should differ.
+# The kind of block for each direction, and the parameters in which the shortlisted configurations should differ.
 KINDS: dict[Direction, tuple[type[Block], tuple[str, ...]]] = {
     Direction.FORWARD: (ForwardBlock, ("waves", "tile", "features")),
     Direction.BACKWARD_DATA: (DataBlock, ("waves", "span")),
@@ -58,7 +58,9 @@ class ConvStem(Solver[Conv]):
             return "patches this wide are a plain matrix product"
         if _too_large(problem):
             return "an image or the batch is too large for 32-bit indices"
-        return None if any(_blocks(problem, target)) else "the filters do not fit on the chip"
+        return (
+            None if any(_blocks(problem, target)) else "the filters do not fit in shared memory and registers"
+        )
 
     def space(self, problem: Conv, target: Target) -> Sequence[Params]:
         estimates = ((block.clocks(), params) for params, block in _blocks(problem, target))

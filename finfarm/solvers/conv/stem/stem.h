@@ -18,27 +18,27 @@ DEVICE int y_offset(int k, int row, int column) {
 }
 
 // An element's offset in a tensor, and whether it is there.
-struct Place { int offset; bool valid; };
+struct Location { int offset; bool valid; };
 
 // The weight for the element that lies `along` elements into a row of the filter, in one of x's planes.
-DEVICE Place weight_place(u32 k, u32 plane, u32 row, u32 along) {
+DEVICE Location weight_location(u32 k, u32 plane, u32 row, u32 along) {
     u32 c = plane + along % PIXEL, tap = row * FILTER_W + along / PIXEL;
     u32 within = W_LAST ? tap * GROUP_C + c : c * (FILTER_H * FILTER_W) + tap;
     return {int(k * (GROUP_C * FILTER_H * FILTER_W) + within), k < GROUP_K && row < FILTER_H && along < FILTER_W * PIXEL};
 }
 
-// Lays COUNT fragments of weights out as [fragment][lane]. place(fragment, line, depth) finds each weight.
-template <u32 COUNT, bool IS_B, class Find> DEVICE void stage_weights(Fragment* to, const In* w, Find place) {
-    constexpr u32 TOGETHER = lesser<u32>(ceil_div(COUNT, WAVES), 16 / FRAGMENT_WORDS);  // asked for before any is awaited
-    auto weight = [&](Place found) -> u32 { return load_or_zero((const Bits*)w + found.offset, found.valid); };
-    _Pragma("unroll 1") for (u32 first = wave(); first < COUNT; first += TOGETHER * WAVES) {
-        Fragment held[TOGETHER];
-        UNROLL for (u32 i = 0; i < TOGETHER; i++)
+// Stores COUNT fragments of weights as [fragment][lane]. locate(fragment, line, depth) finds each weight.
+template <u32 COUNT, bool IS_B, class Locate> DEVICE void stage_weights(Fragment* to, const In* w, Locate locate) {
+    constexpr u32 BATCHED = lesser<u32>(ceil_div(COUNT, WAVES), 16 / FRAGMENT_WORDS);  // loads in flight at once
+    auto weight = [&](Location found) -> u32 { return load_or_zero((const Bits*)w + found.offset, found.valid); };
+    _Pragma("unroll 1") for (u32 first = wave(); first < COUNT; first += BATCHED * WAVES) {
+        Fragment held[BATCHED];
+        UNROLL for (u32 i = 0; i < BATCHED; i++)
             held[i] = gather_fragment<IS_B>([&](u32 h, u32 j) {
                 u32 f = first + i * WAVES, line = lane_line(h), depth = 2 * depth_word(j);
-                return weight(place(f, line, depth)) | weight(place(f, line, depth + 1)) << 16;
+                return weight(locate(f, line, depth)) | weight(locate(f, line, depth + 1)) << 16;
             });
-        UNROLL for (u32 i = 0; i < TOGETHER; i++)
+        UNROLL for (u32 i = 0; i < BATCHED; i++)
             if (first + i * WAVES < COUNT) store(to[(first + i * WAVES) * WAVE + lane()].at, held[i]);
     }
 }
@@ -48,16 +48,16 @@ template <int COUNT> DEVICE void copy_run(In* to, const In* from, bool valid) {
     copy_async((Run*)to, (const Run*)from, valid);
 }
 
-// Calls copy(row, column) for each place of a table, spread over the block with the columns fastest. A thread goes
-// down a column, so that only what depends on the row is computed again.
-template <int ROWS, u32 COLUMNS, class Copy> DEVICE void spread(Copy copy) {
+// Calls copy(row, column) for each cell of a table, with consecutive threads on consecutive columns. A thread
+// keeps its column, so only the row's part of an address is recomputed.
+template <int ROWS, u32 COLUMNS, class Copy> DEVICE void for_each_cell(Copy copy) {
     constexpr u32 WIDTH = lesser(COLUMNS, THREADS);
-    constexpr int TOGETHER = THREADS / WIDTH;
+    constexpr int BATCHED = THREADS / WIDTH;
     int first = threadIdx.x % THREADS / WIDTH;
-    if (first >= TOGETHER) return;
+    if (first >= BATCHED) return;
     _Pragma("unroll 1") for (u32 column = threadIdx.x % WIDTH; column < COLUMNS; column += THREADS)
-        _Pragma("unroll 20") for (int row = 0; row < ROWS; row += TOGETHER)
-            if (row + TOGETHER <= ROWS || first + row < ROWS) copy(first + row, column);
+        _Pragma("unroll 20") for (int row = 0; row < ROWS; row += BATCHED)
+            if (row + BATCHED <= ROWS || first + row < ROWS) copy(first + row, column);
 }
 
 // Calls work(i, stage) for i from 0 to count - 1, while fill(i, stage) runs STAGES - 1 ahead of it.

@@ -1,8 +1,8 @@
-// The window of x that a tile of y's pixels reads, kept in shared memory just as it lies in the tensor.
+// The window of x that a tile of y's pixels reads, kept in shared memory in the tensor's own layout.
 //
-// y is cut into bands of BAND columns, and a tile is TILE pixels of a band in reading order. The term of a pixel's
+// y is divided into bands of BAND columns, and a tile is TILE pixels of a band in row-major order. The term of a pixel's
 // sum is at the pixel's offset plus the term's, so fragments are gathered from the window with no im2col copy.
-// Terms come in units of PAIR neighbours. Spare terms read real elements, and have no weight.
+// Terms come in units of PAIR neighbours. Padding terms read real elements, with a weight of zero.
 
 #include "conv/stem/stem.h"
 
@@ -19,9 +19,9 @@ DEVICE u32 unit_offset(u32 unit) {
 }
 DEVICE u32 load_unit(const char* from) { return PAIR == 2 ? *(const u32*)from : *(const Bits*)from; }
 
-DEVICE Place term_place(u32 k, u32 term) {
+DEVICE Location term_location(u32 k, u32 term) {
     u32 line = term / (LINE_UNITS * PAIR);
-    return weight_place(k, line % PLANES, line / PLANES, term % (LINE_UNITS * PAIR) - EARLY);
+    return weight_location(k, line % PLANES, line / PLANES, term % (LINE_UNITS * PAIR) - EARLY);
 }
 
 struct Tile {
@@ -33,15 +33,15 @@ struct Tile {
           left(index % BANDS * BAND),
           skipped(TILE % BAND ? index / BANDS % BAND_TILES * TILE % BAND : 0) {}
 
-    // Of a pixel in one of the tile's parts of SIZE. Where those are whole rows, a known pixel adds a constant.
+    // A pixel's offset, in one of the tile's parts of SIZE pixels. If parts are whole rows, its term is a constant.
     template <u32 SIZE> DEVICE u32 window_offset(u32 part, u32 pixel) const {
         constexpr u32 ROW = STRIDE_H * PLANES * PITCH, ROWS = SIZE % BAND ? 0 : SIZE / BAND;
         if (!ROWS) pixel += skipped + part * SIZE;
         return part * (ROWS * ROW) + pixel / BAND * ROW + pixel % BAND * (STRIDE_W * PIXEL);
     }
 
-    // Within the image.
-    DEVICE Place y_place(int k, int pixel) const {
+    // The offset is from the start of the image.
+    DEVICE Location y_location(int k, int pixel) const {
         bool whole = OUT_H * BAND % TILE == 0;
         int row = top + int(u32(skipped + pixel) / BAND), column = left + int(u32(skipped + pixel) % BAND);
         int offset = BAND == OUT_W ? y_offset(k, top, skipped + pixel) : y_offset(k, row, column);
@@ -50,7 +50,7 @@ struct Tile {
 
     DEVICE void fill(In* window, const In* x) const {
         x += u64(image) * X_IMAGE;
-        spread<WINDOW_ROWS, PLANES * LINE_RUNS>([&](int row, u32 run) {
+        for_each_cell<WINDOW_ROWS, PLANES * LINE_RUNS>([&](int row, u32 run) {
             int plane = run / LINE_RUNS, along = run % LINE_RUNS * X_RUN;
             int x_row = top * STRIDE_H - PAD_H + row, x_along = (left * STRIDE_W - PAD_W) * PIXEL - SKEW + along;
             copy_run<X_RUN>(window + (row * PLANES + plane) * PITCH + along, x + ((plane * IMAGE_H + x_row) * X_ROW + x_along),

@@ -9,14 +9,14 @@ from finfarm.core.plan import WORKSPACE, Buffer, Plan
 from finfarm.operations.conv.problem import Conv
 from finfarm.solvers.base import Params, ceil_div, combinations, round_up
 from finfarm.solvers.conv import matrix_cores as cores
-from finfarm.solvers.conv.estimate import even_lengths
+from finfarm.solvers.conv.estimate import balanced_lengths
 from finfarm.solvers.conv.stem.block import Block, Round
 
 SECTOR = 16  # elements
 
 
 class Window:
-    """The geometry of kernels/conv/stem_window.h, for tiles of so many pixels in bands so wide."""
+    """The geometry of window.h, for tiles of `tile` pixels in bands of `band` columns."""
 
     def __init__(self, p: Conv, band: int, tile: int) -> None:
         pixel = p.c if p.x_last else 1  # the elements of x from one pixel to the next
@@ -33,7 +33,7 @@ class Window:
         pitch = round_up(self.line, 8)
         self.pitch = pitch if 24 <= pitch % 64 <= 40 else pitch + (24 - pitch) % 64
         self.shared_bytes = 2 * self.rows * self.planes * self.pitch
-        # Its traffic, with short and narrow accesses counted for more.
+        # Its traffic, with short and narrow accesses weighted more.
         self.nbytes = 2 * self.rows * self.planes * (self.line + 16) * (1 + (8 / self.run - 1) / 4)
         self.tiles = p.n * ceil_div(p.out[1], band) * ceil_div(p.out[0] * band, tile)
 
@@ -64,7 +64,7 @@ class WindowBlock(Block):
 
     @property
     def nbytes(self) -> float:
-        """A round's traffic, with short and narrow accesses counted for more."""
+        """A round's traffic, with short and narrow accesses weighted more."""
         y_line = self.features if self.problem.y_last else self.band
         y_cost = 1 + 8 / y_line + (8 / self.y_run - 1) / 4
         if self.band < self.problem.out[1] and y_line % SECTOR:
@@ -94,8 +94,8 @@ class WindowBlock(Block):
 class ForwardBlock(WindowBlock):
     @classmethod
     def choices(cls, problem: Conv) -> Iterator[Params]:
-        bands = even_lengths(problem.out[1], (16, 32, 64, 128), 8)
-        features = even_lengths(problem.k, (16, 32, 64, 96), 16)
+        bands = balanced_lengths(problem.out[1], (16, 32, 64, 128), 8)
+        features = balanced_lengths(problem.k, (16, 32, 64, 96), 16)
         for params in combinations(waves=(4, 8), stages=(2,), band=bands, features=features):
             yield from ({**params, "tile": params["waves"] * pixels} for pixels in (16, 32, 64))
 
@@ -135,12 +135,14 @@ class WeightsBlock(WindowBlock):
 
     @classmethod
     def choices(cls, problem: Conv) -> Iterator[Params]:
-        teams = ((4, 1), (4, 2), (4, 4), (6, 3), (5, 5), (8, 2), (8, 4), (8, 8))
-        features = even_lengths(problem.k, (32, 64), 16)
-        for band in even_lengths(problem.out[1], (16, 64, 128), 8):
+        wave_groups = ((4, 1), (4, 2), (4, 4), (6, 3), (5, 5), (8, 2), (8, 4), (8, 8))
+        features = balanced_lengths(problem.k, (32, 64), 16)
+        for band in balanced_lengths(problem.out[1], (16, 64, 128), 8):
             tiles = sorted({64, 128, 256} | {rows * band for rows in (1, 2, 4) if 64 < rows * band < 256})
             for params in combinations(stages=(2, 3), band=(band,), tile=tiles, features=features):
-                yield from ({**params, "waves": waves, "term_waves": team} for waves, team in teams)
+                yield from (
+                    {**params, "waves": waves, "term_waves": term_waves} for waves, term_waves in wave_groups
+                )
 
     @cached_property
     def term_fragments(self) -> int:
@@ -176,10 +178,10 @@ class WeightsBlock(WindowBlock):
         return super().clocks() + 2 * partials / (cores.L2_RATE * self.target.num_cu)
 
     def plan(self) -> Plan:
-        more = {"TERM_FRAGMENTS": self.term_fragments, "SLICES": cores.slices(self.splits)}
+        more = {"TERM_FRAGMENTS": self.term_fragments, "THREADS_PER_SUM": cores.threads_per_sum(self.splits)}
         build, size = self._build("weights", **self.window_macros, **more), self.features * self.columns
         args = (Buffer("dw"), Buffer(WORKSPACE))
-        add = cores.adding(
+        add = cores.reduce_launch(
             build, "finfarm_conv_stem_weights_sum", self.feature_tiles, self.splits, size, args
         )
         multiply = self._launch(build, "finfarm_conv_stem_weights", "x", "dy", WORKSPACE)

@@ -1,8 +1,8 @@
 // A channels-last 1×1 layer with few channels: out[pixel, feature] = Σ in[pixel, term] · w, forward or backward data.
 //
-// A tile that is narrower than a pixel would cut the cache's lines wherever a pixel is not a whole number of them.
-// So a block keeps all the weights in shared memory, and a tile is ROWS pixels with all their channels: one aligned
-// stretch of each tensor. Every wave takes tiles on its own, and has the next STAGES − 1 on their way meanwhile.
+// If a pixel is not a whole number of cache lines, a tile with only some of its channels would access partial lines.
+// So a block keeps all the weights in shared memory, and a tile is ROWS pixels with all their channels: one aligned,
+// contiguous range of each tensor. Each wave processes its own tiles, and loads the next STAGES − 1 meanwhile.
 
 #include "matrix/tile.h"
 
@@ -17,16 +17,16 @@ constexpr u32 DEPTH = ceil_div(TERMS, Sums::DEPTH) * Sums::DEPTH, COLUMNS = ceil
 template <u32 WIDTH, u32 HIGH, u32 WIDE> struct alignas(16) Matrix {
     T at[HIGH][WIDE + WORD];
 
-    // Calls visit(row, column) for the words of the first SPAN columns, which TEAM threads take in order.
-    template <u32 TEAM, u32 SPAN, class Visit> static DEVICE void each_word(Visit visit) {
+    // Calls visit(row, column) for the words of the first SPAN columns, which COPIERS threads take in order.
+    template <u32 COPIERS, u32 SPAN, class Visit> static DEVICE void each_word(Visit visit) {
         constexpr u32 WORDS = HIGH * SPAN / WORD;
-        _Pragma("unroll 12") for (u32 first = 0; first < WORDS; first += TEAM)
-            if (const u32 word = first + threadIdx.x % TEAM; WORDS % TEAM == 0 || word < WORDS)
+        _Pragma("unroll 12") for (u32 first = 0; first < WORDS; first += COPIERS)
+            if (const u32 word = first + threadIdx.x % COPIERS; WORDS % COPIERS == 0 || word < WORDS)
                 visit(word / (SPAN / WORD), word % (SPAN / WORD) * WORD);
     }
 
-    template <u32 TEAM> DEVICE void fetch(const T* from, u32 rows) {
-        each_word<TEAM, WIDE>([&](u32 row, u32 column) {
+    template <u32 COPIERS> DEVICE void fetch(const T* from, u32 rows) {
+        each_word<COPIERS, WIDE>([&](u32 row, u32 column) {
             copy_async((Word*)&at[row][column], (const Word*)(from + (row * WIDTH + column)), (row < rows) & (column < WIDTH));
         });
     }
@@ -78,7 +78,7 @@ finfarm_conv_thin_pointwise(const T* in, const T* w, T* out) {
     Shared& shared = *(Shared*)dynamic_shared();
     const u32 wave = threadIdx.x / WAVE, first = blockIdx.x * WAVES + wave;
     constexpr u32 STRIDE = BLOCKS * WAVES;
-    auto request = [&](u32 tile, u32 stage) {
+    auto load_global = [&](u32 tile, u32 stage) {
         if (tile < TILES) shared.inputs[wave][stage].fetch<WAVE>(in + u64(tile) * (ROWS * TERMS), rows_of(tile));
         copy_commit();
     };
@@ -86,12 +86,12 @@ finfarm_conv_thin_pointwise(const T* in, const T* w, T* out) {
     await_earlier();
     shared.weights.fetch<THREADS>(w, BACKWARD_DATA ? TERMS : FEATURES);
     copy_commit();
-    _Pragma("unroll 1") for (u32 stage = 0; stage < STAGES - 1; stage++) request(first + stage * STRIDE, stage);
+    _Pragma("unroll 1") for (u32 stage = 0; stage < STAGES - 1; stage++) load_global(first + stage * STRIDE, stage);
     copy_wait<STAGES - 1>();
     __syncthreads();
 
     _Pragma("unroll 1") for (u32 tile = first, stage = 0; tile < TILES; tile += STRIDE, stage = (stage + 1) % STAGES) {
-        request(tile + (STAGES - 1) * STRIDE, (stage + STAGES - 1) % STAGES);
+        load_global(tile + (STAGES - 1) * STRIDE, (stage + STAGES - 1) % STAGES);
         copy_wait<STAGES - 1>();
         wave_sync();
         multiply(shared.outputs[wave], shared.inputs[wave][stage], shared.weights);

@@ -1,4 +1,4 @@
-"""Channels-last 1×1 layers with few channels, whose time is that of reading and writing them."""
+"""Channels-last 1×1 layers with few channels, which are bound by memory bandwidth."""
 
 from collections.abc import Iterator
 from math import hypot, prod
@@ -8,22 +8,22 @@ from finfarm.core.plan import Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, Solver, ceil_div, combinations, kernel_build, round_up
 from finfarm.solvers.conv import matrix_cores as cores
-from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, even_part, shortlist
-from finfarm.solvers.conv.shape import is_pointwise, sides
+from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, LATENCY, balanced_length, shortlist
+from finfarm.solvers.conv.shape import is_pointwise, source_and_target
 
 WORD, LINE = 8, 64  # elements in 16 bytes, and in a line of the cache
 MAX_WEIGHTS = 128 * 128  # with more, the products take longer than memory does
 MAX_FRAGMENTS = 4  # of features, that a wave sums at once
 
 
-class Stream:
-    """What follows from the parameters. The kernel's opening comment explains the words."""
+class Configuration:
+    """One configuration: its resource use, estimated time and plan. The kernel's opening comment has the terms."""
 
     def __init__(self, problem: Conv, target: Target, rows: int, waves: int, stages: int) -> None:
         self.problem, self.target, self.rows, self.waves, self.stages = problem, target, rows, waves, stages
         self.backward = problem.direction is Direction.BACKWARD_DATA
-        self.terms, self.features = (side.shape[1] for side in sides(problem))
-        self.fragments = even_part(ceil_div(self.features, 16), MAX_FRAGMENTS)
+        self.terms, self.features = (side.shape[1] for side in source_and_target(problem))
+        self.fragments = balanced_length(ceil_div(self.features, 16), MAX_FRAGMENTS)
         self.depth = depth = round_up(self.terms, cores.fragment_bytes(target) // 2)
         self.columns = columns = round_up(self.features, 16 * self.fragments)
         weights = depth * (columns + WORD) if self.backward else columns * (depth + WORD)
@@ -36,15 +36,15 @@ class Stream:
         self.blocks = min(self.rounds, self.resident * target.num_cu)
 
     def clocks(self) -> float:
-        """A rough time, only for ordering: memory's, shared memory's, and a lone wave's work and waiting."""
-        rows, units, turns = self.rows, self.target.num_cu, ceil_div(self.rounds, self.blocks)
+        """An estimate for ranking, from the bandwidth of memory and of shared memory, and one wave's latency."""
+        rows, units, iterations = self.rows, self.target.num_cu, ceil_div(self.rounds, self.blocks)
         moved = 2 * rows * (self.depth + self.columns)
         operands = 2 * self.depth * self.columns * (1 + rows / (16 * self.fragments))
         shared = ceil_div(self.rounds, units) * self.waves * (2 * moved + operands) / cores.SHARED_RATE
         work = moved / 16 + operands / 32 + rows * self.depth * self.columns / 256
-        alone = LATENCY + turns * hypot(work, LATENCY / (self.stages - 1))
+        latency = LATENCY + iterations * hypot(work, LATENCY / (self.stages - 1))
         weights = ceil_div(self.blocks, units) * self.problem.w.nbytes / cores.L2_RATE
-        return weights + cores.blend(self.problem.traffic / (BYTES_A_CLOCK * units), shared, alone)
+        return weights + cores.overlapped(self.problem.traffic / (BYTES_PER_CLOCK * units), shared, latency)
 
     def plan(self) -> Plan:
         macros: dict[str, int | str] = {
@@ -58,10 +58,10 @@ class Stream:
             "WAVES": self.waves,
             "STAGES": self.stages,
             "BLOCKS": self.blocks,
-            "BLOCKS_PER_CU": cores.blocks_to_ask(self.target, self.resident),
+            "BLOCKS_PER_CU": cores.min_blocks_per_cu(self.target, self.resident),
             "SHARED_BYTES": self.shared_bytes,
         }
-        source, result = sides(self.problem)
+        source, result = source_and_target(self.problem)
         build, args = (
             kernel_build("conv/thin/kernel.hip", macros),
             (Buffer(source.name), Buffer("w"), Buffer(result.name)),
@@ -76,14 +76,16 @@ class Stream:
         )
 
 
-def _streams(problem: Conv, target: Target) -> Iterator[tuple[Params, Stream]]:
+def _configurations(problem: Conv, target: Target) -> Iterator[tuple[Params, Configuration]]:
     for params in combinations(rows=(16, 32), waves=(4, 8), stages=(2, 3)):
-        if (stream := Stream(problem, target, **params)).shared_bytes <= target.shared_per_block:
-            yield params, stream
+        if (
+            configuration := Configuration(problem, target, **params)
+        ).shared_bytes <= target.shared_per_block:
+            yield params, configuration
 
 
 class ConvThinPointwise(Solver[Conv]):
-    """Channels-last 1×1 layers with few channels, forward and backward data: whole pixels stream past the weights."""
+    """Channels-last 1×1 layers with few channels, forward and backward data: the weights stay in shared memory."""
 
     kind = Conv
     algorithm = "ImplicitGEMM"
@@ -104,11 +106,13 @@ class ConvThinPointwise(Solver[Conv]):
             return f"with channels in multiples of {LINE}, ordinary tiles move whole lines of the cache too"
         if problem.n * prod(problem.out) >= 2**31:
             return "it counts pixels in 32 bits"
-        return None if any(_streams(problem, target)) else "its tiles do not fit in shared memory"
+        return None if any(_configurations(problem, target)) else "its tiles do not fit in shared memory"
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
-        estimates = ((stream.clocks(), params) for params, stream in _streams(problem, target))
+        estimates = (
+            (configuration.clocks(), params) for params, configuration in _configurations(problem, target)
+        )
         return shortlist(estimates, ("rows",))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        return Stream(problem, target, **params).plan()
+        return Configuration(problem, target, **params).plan()

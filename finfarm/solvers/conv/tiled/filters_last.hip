@@ -1,4 +1,4 @@
-// Copies filters from (filter, channel, tap) order to (filter, tap, channel), an element a thread.
+// Copies filters from (filter, channel, tap) order to (filter, tap, channel), one element per thread.
 
 KERNEL BOUNDS(THREADS, 1)
 finfarm_conv_filters_to_channels_last(const T* from, T* to) {

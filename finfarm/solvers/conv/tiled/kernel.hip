@@ -1,18 +1,18 @@
 // Convolution as a matrix product on the ordinary multiply-add units: target = Leftᵀ · Right.
 //
-// A block makes ROWS × COLUMNS of the target, and a thread OWN_ROWS × OWN_COLUMNS of that in registers. The
-// sum advances DEPTH terms a step. While one step is multiplied from shared memory, the next is on its way
-// into registers; it is then converted and turned, so that a term's values are neighbours in the other buffer.
+// A block computes ROWS × COLUMNS of the target, and a thread OWN_ROWS × OWN_COLUMNS of that in registers. The
+// sum advances DEPTH terms a step. While one step is multiplied from shared memory, the next is loaded into
+// registers. It is then converted and transposed into the other buffer, where a term's values are contiguous.
 
 #include "conv/words.h"
 #include "conv/tiled/operands.h"
 
 constexpr int ACROSS = COLUMNS / OWN_COLUMNS, THREADS = ROWS / OWN_ROWS * ACROSS;
 
-// Carries one operand's tile of EXTENT × DEPTH from global to shared memory. LANES neighbouring threads, and
+// Loads one operand's tile of EXTENT × DEPTH from global to shared memory. LANES neighbouring threads, and
 // the WIDTH elements of one load, run along whichever is contiguous in memory: the terms if DEEP, else the extent.
-template <class Operand, int EXTENT, bool DEEP, int WIDTH, int LANES, bool INTERLEAVE> struct Carrier {
-    static constexpr int PITCH = EXTENT + 4;  // the padding spreads a turned tile's stores over the banks
+template <class Operand, int EXTENT, bool DEEP, int WIDTH, int LANES, bool INTERLEAVE> struct TileLoader {
+    static constexpr int PITCH = EXTENT + 4;  // the padding spreads a transposed tile's stores over the banks
     static constexpr int INNER = (DEEP ? DEPTH : EXTENT) / WIDTH, OUTER = DEEP ? EXTENT : DEPTH;
     static constexpr int LINES = lesser(OUTER, THREADS / LANES);
     static constexpr int FIXED = DEEP ? OUTER / LINES : INNER / LANES, MOVING = DEEP ? INNER / LANES : OUTER / LINES;
@@ -20,17 +20,17 @@ template <class Operand, int EXTENT, bool DEEP, int WIDTH, int LANES, bool INTER
 
     const T* tensor;
     Sum* to;  // this thread's first slot; the others follow at constant distances
-    Place fixed[FIXED];
+    Location fixed[FIXED];
     Words<T, WIDTH> loaded[FIXED][MOVING];
 
-    static DEVICE bool working() { return LANES * LINES == THREADS || threadIdx.x < LANES * LINES; }
+    static DEVICE bool active() { return LANES * LINES == THREADS || threadIdx.x < LANES * LINES; }
     static DEVICE int inner() { return threadIdx.x % LANES * WIDTH; }
     static DEVICE int outer() { return threadIdx.x / LANES % LINES; }
     static DEVICE int position(int i) { return (DEEP ? outer() : inner()) + i * POSITION_GAP; }
     static DEVICE int term(int j) { return (DEEP ? inner() : outer()) + j * TERM_GAP; }
 
-    // Positions past the operand's end repeat its last. What they add up to is never stored.
-    DEVICE Carrier(const T* tensor, Sum* tile, int first, const Phase& phase)
+    // Positions past the operand's end repeat its last. Their sums are never stored.
+    DEVICE TileLoader(const T* tensor, Sum* tile, int first, const Phase& phase)
         : tensor(tensor), to(tile + term(0) * PITCH + slot(position(0))) {
         UNROLL for (int i = 0; i < FIXED; i++) {
             const int index = first + position(i);
@@ -39,17 +39,17 @@ template <class Operand, int EXTENT, bool DEEP, int WIDTH, int LANES, bool INTER
         }
     }
 
-    DEVICE void request(int step, const Phase& phase) {
-        // Evenly spaced places go into a load's constant offset.
+    DEVICE void load_global(int step, const Phase& phase) {
+        // Evenly spaced offsets go into a load's constant offset.
         constexpr Index NEXT_FIXED = Operand::SIZE % EXTENT ? 0 : Operand::NEXT_FIXED * POSITION_GAP;
         constexpr Index NEXT_MOVING = Operand::NEXT_MOVING * TERM_GAP;
         UNROLL for (int j = 0; j < MOVING; j++) {
-            const Place moving = Operand::moving(step, term(j), phase);
+            const Location moving = Operand::moving(step, term(j), phase);
             const Index offset = NEXT_MOVING ? Operand::moving(step, term(0), phase).offset : moving.offset;
             UNROLL for (int i = 0; i < FIXED; i++) {
                 const T* from = tensor + (fixed[NEXT_FIXED ? 0 : i].offset + offset);
                 loaded[i][j].read(from + (i * i64(NEXT_FIXED) + j * i64(NEXT_MOVING)),
-                                  working() & moving.valid & Operand::inside(fixed[i], moving));
+                                  active() & moving.valid & Operand::inside(fixed[i], moving));
             }
         }
     }
@@ -61,8 +61,8 @@ template <class Operand, int EXTENT, bool DEEP, int WIDTH, int LANES, bool INTER
         return position / (4 * ACROSS) * (4 * ACROSS) + position % ACROSS * 4 + position / ACROSS % 4;
     }
 
-    DEVICE void deliver() const {
-        if (!working()) return;
+    DEVICE void store_shared() const {
+        if (!active()) return;
         UNROLL for (int i = 0; i < FIXED; i++)
             UNROLL for (int j = 0; j < MOVING; j++) {
                 Vec<Sum, WIDTH> values;
@@ -89,22 +89,22 @@ template <int COUNT, int EXTENT> struct Fragment {
 
 KERNEL BOUNDS(THREADS, RESIDENT)
 finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ rights, Out* __restrict__ targets) {
-    // Blocks that share the larger operand, or write the same cache lines, run side by side.
+    // Blocks that share the larger operand, or write the same cache lines, run concurrently.
     constexpr u32 ROW_TILES = (Left::SIZE + ROWS - 1) / ROWS, COLUMN_TILES = (Right::SIZE + COLUMNS - 1) / COLUMNS;
     u32 block = blockIdx.x, row_tile, column_tile;
-    const Phase phase(take(block, PHASES));
-    if (Left::SIZE <= Right::SIZE) row_tile = take(block, ROW_TILES), column_tile = take(block, COLUMN_TILES);
-    else column_tile = take(block, COLUMN_TILES), row_tile = take(block, ROW_TILES);
-    const int group = take(block, GROUPS), split = take(block, SPLITS);
+    const Phase phase(pop_digit(block, PHASES));
+    if (Left::SIZE <= Right::SIZE) row_tile = pop_digit(block, ROW_TILES), column_tile = pop_digit(block, COLUMN_TILES);
+    else column_tile = pop_digit(block, COLUMN_TILES), row_tile = pop_digit(block, ROW_TILES);
+    const int group = pop_digit(block, GROUPS), split = pop_digit(block, SPLITS);
     const int steps = (phase.terms() + DEPTH - 1) / DEPTH, share = (steps + SPLITS - 1) / SPLITS;
     const int begin = split * share, end = lesser(steps, begin + share);
 
-    using LeftCarrier = Carrier<Left, ROWS, LEFT_LOADS, false>;
-    using RightCarrier = Carrier<Right, COLUMNS, RIGHT_LOADS, INTERLEAVED>;
-    constexpr int RIGHT_AT = DEPTH * LeftCarrier::PITCH, BUFFER = RIGHT_AT + DEPTH * RightCarrier::PITCH;
+    using LeftLoader = TileLoader<Left, ROWS, LEFT_LOADS, false>;
+    using RightLoader = TileLoader<Right, COLUMNS, RIGHT_LOADS, INTERLEAVED>;
+    constexpr int RIGHT_AT = DEPTH * LeftLoader::PITCH, BUFFER = RIGHT_AT + DEPTH * RightLoader::PITCH;
     Sum* shared = (Sum*)dynamic_shared();
-    LeftCarrier left(lefts + group * Left::GROUP, shared, row_tile * ROWS, phase);
-    RightCarrier right(rights + group * Right::GROUP, shared + RIGHT_AT, column_tile * COLUMNS, phase);
+    LeftLoader left(lefts + group * Left::GROUP, shared, row_tile * ROWS, phase);
+    RightLoader right(rights + group * Right::GROUP, shared + RIGHT_AT, column_tile * COLUMNS, phase);
 
     // Four neighbouring threads form a square: a 16-byte read that pairs of them share takes half the time.
     const int square = threadIdx.x / 4;
@@ -115,37 +115,37 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
     Fragment<OWN_COLUMNS, COLUMNS> b[2];
     Sum sums[OWN_ROWS][OWN_COLUMNS] = {};
 
-    auto request = [&](int step) { left.request(step, phase), right.request(step, phase); };
-    // The next loads start here, a whole turn of the loop before their use. Anywhere else, a compiler is free
-    // to move them down to it. The last two are needless, but cheaper than a branch.
-    auto deliver = [&](int step) {
-        left.deliver(), right.deliver();
+    auto load_global = [&](int step) { left.load_global(step, phase), right.load_global(step, phase); };
+    // The next loads start here, a whole iteration before their use. Anywhere else, a compiler may move them
+    // down to their use. The last two are redundant, but cheaper than a branch.
+    auto store_shared = [&](int step) {
+        left.store_shared(), right.store_shared();
         __syncthreads();
-        request(lesser(step + 1, end - 1));
+        load_global(lesser(step + 1, end - 1));
     };
     auto read = [&](int term) {
-        a[term % 2].read(from_left + term * LeftCarrier::PITCH);
-        b[term % 2].read(from_right + term * RightCarrier::PITCH);
+        a[term % 2].read(from_left + term * LeftLoader::PITCH);
+        b[term % 2].read(from_right + term * RightLoader::PITCH);
     };
 
-    if (begin < end) request(begin), deliver(begin), read(0);
+    if (begin < end) load_global(begin), store_shared(begin), read(0);
     _Pragma("unroll 1") for (int step = begin, flip = BUFFER; step < end; step++, flip = -flip) {
         UNROLL for (int term = 0; term < DEPTH; term++) {
-            if (term == DEPTH - 1) {  // this term is already in registers, and its products cover the change
+            if (term == DEPTH - 1) {  // this term is already in registers, and its products hide the buffer swap
                 left.to += flip, right.to += flip, from_left += flip, from_right += flip;
-                deliver(step + 1);
+                store_shared(step + 1);
             }
             read((term + 1) % DEPTH);
             UNROLL for (int i = 0; i < OWN_ROWS; i++)
                 UNROLL for (int k = 0; k < OWN_COLUMNS; k++) {
-                    const int j = i % 2 ? OWN_COLUMNS - 1 - k : k;  // to and fro: each product reuses an operand
+                    const int j = i % 2 ? OWN_COLUMNS - 1 - k : k;  // serpentine order: each product reuses an operand
                     sums[i][j] += a[term % 2][i] * b[term % 2][j];
                 }
         }
     }
 
     targets += split * i64(TARGET_SIZE) + group * (WEIGHT_GRADIENT ? Filters::GROUP : Gradients::GROUP);
-    Place columns[OWN_COLUMNS / STORE];
+    Location columns[OWN_COLUMNS / STORE];
     UNROLL for (int j = 0; j < OWN_COLUMNS; j += STORE) {
         const int column = column_tile * COLUMNS + (INTERLEAVED ? j * ACROSS + across : b[0].position(across, j));
         columns[j / STORE] = Right::target(column, phase);
@@ -153,16 +153,16 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
     }
     UNROLL for (int i = 0; i < OWN_ROWS; i++) {
         const int index = row_tile * ROWS + a[0].position(down, i);
-        const Place row = Left::target(index, phase);
+        const Location row = Left::target(index, phase);
         if (!row.valid || (Left::SIZE % ROWS && index >= Left::SIZE)) continue;
         UNROLL for (int j = 0; j < OWN_COLUMNS; j += STORE) {
             Vec<Out, STORE * CELL_STORE> values{};
-            // Adding zero copies the sums. Otherwise a wide store dictates their registers, and with them banks
-            // that collide with the fragments' in most of the loop's products.
+            // Adding zero forces a copy. Otherwise the vector store constrains the sums' registers, which causes
+            // register bank conflicts with the fragments in most of the loop's products.
             UNROLL for (int e = 0; e < STORE; e++) values[e] = Out(sums[i][j + e] + 0);
             UNROLL for (int cell = 0; cell < CELLS; cell += CELL_STORE) {
-                const Place place = in_cell(cell, row, columns[j / STORE]);
-                if (columns[j / STORE].valid && place.valid) store(targets + place.offset, values);
+                const Location location = in_cell(cell, row, columns[j / STORE]);
+                if (columns[j / STORE].valid && location.valid) store(targets + location.offset, values);
                 values = {};
             }
         }

@@ -1,7 +1,7 @@
 // A convolution's tensors as the operands of a matrix product.
 //
-// An operand's element lies at the sum of two places: a fixed one for its row or column of the target, and a
-// moving one for its term of the sum. NEXT_FIXED and NEXT_MOVING are the distances between neighbouring places
+// An operand's element lies at the sum of two locations: a fixed one for its row or column of the target, and a
+// moving one for its term of the sum. NEXT_FIXED and NEXT_MOVING are the distances between neighbouring locations
 // of a step, or 0 where they vary. Source and target are as in axis.h.
 //
 //   forward, backward data:  Filters (channel) × Patches (pixel), over the source's channels and the taps
@@ -9,7 +9,7 @@
 
 #include "conv/axis.h"
 
-struct Place {
+struct Location {
     Index offset = 0;
     int at[3] = {};  // along depth, height and width
     bool valid = true;
@@ -30,7 +30,7 @@ template <class Visit> DEVICE void for_each_axis(Visit visit) {
     visit(Width()), visit(Side<1, Axis<AXIS_H>, SIDE_H>()), visit(Side<0, Axis<AXIS_D>, SIDE_D>());
 }
 
-// The targets that are alike modulo the stride, in backward data. Only every `period`th tap reaches them, so
+// The targets that are equal modulo the stride, in backward data. Only every `period`th tap reaches them, so
 // with a product for each phase no zero is multiplied. The other directions have one phase.
 struct Phase {
     int remainder[3], first_tap[3], taps[3], first_source[3];
@@ -38,7 +38,7 @@ struct Phase {
 
     DEVICE Phase(u32 index) {
         for_each_axis([&](auto axis) {
-            const int a = axis.id, stretched = (remainder[a] = take(index, axis.up)) * axis.down + axis.offset;
+            const int a = axis.id, stretched = (remainder[a] = pop_digit(index, axis.up)) * axis.down + axis.offset;
             first_tap[a] = axis.taps;
             UNROLL for (int tap = 0; tap < lesser(axis.period, axis.taps); tap++)
                 if ((stretched + tap * axis.dilation) % axis.up == 0) first_tap[a] = tap;
@@ -54,14 +54,14 @@ struct Phase {
 
     template <class A> DEVICE int take_tap(u32& number, A axis) const {
         if (axis.taps <= axis.period) return 0;
-        if (axis.up == 1) return take(number, axis.taps);
+        if (axis.up == 1) return pop_digit(number, axis.taps);
         const u32 rest = u64(2 * number) * inverse[axis.id] >> 32, digit = number - rest * taps[axis.id];
         number = rest;
         return digit;
     }
 };
 
-DEVICE bool in_source(const Place& one, const Place& other) {
+DEVICE bool in_source(const Location& one, const Location& other) {
     bool inside = true;
     for_each_axis([&](auto axis) {
         inside &= !axis.padded || u32(one.at[axis.id] + other.at[axis.id]) < axis.sources;
@@ -70,45 +70,45 @@ DEVICE bool in_source(const Place& one, const Place& other) {
 }
 
 // The corner of a pixel's patch in the source.
-DEVICE Place patch(u32 pixel, const Phase& phase) {
-    Place place;
-    if (POINTWISE) place.offset = take(pixel, PLANE) * Width::source_step;
+DEVICE Location patch(u32 pixel, const Phase& phase) {
+    Location location;
+    if (POINTWISE) location.offset = pop_digit(pixel, PLANE) * Width::source_step;
     else for_each_axis([&](auto axis) {
-        place.at[axis.id] = take(pixel, axis.steps) * axis.down + phase.first_source[axis.id];
-        place.offset += place.at[axis.id] * axis.source_step;
+        location.at[axis.id] = pop_digit(pixel, axis.steps) * axis.down + phase.first_source[axis.id];
+        location.offset += location.at[axis.id] * axis.source_step;
     });
-    place.offset += Index(pixel) * SOURCE_IMAGE;
-    return place;
+    location.offset += Index(pixel) * SOURCE_IMAGE;
+    return location;
 }
 
-DEVICE Place target_pixel(u32 pixel, const Phase& phase) {
-    Place place;
-    if (PHASES * CELLS == 1) place.offset = take(pixel, PLANE) * Width::target_step;
+DEVICE Location target_pixel(u32 pixel, const Phase& phase) {
+    Location location;
+    if (PHASES * CELLS == 1) location.offset = pop_digit(pixel, PLANE) * Width::target_step;
     else for_each_axis([&](auto axis) {
-        const int at = place.at[axis.id] = take(pixel, axis.steps) * axis.up + phase.remainder[axis.id];
-        place.offset += at * axis.target_step;
-        place.valid &= axis.targets % axis.up == 0 || at < axis.targets;
+        const int at = location.at[axis.id] = pop_digit(pixel, axis.steps) * axis.up + phase.remainder[axis.id];
+        location.offset += at * axis.target_step;
+        location.valid &= axis.targets % axis.up == 0 || at < axis.targets;
     });
-    place.offset += Index(pixel) * TARGET_IMAGE;
-    return place;
+    location.offset += Index(pixel) * TARGET_IMAGE;
+    return location;
 }
 
-// Where one tap meets a stride, only the first phase has terms. It is then the only one, and each of its targets
-// brings the zeros of its cell, so that cache lines are written whole. This is one of the CELLS places in a cell.
-DEVICE Place in_cell(u32 index, const Place& row, const Place& column) {
-    Place place{row.offset + column.offset};
+// With one tap and a stride, only the first phase has terms, and only it is launched. Each of its targets also writes
+// the zeros of its stride × stride cell, so that whole cache lines are written. This locates one of a cell's CELLS.
+DEVICE Location in_cell(u32 index, const Location& row, const Location& column) {
+    Location location{row.offset + column.offset};
     if (CELLS > 1) for_each_axis([&](auto axis) {
-        const int within = take(index, axis.up);
-        place.offset += within * axis.target_step;
-        place.valid &= axis.targets % axis.up == 0 || row.at[axis.id] + column.at[axis.id] + within < axis.targets;
+        const int within = pop_digit(index, axis.up);
+        location.offset += within * axis.target_step;
+        location.valid &= axis.targets % axis.up == 0 || row.at[axis.id] + column.at[axis.id] + within < axis.targets;
     });
-    return place;
+    return location;
 }
 
 // Terms run over CHUNK channels, then the taps, then the chunks. Where a chunk fills a step, a step has one
 // tap and one test for padding; and the next steps find the same channels in the cache.
 struct Term {
-    Place source, filter;
+    Location source, filter;
 
     DEVICE Term(int step, int term, const Phase& phase) {
         u32 number = CHUNK == DEPTH ? step : u32(step * DEPTH + term) / CHUNK;
@@ -131,56 +131,56 @@ struct Filters {
     static constexpr int SIZE = TARGET_CHANNELS;
     static constexpr Index GROUP = FILTER_GROUP, NEXT_FIXED = FILTER_TARGET;
     static constexpr Index NEXT_MOVING = CHUNK == DEPTH ? FILTER_SOURCE : 0;
-    static DEVICE Place fixed(int channel, const Phase&) { return {channel * FILTER_TARGET}; }
-    static DEVICE Place moving(int step, int term, const Phase& phase) { return Term(step, term, phase).filter; }
-    static DEVICE bool inside(const Place&, const Place&) { return true; }
-    static DEVICE Place target(int channel, const Phase&) { return {channel * TARGET_CHANNEL}; }
+    static DEVICE Location fixed(int channel, const Phase&) { return {channel * FILTER_TARGET}; }
+    static DEVICE Location moving(int step, int term, const Phase& phase) { return Term(step, term, phase).filter; }
+    static DEVICE bool inside(const Location&, const Location&) { return true; }
+    static DEVICE Location target(int channel, const Phase&) { return {channel * TARGET_CHANNEL}; }
 };
 
 struct Patches {
     static constexpr int SIZE = PIXELS;
     static constexpr Index GROUP = SOURCE_CHANNELS * SOURCE_CHANNEL, NEXT_FIXED = EVEN_PATCHES;
     static constexpr Index NEXT_MOVING = CHUNK == DEPTH ? SOURCE_CHANNEL : 0;
-    static DEVICE Place fixed(int pixel, const Phase& phase) { return patch(pixel, phase); }
-    static DEVICE Place moving(int step, int term, const Phase& phase) { return Term(step, term, phase).source; }
-    static DEVICE bool inside(const Place& fixed, const Place& moving) { return in_source(fixed, moving); }
-    static DEVICE Place target(int pixel, const Phase& phase) { return target_pixel(pixel, phase); }
+    static DEVICE Location fixed(int pixel, const Phase& phase) { return patch(pixel, phase); }
+    static DEVICE Location moving(int step, int term, const Phase& phase) { return Term(step, term, phase).source; }
+    static DEVICE bool inside(const Location& fixed, const Location& moving) { return in_source(fixed, moving); }
+    static DEVICE Location target(int pixel, const Phase& phase) { return target_pixel(pixel, phase); }
 };
 
-DEVICE Place before_end(Place place, int pixel) {
-    place.valid = PIXELS % DEPTH == 0 || pixel < PIXELS;
-    return place;
+DEVICE Location before_end(Location location, int pixel) {
+    location.valid = PIXELS % DEPTH == 0 || pixel < PIXELS;
+    return location;
 }
 
 struct Gradients {
     static constexpr int SIZE = TARGET_CHANNELS;
     static constexpr Index GROUP = TARGET_CHANNELS * TARGET_CHANNEL, NEXT_FIXED = TARGET_CHANNEL;
     static constexpr Index NEXT_MOVING = TARGET_IMAGE == PLANE * Width::target_step ? Width::target_step : 0;
-    static DEVICE Place fixed(int channel, const Phase&) { return {channel * TARGET_CHANNEL}; }
-    static DEVICE Place moving(int step, int term, const Phase& phase) {
+    static DEVICE Location fixed(int channel, const Phase&) { return {channel * TARGET_CHANNEL}; }
+    static DEVICE Location moving(int step, int term, const Phase& phase) {
         return before_end(target_pixel(step * DEPTH + term, phase), step * DEPTH + term);
     }
-    static DEVICE bool inside(const Place&, const Place&) { return true; }
-    static DEVICE Place target(int channel, const Phase&) { return {channel * FILTER_TARGET}; }
+    static DEVICE bool inside(const Location&, const Location&) { return true; }
+    static DEVICE Location target(int channel, const Phase&) { return {channel * FILTER_TARGET}; }
 };
 
-// A filter's elements count as they lie in memory.
+// A filter's elements are numbered in memory order.
 struct Taps {
     static constexpr int SIZE = FILTER_TARGET;
     static constexpr Index GROUP = SOURCE_CHANNELS * SOURCE_CHANNEL;
     static constexpr Index NEXT_FIXED = SIZE == SOURCE_CHANNELS ? SOURCE_CHANNEL : 0, NEXT_MOVING = EVEN_PATCHES;
-    static DEVICE Place fixed(int element, const Phase&) {
+    static DEVICE Location fixed(int element, const Phase&) {
         if (SIZE == SOURCE_CHANNELS) return {element * SOURCE_CHANNEL};
-        Place place{int(u32(element) / u32(FILTER_SOURCE) % SOURCE_CHANNELS) * SOURCE_CHANNEL};
+        Location location{int(u32(element) / u32(FILTER_SOURCE) % SOURCE_CHANNELS) * SOURCE_CHANNEL};
         for_each_axis([&](auto axis) {
-            place.at[axis.id] = u32(element) / u32(axis.filter_step) % axis.taps * axis.dilation;
-            place.offset += place.at[axis.id] * axis.source_step;
+            location.at[axis.id] = u32(element) / u32(axis.filter_step) % axis.taps * axis.dilation;
+            location.offset += location.at[axis.id] * axis.source_step;
         });
-        return place;
+        return location;
     }
-    static DEVICE Place moving(int step, int term, const Phase& phase) {
+    static DEVICE Location moving(int step, int term, const Phase& phase) {
         return before_end(patch(step * DEPTH + term, phase), step * DEPTH + term);
     }
-    static DEVICE bool inside(const Place& fixed, const Place& moving) { return in_source(fixed, moving); }
-    static DEVICE Place target(int element, const Phase&) { return {element}; }
+    static DEVICE bool inside(const Location& fixed, const Location& moving) { return in_source(fixed, moving); }
+    static DEVICE Location target(int element, const Phase&) { return {element}; }
 };

@@ -1,4 +1,4 @@
-"""A convolution as a register-tiled matrix product: the launch of conv/tiled.hip, and its likely time."""
+"""A convolution as a register-tiled matrix product: the launch of kernel.hip, and its estimated time."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -9,8 +9,14 @@ from finfarm.core import DType, Target, Tensor
 from finfarm.core.plan import Buffer, Launch
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
-from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, LATENCY, REGISTER_FILE, in_rounds, issuing
-from finfarm.solvers.conv.shape import in_3d, listed, sides
+from finfarm.solvers.conv.estimate import (
+    BYTES_PER_CLOCK,
+    LATENCY,
+    REGISTER_FILE,
+    clocks_for_blocks,
+    issue_clocks,
+)
+from finfarm.solvers.conv.shape import comma_separated, in_3d, source_and_target
 from finfarm.solvers.conv.window import axes_3d, index_type, stride_macros
 
 # A block's rows and columns, and a thread's.
@@ -42,29 +48,31 @@ MAX_PARTIALS = 1 << 28  # bytes
 
 @dataclass(frozen=True)
 class Operand:
-    """One of the operands that kernels/conv/operands.h names."""
+    """One of the operands that operands.h names."""
 
     name: str
     tensor: Tensor
     size: int  # its rows or columns of the target
-    deep: bool  # the terms are its neighbours in memory
-    contiguous: int  # runs of neighbours are multiples of this
+    deep: bool  # it is contiguous along the terms
+    contiguous: int  # contiguous runs are multiples of this
     gathered: bool  # its loads test for padding
 
 
 class Product:
-    """The sizes and operands of the product, whatever the tiles."""
+    """The sizes and operands of the product, independent of the tiling."""
 
     def __init__(self, problem: Conv) -> None:
         self.problem = problem
         self.gradient = problem.direction is Direction.BACKWARD_WEIGHTS
-        self.source, self.target = source, target = sides(problem)
+        self.source, self.target = source, target = source_and_target(problem)
         self.axes = axes_3d(problem)
         self.plane = prod(axis.steps for axis in self.axes)
         self.pixels = problem.n * self.plane
         stretch = prod(axis.up for axis in self.axes)
-        lone = stretch <= MAX_CELLS and all(a.up == 1 or (a.taps, a.offset) == (1, 0) for a in self.axes)
-        self.phases, self.cells = (1, stretch) if lone else (stretch, 1)
+        single_phase = stretch <= MAX_CELLS and all(
+            a.up == 1 or (a.taps, a.offset) == (1, 0) for a in self.axes
+        )
+        self.phases, self.cells = (1, stretch) if single_phase else (stretch, 1)
         self.sources, self.targets = source.shape[1] // problem.groups, target.shape[1] // problem.groups
         taps = prod(problem.filter)
         straight = [(a.taps, a.down, a.offset, a.source) == (1, 1, 0, a.steps) for a in self.axes]
@@ -114,7 +122,7 @@ class Product:
         steps = (in_3d(tensor.strides[2:], 1) for tensor in (source, w, target))
         for letter, axis, *step in zip("DHW", self.axes, *steps, strict=True):
             defines[f"AXIS_{letter}"] = axis.arguments(0)
-            defines[f"SIDE_{letter}"] = listed(axis.source, axis.target, *step, int(axis.padded))
+            defines[f"SIDE_{letter}"] = comma_separated(axis.source, axis.target, *step, int(axis.padded))
         return defines | {
             "T": problem.dtype.ctype,
             "Sum": "int" if problem.dtype is DType.INT8 else "float",
@@ -135,7 +143,7 @@ class Product:
         }
 
     def estimates(self, target: Target) -> Iterator[tuple[float, Params]]:
-        """The valid tilings, with their likely clocks."""
+        """The valid tilings, with their estimated clocks."""
         for rows, columns, own_rows, own_columns in TILES:
             for depth in (8, 16) if own_rows * own_columns <= 64 else (8,):  # at most 1,024 products a step
                 shape = {"rows": rows, "columns": columns, "own_rows": own_rows, "own_columns": own_columns}
@@ -185,7 +193,7 @@ class Tiling:
         return next(n for n in (16, 8, 4, 2, 1) if n <= self.depth and round_up(sources, n) <= 1.15 * sources)
 
     def lanes(self, operand: Operand, extent: int) -> int:
-        """The threads that load side by side. Fewer have fewer terms each, whose places may be costly."""
+        """The threads along the contiguous axis. With fewer, each computes the offsets of fewer terms."""
         most = 32 if self._uneven(operand) else self.threads
         return min((self.depth if operand.deep else extent) // self.width(operand, extent), most)
 
@@ -199,13 +207,13 @@ class Tiling:
         return ceil_div(extent * self.depth, self.width(operand, extent) * self.threads)
 
     def _uneven(self, operand: Operand) -> bool:
-        """Whether a thread must work out a place for each of its loads, instead of one for all."""
+        """Whether a thread must compute an offset for each of its loads, instead of one for all."""
         if self.product.gradient:
             return not operand.deep
         return self.chunk < self.depth and not operand.deep
 
-    def _places(self, operand: Operand, extent: int) -> tuple[int, int]:
-        """A thread's fixed and moving places. It loads from each pair."""
+    def _locations(self, operand: Operand, extent: int) -> tuple[int, int]:
+        """A thread's fixed and moving locations. It loads from each pair."""
         loads = self._loads(operand, extent)
         if operand.deep:
             return loads, 1
@@ -218,7 +226,7 @@ class Tiling:
         for operand, extent in self.operands:
             words = ceil_div(self.width(operand, extent) * operand.tensor.dtype.size, 4)
             total += self._loads(operand, extent) * words
-            total += self._places(operand, extent)[0] * (1 + 2 * operand.gathered)
+            total += self._locations(operand, extent)[0] * (1 + 2 * operand.gathered)
         return total + 8 * (self.product.phases > 1) + 16 * (self.product.defines["Index"] == "i64")
 
     @cached_property
@@ -238,7 +246,7 @@ class Tiling:
         instructions, transfers = self.depth * own + reads + 16, 2 * reads
         for operand, extent in self.operands:
             loads, width = self._loads(operand, extent), self.width(operand, extent)
-            fixed, moving = self._places(operand, extent)
+            fixed, moving = self._locations(operand, extent)
             instructions += loads * (1 + (width if operand.deep else 1) + operand.gathered) + fixed
             instructions += 4 * loads * (operand.gathered and fixed > 1)
             instructions += (moving if self._uneven(operand) else 1) * (25 if operand.gathered else 4)
@@ -247,16 +255,16 @@ class Tiling:
         return float((instructions**6 + (4 * transfers) ** 6) ** (1 / 6))
 
     def clocks(self, splits: int) -> float:
-        """A rough time with so many splits, only for ordering."""
+        """An estimate for ranking, with this many splits."""
         product, own, step = self.product, self.own_rows * self.own_columns, self._step_clocks
         blocks = ceil_div(self.tiles * splits, self.target.num_cu)
         steps = ceil_div(product.mean_terms, self.depth * splits)
-        work, waiting = steps * step + own + 150, (steps / 4 + 2) * LATENCY
-        busy = in_rounds(
-            blocks, self.resident, lambda count: hypot(work * issuing(count * self.threads), waiting)
+        work, latency = steps * step + own + 150, (steps / 4 + 2) * LATENCY
+        busy = clocks_for_blocks(
+            blocks, self.resident, lambda count: hypot(work * issue_clocks(count * self.threads), latency)
         )
         partials = 0 if splits == 1 else 8 * splits * product.result.size
-        finish = partials / self.target.num_cu / BYTES_A_CLOCK + (splits > 1) * 4 * LATENCY
+        finish = partials / self.target.num_cu / BYTES_PER_CLOCK + (splits > 1) * 4 * LATENCY
         return busy + finish
 
     def launch(self, buffers: Mapping[str, Buffer]) -> Launch:
@@ -278,7 +286,7 @@ class Tiling:
         }
         for side, (operand, extent) in zip(("LEFT", "RIGHT"), self.operands, strict=True):
             loads = int(operand.deep), self.width(operand, extent), self.lanes(operand, extent)
-            defines[f"{side}_LOADS"] = listed(*loads)
+            defines[f"{side}_LOADS"] = comma_separated(*loads)
         args = tuple(
             buffers[tensor.name] for tensor in (product.left.tensor, product.right.tensor, product.result)
         )

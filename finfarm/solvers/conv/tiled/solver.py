@@ -10,7 +10,7 @@ from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build, round_up
 from finfarm.solvers.conv import matrix_cores
 from finfarm.solvers.conv.depthwise.solver import ConvDepthwise
-from finfarm.solvers.conv.estimate import first_applying, shortlist
+from finfarm.solvers.conv.estimate import first_applicable, shortlist
 from finfarm.solvers.conv.few_channels.solver import ConvFewChannels
 from finfarm.solvers.conv.splits import sum_splits
 from finfarm.solvers.conv.tiled.product import Product, Tiling
@@ -20,8 +20,8 @@ REORDER_THREADS = 256
 
 def _reordered(problem: Conv) -> Conv:
     """The problem with its filters' channels last, where that lets whole words of them be loaded."""
-    pays = problem.direction is not Direction.BACKWARD_WEIGHTS and prod(problem.filter) > 1
-    return replace(problem, w_last=True) if pays and problem.c // problem.groups % 4 == 0 else problem
+    worthwhile = problem.direction is not Direction.BACKWARD_WEIGHTS and prod(problem.filter) > 1
+    return replace(problem, w_last=True) if worthwhile and problem.c // problem.groups % 4 == 0 else problem
 
 
 def _reorder(problem: Conv, to: Buffer) -> Launch:
@@ -51,11 +51,11 @@ class ConvRegisterTiled(Solver[Conv]):
     algorithm = "ImplicitGEMM"
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
-        if problem.dtype is not DType.FP32 and matrix_cores.present(target):
+        if problem.dtype is not DType.FP32 and matrix_cores.available(target):
             return "this type runs faster on the target's matrix cores"
         product = Product(problem)
         narrow = product.targets <= 4 or (product.gradient and product.sources * prod(problem.filter) <= 4)
-        if narrow and (faster := first_applying(problem, target, ConvDepthwise(), ConvFewChannels())):
+        if narrow and (faster := first_applicable(problem, target, ConvDepthwise(), ConvFewChannels())):
             return f"{faster} is several times faster where a tile would be mostly empty"
         return product.why_not()
 

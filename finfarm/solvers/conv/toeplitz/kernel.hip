@@ -1,18 +1,18 @@
 // Depthwise convolution with large filters and no stride, on the matrix cores, in all three directions.
 //
-// Filtering a row multiplies it by a band matrix. A slab is one channel and a unit 16 columns of it. If the
-// channels come last, a slab is the two channels of a word and a unit 8 columns, so that no word is taken apart.
+// Filtering a row multiplies it by a band matrix. A channel tile is one channel and a unit 16 columns of it. If the
+// channels come last, a channel tile is the two channels of a word and a unit 8 columns, so that no word is unpacked.
 
 #include "conv/sparse_filter_mma.h"
 
 constexpr int PAIR = CHANNELS_LAST ? 2 : 1, STRIP = 16 / PAIR, STRIPS = (COLUMNS + STRIP - 1) / STRIP;
 
-// A window on a tensor, in shared memory as [slab][image][row][column][channel], with these distances between
-// rows, images and slabs. Only ROWS × WIDE pixels from (TOP, LEFT) are moved; the rest are always padding, and
-// stay zero. A thread moves GRAIN pixels of one channel, or eight channels of one pixel.
-template <int HEIGHT, int WIDTH, int TOP, int LEFT, int ROWS, int WIDE, int GRAIN, int ROW, int IMAGE, int SLAB>
+// A window on a tensor, in shared memory as [channel tile][image][row][column][channel], with these distances between
+// rows, images and channel tiles. Only ROWS × WIDE pixels from (TOP, LEFT) are moved; the rest are always padding, and
+// stay zero. A thread moves VECTOR_PIXELS pixels of one channel, or eight channels of one pixel.
+template <int HEIGHT, int WIDTH, int TOP, int LEFT, int ROWS, int WIDE, int VECTOR_PIXELS, int ROW, int IMAGE, int TILE_PITCH>
 struct Patch {
-    static constexpr int SIZE = SLABS * SLAB, MOVED = CHANNELS_LAST ? 8 : GRAIN;
+    static constexpr int SIZE = CHANNEL_TILES * TILE_PITCH, MOVED = CHANNELS_LAST ? 8 : VECTOR_PIXELS;
     static constexpr int ITEMS = IMAGES * ROWS * WIDE * CHANNELS / MOVED, OWN = (ITEMS + THREADS - 1) / THREADS;
 
     T* tensor;
@@ -20,8 +20,8 @@ struct Patch {
     T* shared;
     Words<T, MOVED> loaded[OWN];
 
-    DEVICE T* at(int slab, int image, int row, int column) const {
-        return shared + slab * SLAB + image * IMAGE + row * ROW + column * PAIR;
+    DEVICE T* at(int channel_tile, int image, int row, int column) const {
+        return shared + channel_tile * TILE_PITCH + image * IMAGE + row * ROW + column * PAIR;
     }
 
     // Calls visit(index, whether it exists, in shared memory, in the tensor, whether inside) for a thread's items.
@@ -30,26 +30,27 @@ struct Patch {
         UNROLL for (int i = 0; i < OWN; i++) {
             u32 item = threadIdx.x + i * THREADS;
             const bool exists = (i + 1) * THREADS <= ITEMS || item < ITEMS;
-            const int octet = take(item, CHANNELS_LAST ? CHANNELS / 8 : 1);
-            const int column = LEFT + take(item, WIDE / GRAIN) * GRAIN, row = TOP + take(item, ROWS);
-            const int channel = CHANNELS_LAST ? 8 * octet : take(item, CHANNELS), image = take(item, IMAGES);
+            const int vector = pop_digit(item, CHANNELS_LAST ? CHANNELS / 8 : 1);
+            const int column = LEFT + pop_digit(item, WIDE / VECTOR_PIXELS) * VECTOR_PIXELS;
+            const int row = TOP + pop_digit(item, ROWS);
+            const int channel = CHANNELS_LAST ? 8 * vector : pop_digit(item, CHANNELS), image = pop_digit(item, IMAGES);
             visit(i, exists, at(channel / PAIR, image, row, column),
                   origin + offset_of<HEIGHT, WIDTH>(image, channel, row, column),
                   exists & is_inside<HEIGHT, WIDTH>(corner, image, row, column));
         }
     }
 
-    DEVICE void request(Corner corner, bool wanted) {
+    DEVICE void load_global(Corner corner, bool wanted) {
         for_each_item(corner, [&](int i, bool, T*, const T* from, bool inside) {
             loaded[i].read(from, wanted & inside);
         });
     }
 
-    DEVICE void deliver() const {
+    DEVICE void store_shared() const {
         for_each_item({}, [&](int i, bool exists, T* to, T*, bool) {
             if (!exists) return;
             if constexpr (CHANNELS_LAST) {
-                UNROLL for (int w = 0; w < 4; w++) *(u32*)(to + w * SLAB) = loaded[i].words[w];
+                UNROLL for (int w = 0; w < 4; w++) *(u32*)(to + w * TILE_PITCH) = loaded[i].words[w];
             } else {
                 loaded[i].write(to);
             }
@@ -60,7 +61,7 @@ struct Patch {
         for_each_item(corner, [&](int, bool, const T* from, T* to, bool inside) {
             Words<T, MOVED> moved;
             if constexpr (CHANNELS_LAST) {
-                UNROLL for (int w = 0; w < 4; w++) moved.words[w] = *(const u32*)(from + w * SLAB);
+                UNROLL for (int w = 0; w < 4; w++) moved.words[w] = *(const u32*)(from + w * TILE_PITCH);
             } else {
                 moved.read(from);
             }
@@ -80,31 +81,31 @@ struct Unit {
 
     DEVICE Unit(u32 index) {
         exists = index < IMAGES * RUNS * STRIPS;
-        run = take(index, RUNS), image = take(index, IMAGES), strip = take(index, STRIPS);
+        run = pop_digit(index, RUNS), image = pop_digit(index, IMAGES), strip = pop_digit(index, STRIPS);
     }
-    DEVICE T* in(const Target& target, int slab, int row) const {
-        return target.at(slab, image, run * RUN_HEIGHT + row, (exists ? strip : STRIPS) * STRIP);
+    DEVICE T* in(const Target& target, int channel_tile, int row) const {
+        return target.at(channel_tile, image, run * RUN_HEIGHT + row, (exists ? strip : STRIPS) * STRIP);
     }
-    DEVICE T* in(const Source& source, int slab, int row, int piece) const {
-        return source.at(slab, image, run * RUN_HEIGHT + row, (strip + piece) * STRIP);
+    DEVICE T* in(const Source& source, int channel_tile, int row, int piece) const {
+        return source.at(channel_tile, image, run * RUN_HEIGHT + row, (strip + piece) * STRIP);
     }
 };
 
 struct Filters {
-    // A wave builds one matrix at a time in a place of its own, eight elements from each lane.
-    static DEVICE void read(const T* filters, T* shared, int slab, Matrices& matrices) {
+    // A wave builds one matrix at a time in its own part of shared memory, eight elements from each lane.
+    static DEVICE void read(const T* filters, T* shared, int channel_tile, Matrices& matrices) {
         const int line = threadIdx.x % 32 / 2, first = threadIdx.x % 2 * 8;
-        const T* filter = filters + (slab * PAIR + line % PAIR) * TAPS;
+        const T* filter = filters + (channel_tile * PAIR + line % PAIR) * TAPS;
         T* matrix = shared + threadIdx.x / WAVE * MATRIX;
-        UNROLL for (int r = 0; r < Down::taps; r++)
+        UNROLL for (int r = 0; r < AxisH::taps; r++)
             UNROLL for (int piece = 0; piece < ROW_MATRICES; piece++) {
                 Vec<T, 8> elements;
                 UNROLL for (int i = 0; i < 8; i++) {
-                    const u32 reach = piece * STRIP + (first + i) / PAIR - line / PAIR - Across::offset;
-                    const u32 tap = reach / Across::dilation;
-                    const bool term = (i % PAIR == line % PAIR) & (reach % Across::dilation == 0) &
-                                      (tap < Across::taps);
-                    elements[i] = load_or_zero(filter + r * Across::taps + Across::stored(tap), term);
+                    const u32 reach = piece * STRIP + (first + i) / PAIR - line / PAIR - AxisW::offset;
+                    const u32 tap = reach / AxisW::dilation;
+                    const bool term = (i % PAIR == line % PAIR) & (reach % AxisW::dilation == 0) &
+                                      (tap < AxisW::taps);
+                    elements[i] = load_or_zero(filter + r * AxisW::taps + AxisW::stored(tap), term);
                 }
                 wave_sync();
                 store(matrix + line * LINE + first, elements);
@@ -113,27 +114,27 @@ struct Filters {
             }
     }
 
-    // A weight's gradient is the sum of a diagonal, over the waves that share its slab.
-    static DEVICE void write(const Sums& sums, int slab, int member, Weight* filters) {
+    // A weight's gradient is the sum of a diagonal, over the waves that share its channel tile.
+    static DEVICE void write(const Sums& sums, int channel_tile, int member, Weight* filters) {
         constexpr int PITCH = 16 * ROW_MATRICES + 1;
-        auto line = [](int slab, int member, int index) {
-            return (float*)dynamic_shared() + ((slab * TEAM + member) * 16 + index) * PITCH;
+        auto line = [](int channel_tile, int member, int index) {
+            return (float*)dynamic_shared() + ((channel_tile * WAVES_PER_TILE + member) * 16 + index) * PITCH;
         };
-        UNROLL for (int r = 0; r < Down::taps; r++) {
+        UNROLL for (int r = 0; r < AxisH::taps; r++) {
             UNROLL for (int piece = 0; piece < ROW_MATRICES; piece++)
                 sums[r][piece].each_run([&](u32 target, u32 source, const auto& values) {
                     UNROLL for (int e = 0; e < Tile::RUN; e++)
-                        line(slab, member, target)[16 * piece + source + e] = values[e];
+                        line(channel_tile, member, target)[16 * piece + source + e] = values[e];
                 });
             __syncthreads();
-            for (int i = threadIdx.x; i < CHANNELS * Across::taps; i += THREADS) {
-                const int channel = i / Across::taps, tap = i % Across::taps, twin = channel % PAIR;
+            for (int i = threadIdx.x; i < CHANNELS * AxisW::taps; i += THREADS) {
+                const int channel = i / AxisW::taps, tap = i % AxisW::taps, in_pair = channel % PAIR;
                 float total = 0;
-                for (int other = 0; other < TEAM; other++)
+                for (int other = 0; other < WAVES_PER_TILE; other++)
                     UNROLL for (int column = 0; column < STRIP; column++)
-                        if (const u32 source = Across::source(column, tap); source < ROW_MATRICES * STRIP)
-                            total += line(channel / PAIR, other, column * PAIR + twin)[source * PAIR + twin];
-                filters[channel * TAPS + r * Across::taps + tap] = total;
+                        if (const u32 source = AxisW::source(column, tap); source < ROW_MATRICES * STRIP)
+                            total += line(channel / PAIR, other, column * PAIR + in_pair)[source * PAIR + in_pair];
+                filters[channel * TAPS + r * AxisW::taps + tap] = total;
             }
             __syncthreads();
         }

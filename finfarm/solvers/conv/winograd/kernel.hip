@@ -10,7 +10,7 @@ template <int COLUMNS> DEVICE void apply(const float (&in)[IN][COLUMNS], float (
     constexpr float M[OUT][IN] = {MATRIX};
     UNROLL for (int column = 0; column < COLUMNS; column++)
         UNROLL for (int o = 0; o < OUT; o++) {
-            float sum = -0.f;  // the zero that adds nothing, even to a compiler
+            float sum = -0.f;  // the compiler can drop an addition of -0, but not of +0
             UNROLL for (int i = 0; i < IN; i++)
                 if (M[o][i] != 0) sum += M[o][i] * in[i][column];
             out[column][o] = sum;

@@ -13,8 +13,8 @@ from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
 from finfarm.core.tensor import Array
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build, round_up
-from finfarm.solvers.conv.estimate import BYTES_A_CLOCK, shortlist
-from finfarm.solvers.conv.shape import sides
+from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, shortlist
+from finfarm.solvers.conv.shape import source_and_target
 from finfarm.solvers.conv.tiled.product import Product, Tiling
 from finfarm.solvers.conv.window import axes
 
@@ -26,8 +26,8 @@ POINTS = {
     5: (5 / 16, -5 / 16, 7 / 8, -7 / 8, 3 / 2, -7 / 4),
 }
 TRANSFORM_ROUNDING = 4
-FEWEST_TERMS = 16
-FEWEST_CHANNELS = 32
+MIN_TERMS = 16
+MIN_CHANNELS = 32
 MAX_WORKSPACE = 4 << 30
 THREADS = 128
 
@@ -65,12 +65,16 @@ def _fewest_terms(problem: Conv) -> int:
         )
         for axis in axes(problem)
     )
-    return sides(problem)[0].shape[1] // problem.groups * prod(max(0, overlap) for overlap in overlaps)
+    return (
+        source_and_target(problem)[0].shape[1]
+        // problem.groups
+        * prod(max(0, overlap) for overlap in overlaps)
+    )
 
 
 @dataclass(frozen=True)
 class Tiles:
-    """A problem cut into tiles of `size` × `size` targets."""
+    """A problem divided into tiles of `size` × `size` targets."""
 
     problem: Conv
     size: int
@@ -104,11 +108,11 @@ class Tiles:
         )
 
     def matrix(self, tensor: Tensor) -> Array:
-        """What takes a tensor to the points, with a row for each."""
+        """The matrix that transforms a tensor to the points, with a row for each."""
         a, b, g = transforms(self.size)
         if tensor == self.problem.w:
             return g[:, ::-1] if self.problem.direction is Direction.BACKWARD_DATA else g
-        return b if tensor == sides(self.problem)[0] else a
+        return b if tensor == source_and_target(self.problem)[0] else a
 
     @property
     def error_gain(self) -> float:
@@ -130,7 +134,7 @@ class Tiles:
         else:
             grid, count, step = (self.grid[0], self.grid[1]), self.count, self.size
             strides = (channels * points.strides[1], points.strides[1], points.strides[3])
-        corner = [axis.offset * (tensor == sides(problem)[0]) for axis in axes(problem)]
+        corner = [axis.offset * (tensor == source_and_target(problem)[0]) for axis in axes(problem)]
         defines: dict[str, int | str] = {
             "MATRIX": ", ".join(f"{entry:.9e}f" for entry in matrix.ravel().tolist()),
             "TO_POINTS": to_points,
@@ -170,7 +174,7 @@ def _ranked(problem: Conv, target: Target) -> list[Params]:
     estimates = []
     for size in _sizes(problem):
         products = Tiles(problem, size).products
-        transforming = (problem.traffic + products.traffic) / target.num_cu / BYTES_A_CLOCK
+        transforming = (problem.traffic + products.traffic) / target.num_cu / BYTES_PER_CLOCK
         estimates += [
             (transforming + time, {"tile": size} | params)
             for time, params in Product(products).estimates(target)
@@ -205,10 +209,10 @@ class ConvWinograd(Solver[Conv]):
             return "it is for fp32"
         if (problem.filter, problem.stride, problem.dilation) != ((3, 3), (1, 1), (1, 1)):
             return "it is for 3×3 filters without stride or dilation"
-        if _fewest_terms(problem) < FEWEST_TERMS:
-            return f"its error bound needs at least {FEWEST_TERMS} terms in every sum"
-        if min(problem.c, problem.k) // problem.groups < FEWEST_CHANNELS:
-            return f"the transforms cost more than they save with under {FEWEST_CHANNELS} channels in a group"
+        if _fewest_terms(problem) < MIN_TERMS:
+            return f"its error bound needs at least {MIN_TERMS} terms in every sum"
+        if min(problem.c, problem.k) // problem.groups < MIN_CHANNELS:
+            return f"the transforms cost more than they save with under {MIN_CHANNELS} channels in a group"
         if not _sizes(problem):
             return f"its transformed tensors would take over {MAX_WORKSPACE >> 30} GiB"
         return None

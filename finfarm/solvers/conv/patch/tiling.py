@@ -1,4 +1,4 @@
-"""The geometry of kernels/conv/patch.h: folded strides, tiles of outputs and patches of inputs."""
+"""The geometry of patch.h: folded strides, tiles of outputs and patches of inputs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,8 +9,8 @@ from typing import NamedTuple
 from finfarm.core import Role, Tensor
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div, round_up
-from finfarm.solvers.conv.estimate import even_part
-from finfarm.solvers.conv.shape import in_3d, listed, sides
+from finfarm.solvers.conv.estimate import balanced_length
+from finfarm.solvers.conv.shape import comma_separated, in_3d, source_and_target
 
 Box = tuple[int, int, int, int]  # images, depth, height, width
 
@@ -63,8 +63,8 @@ class Folded:
 
     @cached_property
     def sides(self) -> tuple[Tensor, Tensor]:
-        """The tensor that is cut into patches, and the one that is cut into tiles."""
-        return sides(self.problem)
+        """The tensor that is divided into patches, and the one that is divided into tiles."""
+        return source_and_target(self.problem)
 
     @cached_property
     def widths(self) -> tuple[int, int]:
@@ -88,25 +88,25 @@ class Folded:
     def _boxes(self, pixels: int) -> Iterator[Box]:
         """Tiles of up to this many pixels that divide each axis as evenly as they can."""
         images, depth, height, width = self.tiled
-        widths = {even_part(width, most) for most in (8, 16, 32, 64, 128)}
+        widths = {balanced_length(width, most) for most in (8, 16, 32, 64, 128)}
         widths |= {round_up(w, step) for w in widths for step in (2, 8) if w < width}
         for w in sorted(w for w in widths if w <= pixels):
-            for d in sorted({even_part(depth, min(most, pixels // w)) for most in (1, 2, 4, 8, 16)}):
-                h = even_part(height, pixels // (w * d))
-                yield even_part(images, pixels // (w * d * h)), d, h, w
+            for d in sorted({balanced_length(depth, min(most, pixels // w)) for most in (1, 2, 4, 8, 16)}):
+                h = balanced_length(height, pixels // (w * d))
+                yield balanced_length(images, pixels // (w * d * h)), d, h, w
 
 
-class Filling(NamedTuple):
-    """What it takes to bring a box to shared memory."""
+class LoadCost(NamedTuple):
+    """The cost of loading a box into shared memory."""
 
-    nbytes: float  # that leave the L2 cache
+    nbytes: float  # read from the L2 cache
     clocks: float  # of the load units
     loads: float = 0  # that threads wait for
-    trips: float = 0  # further times that they wait for memory
+    trips: float = 0  # additional round trips to memory
 
 
-class Cut:
-    """A folded problem cut into tiles of one size."""
+class Tiling:
+    """A folded problem divided into tiles of one size."""
 
     def __init__(self, folded: Folded, tile: Box) -> None:
         self.folded, self.tile, self.pixels = folded, tile, prod(tile)
@@ -122,7 +122,7 @@ class Cut:
         # How much slower eight of a tile's pixels are read from the patch, because they span rows.
         aligned = (self.patch[3] - tile[3]) % 8 == 0
         self.bank_conflicts = 1 if aligned else 1 + min((8 - gcd(tile[3], 8)) / tile[3], 1.5)
-        self.filling = cache(self._filling)
+        self.load_cost = cache(self._load_cost)
 
     def run(self, side: Tensor) -> int:
         """The elements that move at once: channels if they are last, else pixels of a row."""
@@ -137,19 +137,19 @@ class Cut:
         """Whether it is read in whole chunks, or else gathered."""
         return side.channels_last and self.run(side) > 1
 
-    def _filling(self, which: int, chunks: int) -> Filling:
-        """For so many 16-byte chunks of channels of the patch (0) or the tile (1)."""
+    def _load_cost(self, which: int, chunks: int) -> LoadCost:
+        """For this many 16-byte chunks of channels of the patch (0) or the tile (1)."""
         side, box = self.folded.sides[which], (self.patch, self.tile)[which]
         pixels, width = prod(box), box[3]
         nbytes = 16 * chunks * pixels
         if self.is_copied(side):
-            return Filling(max(nbytes, 32 * pixels), nbytes / 64)
+            return LoadCost(max(nbytes, 32 * pixels), nbytes / 64)
         size, run = side.dtype.size, 1 if side.channels_last else self.runs[which]
         channels = min(16 * chunks // size, self.folded.widths[which])
         loads = pixels * channels / run
         lines = 8 if side.channels_last else 1.3 + 32 * run / width  # of the cache, that 32 lanes touch
         waste = 1 + 24 / (width * size * self.folded.fold(side))
-        return Filling(pixels * channels * size * waste, loads / 32 * lines + nbytes / 64, loads, 0.5)
+        return LoadCost(pixels * channels * size * waste, loads / 32 * lines + nbytes / 64, loads, 0.5)
 
     @property
     def macros(self) -> dict[str, int | str]:
@@ -170,7 +170,7 @@ class Cut:
         }
         for axis, (span, early) in enumerate(zip(folded.spans, (0, 0, 0, self.skew), strict=True)):
             widened = span._replace(lead=span.lead + early)
-            macros[f"SPAN_{axis}"] = listed(*widened, early, self.tile[axis], self.patch[axis])
+            macros[f"SPAN_{axis}"] = comma_separated(*widened, early, self.tile[axis], self.patch[axis])
         return macros
 
 
