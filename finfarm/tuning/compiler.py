@@ -26,26 +26,34 @@ class Cache(Protocol):
 
 
 class FolderCache:
-    """A file for each code object: one line of JSON, then the binary. It can be deleted at any time."""
+    """A file for each code object: a hash, a line of JSON, then the binary. It can be deleted at any time."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self.folder = folder or backends.cache_folder() / "objects"
 
     def get(self, key: str) -> CodeObject | None:
         try:
-            header, _, binary = (self.folder / key).read_bytes().partition(b"\n")
-            digest, arch, used, toolchain = json.loads(header)
-        except (OSError, ValueError):
+            seal, _, entry = (self.folder / key).read_bytes().partition(b"\n")
+        except OSError:
             return None
-        code = CodeObject(binary, arch, tuple(Resources(*fields) for fields in used), toolchain)
-        return code if code.digest == digest else None
+        if seal != _seal(key, entry):
+            return None
+        header, _, binary = entry.partition(b"\n")
+        arch, used, toolchain = json.loads(header)
+        return CodeObject(binary, arch, tuple(Resources(*fields) for fields in used), toolchain)
 
     def put(self, key: str, code: CodeObject, /) -> None:
-        header = json.dumps([code.digest, code.arch, [astuple(k) for k in code.kernels], code.toolchain])
+        header = json.dumps([code.arch, [astuple(k) for k in code.kernels], code.toolchain])
+        entry = header.encode() + b"\n" + code.binary
         self.folder.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
-            file.write(header.encode() + b"\n" + code.binary)
+            file.write(_seal(key, entry) + b"\n" + entry)
         Path(file.name).replace(self.folder / key)
+
+
+def _seal(key: str, entry: bytes) -> bytes:
+    """A hash that fails if an entry is damaged, or lies under another key."""
+    return sha256(key.encode() + entry).hexdigest().encode()
 
 
 class CompilePool:

@@ -8,6 +8,7 @@ from time import monotonic
 from typing import Any
 
 from finfarm.backends import compiler
+from finfarm.backends.base import CodeObject
 from finfarm.core import RefusedError, Target
 from finfarm.db import UNLABELLED, PerfRow, Store, Tuning
 from finfarm.formats import Request
@@ -63,6 +64,7 @@ class StoredRows:
     tuning: Tuning
     fresh: list[tuple[PerfRow, Candidate]]
     stale: list[PerfRow]
+    objects: dict[int, tuple[CodeObject, ...]]  # of the fresh rows that have a time, unless they are damaged
 
     def spent(self, solver: str) -> float:
         """The seconds of search that still count for a solver."""
@@ -75,13 +77,17 @@ class StoredRows:
         return [solver for solver in solvers if self.spent(solver.name) < inf or self._untried(solver)]
 
     def unsettled(self, solvers: list[Solver[Any]], retry: bool) -> list[PerfRow]:
-        """The failures to try again: those that had an outside cause, or with `retry` all."""
+        """Failures to try again: those that had an outside cause, or with `retry` all. Also damaged kernels."""
         names = {solver.name for solver in solvers}
         return [
             row
             for row, _ in self.fresh
             if row.solver in names
-            and (row.measurement.outside_cause or (retry and row.measurement.verdict.failed))
+            and (
+                row.measurement.outside_cause
+                or (retry and row.measurement.verdict.failed)
+                or (row.measurement.time_ms and row.id not in self.objects)
+            )
         ]
 
     def _untried(self, solver: Solver[Any]) -> bool:
@@ -94,13 +100,15 @@ class StoredRows:
 
 def stored_rows(store: Store, tuning: Tuning, toolchain: str | None = None) -> StoredRows:
     """Sort a tuning's rows into fresh and stale. Given a toolchain, another one's rows are stale too."""
-    stored, target = StoredRows(tuning, [], []), tuning.card.target
+    stored, target = StoredRows(tuning, [], [], {}), tuning.card.target
     for row in store.rows(tuning):
         current = toolchain is None or row.toolchain in (None, toolchain)
         if current and (candidate := candidate_if_fresh(row, tuning.problem, target)):
             stored.fresh.append((row, candidate))
         else:
             stored.stale.append(row)
+    timed = {row.id: candidate.plan for row, candidate in stored.fresh if row.measurement.time_ms}
+    stored.objects.update(store.objects.intact(timed))
     return stored
 
 
@@ -186,9 +194,8 @@ class Tuner:
             rates = {"bytes_per_second": self.evaluator.bandwidth, "clock_hz": self.evaluator.info.clock_hz}
             self.store.set_floor(tuning, self.evaluator.floor_ms(problem), rates)
 
-        objects = self.store.objects.of_rows(row.id for row, _ in stored.fresh if row.measurement.time_ms)
         known = [
-            Outcome(each, row.measurement, objects.get(row.id, ()))
+            Outcome(each, row.measurement, stored.objects.get(row.id, ()))
             for row, each in stored.fresh
             if row not in again
         ]
