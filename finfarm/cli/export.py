@@ -16,6 +16,7 @@ class Format(StrEnum):
     PERFDB = "perfdb"
     CSV = "csv"
     BUNDLE = "bundle"
+    C = "c"
 
 
 class Source(StrEnum):
@@ -27,7 +28,7 @@ class Source(StrEnum):
 def export(
     form: Annotated[
         Format,
-        typer.Option("--format", metavar="F", case_sensitive=False, help="fdb, perfdb, csv or bundle."),
+        typer.Option("--format", metavar="F", case_sensitive=False, help="fdb, perfdb, csv, bundle or c."),
     ],
     out: Annotated[
         str,
@@ -37,7 +38,9 @@ def export(
     ],
     inputs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="INPUT", help="For a bundle: the workload. By default all that is tuned."),
+        typer.Argument(
+            metavar="INPUT", help="For a bundle or C: the workload. By default all that is tuned."
+        ),
     ] = None,
     arch: Annotated[
         str | None,
@@ -53,10 +56,17 @@ def export(
     campaign: Annotated[
         str | None, typer.Option(metavar="LABEL", help="This campaign's results, not those that are served.")
     ] = None,
+    predicted: Annotated[
+        bool,
+        typer.Option(
+            "--predicted",
+            help="For a bundle or C: give untuned problems their predicted, unverified kernels.",
+        ),
+    ] = False,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Write the results as a find-db, a perf-db, CSV or a bundle.
+    """Write the results as a find-db, a perf-db, CSV, a bundle or C source.
 
     A file appears whole or not at all.
     """
@@ -70,22 +80,31 @@ def export(
     from finfarm.jobs.exchange.selection import Selection
     from finfarm.jobs.results import Error
 
-    if form is Format.BUNDLE and source is Source.IMPORTED:
+    kernels = form in (Format.BUNDLE, Format.C)
+    if kernels and source is Source.IMPORTED:
         raise RefusedError("imported rows cannot be run, so a bundle has none")
-    if form is not Format.BUNDLE and inputs:
-        raise RefusedError("only a bundle takes an INPUT")
+    if not kernels and (inputs or predicted):
+        raise RefusedError(f"only a bundle or C takes {'an INPUT' if inputs else '--predicted'}")
+    if out == "-" and form is Format.C:
+        raise RefusedError("C is two files, so it cannot go to standard output")
     if out == "-" and as_json:
         raise RefusedError("--json and --out - cannot share standard output")
     reading, selection = read(inputs) if inputs else Reading(), Selection(arch, num_cu, model, campaign)
     errors, written = Error.of(reading.errors), {}
     with Store(db) as store:
-        if form is Format.BUNDLE:
-            contents, missing = bundling.gather(store, selection, reading.requests or None)
+        if kernels:
+            gather = bundling.gather_or_predict if predicted else bundling.gather
+            contents, missing = gather(store, selection, reading.requests or None)
             errors += missing
             if out == "-":
                 sys.stdout.buffer.write(contents.pack())
             else:
-                written = {bundling.save(contents, out): len(contents.manifest.winners)}
+                paths = (
+                    bundling.save_as_c(contents, out) if form is Format.C else [bundling.save(contents, out)]
+                )
+                written = dict.fromkeys(paths, len(contents.manifest.winners))
+            if unverified := sum(not winner.verified for winner in contents.manifest.winners):
+                print(f"{unverified} of the kernels are predicted, and marked as unverified", file=sys.stderr)
         else:
             kind = cast("exports.Format", form.value)
             rows = Export(store, selection, source.value if source else None)
@@ -93,7 +112,7 @@ def export(
                 rows.write(kind, sys.stdout)
             else:
                 written = rows.save(kind, out)
-    unit = "kernel" if form is Format.BUNDLE else "row"
+    unit = "kernel" if kernels else "row"
     for path, count in written.items():
         print(f"wrote {count} {unit}{'s' * (count != 1)} to {path}", file=sys.stderr)
     results = [Written(file=str(path), rows=count) for path, count in written.items()]

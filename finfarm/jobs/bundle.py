@@ -29,6 +29,11 @@ class Bundle:
         """The problems that it has a kernel for."""
         return [winner.problem.command for winner in self._winners.values()]
 
+    @property
+    def unverified(self) -> list[str]:
+        """Those of `commands` whose kernels were predicted, and never checked on their shapes."""
+        return [winner.problem.command for winner in self._winners.values() if not winner.verified]
+
     def prepare(self, command: str | Problem, *, device: str | None = None) -> Kernel:
         """As `finfarm.prepare`. A problem that the bundle lacks is refused."""
         (key, names), device = self._identify(command), device or default_device()

@@ -1,6 +1,7 @@
 """The bundle's file: a zip of manifest.json, its SHA-256, and each code object under its own SHA-256."""
 
 import json
+import warnings
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -23,15 +24,20 @@ MANIFEST, CHECKSUM = "manifest.json", "manifest.sha256"
 
 @dataclass(frozen=True)
 class Winner:
-    """A problem's fastest verified kernel."""
+    """A problem's fastest verified kernel, or with no time its predicted one."""
 
     problem: Signature
     solver: str
     params: dict[str, int]
-    time_ms: float
+    time_ms: float | None
     vendor_is_faster: bool
     plan: Plan
     objects: tuple[str, ...]  # the SHA-256 of each of the plan's builds
+    vendor_ms: float | None = None  # the baseline's time, if it has one
+
+    @property
+    def verified(self) -> bool:
+        return self.time_ms is not None
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,12 @@ class Contents:
             raise RefusedError(
                 f"the kernel for {winner.problem.key} needs all {made.num_cu} compute units of "
                 f"{made.model} at once, and {device.name} has {here.num_cu}"
+            )
+        if winner and not winner.verified:
+            warnings.warn(
+                f"the kernel for {winner.problem.key} is predicted and unverified: "
+                "`finfarm qualify BUNDLE` checks it on this device",
+                stacklevel=3,
             )
 
     def pack(self) -> bytes:

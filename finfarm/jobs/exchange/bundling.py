@@ -1,17 +1,23 @@
-"""Gathering the store's winners into a bundle."""
+"""Gathering the store's winners into a bundle, or into C files."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from finfarm.core import Problem, RefusedError
+from finfarm.backends.base import CodeObject, CompileError
+from finfarm.core import Problem, RefusedError, Target
 from finfarm.core.signature import Signature
 from finfarm.db import Store, Tuning
 from finfarm.formats import Request
 from finfarm.formats.output import as_folder, atomic
 from finfarm.jobs.exchange.selection import Selection
+from finfarm.jobs.find.lookup import choose
 from finfarm.jobs.results import Error
 from finfarm.jobs.staleness import candidate_if_fresh
+from finfarm.runtime import c
 from finfarm.runtime.bundle import VERSION, Contents, Manifest, Winner
+from finfarm.tuning.compiler import CompilePool
+from finfarm.tuning.records import Baseline, Candidate
 
 
 def pack(store: Store, tunings: Iterable[Tuning]) -> Contents | None:
@@ -26,14 +32,8 @@ def pack(store: Store, tunings: Iterable[Tuning]) -> Contents | None:
             if candidate := candidate_if_fresh(row, tuning.problem, tuning.card.target):
                 objects = store.objects.of_rows([row.id])[row.id]
                 binaries |= {code.digest: code.binary for code in objects}
-                winners[tuning.problem] = Winner(
-                    problem=Signature.of(tuning.problem),
-                    solver=row.solver,
-                    params=row.params,
-                    time_ms=time_ms,
-                    vendor_is_faster=bool(tuning.baseline and tuning.baseline.beats(time_ms)),
-                    plan=candidate.plan,
-                    objects=tuple(code.digest for code in objects),
+                winners[tuning.problem] = _winner(
+                    tuning.problem, candidate, objects, time_ms, tuning.baseline
                 )
     if not winners:
         return None
@@ -45,14 +45,7 @@ def gather(
     store: Store, selection: Selection, workload: Sequence[Request] | None = None
 ) -> tuple[Contents, list[Error]]:
     """One card's winners for a workload, or else for everything, and an error for each problem that has none."""
-    tunings = selection.tunings(store)
-    if workload is not None:
-        keys = {request.problem.key for request in workload}
-        tunings = [tuning for tuning in tunings if tuning.key in keys]
-    if len(cards := sorted({tuning.card for tuning in tunings})) > 1:
-        choices = ", ".join(f"{card.arch}/{card.num_cu} ({card.name})" for card in cards)
-        raise RefusedError(f"a bundle is for one device; give the arch, CUs or model of one of: {choices}")
-    if (contents := pack(store, tunings)) is None:
+    if (contents := pack(store, _one_card(store, selection, workload))) is None:
         raise selection.lacks("tuned kernels to bundle")
     held = {winner.problem.key for winner in contents.manifest.winners}
     return contents, [
@@ -60,6 +53,86 @@ def gather(
         for request in workload or ()
         if request.problem.key not in held
     ]
+
+
+def gather_or_predict(
+    store: Store, selection: Selection, workload: Sequence[Request] | None
+) -> tuple[Contents, list[Error]]:
+    """As `gather`, but a problem with no winner gets its predicted kernel, which needs no device."""
+    if not workload or selection.arch is None:
+        raise RefusedError("--predicted needs --arch, and an INPUT that names the problems")
+    contents = pack(store, _one_card(store, selection, workload))
+    if contents is None:
+        target = Target.parse(selection.arch, selection.num_cu)
+        contents = Contents(Manifest(VERSION, target.arch, target.num_cu, target.arch, ()), {})
+    target = Target.parse(contents.manifest.arch, contents.manifest.num_cu)
+    winners = {winner.problem.key: winner for winner in contents.manifest.winners}
+    binaries, errors = dict(contents.binaries), []
+    with CompilePool() as pool:
+        chosen = []
+        for request in (request for request in workload if request.problem.key not in winners):
+            try:
+                candidate = choose(store, request.problem, target).candidates[0]
+                chosen.append(
+                    (request, candidate, [pool.submit(build, target) for build in candidate.plan.builds])
+                )
+            except RefusedError as error:
+                errors.append(Error(where=request.where, message=str(error)))
+        for request, candidate, builds in chosen:
+            try:
+                objects = [build.result() for build in builds]
+            except CompileError as error:
+                errors.append(
+                    Error(where=request.where, message=f"{candidate.solver} did not compile: {error}")
+                )
+                continue
+            binaries |= {code.digest: code.binary for code in objects}
+            winners[request.problem.key] = _winner(request.problem, candidate, objects)
+    if not winners:
+        raise RefusedError(f"no problem has a kernel: {errors[0].message}")
+    ordered = tuple(winners[key] for key in sorted(winners))
+    return Contents(replace(contents.manifest, winners=ordered), binaries), errors
+
+
+def _one_card(store: Store, selection: Selection, workload: Sequence[Request] | None) -> list[Tuning]:
+    tunings = selection.tunings(store)
+    if workload is not None:
+        keys = {request.problem.key for request in workload}
+        tunings = [tuning for tuning in tunings if tuning.key in keys]
+    if len(cards := sorted({tuning.card for tuning in tunings})) > 1:
+        choices = ", ".join(f"{card.arch}/{card.num_cu} ({card.name})" for card in cards)
+        raise RefusedError(f"a bundle is for one device; give the arch, CUs or model of one of: {choices}")
+    return tunings
+
+
+def _winner(
+    problem: Problem,
+    candidate: Candidate,
+    objects: Iterable[CodeObject],
+    time_ms: float | None = None,
+    baseline: Baseline | None = None,
+) -> Winner:
+    return Winner(
+        problem=Signature.of(problem),
+        solver=candidate.solver,
+        params=candidate.params,
+        time_ms=time_ms,
+        vendor_is_faster=bool(baseline and time_ms and baseline.beats(time_ms)),
+        plan=candidate.plan,
+        objects=tuple(code.digest for code in objects),
+        vendor_ms=baseline.measurement.time_ms if baseline else None,
+    )
+
+
+def save_as_c(contents: Contents, out: str) -> list[Path]:
+    """Write NAME.h and NAME.c, given either or NAME; or into a folder, as kernels.h and kernels.c."""
+    path = folder / "kernels" if (folder := as_folder(out)) else Path(out)
+    name = path.name.removesuffix(".c").removesuffix(".h")
+    paths = [path.with_name(name + suffix) for suffix in (".h", ".c")]
+    for each, text in zip(paths, c.render(contents, name), strict=True):
+        with atomic(each) as file:
+            file.write(text)
+    return paths
 
 
 def save(contents: Contents, out: str) -> Path:
