@@ -21,15 +21,7 @@ from finfarm.formats.dbtext import (
     parse_line,
 )
 from finfarm.formats.records import Fault
-from finfarm.formats.text import (
-    MAX_LINE,
-    OTHER_ENCODING,
-    READ_ERRORS,
-    decoded,
-    decompressed,
-    is_utf_16,
-    lines_of,
-)
+from finfarm.formats.text import MAX_LINE, READ_ERRORS, decoded, decompressed, lines_of, wrong_encoding
 from finfarm.operations.fields import PERF_COLUMNS, whole
 
 MAX_DATABASE = 2**30
@@ -60,7 +52,7 @@ def read_database(
                 yield from _text(lines, sample, name, arch, num_cu)
             else:
                 raise RefusedError(
-                    OTHER_ENCODING if is_utf_16(sample) else "this is not a find-db or a perf-db"
+                    wrong_encoding(sample) or "this is not a find-db or a perf-db"
                 )
 
 

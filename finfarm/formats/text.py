@@ -13,13 +13,11 @@ import webencodings
 
 MAX_LINE = 2**20
 READ_ERRORS = (OSError, EOFError, zlib.error)
-OTHER_ENCODING = (
-    "this line is UTF-16 in a file that does not start with a byte-order mark; save it all as UTF-8"
-)
 
 _ENCODING = "finfarm_utf_8_or_bom"
 _DECOMPRESSORS: dict[bytes, Any] = {b"BZh": bz2.open, b"\x1f\x8b\x08": gzip.open}
 _UTF_16 = re.compile("(?:[ -~]\0){4}")
+_FLAG_BYTES = re.compile(rb" -\w \d")
 
 
 class _Decoder(webencodings.IncrementalDecoder, codecs.IncrementalDecoder):  # type: ignore[misc]
@@ -54,6 +52,10 @@ def lines_of(stream: TextIO) -> Iterator[str]:
             line = stream.readline(MAX_LINE)
 
 
-def is_utf_16(line: str) -> bool:
-    """Whether a line that was read as UTF-8 has a NUL after each letter."""
-    return "\0" in line and bool(_UTF_16.search(line))
+def wrong_encoding(line: str) -> str | None:
+    """What to report of a line that is not in its file's encoding, as when two programs appended to one log."""
+    if "\0" in line and _UTF_16.search(line):
+        return "this is UTF-16 text, but the file does not start with UTF-16's byte-order mark; save it as UTF-8"
+    if not line.isascii() and any(_FLAG_BYTES.search(line.encode(f"utf-16-{end}", "ignore")) for end in ("le", "be")):
+        return "this is UTF-8 text in a UTF-16 file; save all of it as UTF-8"
+    return None

@@ -8,6 +8,9 @@ from finfarm.core.errors import shown
 from finfarm.core.registry import driver_commands
 from finfarm.core.request import Request
 
+RUN_FLAGS = "i,iter V,verify t,time w,wall ~,gpubuffer_check &,tuning_policy J,use_hip_graph"
+"""Those that steer only the driver's own run, in any of its commands. They are entries for `Flags.of`."""
+
 
 @dataclass(frozen=True)
 class Flags:

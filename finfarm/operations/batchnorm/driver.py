@@ -8,12 +8,13 @@ from finfarm.core.tensor import layout_name
 from finfarm.operations.batchnorm.fields import COMMANDS, batch_norm, phase_of
 from finfarm.operations.batchnorm.problem import BatchNorm, Phase
 from finfarm.operations.fields import Fields
-from finfarm.operations.flags import Flags, spell, with_cut_off_note
+from finfarm.operations.flags import RUN_FLAGS, Flags, spell, with_cut_off_note
 
-FLAGS = Flags.of("""
-    n,batchsize=32 c,in_channels=3 D,!,in_d=0 H,in_h=32 W,in_w=32 m,mode=0 F,forw b,back s,save r,run
+# MIOpen logged the mode as -M in ROCm 6.0 to 6.2.
+FLAGS = Flags.of(f"""
+    n,batchsize=32 c,in_channels=3 D,!,in_d=0 H,in_h=32 W,in_w=32 m,M,mode=0 F,forw b,back s,save r,run
     L,layout,in_layout out_layout I,inverse_variance f,activ_mode x,activ_alpha y,activ_beta z,activ_gamma
-    A,alpha B,beta i,iter V,verify t,time w,wall P,printconv epilogue
+    A,alpha B,beta {RUN_FLAGS} Q,ping_pong_buffers P,printconv epilogue
 """)
 
 
@@ -25,7 +26,7 @@ def parse(words: Sequence[str], logged: bool) -> list[Request]:
 
 def _batch_norm(given: dict[str, str], dtype: DType, logged: bool) -> Request:
     fields = Fields({**FLAGS.defaults, **given}, "--")
-    fields.unsupported("activ_mode", "a fused activation")
+    fields.unsupported("activ_mode", "an activation given with -f, not --epilogue,")
     fields.unsupported("alpha", "scaling the result", plain=1)
     fields.unsupported("beta", "blending with the old output")
     fields.choice("mode", ("0", "1"))

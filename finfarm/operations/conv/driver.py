@@ -1,17 +1,19 @@
 """MIOpenDriver's convolution commands: reading one, and writing the canonical one."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from finfarm.core import DType
+from finfarm.core import DType, RefusedError
 from finfarm.core.request import Request
 from finfarm.core.tensor import layout_name
 from finfarm.operations.conv import fields as shared
 from finfarm.operations.conv.fields import COMMANDS, DIRECTION_BITS
 from finfarm.operations.conv.problem import Conv, Direction, output_size
+from finfarm.operations.epilogue import Epilogue
 from finfarm.operations.fields import Fields
-from finfarm.operations.flags import Flags, spell, with_cut_off_note
+from finfarm.operations.flags import RUN_FLAGS, Flags, spell, with_cut_off_note
 
-FLAGS = Flags.of("""
+FLAGS = Flags.of(f"""
     n,batchsize=100 c,in_channels=3 k,out_channels=32 g,group_count=1 _,spatial_dim=2
     !,in_d=32 H,in_h=32 W,in_w=32 @,fil_d=3 y,fil_h=3 x,fil_w=3 out_d out_h out_w
     $,pad_d=0 p,pad_h=0 q,pad_w=0 z,pad_mode r,pad_val
@@ -19,7 +21,7 @@ FLAGS = Flags.of("""
     m,conv_mode,mode=conv %,trans_output_pad_d=0 Y,trans_output_pad_h=0 X,trans_output_pad_w=0
     I,in_layout f,wei_layout,fil_layout O,out_layout Z,tensor_vect L,vector_length F,forw=0 b,bias
     U,in_cast_type R,wei_cast_type T,out_cast_type M,math_type epilogue tf32
-    i,iter V,verify t,time w,wall s,search S,solution G,gpualloc P,printconv
+    {RUN_FLAGS} Q,use_hip_graph N,init_output_nan s,search S,solution G,gpualloc P,printconv
     o,dump_output d,in_data e,weights a,in_bias D,dout_data C,verification_cache
 """)
 _CALLS = dict(zip(("forward", "backwarddata", "backwardweights"), Direction, strict=True))
@@ -56,6 +58,10 @@ def _convs(given: dict[str, str], dtype: DType, logged: bool, call: Direction | 
 
     bits = int(fields.choice("forw", tuple("01234567")))
     bits = bits or (DIRECTION_BITS[call] if call else 1 if dtype is DType.INT8 or "epilogue" in fields else 7)
+    if fields.number("bias", 0):
+        if bits != DIRECTION_BITS[Direction.FORWARD]:
+            raise RefusedError("the gradient of a bias is unsupported: -b 1 is read only with -F 1")
+        values["epilogue"] = ",".join(replace(Epilogue.parse(given.get("epilogue", "")), bias=True).steps)
     return [
         shared.conv(fields, dtype, direction, same_rounds_up=False).noting(*notes)
         for direction, bit in DIRECTION_BITS.items()

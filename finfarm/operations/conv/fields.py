@@ -7,6 +7,7 @@ from finfarm.operations.epilogue import Epilogue
 from finfarm.operations.fields import Fields, check_sizes
 
 COMMANDS = {"conv": DType.FP32, "convfp16": DType.FP16, "convbfp16": DType.BF16, "convint8": DType.INT8}
+COMMANDS |= {"convfp32": DType.FP32}
 DIRECTION_BITS = {Direction.FORWARD: 1, Direction.BACKWARD_DATA: 2, Direction.BACKWARD_WEIGHTS: 4}
 MAX_OVERHANG = 2**29  # kernels choose the width of their coordinates by the sizes of the tensors
 _TRANSPOSED = {
@@ -29,7 +30,6 @@ def addressable(problem: Conv) -> Conv:
 
 def conv(fields: Fields, dtype: DType, direction: Direction, *, same_rounds_up: bool) -> Request:
     """With `same_rounds_up`, pad_mode same gives ceil(size / stride) outputs, as in Fin and the tests."""
-    fields.unsupported("bias", "a fused bias")
     dims = fields.number("spatial_dim")
     if dims not in (2, 3):
         raise RefusedError(f"{fields.prefix}spatial_dim must be 2 or 3, not {dims}")

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from finfarm.core import DType, RefusedError
+from finfarm.core import RefusedError
 from finfarm.core.operation import FinTerms
 from finfarm.core.request import Request
 from finfarm.core.tensor import layout_name
-from finfarm.operations.conv.fields import DIRECTION_BITS, conv
+from finfarm.operations.conv import fusion
+from finfarm.operations.conv.fields import COMMANDS, DIRECTION_BITS, conv
 from finfarm.operations.conv.keys import fin_key, network_config
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.operations.fields import Fields
@@ -19,11 +20,18 @@ _PASSES = {
 }
 
 
-def parse(config: Mapping[str, Any], dtype: DType, bits: int | None) -> Request:
+def parse(command: str, config: Mapping[str, Any], bits: int | None) -> Request:
     given = Fields(config, "config.")
-    given.unsupported("fusion_mode", "a fused operation", plain=-1)
     given.channels_last("wei_layout", 3)  # refused under its own name, before it is renamed
-    notes = []
+    notes: list[str] = []
+    fused: dict[str, object] = {}
+    if command in fusion.COMMANDS or given.number("fusion_mode", -1) != -1:  # Tuna writes -1 for none
+        mode = given.number("activ_mode", given.number("activMode", -1))
+        steps, notes = fusion.epilogue(Fields({**config, "activ_mode": None if mode == -1 else mode}, "config."))
+        fused = {"epilogue": ",".join(steps.steps)}
+        bits = 0 if bits is None and "direction" not in given else bits
+    if "bias" not in str(fused.get("epilogue")):
+        given.unsupported("bias", "a bias without fusion_mode 4 or 6")
     numbered = {0: Direction.FORWARD, **{bit: name for name, bit in DIRECTION_BITS.items()}}
     if "direction" in given or bits is None:
         direction = Direction(given.choice("direction", tuple(Direction)))
@@ -39,10 +47,12 @@ def parse(config: Mapping[str, Any], dtype: DType, bits: int | None) -> Request:
         "mode": config.get("conv_mode"),
         "fil_layout": config.get("wei_layout"),
         **config,
+        **fused,
         "group_count": max(given.number("group_count"), 1),
         **dict.fromkeys(output_pads, 0),
         **dict.fromkeys(("out_d", "out_h", "out_w")),
     }
+    dtype = (COMMANDS | fusion.COMMANDS)[command]
     request = conv(Fields(values, "config."), dtype, direction, same_rounds_up=True)
     if request.names and any(given.number(name, 0) for name in output_pads):
         notes.append("the output padding is taken as 0, as in Fin")

@@ -10,7 +10,7 @@ from finfarm.core.operation import FinTerms, Operation, Shape
 from finfarm.core.registry import register
 from finfarm.core.request import Request
 from finfarm.core.tensor import Array, by, layout_name
-from finfarm.operations.conv import driver, fin, keys, test_programs
+from finfarm.operations.conv import driver, fin, fusion, keys, test_programs
 from finfarm.operations.conv.fields import COMMANDS
 from finfarm.operations.conv.problem import Conv, output_size
 from finfarm.operations.conv.reference import reference
@@ -23,18 +23,19 @@ if TYPE_CHECKING:
 
 class ConvOperation(Operation[Conv]):
     name, kind = "convolution", Conv
-    commands = (*COMMANDS, *PROGRAMS)
+    commands = (*COMMANDS, *fusion.COMMANDS, *PROGRAMS)
     unsupported: ClassVar[Mapping[str, str]] = {
         "convfp8": "fp8",
         "convbfp8": "bf8",
         "convfp64": "fp64",
-        "cbainfer": "fused convolution, bias and activation",
-        "cbainferfp16": "fused convolution, bias and activation",
+        **dict.fromkeys(("cainfer", "cainferfp16", "cainferbfp16"), "CAInfer, unlike CBAInfer -F 5,"),
     }
     key_pattern = keys.PATTERN
     in_driver = in_fin = True
 
     def parse(self, words: Sequence[str], call: str = "") -> list[Request]:
+        if words[0] in fusion.COMMANDS:
+            return fusion.parse(words, logged=bool(call))
         dims = PROGRAMS.get(words[0])
         return test_programs.parse(words[1:], dims) if dims else driver.parse(words, call)
 
@@ -108,9 +109,9 @@ class ConvOperation(Operation[Conv]):
         return fin.algorithm(problem, method)
 
     def parse_fin(self, command: str, config: Mapping[str, Any], direction: int | None) -> Request:
-        if command not in COMMANDS:
+        if command in PROGRAMS:
             return super().parse_fin(command, config, direction)
-        return fin.parse(config, COMMANDS[command], direction)
+        return fin.parse(command, config, direction)
 
     def fin_terms(self, problem: Conv) -> FinTerms:
         return fin.terms(problem)
