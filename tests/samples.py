@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from finfarm.core import DType
 from finfarm.operations.batchnorm.problem import BatchNorm, Phase
 from finfarm.operations.conv.problem import Conv, Direction
+from finfarm.operations.epilogue import NO_EPILOGUE, Activation, Epilogue
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 
@@ -49,13 +50,31 @@ def problems(draw):
     def axes(low, high):
         return tuple(draw(st.integers(low, high)) for _ in range(dims))
 
+    def epilogue(bias):
+        return (
+            Epilogue(bias, draw(flag), draw(st.sampled_from([None, *Activation])))
+            if draw(flag)
+            else NO_EPILOGUE
+        )
+
     if draw(st.integers(0, 3)) == 0:
         phase = draw(st.sampled_from(Phase))
         saved, running = draw(flag) and phase is not Phase.INFERENCE, draw(flag) and phase is Phase.TRAINING
         sizes = (draw(size), draw(size), axes(1, 99))
-        return BatchNorm(phase, draw(st.sampled_from(floats)), *sizes, draw(flag), draw(flag), saved, running)
+        return BatchNorm(
+            phase,
+            draw(st.sampled_from(floats)),
+            *sizes,
+            draw(flag),
+            draw(flag),
+            saved,
+            running,
+            epilogue(False),
+        )
     direction, groups = draw(st.sampled_from(Direction)), draw(st.integers(1, 4))
     dtype = draw(st.sampled_from(floats + [DType.INT8] * (direction is Direction.FORWARD)))
     channels = (draw(size), draw(size) * groups, draw(size) * groups)
     shape = (axes(1, 20), axes(1, 7), axes(1, 20), axes(0, 3), axes(1, 3), axes(1, 3))
-    return Conv(direction, dtype, *channels, *shape, groups, draw(flag), draw(flag), draw(flag))
+    steps = epilogue(draw(flag)) if direction is Direction.FORWARD and dtype in floats else NO_EPILOGUE
+    additions = (steps, dtype is DType.FP32 and draw(flag))
+    return Conv(direction, dtype, *channels, *shape, groups, draw(flag), draw(flag), draw(flag), *additions)

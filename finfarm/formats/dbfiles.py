@@ -51,9 +51,7 @@ def read_database(
             elif "=" in sample:
                 yield from _text(lines, sample, name, arch, num_cu)
             else:
-                raise RefusedError(
-                    wrong_encoding(sample) or "this is not a find-db or a perf-db"
-                )
+                raise RefusedError(wrong_encoding(sample) or "this is not a find-db or a perf-db")
 
 
 def _only(rows: Iterator[Line | Fault], arch: str | None, num_cu: int | None) -> Iterator[Line | Fault]:

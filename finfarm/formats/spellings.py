@@ -28,8 +28,10 @@ _PROGRAM = re.compile(r"(miopendriver|test_conv[23]d)(?:\.exe)?[\"']?:?(?=\s|$)"
 _CALL = re.compile(r"miopen(?:find)?convolution(forward|backwarddata|backwardweights)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PLAIN = str.maketrans({"–": "-", "−": "-", "—": "--", **dict.fromkeys("\"'“”‘’\u200b\ufeff")})
-_SHELL_SYNTAX = re.compile(  # a redirection, a continuation mark within a line, the backslash of an escaped flag
-    r"\s[12&]?[<>]+(?:&\d|\s*[^\s|;&-][^\s|;&]*|\s*$)|\s[\\`^](?=\s+-)|(?<=\s-)\\"
+_SHELL_SYNTAX = (
+    re.compile(  # a redirection, a continuation mark within a line, the backslash of an escaped flag
+        r"\s[12&]?[<>]+(?:&\d|\s*[^\s|;&-][^\s|;&]*|\s*$)|\s[\\`^](?=\s+-)|(?<=\s-)\\"
+    )
 )
 _COMMAND_END = re.compile(r"\s#(?=\s|$|\w)|[|;`]|(?<!\s-)&|\\n")
 
@@ -37,7 +39,9 @@ _HAS_FLAG = re.compile(r"[-–—−](?<!\w.)[^\W\d]")
 _FIRST_FLAG = re.compile(rf"(?:[^\w-]|- )*+(?:\d+\s+)?(?:{_PAIR}|--(?:epilogue|disable-))", re.IGNORECASE)
 _PREFIXED_FLAGS = re.compile(rf"\]:?(?:\s+{_SHORT_PAIR})+\s*$", re.IGNORECASE)
 _SIZES = re.compile(r"-n[\s,]+\d+[\s,]+-c[\s,]+\d+[\s,]+-|-H[\s,]+\d+[\s,]+-W[\s,]+\d")
-_ANY_COMMAND = re.compile(rf"{_MARKUP}(?=[a-z]\w*(?:\s+{_SHORT_PAIR}){{2}}(?:\s+{_SHORT_PAIR}|\s*$))", re.IGNORECASE)
+_ANY_COMMAND = re.compile(
+    rf"{_MARKUP}(?=[a-z]\w*(?:\s+{_SHORT_PAIR}){{2}}(?:\s+{_SHORT_PAIR}|\s*$))", re.IGNORECASE
+)
 _MISTYPED = re.compile(  # a word, then a flag that may lack its dash or a space
     rf"{_MARKUP}([a-z]\w*+)(?:\s*-\s*[a-z]|\s*--\w+|\s+[a-z]|\s+\S+\s+-[a-z])[\s=]+\d", re.IGNORECASE
 )
@@ -70,10 +74,11 @@ class Finder:
         ]
         self._key_patterns = [each.key_pattern for each in operations().values()]
         ours = "|".join([rf"(?:{'|'.join(self._driver)})\w*", *self._own])
-        starts = [rf"(?:{ours})\s+--?[^\s-]", rf"{_OTHER}\s+(?:--\w|-\w\s+\d)", *(rf"{n}\s*$" for n in self._own)]
+        other = rf"{_OTHER}(?=\s+(?:--\w|-\w\s+\d))"  # not a shell's `cat -n FILE`
+        starts = [rf"(?:{ours})\s+--?[^\s-]", other, *(rf"{name}\s*$" for name in self._own)]
         self._at_start = re.compile(rf"{_MARKUP}(?={'|'.join(starts)})", re.IGNORECASE)
         pair = r"\s+--?[^\s\d.-]\w*[\s=]+\w+"
-        self._within = re.compile(rf"(?<![\w.-])(?=(?:{ours}|{_OTHER}){pair}(?:{pair}|\W*$))", re.IGNORECASE)
+        self._within = re.compile(rf"(?<![\w.-])(?=(?:{ours}|{other}){pair}(?:{pair}|\W*$))", re.IGNORECASE)
         self._named_again = lru_cache(maxsize=8000)(self._named)
         self._is_near_command = lru_cache(maxsize=1000)(
             lambda word: get_close_matches(word, [*self._driver, *self._own], 1, cutoff=0.75)
@@ -92,7 +97,8 @@ class Finder:
         if first >= 0 and (
             found := (self._named_again if len(line) <= MAX_COMMAND else self._named)(line[first:], call)
         ):
-            return found
+            before = None if call else self._within.search(line, 0, first)
+            return [*self._commands(line[before.end() : first], call), *found] if before else found
         if cause := wrong_encoding(line):
             return [Spelling("fault", cause)]
         found = self._unnamed(line, call) or self._keys(line)
@@ -110,7 +116,7 @@ class Finder:
         found: list[Spelling] = []
         for program, text in zip(parts[1::2], parts[2::2], strict=True):
             text = text[: 2 * MAX_COMMAND].translate(_PLAIN)
-            name, following, *_ = *text.lower().split(maxsplit=2), "", ""
+            name, following = [*text.lower().split(maxsplit=2), "", ""][:2]
             if program.lower() != "miopendriver":  # a test program, which is a command by itself
                 if name.startswith("--"):
                     found += self._commands(f"{program} {text}".replace(",", " "), call)
@@ -165,7 +171,9 @@ class Finder:
             text, of_driver = rest[following.end() :] if following else "", False
 
     def _keys(self, line: str) -> list[Spelling]:
-        if (match := _LEADING_KEY.match(line)) and any(each.fullmatch(match[1]) for each in self._key_patterns):
+        if (match := _LEADING_KEY.match(line)) and any(
+            each.fullmatch(match[1]) for each in self._key_patterns
+        ):
             return [Spelling("key", match[1])]
         if not _HAS_KEY.search(line):
             return []

@@ -55,7 +55,11 @@ def lines_of(stream: TextIO) -> Iterator[str]:
 def wrong_encoding(line: str) -> str | None:
     """What to report of a line that is not in its file's encoding, as when two programs appended to one log."""
     if "\0" in line and _UTF_16.search(line):
-        return "this is UTF-16 text, but the file does not start with UTF-16's byte-order mark; save it as UTF-8"
-    if not line.isascii() and any(_FLAG_BYTES.search(line.encode(f"utf-16-{end}", "ignore")) for end in ("le", "be")):
+        return (
+            "this is UTF-16 text, but the file does not start with UTF-16's byte-order mark; save it as UTF-8"
+        )
+    if not line.isascii() and any(
+        _FLAG_BYTES.search(line.encode(f"utf-16-{end}", "ignore")) for end in ("le", "be")
+    ):
         return "this is UTF-8 text in a UTF-16 file; save all of it as UTF-8"
     return None

@@ -32,6 +32,9 @@ def test_a_problem_survives_its_command(problem):
         ("conv -H 224 -W 224 -u 2 -v 2 -z same -F 1", "3-224-224-3x3-32-111-111-100-0x0-2x2-1x1-0-NCHW-FP32-F"),
         ("conv -z same -l 2 -p 3 -F 1", "3-32-32-3x3-32-34-30-100-3x0-1x1-2x1-0-NCHW-FP32-F"),
         ("conv --out_h 31 -F 1", "3-32-32-3x3-32-31-30-100-0x0-1x1-1x1-0-NCHW-FP32-F"),
+        ("conv -F 1 -M 0", "3-32-32-3x3-32-30-30-100-0x0-1x1-1x1-0-NCHW-FP32-F"),
+        ("conv -c 4 -g 2 -F 2 --tf32 1", "32-30-30-3x3-4-32-32-100-0x0-1x1-1x1-0-NCHW-FP32-B_g2_cxTF32"),
+        ("bnorm -n 2 -M 1 --gpubuffer_check 2 --tuning_policy 3", "2x2x3x32x32x1x0x0x0xNCHWxTrnxFP32x1"),
         ("bnorm -n 2", "2x2x3x32x32x1x0x0x0xNCHWxTrnxFP32x0"),
         ("bnormbfp16 -D 4 -m 1 -F 1 -r 1 -L NDHWC", "3x32x3x32x32x4x0x1x0xNDHWCxTrnxBF16x1"),
     ],
@@ -149,3 +152,43 @@ def test_commands_that_lost_their_line_ends_are_not_read_as_one(text):
 def test_a_problem_is_not_a_list():
     with pytest.raises(RefusedError, match="one key or driver command"):
         parse_problem("conv -n 1\nconv -n 2")
+
+
+@pytest.mark.parametrize(
+    ("text", "same"),
+    [
+        ("conv -n 32 -b 1 -F 1", "conv -n 32 --epilogue bias"),
+        ("conv -n 32 -b 1 --epilogue add,gelu", "conv -n 32 --epilogue bias,add,gelu"),
+        ("CBAInfer -F 4", "conv -n 32 --epilogue bias,relu"),
+        ("CBAInferfp16 -F 5 -m 7 -A 6 -z conv", "convfp16 -n 32 --epilogue relu6"),
+        ("CBAInferbfp16 -J 5 --activMode 8 -A 0.01 -I NHWC", "convbfp16 -n 32 --epilogue leaky_relu -I NHWC"),
+        ("CBAInfer -F 6 -m 2", "conv -n 32 --epilogue bias"),
+        ("CBAInfer -F 5 -m 0", "conv -n 32 -F 1"),
+    ],
+)
+def test_miopens_fusions_are_epilogues(text, same):
+    assert (one(text).problem, one(text).notes) == (one(same).problem, ())
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("conv -b 1 -F 4", "gradient of a bias"),
+        ("CBAInfer -F 3", "fused convolution and batch norm"),
+        (
+            "Command [LogCmdFusion] MIOpenDriver CBAInfer -F 2 -n 1 -m 1 -I 0 -D 4",
+            "bnorm --forw 2 --epilogue",
+        ),
+        ("CBAInfer -F 4 -m 2", "tanh"),
+        ("CBAInfer -F 4 -m 7 -A 3", "from 0 to 3"),
+    ],
+)
+def test_other_fusions_are_refused_by_name(text, cause):
+    with pytest.raises(RefusedError, match=cause):
+        parse_problem(text)
+
+
+def test_what_a_fusion_leaves_open_is_noted():
+    assert "negative_slope=0.2" in one("CBAInfer -F 4 -m 8 -A 0.2").notes[0]
+    activation, dtype = one("Command [LogCmdFusion] MIOpenDriver CBAInfer -F 4 -n 1 -u 1 -v 1 -g 1").notes
+    assert "taken as relu" in activation and "called fp16 CBAInfer" in dtype

@@ -27,7 +27,9 @@ def parse(command: str, config: Mapping[str, Any], bits: int | None) -> Request:
     fused: dict[str, object] = {}
     if command in fusion.COMMANDS or given.number("fusion_mode", -1) != -1:  # Tuna writes -1 for none
         mode = given.number("activ_mode", given.number("activMode", -1))
-        steps, notes = fusion.epilogue(Fields({**config, "activ_mode": None if mode == -1 else mode}, "config."))
+        steps, notes = fusion.epilogue(
+            Fields({**config, "activ_mode": None if mode == -1 else mode}, "config.")
+        )
         fused = {"epilogue": ",".join(steps.steps)}
         bits = 0 if bits is None and "direction" not in given else bits
     if "bias" not in str(fused.get("epilogue")):

@@ -44,7 +44,9 @@ def parse(words: Sequence[str], logged: bool) -> list[Request]:
     if logged and steps.activation and "activ_mode" not in fields:
         notes.append("the logger leaves out the activation; it is taken as relu")
     if logged and "-F" in words:  # the later loggers, which print -J, name the type correctly
-        notes.append("the type is read as printed, though this logger called fp16 CBAInfer, and bf16 CBAInferfp16")
+        notes.append(
+            "the type is read as printed, though this logger called fp16 CBAInfer, and bf16 CBAInferfp16"
+        )
     values = {**fields.values, "mode": "conv", "epilogue": ",".join(steps.steps)}
     if given.get("pad_mode") == "conv":  # the driver's name for the default
         del values["pad_mode"]
@@ -60,14 +62,18 @@ def epilogue(fields: Fields) -> tuple[Epilogue, list[str]]:
     bias, activates = _MODES[mode]
     activation = _activation(fields) if activates else None
     notes = []
-    if activation is Activation.LEAKY_RELU and not isclose(slope := _real(fields, "alpha", 1), NEGATIVE_SLOPE):
+    if activation is Activation.LEAKY_RELU and not isclose(
+        slope := _real(fields, "alpha", 1), NEGATIVE_SLOPE
+    ):
         notes.append(f"leaky_relu takes its slope at run time: pass negative_slope={slope:g}")
     return Epilogue(bias=bias, activation=activation), notes
 
 
 def _other_mode(mode: int, prefix: str) -> RefusedError:
     instead = "write it as bnorm --forw 2 --epilogue relu" if mode == 2 else "modes 4, 5 and 6 are read"
-    return RefusedError(f"fused {_OTHER_MODES[mode]} is unsupported ({prefix}fusion_mode is {mode}); {instead}")
+    return RefusedError(
+        f"fused {_OTHER_MODES[mode]} is unsupported ({prefix}fusion_mode is {mode}); {instead}"
+    )
 
 
 def _activation(fields: Fields) -> Activation | None:
@@ -76,7 +82,9 @@ def _activation(fields: Fields) -> Activation | None:
         alpha = _real(fields, "alpha", 1)
         low, high = (alpha, _real(fields, "beta", 0)) if name == "clamp" else (0, alpha)
         if (low, high) != (0, 6):
-            raise RefusedError(f"a fused {name} from {low:g} to {high:g} is unsupported; from 0 to 6 it is relu6")
+            raise RefusedError(
+                f"a fused {name} from {low:g} to {high:g} is unsupported; from 0 to 6 it is relu6"
+            )
         return Activation.RELU6
     if name not in ("none", "relu", "leaky relu"):
         raise RefusedError(f"the fused activation {name} is unsupported")
