@@ -6,10 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
+from math import prod
 from typing import NamedTuple
 
 from finfarm.core import Target
 from finfarm.core.plan import Launch, TensorMap
+
+FENCE_BYTES = 64 << 20
 
 
 class CompileError(Exception):
@@ -73,14 +76,47 @@ Kernel = Callable[[int, int], None]
 """Enqueues a launch, given the address of an array of pointers to its arguments, and a stream."""
 
 
-class Driver(NamedTuple):
-    """What compiled code needs to launch with no Python: a context, and the CUDA driver's functions."""
+def block_shape(launch: Launch) -> tuple[int, int, int]:
+    return launch.block or (launch.threads, 1, 1)
 
-    context: int
-    activate: int  # cuCtxSetCurrent
-    launch: int  # cuLaunchKernelEx
-    fill: int  # cuMemsetD8Async
+
+def why_not_launch(launch: Launch, target: Target) -> str | None:
+    """Why the chip would refuse a launch, whatever the kernel. The CPU refuses what either make would."""
+    block, grid = block_shape(launch), launch.grid
+    a_block, a_grid = (
+        f"a {what} of {' x '.join(map(str, sizes))}" for what, sizes in (("block", block), ("grid", grid))
+    )
+    if min(block) < 1 or prod(block) > 1024:
+        return f"{a_block} threads cannot be launched: a block has 1 to 1024"
+    if prod(block) != launch.threads:
+        return f"{a_block} does not have the launch's {launch.threads} threads"
+    if target.platform != "amd" and block[2] > 64:
+        return f"{a_block} threads cannot be launched: the limit along z is 64"
+    if min(grid) < 1 or grid[0] >= 2**31 or max(grid[1:]) > 65535:
+        return f"{a_grid} blocks cannot be launched: x runs from 1 to 2^31 - 1, and y and z from 1 to 65535"
+    if target.platform != "nvidia" and grid[0] * block[0] >= 2**32:
+        return f"{a_grid} blocks cannot be launched: AMD's chips take fewer than 2^32 threads along an axis"
+    if launch.cluster < 1 or grid[0] % launch.cluster:
+        return f"{a_grid} blocks is not a whole number of clusters of {launch.cluster}"
+    if not 0 <= launch.shared_bytes <= target.shared_per_block:
+        return f"a block may have {target.shared_per_block} bytes of shared memory, not {launch.shared_bytes}"
+    return None
+
+
+def check_launch(launch: Launch, target: Target) -> None:
+    if why := why_not_launch(launch, target):
+        raise DeviceError(why)
+
+
+class Driver(NamedTuple):
+    """What compiled code needs to launch with no Python: a context, and the CUDA driver's or HIP's functions."""
+
+    context: int  # for HIP, the device's index
+    activate: int  # cuCtxSetCurrent or hipSetDevice
+    launch: int  # cuLaunchKernelEx or hipModuleLaunchKernel
+    fill: int  # cuMemsetD8Async or hipMemsetD8Async
     retarget: int  # cuTensorMapReplaceAddress
+    launch_cooperative: int = 0  # hipModuleLaunchCooperativeKernel
 
 
 class Device(ABC):
@@ -99,6 +135,19 @@ class Device(ABC):
 
     @abstractmethod
     def free(self, address: int) -> None: ...
+
+    @contextmanager
+    def fenced(self, nbytes: int) -> Iterator[tuple[int, int]]:
+        """The start and the size, both multiples of 256, of memory between two unmapped ranges.
+
+        An access just outside it faults, on the devices that can arrange that.
+        """
+        size = -(-max(nbytes, 1) // 256) * 256
+        start = self.allocate(size)
+        try:
+            yield start, size
+        finally:
+            self.free(start)
 
     @abstractmethod
     def upload(self, address: int, data: bytes) -> None: ...
@@ -124,7 +173,10 @@ class Device(ABC):
     def kernel(self, module: int, launch: Launch) -> Kernel: ...
 
     def handles(self, module: int, launch: Launch) -> tuple[int, int]:
-        """For `driver.launch`: the function, and the address of a configuration that lacks only its stream."""
+        """For `driver.launch`: the function, and the address of a configuration that lacks only its stream.
+
+        HIP has no such configuration, and its address is 0.
+        """
         raise DeviceError(f"{self.info.name} cannot be driven from compiled code")
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:

@@ -12,7 +12,12 @@ from finfarm.core.plan import Build, Launch, Plan
 from finfarm.core.target import Platform
 from finfarm.kernels import library
 
-_INCLUDE = re.compile(r'\s*#include "(.+)"')
+_INCLUDE = re.compile(r'\s*#\s*include\s*(?:"(?P<quoted>.+?)"|<(?P<system>.+?)>)')
+_ENTRY_POINT = re.compile(
+    r"""//.* | /\*[\s\S]*?\*/ | \#.* | \btemplate\s*<[^;{]*
+    | (?P<entry> (?: \b(?:static|void|__launch_bounds__\s*\([^;{]*?\)) \s* )* \b__global__\b )""",
+    re.VERBOSE,
+)
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//.*|/\*[\s\S]*?\*/|^#line .*', re.MULTILINE)
 
 
@@ -71,7 +76,16 @@ def _library_for(kernel: str, macro_values: str, platform: Platform) -> str:
 
 
 def _kernel(build: Build, target: Target) -> str:
-    return _expand(build.package, build.file, target.platform, build.source)
+    return _expand(build.package, build.file, target.platform, build.source and _unmangled(build.source))
+
+
+@lru_cache
+def _unmangled(source: str) -> str:
+    """With `extern "C"` on every kernel that is not a template, so that each is found by its plain name."""
+    return _ENTRY_POINT.sub(
+        lambda match: f'extern "C" {match["entry"].replace("static", "")}' if match["entry"] else match[0],
+        source,
+    )
 
 
 @lru_cache
@@ -94,15 +108,18 @@ def _expand(package: str, file: str, platform: str, text: str | None = None) -> 
     PLATFORM in a name stands for amd, nvidia or cpu, so a kernel depends only on the headers that it uses.
     """
     if text is None:
-        path = files(package).joinpath(file)
-        if not path.is_file() and package != __name__:
-            return _expand(__name__, file, platform)
-        text = path.read_text(encoding="utf-8")
+        package = _home(package, file)
+        text = files(package).joinpath(file).read_text(encoding="utf-8")
     lines = [f'#line 1 "{file}"']
     for number, line in enumerate(text.splitlines(), 1):
-        if include := _INCLUDE.match(line):
-            lines.append(_expand(package, include[1].replace("PLATFORM", platform), platform))
-            lines.append(f'#line {number + 1} "{file}"')
-        else:
-            lines.append(line)
+        include = _INCLUDE.match(line)
+        name = include and (include["system"] or include["quoted"].replace("PLATFORM", platform))
+        if include and name and include["quoted"] and files(_home(package, name)).joinpath(name).is_file():
+            lines += _expand(package, name, platform), f'#line {number + 1} "{file}"'
+        else:  # the compiler reports a file that is missing
+            lines.append("" if name in library.REPLACED_HEADERS else line)
     return "\n".join(lines) + "\n"
+
+
+def _home(package: str, file: str) -> str:
+    return package if files(package).joinpath(file).is_file() else __name__

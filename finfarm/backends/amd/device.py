@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from finfarm.backends.base import Device, DeviceError, DeviceInfo, Kernel
+from finfarm.backends.base import Device, DeviceError, DeviceInfo, Kernel, block_shape, check_launch
 from finfarm.core import RefusedError, Target
 from finfarm.core.plan import Launch
 
@@ -103,8 +103,9 @@ class AmdDevice(Device):
     def kernel(self, module: int, launch: Launch) -> Kernel:
         if launch.cluster > 1:
             raise DeviceError(f"{self.info.name} has no clusters")
+        check_launch(launch, self.info.target)
         function = self._call("hipModuleGetFunction", module, launch.kernel)
-        shape = (function, *launch.grid, launch.threads, 1, 1, launch.shared_bytes)
+        shape = (function, *launch.grid, *block_shape(launch), launch.shared_bytes)
 
         def enqueue(arguments: int, stream: int) -> None:
             if not launch.cooperative:

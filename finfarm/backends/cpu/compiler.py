@@ -1,6 +1,7 @@
 """Kernels as shared libraries for this machine's processor."""
 
 import platform
+import re
 from io import BytesIO
 
 from elftools.elf.elffile import ELFFile
@@ -18,6 +19,14 @@ _FLAGS = (
 # A GPU faults on a misaligned access and a CPU doesn't, so the compiler adds the check.
 _ALIGNMENT_CHECK = ("-fsanitize=alignment", "-fsanitize-minimal-runtime", "-fno-sanitize-recover=all")
 
+# Every `extern __shared__` array, whatever its name, is one thread-local array of the largest size allowed.
+_EXTERN_SHARED = re.compile(r"(?:\bextern\b[^;\n]*\b__shared__|__shared__ +extern)\b[^;\n]*\[ *\](?= *;)")
+_DYNAMIC = "finfarm_extern_shared"
+_DYNAMIC_DEFINITION = r"""
+asm(".pushsection .tbss, \"awT\", %nobits; .p2align 4; .globl {name}; .type {name}, %tls_object;"
+    "{name}: .zero {size}; .size {name}, {size}; .popsection");
+"""
+
 
 class CpuCompiler(Compiler):
     def __init__(self, machine: str) -> None:
@@ -32,6 +41,9 @@ class CpuCompiler(Compiler):
         return f"{self._clang.version} for {self._machine}"
 
     def compile(self, source: str, target: Target) -> bytes:
+        source, arrays = _EXTERN_SHARED.subn(rf'\g<0> asm("{_DYNAMIC}")', source)
+        if arrays:
+            source += _DYNAMIC_DEFINITION.format(name=_DYNAMIC, size=target.shared_per_block)
         limit = f"-DSHARED_LIMIT={target.shared_per_block}"
         return self._clang.library(source, (*self._flags, *_ALIGNMENT_CHECK, limit))
 
@@ -43,14 +55,19 @@ class CpuCompiler(Compiler):
         elf = ELFFile(BytesIO(binary))
         if elf["e_machine"] != f"EM_{self._machine.upper()}":
             return elf.get_machine_arch(), ()
-        shared = sum(segment["p_memsz"] for segment in elf.iter_segments("PT_TLS"))
         symbols = elf.get_section_by_name(".dynsym")
         assert isinstance(symbols, SymbolTableSection)
+        dynamic = sum(symbol["st_size"] for symbol in symbols.get_symbol_by_name(_DYNAMIC) or ())
+        shared = thread_local_bytes(elf) - dynamic
         return "cpu", tuple(
             Resources(symbol.name, 0, shared, 0)
             for symbol in symbols.iter_symbols()
             if symbol["st_info"]["type"] == "STT_FUNC" and symbol["st_shndx"] != "SHN_UNDEF"
         )
+
+
+def thread_local_bytes(library: ELFFile) -> int:
+    return sum(segment["p_memsz"] for segment in library.iter_segments("PT_TLS"))
 
 
 def create() -> CpuCompiler:

@@ -1,25 +1,40 @@
 """The CPU as a device. All work is done by the time that the call which enqueues it returns."""
 
 import ctypes
+import mmap
 import os
 import platform
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ctypes import POINTER, c_float, c_size_t, c_uint32, c_uint64, c_void_p
+from dataclasses import replace
 from functools import cached_property
 from importlib.resources import files
+from io import BytesIO
 from math import prod
 from tempfile import NamedTemporaryFile
 from threading import Lock
 from time import perf_counter
+from typing import NamedTuple
 
-from finfarm.backends.base import Device, DeviceError, DeviceInfo, Kernel
+from elftools.elf.elffile import ELFFile
+
+from finfarm.backends.base import (
+    FENCE_BYTES,
+    Device,
+    DeviceError,
+    DeviceInfo,
+    Kernel,
+    block_shape,
+    check_launch,
+)
 from finfarm.backends.cpu import compiler
 from finfarm.core import RefusedError, Target
 from finfarm.core.plan import Argument, Buffer, Launch, Scalar, Setting, TensorMap
 
-_MAX_THREADS, _MAX_WORDS, _MAX_FLOATS = 1024, 64, 8
-_RTLD_DI_TLS_MODID = 9
+_MAX_WORDS, _MAX_FLOATS = 64, 8
+_RTLD_DI_TLS_MODID, _PROT_NONE = 9, 0
 _ONE_LAUNCH = Lock()
 
 _libc = ctypes.CDLL(None)
@@ -33,20 +48,30 @@ class _Grid(ctypes.Structure):
         ("kernel", c_void_p),
         ("module", c_uint64),
         ("size", c_uint32 * 3),
+        ("block", c_uint32 * 3),
         *((name, c_uint32) for name in ("threads", "wave", "cluster", "workers")),
-        *((name, c_uint32) for name in ("static_bytes", "dynamic_bytes", "word_count")),
+        *((name, c_uint32) for name in ("static_bytes", "dynamic_bytes", "reversed", "word_count")),
         ("words", c_uint64 * _MAX_WORDS),
         ("floats", c_float * _MAX_FLOATS),
     )
 
 
+class _Module(NamedTuple):
+    library: ctypes.CDLL
+    kernels: frozenset[str]
+    shared_bytes: int
+
+
 class CpuDevice(Device):
+    reverse_order = False
+    """Run blocks, and a block's waves, last to first. A missing barrier may show in only one of the orders."""
+
     def __init__(self) -> None:
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         # The cache and the clock are nominal: times on the CPU rank nothing on a GPU.
         self.info = DeviceInfo(Target.parse("cpu"), f"{platform.machine()} CPU", "cpu", memory, 1 << 20, 3e9)
         self.stream = 0
-        self._modules: dict[int, tuple[ctypes.CDLL, dict[str, int]]] = {}
+        self._modules: dict[int, _Module] = {}
 
     @cached_property
     def _runtime(self) -> ctypes.CDLL:
@@ -62,6 +87,18 @@ class CpuDevice(Device):
 
     def free(self, address: int) -> None:
         _libc.free(c_void_p(address))
+
+    @contextmanager
+    def fenced(self, nbytes: int) -> Iterator[tuple[int, int]]:
+        size = -(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE
+        if size >= self.info.memory:
+            raise MemoryError(f"cannot allocate {nbytes} bytes on the CPU")
+        with mmap.mmap(-1, size + 2 * FENCE_BYTES, flags=mmap.MAP_PRIVATE) as mapped:
+            start = ctypes.addressof(ctypes.c_char.from_buffer(mapped)) + FENCE_BYTES
+            for fence in (start - FENCE_BYTES, start + size):
+                if _libc.mprotect(c_void_p(fence), c_size_t(FENCE_BYTES), _PROT_NONE):
+                    raise MemoryError("cannot protect the memory around a tensor")
+            yield start, size
 
     def upload(self, address: int, data: bytes) -> None:
         ctypes.memmove(address, data, len(data))
@@ -79,7 +116,8 @@ class CpuDevice(Device):
         _ = self._runtime  # a kernel's library links against it
         library = _open_library(binary, ctypes.RTLD_LOCAL)
         _, kernels = compiler.create().inspect(binary)
-        self._modules[library._handle] = library, {kernel.kernel: kernel.shared_bytes for kernel in kernels}
+        shared_bytes = compiler.thread_local_bytes(ELFFile(BytesIO(binary)))
+        self._modules[library._handle] = _Module(library, frozenset(k.kernel for k in kernels), shared_bytes)
         return library._handle
 
     def unload(self, module: int) -> None:
@@ -97,6 +135,7 @@ class CpuDevice(Device):
         def enqueue(arguments: int, stream: int) -> None:
             places = ctypes.cast(arguments, POINTER(c_uint64))
             with _ONE_LAUNCH:
+                grid.reversed = self.reverse_order
                 grid.floats[: len(floats)] = [c_float.from_address(places[index]).value for index in floats]
                 grid.words[: len(words)] = [_word(arg, places[index]) for index, arg in words]
                 self._runtime.finfarm_launch(ctypes.byref(grid))
@@ -105,16 +144,11 @@ class CpuDevice(Device):
 
     def _grid(self, module: int, launch: Launch) -> _Grid:
         """The launch for the runtime, if the chip that the module imitates would take it."""
-        library, static_bytes = self._modules[module]
+        library, kernels, static_bytes = self._modules[module]
         wave, shared_limit = (c_uint32 * 2).in_dll(library, "finfarm_chip")
-        if launch.kernel not in static_bytes:
+        if launch.kernel not in kernels:
             raise DeviceError(f"the code object has no kernel {launch.kernel}")
-        if not 0 < launch.threads <= _MAX_THREADS or launch.threads % wave:
-            raise DeviceError(f"a block cannot have {launch.threads} threads in waves of {wave}")
-        if min(launch.grid) < 1 or max(launch.grid[1:]) > 65535 or launch.grid[0] % launch.cluster:
-            raise DeviceError(f"a grid cannot have {launch.grid} blocks in clusters of {launch.cluster}")
-        if launch.shared_bytes > shared_limit:
-            raise DeviceError(f"{launch.shared_bytes} bytes of shared memory are more than {shared_limit}")
+        check_launch(launch, replace(self.info.target, shared_per_block=shared_limit))
         blocks = prod(launch.grid)
         workers = max(len(os.sched_getaffinity(0)) // launch.cluster, 1) * launch.cluster
         tls_module = c_uint64()
@@ -123,11 +157,12 @@ class CpuDevice(Device):
             kernel=ctypes.cast(library[launch.kernel], c_void_p),
             module=tls_module,
             size=launch.grid,
+            block=block_shape(launch),
             threads=launch.threads,
             wave=wave,
             cluster=launch.cluster,
             workers=blocks if launch.cooperative else min(blocks, workers),
-            static_bytes=static_bytes[launch.kernel],
+            static_bytes=static_bytes,
             dynamic_bytes=launch.shared_bytes,
         )
 

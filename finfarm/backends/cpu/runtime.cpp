@@ -2,6 +2,7 @@
 //
 // A worker is an OS thread that runs one block at a time, and a block's threads are fibers. A wave runs as far
 // ahead as it can before the next one starts, so a missing barrier gives a wrong result, and always the same one.
+// Waves and blocks start in ascending order, or in descending order if the launch is `reversed`.
 
 using u32 = unsigned;
 using u64 = unsigned long;
@@ -27,8 +28,8 @@ struct Index { u32 x, y, z; };
 struct Grid {
     void (*kernel)();
     u64 module;  // the id of the kernel's thread-local block, which is its static shared memory
-    Index size;
-    u32 threads, wave, cluster, workers, static_bytes, dynamic_bytes, word_count;
+    Index size, block;
+    u32 threads, wave, cluster, workers, static_bytes, dynamic_bytes, reversed, word_count;
     u64 words[64];
     float floats[8];
 };
@@ -41,7 +42,13 @@ struct Thread {
     const Barrier* awaited;  // with `round`, what it waits for; null after a yield
     u32 round, cluster_rounds, groups, copy_count, copy_room;
     Copy* copies;
+    Barrier vote;  // it waits here in finfarm_vote
+    u32 voters;    // how many lanes it expects there; 0 unless it waits
+    u64 ballot;
 };
+
+// The outcome of one of CUDA's shuffles or votes. kernels/library/warp.h has the same structure.
+struct Votes { u64 active, values[64]; };
 
 struct Worker {
     u64 handle;
@@ -50,13 +57,17 @@ struct Worker {
     void* scheduler;
     char *stacks, *shared, *gathered;
     Barrier block_barrier, wave_barriers[MAX_THREADS / 32];
+    Votes votes[MAX_THREADS / 32];
     Thread threads[MAX_THREADS];
 };
 
 static Grid grid;
+static u32 start_order[MAX_THREADS];  // the threads' ranks
+static Index thread_indices[MAX_THREADS];
 static u32 busy_workers, *cluster_arrivals;
 static PER_WORKER Worker* worker;
 VISIBLE PER_WORKER Index finfarm_thread, finfarm_block;
+VISIBLE PER_WORKER u32 finfarm_rank;
 VISIBLE Index finfarm_block_size, finfarm_grid_size;
 
 static void fail(const char* why) {
@@ -108,7 +119,18 @@ static void call_kernel() {
     else call_with(SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48));
 }
 
-static Thread& this_thread() { return worker->threads[finfarm_thread.x]; }
+static Thread& this_thread() { return worker->threads[finfarm_rank]; }
+
+static void select_thread(u32 rank) {
+    finfarm_rank = rank;
+    finfarm_thread = thread_indices[rank];
+}
+
+// The last wave of a block may lack some lanes.
+static u32 lanes_in(u32 wave) {
+    u32 rest = grid.threads - wave * grid.wave;
+    return rest < grid.wave ? rest : grid.wave;
+}
 
 static void open(Barrier& barrier) {
     barrier = {0, barrier.round + 1};
@@ -132,7 +154,8 @@ static bool arrive(Barrier& barrier, u32 expected) {
 static void fiber() {
     Worker& w = *worker;
     while (w.begun < grid.threads) {
-        Thread& thread = w.threads[finfarm_thread.x = w.begun++];
+        select_thread(start_order[w.begun++]);
+        Thread& thread = this_thread();
         thread.copy_count = thread.groups = thread.cluster_rounds = 0;
         call_kernel();
         thread.context = nullptr;
@@ -144,17 +167,17 @@ static void fiber() {
 }
 
 // Give each thread of a wave a turn. Returns whether one of them polls, which time alone may satisfy.
-static bool run_wave(u32 first) {
+static bool run_wave(u32 first, u32 lanes) {
     Worker& w = *worker;
     bool polling = false;
-    for (u32 index = first; index < first + grid.wave; index++) {
-        Thread& thread = w.threads[index];
-        if (index == w.begun) {
+    for (u32 place = first; place < first + lanes; place++) {
+        Thread& thread = w.threads[start_order[place]];
+        if (place == w.begun) {
             void** frame = (void**)(w.stacks + ++w.fibers * STACK_BYTES) - FRAME_WORDS;
             frame[RETURN_WORD] = (void*)fiber;
             switch_stack(&w.scheduler, frame);
         } else if (thread.context && !(thread.awaited && thread.awaited->round == thread.round)) {
-            finfarm_thread.x = index;
+            select_thread(start_order[place]);
             switch_stack(&w.scheduler, thread.context);
         }
         polling |= thread.context && !thread.awaited;
@@ -162,13 +185,37 @@ static bool run_wave(u32 first) {
     return polling;
 }
 
+// CUDA's shuffles are among whichever lanes reach them, so one happens when its wave can get no further without it.
+// The lanes with the narrowest mask go first, since those with a wider one may be waiting for them.
+static void count_votes(u32 wave) {
+    Thread* lanes = worker->threads + wave * grid.wave;
+    u32 fewest = ~0u;
+    for (u32 lane = 0; lane < grid.wave; lane++)
+        if (lanes[lane].voters && lanes[lane].voters < fewest) fewest = lanes[lane].voters;
+    if (fewest == ~0u) return;
+    Votes& votes = worker->votes[wave];
+    __builtin_memset(&votes, POISON, sizeof(votes));
+    votes.active = 0;
+    for (u32 lane = 0; lane < grid.wave; lane++) {
+        if (lanes[lane].voters != fewest) continue;
+        votes.active |= 1ul << lane;
+        votes.values[lane] = lanes[lane].ballot;
+        lanes[lane].voters = 0;
+        open(lanes[lane].vote);
+    }
+}
+
 static bool run_waves() {
     bool polling = false;
-    for (u32 first = 0; first < grid.threads; first += grid.wave)
+    for (u32 first = 0; first < grid.threads;) {
+        u32 wave = start_order[first] / grid.wave;
         for (u64 before = ~0ul; before != worker->events;) {
             before = worker->events;
-            polling |= run_wave(first);
+            polling |= run_wave(first, lanes_in(wave));
+            if (before == worker->events) count_votes(wave);
         }
+        first += lanes_in(wave);
+    }
     return polling;
 }
 
@@ -207,7 +254,8 @@ static u64 block_count() { return u64(grid.size.x) * grid.size.y * grid.size.z; 
 // Workers come in whole clusters, so the blocks of a cluster run at the same time.
 static void* work(void* argument) {
     worker = (Worker*)argument;
-    for (u64 block = worker->number; block < block_count(); block += grid.workers) run_block(block);
+    for (u64 block = worker->number; block < block_count(); block += grid.workers)
+        run_block(grid.reversed ? block_count() - 1 - block : block);
     __atomic_fetch_sub(&busy_workers, 1, __ATOMIC_RELAXED);
     return nullptr;
 }
@@ -223,12 +271,23 @@ static Worker* new_worker(u32 number) {
     return w;
 }
 
+static void order_threads() {
+    u32 waves = (grid.threads + grid.wave - 1) / grid.wave, place = 0;
+    for (u32 turn = 0; turn < waves; turn++) {
+        u32 wave = grid.reversed ? waves - 1 - turn : turn;
+        for (u32 lane = 0; lane < lanes_in(wave); lane++) start_order[place++] = wave * grid.wave + lane;
+    }
+    for (u32 rank = 0; rank < grid.threads; rank++)
+        thread_indices[rank] = {rank % grid.block.x, rank / grid.block.x % grid.block.y, rank / grid.block.x / grid.block.y};
+}
+
 // Returns when the grid is done. One launch at a time.
 EXPORT void finfarm_launch(const Grid* launch) {
     static Worker* workers[MAX_WORKERS];
     grid = *launch;
     finfarm_grid_size = grid.size;
-    finfarm_block_size = {grid.threads, 1, 1};
+    finfarm_block_size = grid.block;
+    order_threads();
     busy_workers = grid.workers;
     cluster_arrivals = (u32*)calloc(block_count() / grid.cluster, sizeof(u32));
     if (grid.workers > MAX_WORKERS) fail("too many blocks for a cooperative launch");
@@ -244,7 +303,18 @@ EXPORT void finfarm_launch(const Grid* launch) {
 EXPORT char* finfarm_dynamic_shared() { return worker->shared; }
 EXPORT void finfarm_yield() { suspend(nullptr); }
 EXPORT void finfarm_block_sync() { arrive(worker->block_barrier, worker->live); }
-EXPORT void finfarm_wave_sync() { arrive(worker->wave_barriers[finfarm_thread.x / grid.wave], grid.wave); }
+EXPORT void finfarm_wave_sync() {
+    u32 wave = finfarm_rank / grid.wave;
+    arrive(worker->wave_barriers[wave], lanes_in(wave));
+}
+
+// The result lasts until this thread's next vote.
+EXPORT const Votes* finfarm_vote(u64 value, u32 voters) {
+    Thread& thread = this_thread();
+    thread.ballot = value, thread.voters = voters;
+    suspend(&thread.vote);
+    return &worker->votes[finfarm_rank / grid.wave];
+}
 
 EXPORT void finfarm_cluster_sync() {
     u32* arrivals = &cluster_arrivals[worker->block / grid.cluster];
@@ -260,8 +330,11 @@ EXPORT void finfarm_cluster_sync() {
 // Where the wave's lanes put their values before the next wave_sync. Two buffers take turns, because a lane may
 // write its next value while others still read the last.
 EXPORT char* finfarm_gather_buffer() {
-    u32 wave = finfarm_thread.x / grid.wave, turn = worker->wave_barriers[wave].round % 2;
-    return worker->gathered + (2 * wave + turn) * grid.wave * GATHER_BYTES;
+    u32 wave = finfarm_rank / grid.wave, turn = worker->wave_barriers[wave].round % 2;
+    char* buffer = worker->gathered + (2 * wave + turn) * grid.wave * GATHER_BYTES;
+    bool lacks_lanes = lanes_in(wave) < grid.wave, first = !worker->wave_barriers[wave].arrived;
+    if (lacks_lanes && first) __builtin_memset(buffer, POISON, grid.wave * GATHER_BYTES);
+    return buffer;
 }
 
 // A copy may land at any time until its wait, so until then its destination holds poison.

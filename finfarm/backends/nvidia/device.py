@@ -3,13 +3,22 @@
 import ctypes
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from cuda.bindings import driver as cu
 
-from finfarm.backends.base import Device, DeviceError, DeviceInfo, Driver, Kernel
+from finfarm.backends.base import (
+    FENCE_BYTES,
+    Device,
+    DeviceError,
+    DeviceInfo,
+    Driver,
+    Kernel,
+    block_shape,
+    check_launch,
+)
 from finfarm.core import RefusedError, Target
 from finfarm.core.plan import Launch, TensorMap
 
@@ -29,6 +38,7 @@ def _check(reply: tuple[Any, ...]) -> Any:
 
 class NvidiaDevice(Device):
     def __init__(self, index: int) -> None:
+        self._index = index
         handle = _check(cu.cuDeviceGet(index))
         self._context = _check(cu.cuDevicePrimaryCtxRetain(handle))
         self.activate()
@@ -61,6 +71,28 @@ class NvidiaDevice(Device):
     def free(self, address: int) -> None:
         _check(cu.cuMemFree(address))
 
+    @contextmanager
+    def fenced(self, nbytes: int) -> Iterator[tuple[int, int]]:
+        kind, access = cu.CUmemAllocationProp(), cu.CUmemAccessDesc()
+        kind.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        for location in (kind.location, access.location):
+            location.type, location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, self._index
+        smallest = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        page = _check(cu.cuMemGetAllocationGranularity(kind, smallest))
+        size, fence = (-(-count // page) * page for count in (max(nbytes, 1), FENCE_BYTES))
+        with ExitStack() as undo:  # which ignores statuses, so as not to hide a kernel's fault
+            reserved = int(_check(cu.cuMemAddressReserve(size + 2 * fence, 0, 0, 0)))
+            undo.callback(cu.cuMemAddressFree, reserved, size + 2 * fence)
+            memory = _check(cu.cuMemCreate(size, kind, 0))
+            undo.callback(cu.cuMemRelease, memory)
+            start = reserved + fence
+            _check(cu.cuMemMap(start, size, 0, memory, 0))
+            undo.callback(cu.cuMemUnmap, start, size)
+            undo.callback(cu.cuStreamSynchronize, self.stream)
+            _check(cu.cuMemSetAccess(start, size, [access], 1))
+            yield start, size
+
     def upload(self, address: int, data: bytes) -> None:
         _check(cu.cuMemcpyHtoDAsync(address, data, len(data), self.stream))
         _check(cu.cuStreamSynchronize(self.stream))
@@ -84,7 +116,7 @@ class NvidiaDevice(Device):
         _check(cu.cuModuleUnload(module))
 
     def kernel(self, module: int, launch: Launch) -> Kernel:
-        function, config = _function(module, launch), _config(launch, self.info.target)
+        config, function = _config(launch, self.info.target), _function(module, launch)
 
         def enqueue(arguments: int, stream: int) -> None:
             config.hStream = stream
@@ -98,7 +130,8 @@ class NvidiaDevice(Device):
 
     def encode(self, tensor_map: TensorMap, address: int) -> bytes:
         m = tensor_map
-        element = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * m.element_bytes}")
+        kind = "TFLOAT32" if m.tf32 else f"UINT{8 * m.element_bytes}"
+        element = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}")
         shape, strides = ([cu.cuuint64_t(n) for n in sizes] for sizes in (m.shape, m.strides))
         box, steps = ([cu.cuuint32_t(n) for n in sizes] for sizes in (m.box, m.steps))
         tensor = (element, len(shape), address, shape, strides)
@@ -151,6 +184,7 @@ def _function(module: int, launch: Launch) -> Any:
 
 
 def _config(launch: Launch, target: Target) -> Any:
+    check_launch(launch, target)
     attributes = []
     if launch.cluster > 1:
         cluster = cu.CUlaunchAttribute()
@@ -170,7 +204,7 @@ def _config(launch: Launch, target: Target) -> Any:
         attributes.append(early)
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = block_shape(launch)
     config.sharedMemBytes = launch.shared_bytes
     config.attrs, config.numAttrs = attributes, len(attributes)
     return config

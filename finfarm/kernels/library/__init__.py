@@ -1,7 +1,10 @@
-"""The part of the dialect that a kernel gets only if it uses it: maths, reductions and CUDA's own names.
+"""The part of the dialect that a kernel gets only if it uses it: maths, reductions, and CUDA's and HIP's names.
 
-Each header lists its names in comments that start with "provides:". A kernel that uses none of them compiles as
-fast as without the header, and does not go stale when it changes. A kernel may also define such a name itself.
+Each header lists what it defines in comments that start with "functions:", "types:", "constants:" or "macros:". A
+kernel that uses none of that compiles as fast as without the header, and does not go stale when the header changes.
+
+A kernel may define any of these names itself. The functions are templates that rank below its own overloads, and
+whatever else would clash is renamed.
 """
 
 import re
@@ -10,49 +13,69 @@ from importlib.resources import files
 
 from finfarm.core.target import Platform
 
-_SHARED = ("constants.h",)
-_BUILT_INTO_NVRTC = ("math.h",)
+_COMMON = ("constants.h", "integers.h", "reductions.h", "fp16.h", "std.h")
+_ON_NVIDIA = ("hip.h", *_COMMON)  # NVRTC has the rest built in
+_ELSEWHERE = ("qualifiers.h", "math.h", "vectors.h", "intrinsics.h", "warp.h", *_COMMON)
 
-# A declaration of something that the library's version could not stand beside, or might be preferred to.
+REPLACED_HEADERS = frozenset(
+    (
+        *(
+            f"{name}.h"
+            for name in ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib")
+        ),
+        *(
+            f"c{name}"
+            for name in ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib")
+        ),
+        *(f"cuda{name}.h" for name in ("", "_runtime", "_runtime_api", "_fp16", "_bf16")),
+        *(f"hip/hip_{name}.h" for name in ("runtime", "runtime_api", "fp16", "bf16", "bfloat16")),
+        *("device_launch_parameters.h", "vector_types.h"),
+    )
+)
+"""Headers whose #include is dropped, since the library stands in for them."""
+
 _VARIABLE_OR_TYPE = r"""
     \b{name} \s* (?: =(?!=) | \[ | __attribute__ )
-  | \b(?:struct|class|union) \b [^;{{}}]* \b{name} \s* \{{
+  | \b(?:struct|class|union|namespace) \s+ (?: \w+ \s* \( [^;{{}}]* \) \s* )? {name} \s* \{{
   | \btypedef \b (?: [^;{{]* | [^;{{]* \{{ [^}}]* \}} \s* ) \b{name} \s* ;
   | \benum \b [^;}}]* [{{,] \s* {name} \s* [,}}]
 """
-_INTEGER_FUNCTION = r"\b{name} \s* \( \s* (?:const\s+)? (?:int|unsigned|long|u32|i64|u64) [\s&]+ \w"
+_CALL = r"\b{name} \s* \("
+# `max(threadIdx.x - 1, 0)` must go on calling a kernel's own max(int, int), though the library's fits better.
+_FUNCTION_OF_INTEGER = _CALL + r"\s* (?:const\s+)? (?:int|unsigned|long|u32|i64|u64) [\s&]+ \w"
 
 
 def needs(code: str, macro_values: str, platform: Platform) -> tuple[list[str], list[str]]:
-    """The headers that a kernel uses, and those of the library's names that it defines itself.
-
-    `code` has no comments.
-    """
-    headers = _SHARED + (() if platform == "nvidia" else _BUILT_INTO_NVRTC)
-    mentioned = set(re.findall(r"\w+", f"{code} {macro_values}"))
-    used = {name for header in headers for name in provided(header) & mentioned}
-    own = {name for name in used if _defines(code, name)}
-    return [f"library/{header}" for header in headers if provided(header) & (used - own)], sorted(own)
+    """The headers that `code`, which has no comments, uses; and the library's names that it defines itself."""
+    headers = _ON_NVIDIA if platform == "nvidia" else _ELSEWHERE
+    words = set(re.findall(r"\w+", f"{code} {macro_values}"))
+    used = {name: kind for header in headers for name, kind in _names(header).items() if name in words}
+    own = {name for name, kind in used.items() if _defines(code, name, kind)}
+    wanted = used.keys() - own
+    if "std" in wanted:  # its header refers to the others' names
+        wanted |= {"exp", "uint32_t"}
+    if "__global__" in words and words & {
+        "half",
+        "bfloat16",
+    }:  # CUDA's style, in which a half has += and the like
+        wanted.add("__half")
+    return [f"library/{header}" for header in headers if _names(header).keys() & wanted], sorted(own)
 
 
 @cache
-def provided(header: str) -> frozenset[str]:
+def _names(header: str) -> dict[str, str]:
+    """The kind of each name that a header defines."""
     text = files(__name__).joinpath(header).read_text(encoding="utf-8")
-    return frozenset(" ".join(re.findall("^// provides: (.+)", text, re.MULTILINE)).split())
+    lists = re.findall("^// (function|type|constant|macro)s: (.+)", text, re.MULTILINE)
+    return {name: kind for kind, names in lists for name in names.split()}
 
 
-def _defines(code: str, name: str) -> bool:
-    """A name that is both declared and called, as in `float max = 0` and `max(a, b)`, is a local variable."""
-
+def _defines(code: str, name: str, kind: str) -> bool:
     def has(pattern: str) -> bool:
         return bool(re.search(pattern.format(name=name), code, re.VERBOSE))
 
-    return has(_INTEGER_FUNCTION) or (
-        has(_VARIABLE_OR_TYPE) and not (has(r"\b{name} \s* \(") and _is_function(name))
-    )
-
-
-def _is_function(name: str) -> bool:
-    return not re.fullmatch(
-        r"[A-Z_0-9]+|\w+_t|(?:u?(?:char|short|int|long|longlong)|float|double|half|dim)[1-4]", name
-    )
+    if kind == "function":  # given both `float max = 0` and `max(a, b)`, the variable is a local one
+        return has(_FUNCTION_OF_INTEGER) or (has(_VARIABLE_OR_TYPE) and not has(_CALL))
+    if kind == "macro":
+        return has(r"\b(?:void|float|int|unsigned|bool|[A-Z]) \s+ {name} \s* \( [^()]* \) \s* \{{")
+    return has(_VARIABLE_OR_TYPE)

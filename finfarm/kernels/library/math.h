@@ -2,9 +2,8 @@
 //
 // Each is a template, so that a kernel's own function of the same name is no redefinition, and is preferred.
 
-#ifndef FINFARM_MATH
-#define FINFARM_MATH
 #include "library/elementary.h"
+#include "library/ranking.h"
 
 #define FUNCTION template <int = 0> DEVICE
 #define UNARY(name, of_float, of_double)                     \
@@ -20,7 +19,7 @@
     FUNCTION float name(float x, int y) { return of_float(x, y); }       \
     FUNCTION double name(double x, int y) { return of_double(x, y); }
 
-// provides: exp expf exp2 exp2f expm1 expm1f log logf log2 log2f log10 log10f log1p log1pf
+// functions: exp expf exp2 exp2f expm1 expm1f log logf log2 log2f log10 log10f log1p log1pf
 UNARY(exp, __builtin_expf, finfarm::exp_of)
 UNARY(exp2, __builtin_exp2f, finfarm::exp2_of)
 UNARY(expm1, finfarm::expm1_of, finfarm::expm1_of)
@@ -29,7 +28,7 @@ UNARY(log2, __builtin_log2f, finfarm::log2_of)
 UNARY(log10, __builtin_log10f, finfarm::log10_of)
 UNARY(log1p, finfarm::log1p_of, finfarm::log1p_of)
 
-// provides: tanh tanhf erf erff sin sinf cos cosf sqrt sqrtf rsqrt rsqrtf pow powf
+// functions: tanh tanhf erf erff sin sinf cos cosf sqrt sqrtf rsqrt rsqrtf pow powf
 UNARY(tanh, finfarm::tanh_of, finfarm::tanh_of)
 UNARY(erf, finfarm::erf_of, finfarm::erf_of)
 UNARY(sin, finfarm::sin_of, finfarm::sin_of)
@@ -38,7 +37,7 @@ UNARY(sqrt, __builtin_sqrtf, __builtin_sqrt)
 UNARY(rsqrt, finfarm::rsqrt_of, finfarm::rsqrt_of)
 BINARY(pow, finfarm::pow_of, finfarm::pow_of)
 
-// provides: fabs fabsf floor floorf ceil ceilf trunc truncf rint rintf round roundf
+// functions: fabs fabsf floor floorf ceil ceilf trunc truncf rint rintf round roundf
 UNARY(fabs, __builtin_fabsf, __builtin_fabs)
 UNARY(floor, __builtin_floorf, __builtin_floor)
 UNARY(ceil, __builtin_ceilf, __builtin_ceil)
@@ -46,7 +45,7 @@ UNARY(trunc, __builtin_truncf, __builtin_trunc)
 UNARY(rint, __builtin_rintf, __builtin_rint)
 UNARY(round, __builtin_roundf, __builtin_round)
 
-// provides: fmin fminf fmax fmaxf fmod fmodf copysign copysignf fma fmaf isnan isinf isfinite
+// functions: fmin fminf fmax fmaxf fmod fmodf copysign copysignf fma fmaf isnan isinf isfinite
 BINARY(fmin, __builtin_fminf, __builtin_fmin)
 BINARY(fmax, __builtin_fmaxf, __builtin_fmax)
 BINARY(fmod, __builtin_fmodf, __builtin_fmod)
@@ -58,7 +57,7 @@ FUNCTION bool isnan(double x) { return __builtin_isnan(x); }
 FUNCTION bool isinf(double x) { return __builtin_isinf(x); }
 FUNCTION bool isfinite(double x) { return __builtin_isfinite(x); }
 
-// provides: __expf __logf __log2f __powf __sinf __cosf __fdividef __frcp_rn __saturatef
+// functions: __expf __logf __log2f __powf __sinf __cosf __fdividef __frcp_rn __saturatef
 FUNCTION float __expf(float x) { return finfarm::fast_exp2(x * float(finfarm::LOG2_OF_E)); }
 FUNCTION float __logf(float x) { return finfarm::fast_log2(x) * float(finfarm::LN2_HIGH); }
 FUNCTION float __log2f(float x) { return finfarm::fast_log2(x); }
@@ -71,22 +70,23 @@ FUNCTION float __saturatef(float x) { return finfarm::saturate(x); }
 
 // These take any mix of numbers, and give the type of their sum. Like fmin and fmax, they pass over a NaN.
 // The empty pack ranks them below a kernel's own templates.
-// provides: min max abs
-template <class A, class B, class... None> DEVICE constexpr auto min(A a, B b, None...) -> decltype(+a + +b) {
-    static_assert(sizeof...(None) == 0, "min takes two arguments");
+// functions: min max abs
+template <class A, class B, class... None, finfarm::Empty<sizeof...(None)> = 0>
+DEVICE constexpr auto min(A a, B b, None...) -> decltype(+a + +b) {
     decltype(+a + +b) x = a, y = b;
     if constexpr (__is_same(decltype(x), float)) return __builtin_fminf(x, y);
     else if constexpr (__is_same(decltype(x), double)) return __builtin_fmin(x, y);
     else return lesser(x, y);
 }
-template <class A, class B, class... None> DEVICE constexpr auto max(A a, B b, None...) -> decltype(+a + +b) {
-    static_assert(sizeof...(None) == 0, "max takes two arguments");
+template <class A, class B, class... None, finfarm::Empty<sizeof...(None)> = 0>
+DEVICE constexpr auto max(A a, B b, None...) -> decltype(+a + +b) {
     decltype(+a + +b) x = a, y = b;
     if constexpr (__is_same(decltype(x), float)) return __builtin_fmaxf(x, y);
     else if constexpr (__is_same(decltype(x), double)) return __builtin_fmax(x, y);
     else return greater(x, y);
 }
-template <class A, class... None> DEVICE constexpr auto abs(A a, None...) -> decltype(+a) {
+template <class A, class... None, finfarm::Empty<sizeof...(None)> = 0>
+DEVICE constexpr auto abs(A a, None...) -> decltype(+a) {
     if constexpr (__is_floating_point(decltype(+a))) return __builtin_elementwise_abs(+a);
     else return a < 0 ? -a : a;
 }
@@ -94,4 +94,3 @@ template <class A, class... None> DEVICE constexpr auto abs(A a, None...) -> dec
 #undef FUNCTION
 #undef UNARY
 #undef BINARY
-#endif

@@ -17,6 +17,10 @@ DEVICE float fast_reciprocal(float value) {
 DEVICE float absolute(float value) { return fabsf(value); }
 DEVICE float saturate(float value) { return __saturatef(value); }  // into [0, 1]; NaN gives 0
 
+// The greater and the lesser of two floats, passing over a NaN.
+DEVICE float maximum(float a, float b) { return fmaxf(a, b); }
+DEVICE float minimum(float a, float b) { return fminf(a, b); }
+
 // The greater and the lesser of two floats, or NaN if either is.
 #if __CUDA_ARCH__ >= 800
 DEVICE float max_or_nan(float a, float b) {

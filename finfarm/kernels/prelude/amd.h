@@ -22,10 +22,12 @@ constexpr int waves_per_simd(int threads) { return threads > 32 * WAVE ? 8 : (th
     } name {}
 // In code objects of version 5, the runtime's hidden arguments start with the grid's size in blocks.
 #define BLOCK_COUNT(axis) ((const __attribute__((address_space(4))) unsigned*)__builtin_amdgcn_implicitarg_ptr())[axis]
-INDEX(threadIdx, __builtin_amdgcn_workitem_id_x(), 0, 0);
+INDEX(threadIdx, __builtin_amdgcn_workitem_id_x(), __builtin_amdgcn_workitem_id_y(),
+      __builtin_amdgcn_workitem_id_z());
 INDEX(blockIdx, __builtin_amdgcn_workgroup_id_x(), __builtin_amdgcn_workgroup_id_y(),
       __builtin_amdgcn_workgroup_id_z());
-INDEX(blockDim, __builtin_amdgcn_workgroup_size_x(), 1, 1);
+INDEX(blockDim, __builtin_amdgcn_workgroup_size_x(), __builtin_amdgcn_workgroup_size_y(),
+      __builtin_amdgcn_workgroup_size_z());
 INDEX(gridDim, BLOCK_COUNT(0), BLOCK_COUNT(1), BLOCK_COUNT(2));
 #undef INDEX
 #undef BLOCK_COUNT
@@ -49,10 +51,14 @@ DEVICE char* dynamic_shared() {
     return dynamic_shared_bytes;
 }
 
+DEVICE unsigned finfarm_lane() {
+    unsigned low = __builtin_amdgcn_mbcnt_lo(~0u, 0);
+    return WAVE == 64 ? __builtin_amdgcn_mbcnt_hi(~0u, low) : low;
+}
 DEVICE unsigned shuffle_word(unsigned word, int lane) {
     return __builtin_amdgcn_ds_bpermute(4 * (lane & (WAVE - 1)), word);
 }
-DEVICE unsigned shuffle_xor_word(unsigned word, int mask) { return shuffle_word(word, threadIdx.x ^ mask); }
+DEVICE unsigned shuffle_xor_word(unsigned word, int mask) { return shuffle_word(word, finfarm_lane() ^ mask); }
 
 template <class V> DEVICE V atomic_add(V* address, V value) {
     return __hip_atomic_fetch_add(address, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);

@@ -1,7 +1,6 @@
 // The part of the dialect that is the same on every platform.
 //
-// half and bfloat16 are for storage: convert to float to compute. Blocks are one-dimensional and a whole
-// number of waves, and every lane of a wave must reach a shuffle.
+// half and bfloat16 are for storage: convert to float to compute. Every lane of a wave must reach a shuffle.
 
 using i8 = signed char;
 using u32 = unsigned;
@@ -54,10 +53,18 @@ template <class V, int COUNT> DEVICE Vec<V, COUNT> narrow(const Vec<float, COUNT
     }
 }
 
-// The 4-byte value that `lane` holds, and the one that lane (this ^ mask) holds.
-template <class V> DEVICE V shuffle(V value, int lane) { return bit_cast<V>(shuffle_word(bit_cast<u32>(value), lane)); }
+// The value of 4 or 8 bytes that `lane` holds, and the one that lane (this ^ mask) holds.
+template <class V> DEVICE V shuffle(V value, int lane) {
+    if constexpr (sizeof(V) == 8) {
+        u64 bits = bit_cast<u64>(value), low = shuffle_word(u32(bits), lane);
+        return bit_cast<V>(low | u64(shuffle_word(u32(bits >> 32), lane)) << 32);
+    } else return bit_cast<V>(shuffle_word(bit_cast<u32>(value), lane));
+}
 template <class V> DEVICE V shuffle_xor(V value, int mask) {
-    return bit_cast<V>(shuffle_xor_word(bit_cast<u32>(value), mask));
+    if constexpr (sizeof(V) == 8) {
+        u64 bits = bit_cast<u64>(value), low = shuffle_xor_word(u32(bits), mask);
+        return bit_cast<V>(low | u64(shuffle_xor_word(u32(bits >> 32), mask)) << 32);
+    } else return bit_cast<V>(shuffle_xor_word(bit_cast<u32>(value), mask));
 }
 
 // The sum over the lanes that are equal modulo STRIDE, in each of them.

@@ -12,6 +12,7 @@ struct Dim3 { unsigned x, y, z; };
 extern "C" {
 __attribute__((tls_model("initial-exec"))) extern const __thread Dim3 threadIdx asm("finfarm_thread");
 __attribute__((tls_model("initial-exec"))) extern const __thread Dim3 blockIdx asm("finfarm_block");
+__attribute__((tls_model("initial-exec"))) extern const __thread unsigned finfarm_rank;  // in the block, x fastest
 extern const Dim3 blockDim asm("finfarm_block_size"), gridDim asm("finfarm_grid_size");
 __global__ extern const unsigned finfarm_chip[] = {WAVE, SHARED_LIMIT};
 
@@ -35,17 +36,19 @@ DEVICE void __threadfence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 #include "prelude/clang.h"
 
+DEVICE unsigned finfarm_lane() { return finfarm_rank % WAVE; }
+
 // Every lane's value, by lane. The array lasts until this thread's next wave-wide operation.
 template <class V> DEVICE const V* wave_gather(const V& value) {
     static_assert(sizeof(V) <= 256);
     V* values = (V*)finfarm_gather_buffer();
-    values[threadIdx.x % WAVE] = value;
+    values[finfarm_lane()] = value;
     wave_sync();
     return values;
 }
 
 DEVICE unsigned shuffle_word(unsigned word, int lane) { return wave_gather(word)[lane & (WAVE - 1)]; }
-DEVICE unsigned shuffle_xor_word(unsigned word, int mask) { return shuffle_word(word, threadIdx.x ^ mask); }
+DEVICE unsigned shuffle_xor_word(unsigned word, int mask) { return shuffle_word(word, finfarm_lane() ^ mask); }
 
 template <class V> DEVICE V atomic_add(V* address, V value) {
     return __atomic_fetch_add(address, value, __ATOMIC_RELAXED);

@@ -17,11 +17,19 @@ struct half {
 struct bfloat16 {
     unsigned short bits;
     bfloat16() = default;
+#if __CUDA_ARCH__ >= 800
     DEVICE bfloat16(float value) { asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value)); }
+#else
+    DEVICE bfloat16(float value) {
+        unsigned word = __float_as_uint(value);
+        bits = value != value ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;  // ties go to even
+    }
+#endif
     DEVICE operator float() const { return __uint_as_float(unsigned(bits) << 16); }
 };
 
 // Two floats rounded into one word, `low` first in memory.
+#if __CUDA_ARCH__ >= 800
 DEVICE unsigned pack_pair(half, float low, float high) {
     unsigned word;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
@@ -32,10 +40,15 @@ DEVICE unsigned pack_pair(bfloat16, float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
     return word;
 }
+#else
+template <class V> DEVICE unsigned pack_pair(V, float low, float high) {
+    return V(low).bits | unsigned(V(high).bits) << 16;
+}
+#endif
 
 DEVICE char* dynamic_shared() {
-    extern __shared__ __align__(1024) char bytes[];
-    return bytes;
+    extern __shared__ __align__(1024) char dynamic_shared_bytes[];
+    return dynamic_shared_bytes;
 }
 
 DEVICE float square_root(float value) { return sqrtf(value); }
@@ -67,6 +80,7 @@ template <class V> DEVICE V load_or_zero(const V* from, bool valid) { return val
 
 // Start copying one V from global to shared memory, or zeros where `valid` is false (then nothing is read).
 // copy_commit closes a group of copies; copy_wait<N> returns when at most N of this thread's groups remain.
+#if HAS_ASYNC_COPY
 template <class V> DEVICE void copy_async(V* to, const V* from, bool valid = true) {
     unsigned shared = __cvta_generic_to_shared(to);
     int bytes = valid ? sizeof(V) : 0;
@@ -79,6 +93,11 @@ template <class V> DEVICE void copy_async(V* to, const V* from, bool valid = tru
 }
 DEVICE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int N> DEVICE void copy_wait() { asm volatile("cp.async.wait_group %0;" ::"n"(N) : "memory"); }
+#else
+template <class V> DEVICE void copy_async(V* to, const V* from, bool valid = true) { *to = load_or_zero(from, valid); }
+DEVICE void copy_commit() {}
+template <int N> DEVICE void copy_wait() {}
+#endif
 
 // A launch that is marked `early` may start while the kernel before it drains. This waits for that one's writes.
 // Such a kernel's pointers must not be __restrict__, which would let a load move up past the wait.

@@ -44,6 +44,7 @@ KERNEL everyone(u32* data) {
     wait_for(data, gridDim.x * blockDim.x);
     data[1 + blockIdx.x] = data[0];
 }
+KERNEL arrivals(u32* data) { data[1 + atomic_add(data, 1u)] = blockIdx.x * blockDim.x + threadIdx.x; }
 #if HAS_CLUSTER
 KERNEL neighbours(u32* data) {
     data[blockIdx.x] = blockIdx.x;
@@ -104,6 +105,29 @@ def test_a_missing_barrier_shows():
     assert np.isnan(run("sums", np.zeros(64, np.float32), Scalar("int", 0))[1])
 
 
+def test_in_reverse_order_the_last_wave_and_the_last_block_run_first(monkeypatch):
+    def arrivals():
+        return run("arrivals", np.zeros(201, np.uint32), threads=100, grid=(2, 1, 1))[1:]
+
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0})
+    assert arrivals().tolist() == list(range(200))
+    monkeypatch.setattr(backends.open_device("cpu"), "reverse_order", True)
+    block = [*range(96, 100), *range(64, 96), *range(32, 64), *range(32)]
+    assert arrivals().tolist() == [100 + thread for thread in block] + block
+
+
+def test_fenced_memory_is_usable_and_its_neighbours_are_not():
+    device = backends.open_device("cpu")
+    with device.fenced(5000) as (start, size):
+        assert (start % 256, size % 256, size >= 5000) == (0, 0, True)
+        device.fill(start, 7, size, 0)
+        assert device.download(start + size - 1, 1) == b"\7"
+        maps = [line.split()[:2] for line in Path("/proc/self/maps").read_text().splitlines()]
+    for address in (start - 1, start + size):
+        spans = ((*(int(end, 16) for end in span.split("-")), rights) for span, rights in maps)
+        assert [rights for low, high, rights in spans if low <= address < high] == ["---p"]
+
+
 def test_a_copy_lands_only_at_its_wait():
     out = run("copies", np.full(16, 7, np.float32), shared_bytes=2048)
     np.testing.assert_array_equal(out[:4], [7, 0, np.nan, np.nan])
@@ -145,7 +169,16 @@ def test_a_tensor_map_arrives_with_its_fields():
 
 
 @pytest.mark.parametrize(
-    "launch", [{"threads": 96}, {"threads": 2048}, {"grid": (1, 65536, 1)}, {"shared_bytes": 65537}]
+    "launch",
+    [
+        {"threads": 0},
+        {"block": (1, 1, 128)},
+        {"block": (8, 8, 1)},
+        {"grid": (2**25, 1, 1)},
+        {"threads": 2048},
+        {"grid": (1, 65536, 1)},
+        {"shared_bytes": 65537},
+    ],
 )
 def test_a_launch_that_the_chip_would_refuse_is_refused(launch):
     with pytest.raises(DeviceError):

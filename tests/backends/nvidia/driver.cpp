@@ -12,7 +12,7 @@ struct Attribute { int id, pad, value[16]; };
 struct Config { unsigned grid[3], block[3], shared; long stream; Attribute* attributes; unsigned count; };
 
 static int launch(const Config* c, void*, long** arguments) {
-    printf("launch %u %u %u shared %u stream %ld", c->grid[0], c->grid[1], c->block[0], c->shared, c->stream);
+    printf("launch %u %u %ux%u shared %u stream %ld", c->grid[0], c->grid[1], c->block[0], c->block[1], c->shared, c->stream);
     for (unsigned i = 0; i < c->count; i++) printf(" attribute %d=%d", c->attributes[i].id, c->attributes[i].value[0]);
     return printf(" first %ld\n", *arguments[0]), 0;
 }
@@ -29,6 +29,12 @@ static int im2col(long* map, int, unsigned rank, long address, long*, long*, int
     return *map = address, printf("im2col %u %d %d %u\n", rank, lower[0], upper[1], pixels), 0;
 }
 
+static int granularity(long* bytes) { return *bytes = 2 << 20, 0; }
+static int reserve(long* address, long bytes) { return *address = 1l << 40, printf("reserve %ld\n", bytes >> 20), 0; }
+static int allow(long address, long bytes, const int* access) {
+    return printf("allow %ld %ld: %d %d %d\n", (address - (1l << 40)) >> 20, bytes >> 20, access[0], access[1], access[2]), 0;
+}
+
 [[gnu::visibility("default")]] int cuGetProcAddress_v2(const char* symbol, void** function, int, long, int* status) {
     if (status) *status = 0;
     *function = !strcmp(symbol, "cuDeviceGetAttribute")      ? (void*)attribute
@@ -39,6 +45,9 @@ static int im2col(long* map, int, unsigned rank, long address, long*, long*, int
                 : !strcmp(symbol, "cuMemsetD8Async")         ? (void*)fill
                 : !strcmp(symbol, "cuTensorMapEncodeTiled")  ? (void*)tiled
                 : !strcmp(symbol, "cuTensorMapEncodeIm2col") ? (void*)im2col
+                : !strcmp(symbol, "cuMemAddressReserve")     ? (void*)reserve
+                : !strcmp(symbol, "cuMemSetAccess")          ? (void*)allow
+                : !strcmp(symbol, "cuMemGetAllocationGranularity") ? (void*)granularity
                                                              : (void*)succeed;
     return 0;
 }

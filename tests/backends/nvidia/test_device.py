@@ -24,7 +24,7 @@ def exercise():
         Launch(
             Build("a"), "a", (32, 2, 1), 128, (Buffer("x", 8),), shared_bytes=99_000, cluster=16, early=True
         ),
-        Launch(Build("a"), "b", (3, 1, 1), 64, (tiled, im2col), cooperative=True),
+        Launch(Build("a"), "b", (3, 1, 1), 64, (tiled, im2col), cooperative=True, block=(16, 4, 1)),
     )
     program = Program(device, Plan(steps), [b"cubin"])
     with device.record(lambda: program({"x": 4096}, stream=7)) as replay:
@@ -36,6 +36,8 @@ def exercise():
     assert len(device.download(8, 4)) == 4
     device.free(8)
     program.close()
+    with device.fenced(3 << 20) as fenced:
+        assert fenced == (2**40 + (64 << 20), 4 << 20)
 
 
 def test_launches_reach_the_driver_as_planned(tmp_path):
@@ -48,11 +50,12 @@ def test_launches_reach_the_driver_as_planned(tmp_path):
     def steps(x, stream):
         return [
             f"fill {x + 8} 0 4 stream {stream}",
-            f"launch 32 2 128 shared 99000 stream {stream} attribute 4=16 attribute 6=1 first {x + 8}",
-            f"launch 3 1 64 shared 0 stream {stream} attribute 2=1 first {x + 16}",
+            f"launch 32 2 128x1 shared 99000 stream {stream} attribute 4=16 attribute 6=1 first {x + 8}",
+            f"launch 3 1 16x4 shared 0 stream {stream} attribute 2=1 first {x + 16}",
         ]
 
     wanted = [*encoded, *steps(4096, 7), *encoded, *steps(8192, 9), *steps(4096, 0)]
+    wanted += ["reserve 132", "allow 64 4: 1 0 3"]  # in MiB; device 0 may read and write
     assert done.stdout.splitlines() == wanted, done.stderr
     assert done.returncode == 0, done.stderr
 
