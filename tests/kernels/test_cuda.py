@@ -50,7 +50,8 @@ static __global__ void total(float* data, int* counts) {
     }
     __syncthreads();
     assert(threadIdx.x < 1024);
-    atomicAdd(counts, 1), atomicMax(counts + 1, std::min(int(threadIdx.x), 70)), atomicOr(counts + 2, 1 << threadIdx.x % 3);
+    atomicAdd(counts, 1), atomicMax(counts + 1, std::min(int(threadIdx.x), 70));
+    atomicOr(counts + 2, 1 << threadIdx.x % 3);
     if (atomicCAS(counts + 3, 0, 5) == 0) atomicExch(counts + 4, INT_MAX);
 }
 
