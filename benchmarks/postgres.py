@@ -2,9 +2,12 @@
 
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -13,6 +16,12 @@ def programs() -> Path | None:
     """The folder with PostgreSQL's server programs: on the PATH, or where Debian keeps them."""
     found = shutil.which("pg_ctl") or max(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"), default=None)
     return Path(found).resolve().parent if found else None
+
+
+def _signal_all(processes: list[int], number: int) -> None:
+    for pid in processes:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 class Postgres:
@@ -54,6 +63,18 @@ class Postgres:
     def crash(self) -> None:
         """Stop with no checkpoint and no goodbye, so that the next start has to recover."""
         self._run("pg_ctl", "-D", "data", "-m", "immediate", "-w", "stop")
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Suspend the server and its children, so that connections stay open and nothing answers."""
+        server = int((self._folder / "data/postmaster.pid").read_text().split()[0])
+        os.kill(server, signal.SIGSTOP)
+        children = [int(pid) for pid in Path(f"/proc/{server}/task/{server}/children").read_text().split()]
+        _signal_all(children, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            _signal_all([*children, server], signal.SIGCONT)
 
     def _run(self, program: str, *arguments: str) -> None:
         folder = programs()

@@ -1,5 +1,6 @@
 """`finfarm jobs`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
@@ -9,6 +10,7 @@ from finfarm.cli.options import Json, Server
 
 if TYPE_CHECKING:
     from finfarm.formats import Reading
+    from finfarm.jobs.results import Compilation, Report
     from finfarm.service.models import JobSummary
 
 app = typer.Typer()
@@ -43,10 +45,10 @@ def jobs(
         print(JobList(jobs=found).model_dump_json(indent=2))
         return
     rows = (
-        [job.id, f"{job.created_at.astimezone():%F %T}", job.name, job.kind, job.priority, status(job)]
+        [job.id, f"{job.created_at.astimezone():%F %T}", _title(job), job.kind, job.priority, status(job)]
         for job in found
     )
-    table(["id", "submitted", "name", "kind", ">priority", "state"], rows)
+    table(["id", "submitted", "input", "kind", ">priority", "state"], rows)
 
 
 @commands.command()
@@ -72,6 +74,10 @@ def show(
         print(job.model_dump_json(indent=2))
         raise typer.Exit(failed)
     print(f"job {job.id}: {status(job)}")
+    if job.skipped:
+        report.note("skipped other operations", ", ".join(f"{n} {name}" for name, n in job.skipped.items()))
+    if job.compilations:
+        report.finish(Report(results=job.compilations, errors=job.errors), False, tables.compiled, failed)
     report.finish(Report(results=job.results, errors=job.errors), False, tables.found, failed)
 
 
@@ -109,17 +115,40 @@ def tune_remotely(
     """`finfarm tune --server`."""
     from finfarm.cli import report, tables
     from finfarm.service.client.client import Client
-    from finfarm.service.client.remote import RemoteTuning
+    from finfarm.service.client.remote import RemoteRun
 
     exit_status = report.DONE
     with Client(server) as client:
-        tuning = RemoteTuning(client, reading)
+        tuning = RemoteRun.tuning(client, reading)
         try:
             tuning.run(arch, num_cu, say, **options)
         except KeyboardInterrupt:
             typer.echo("Interrupted, so the job is cancelled. What was measured is stored.", err=True)
             exit_status = report.INTERRUPTED
     report.finish(tuning.report, as_json, tables.tuned, exit_status)
+
+
+def compile_remotely(
+    server: str, reading: "Reading", arch: str | None, num_cu: int | None, out: Path | None, **options: Any
+) -> "Report[Compilation]":
+    """`finfarm compile --server`. The code objects are downloaded only if there is a folder for them."""
+    from finfarm.core import Target
+    from finfarm.jobs.compile import SUFFIXES
+    from finfarm.service.client.client import Client
+    from finfarm.service.client.remote import RemoteRun
+
+    with Client(server) as client:
+        compiling = RemoteRun.compiling(client, reading)
+        compiling.run(arch, num_cu, say, compile_only=True, **options)
+        if out is None:
+            return compiling.report
+        for result in compiling.report.results:
+            suffix = SUFFIXES[Target.parse(result.device.arch).platform]
+            for solver, code in ((each.solver, code) for each in result.kernels for code in each.objects):
+                name = Path(f"{solver}-{code.arch}-{code.sha256[:16]}{suffix}").name  # stays inside `out`
+                code.path = str(out / name)
+                Path(code.path).write_bytes(client.code_object(code.sha256))
+    return compiling.report
 
 
 def status(job: "JobSummary") -> str:
@@ -135,6 +164,10 @@ def status(job: "JobSummary") -> str:
 
 def say(job: "JobSummary") -> None:
     typer.echo(f"job {job.id}: {status(job)}", err=True)
+
+
+def _title(job: "JobSummary") -> str:
+    return ": ".join(filter(None, [job.name, job.description]))
 
 
 def _shared(context: typer.Context, server: str | None, as_json: bool) -> tuple[str | None, bool]:

@@ -53,8 +53,9 @@ def tuned(results: list[Result]) -> None:
 
 
 def found(results: list[Result]) -> None:
+    compared = ["imported", ">imported time", ">speed-up"] if any(each.imported for each in results) else []
     table(
-        ["problem", "device", "source", "kernel", ">time", ">workspace"],
+        ["problem", "device", "source", "kernel", ">time", ">workspace", *compared],
         (
             [
                 _problem(result),
@@ -63,6 +64,7 @@ def found(results: list[Result]) -> None:
                 _kernel(result.best),
                 duration(result.best.time_ms if result.best else None),
                 result.best and result.best.workspace,
+                *(_against_imported(result) if compared else ()),
             ]
             for result in results
         ),
@@ -133,9 +135,18 @@ def _kernel(kernel: Kernel | None) -> str:
 def _against_vendor(result: Result) -> tuple[str | None, str | None]:
     if not (vendor := result.baseline):
         return None, None
+    return duration(vendor.time_ms) or vendor.verdict, _speed_up(result, vendor.time_ms)
+
+
+def _against_imported(result: Result) -> tuple[str | None, str | None, str | None]:
+    if not (other := result.imported):
+        return None, None, None
+    return other.solver, duration(other.time_ms), _speed_up(result, other.time_ms)
+
+
+def _speed_up(result: Result, other_ms: float | None) -> str | None:
     own_ms = result.best.time_ms if result.best else None
-    speed_up = f"{vendor.time_ms / own_ms:.2f}×" if vendor.time_ms and own_ms else None
-    return duration(vendor.time_ms) or vendor.verdict, speed_up
+    return f"{other_ms / own_ms:.2f}×" if other_ms and own_ms else None
 
 
 def _speed(result: Result) -> tuple[str | None, str | None]:

@@ -100,6 +100,10 @@ class Result(Entry):
     best: Kernel | None = Field(description="Null if every candidate failed, or none has a time")
     candidates: list[Candidate] = Field(description="The best first")
     baseline: Baseline | None = Field(default=None, description="Null unless it was asked for in tuning")
+    imported: Kernel | None = Field(
+        default=None,
+        description="Beside a measured answer of `find`, the fastest imported row for the same chip",
+    )
     floor_ms: float | None = Field(default=None, description="The time at the device's limits")
     flops: int | None = None
     bytes: int | None = Field(default=None, description="The fewest that must move")

@@ -17,7 +17,7 @@ from sqlalchemy import Connection
 
 from finfarm.db import Store
 from finfarm.db.farm import Record, Tasks, Workers
-from finfarm.service.work import COMPILE_QUEUE, MAX_PRIORITY, TUNE
+from finfarm.service.work import COMPILE_QUEUE, MAX_PRIORITY, TUNE, is_holding
 
 APPLICATION = "finfarm"
 PROTOCOL = "1"  # DBOS leaves a workflow of any other "application version" on its queue in silence
@@ -111,7 +111,7 @@ class Engine:
 
     def _enqueue(self, compile_ahead: bool, connection: Connection, task: Record) -> None:
         rank = 1 + MAX_PRIORITY - task.priority  # DBOS takes the lowest first
-        places = [("perform", task.queue, rank)]
+        places = [] if is_holding(task.queue) else [("perform", task.queue, rank)]
         if compile_ahead and task.kind == TUNE:
             places.append(("prepare", COMPILE_QUEUE, rank + 3 * MAX_PRIORITY))  # after all that is waited for
         for name, queue, priority in places:

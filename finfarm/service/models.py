@@ -6,9 +6,9 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from finfarm.formats.dbtext import Kind
-from finfarm.jobs.results import Candidate, Device, Error, Result, SolverInfo
+from finfarm.jobs.results import Candidate, Compilation, Device, Error, Result, SolverInfo
 
-JobKind = Literal["tune", "fin"]
+JobKind = Literal["tune", "compile", "fin"]
 JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 _NEXT = "The `after` for the next page; null on the last"
@@ -29,6 +29,8 @@ class Progress(BaseModel):
 class JobSummary(BaseModel):
     id: str
     name: str | None
+    description: str | None = Field(default=None, description="Its input in words")
+    archs: list[str] = Field(default=[], description="Those that it tunes or compiles for")
     kind: JobKind
     state: JobState
     priority: int
@@ -36,10 +38,25 @@ class JobSummary(BaseModel):
     finished_at: datetime | None
     progress: Progress
     waiting: str | None = Field(description="Why it cannot go on, if no worker for it is there")
+    failure: str | None = Field(
+        default=None, description="The first line of its first failed problem's error"
+    )
+    skipped: dict[str, int] = Field(default={}, description="The input's calls of other operations, by name")
+
+
+class Unfinished(BaseModel):
+    """A problem, or a Fin job, that has no result yet."""
+
+    where: str
+    description: str
+    key: str | None
+    state: JobState
 
 
 class Job(JobSummary):
     results: list[Result] = Field(description="Of the problems that are done, in the order of the input")
+    compilations: list[Compilation] = Field(default=[], description="What compile jobs and Fin's steps built")
+    unfinished: list[Unfinished] = Field(default=[], description="Empty unless it is asked for")
     errors: list[Error] = Field(description="The entries that were refused, then those that failed")
     next: int | None = Field(description=_NEXT)
 
@@ -55,6 +72,7 @@ class JobPage(JobList):
 class Task(BaseModel):
     kind: JobKind
     command: str | None = Field(description="Null for a Fin job that has no problem")
+    description: str | None = Field(default=None, description="The problem in words")
     jobs: list[str] = Field(description="The ids of the jobs that want it")
     started_at: datetime
 
@@ -103,6 +121,7 @@ class Row(Candidate):
     id: int
     key: str
     command: str
+    description: str
     device: Device
     campaign: str
     rank: int | None = Field(description="In the find-db, where 1 is the fastest solver; null if not in it")
@@ -112,6 +131,7 @@ class Row(Candidate):
 
 class RowPage(BaseModel):
     rows: list[Row]
+    previous: int | None = Field(description="The `before` for the previous page; null on the first")
     next: int | None = Field(description=_NEXT)
 
 
@@ -146,6 +166,10 @@ class TargetInfo(BaseModel):
 
 class TargetList(BaseModel):
     targets: list[TargetInfo]
+
+
+class Access(BaseModel):
+    may_write: bool = Field(description="False for the read token")
 
 
 class Health(BaseModel):

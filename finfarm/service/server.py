@@ -3,6 +3,7 @@
 import gc
 import signal
 import socket
+import sys
 from collections.abc import Sequence
 
 import uvicorn
@@ -49,6 +50,7 @@ def serve(database: str | None, host: str, port: int, devices: Sequence[str | No
             name = f"[{host}]" if ":" in host else host
             log.info("listening", extra={"url": f"http://{name}:{listener.getsockname()[1]}", "db": store})
             gc.freeze()  # or each full collection walks every module, and a request waits for it
+            sys.setswitchinterval(0.001)  # the longest that the event loop waits for another thread's GIL
             server.run([listener])
 
 

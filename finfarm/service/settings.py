@@ -18,6 +18,8 @@ class Settings(BaseSettings):
     token: Token | None = None
     read_token: Token | None = None
     max_body_bytes: PositiveInt = 64 << 20
+    max_json_values: PositiveInt = 4_000_000
+    max_lines: PositiveInt = 10_000_000
     max_problems: PositiveInt = 50_000
     max_tensor_bytes: PositiveInt = 256 << 30
     max_unfinished_jobs: PositiveInt = 1000

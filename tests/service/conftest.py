@@ -1,3 +1,5 @@
+import asyncio
+import pickle
 from contextlib import ExitStack, closing
 
 import pytest
@@ -31,6 +33,27 @@ def kernel(self, module, launch, sound=CpuDevice.kernel):
 CpuDevice.kernel = kernel
 """
 
+NEGATE = """
+from finfarm.sdk import CustomKernel, DType, Role, Tensor
+
+class Negate(CustomKernel):
+    size: int
+    source = 'extern "C" __global__ void negate(const float* x, float* y) { y[blockIdx.x] = -x[blockIdx.x]; }'
+
+    @property
+    def tensors(self):
+        return Tensor("x", DType.FP32, (self.size,), Role.IN), Tensor("y", DType.FP32, (self.size,), Role.OUT)
+
+    def reference(self, x):
+        return {"y": -x}
+
+    def space(self, target):
+        return [{"block_size_x": 1}]
+
+    def grid(self, params):
+        return [self.size]
+"""
+
 
 class Api(TestClient):
     """The application in this process, where the test plays the workers' part."""
@@ -38,6 +61,12 @@ class Api(TestClient):
     def __init__(self, store, **settings):
         super().__init__(create_app(store, Settings(**settings)), base_url="http://127.0.0.1:8000")
         self.store = store
+        self.app.state.farm.subprocesses.run = self._run_in_thread
+
+    async def _run_in_thread(self, _pool, function, *args, **kwargs):
+        """Starting a subprocess for each test would take too long. The `farm` fixture has real ones."""
+        args, kwargs = pickle.loads(pickle.dumps((args, kwargs)))
+        return await asyncio.to_thread(function, self.store, *args, **kwargs)
 
     def submit(self, body, **query):
         return self.post("/v1/jobs", params=query, **{"json" if isinstance(body, list) else "content": body})
@@ -94,6 +123,13 @@ def fragile(tmp_path):
     (folder := tmp_path / "fragile").mkdir()
     (folder / "sitecustomize.py").write_text(FRAGILE)
     return folder
+
+
+@pytest.fixture
+def own_operation(tmp_path):
+    """A value for FINFARM_OPERATIONS, which adds the command `negate --size N`."""
+    (path := tmp_path / "negate.py").write_text(NEGATE)
+    return str(path)
 
 
 @pytest.fixture

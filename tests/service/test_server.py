@@ -125,3 +125,22 @@ def test_32_clients_at_once_beside_a_local_tune(database, tmp_path):
         )  # tuned again, it would have another time
         assert local.process.wait(120) == 0
         assert "locked" not in server.log.read_text() and "deadlock" not in server.log.read_text()
+
+
+@pytest.mark.slow
+def test_a_users_own_operation_is_compiled_and_tuned_by_workers_that_join_later(tmp_path, own_operation):
+    with Farm(tmp_path, operations=own_operation) as farm:
+        farm.serve("--no-worker")
+        with Client(farm.url) as client:
+            job = client.submit("negate --size 8", arch="cpu", budget=0.01, wait_for_worker=True)
+            assert (job.description, "no worker" in job.waiting) == ("negate, size 8", True)
+            farm.start("worker")
+            (result,) = client.wait(job.id).results
+            found = httpx.get(f"{farm.url}/v1/find", params={"problem": result.key}, timeout=60).json()
+            assert found["results"][0]["best"] == result.best.model_dump()
+
+        flags = ["--server", farm.url, "--arch", "gfx942", "--out", str(tmp_path / "out")]
+        node = farm.start("compile", "negate --size 8", *flags)
+        assert node.process.wait(120) == 0, node.log.read_text()
+        (path,) = (tmp_path / "out").glob("*-gfx942-*.hsaco")
+        assert path.read_bytes().startswith(b"\x7fELF") and str(path) in node.log.read_text()

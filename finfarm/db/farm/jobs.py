@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
 from typing import Any, TypeVar
@@ -14,11 +14,14 @@ from sqlalchemy import (
     Connection,
     Engine,
     Select,
+    Text,
     case,
+    cast,
     delete,
     exists,
     func,
     literal,
+    or_,
     select,
     tuple_,
     update,
@@ -27,8 +30,11 @@ from sqlalchemy import (
 from finfarm.core import RefusedError
 from finfarm.db.connection import insert, writing
 from finfarm.db.farm.tables import OPEN, Now, Record, State, farm, job_items, jobs, tasks
+from finfarm.db.listing import spellings
 
 T = TypeVar("T")
+
+_RAN = (State.SUCCEEDED, State.FAILED)
 
 
 class QueueFullError(RefusedError):
@@ -68,6 +74,9 @@ class Submission:
     priority: int = 0
     idempotency_key: str | None = None
     name: str | None = None
+    description: str | None = None
+    archs: Sequence[str] = ()
+    skipped: dict[str, int] = field(default_factory=dict)
 
 
 def _has_task(*states: State) -> ColumnElement[bool]:
@@ -83,8 +92,18 @@ _STATE = case(
     (_has_task(State.FAILED), State.FAILED.value),
     else_=State.SUCCEEDED.value,
 )
+_FIRST_FAILURE = (
+    select(tasks.c.error)
+    .where(job_items.c.job_id == jobs.c.id, job_items.c.task_id == tasks.c.id, tasks.c.state == State.FAILED)
+    .order_by(job_items.c.position)
+    .limit(1)
+    .scalar_subquery()
+)
 _JOBS = select(
-    *jobs.c["id", "name", "kind", "priority", "created_at", "cancelled_at", "refused"], _STATE.label("state")
+    *jobs.c["id", "name", "description", "archs", "kind", "priority", "created_at", "cancelled_at"],
+    *jobs.c["refused", "skipped"],
+    _STATE.label("state"),
+    _FIRST_FAILURE.label("failure"),
 )
 _UNFINISHED = (
     select(func.count(jobs.c.id.distinct()))
@@ -105,9 +124,9 @@ class Jobs:
             if connection.execute(_UNFINISHED).scalar_one() >= max_unfinished:
                 raise QueueFullError(f"{max_unfinished} jobs are unfinished, which is the limit; try later")
             job = uuid4().hex
-            fields = ("name", "kind", "priority", "idempotency_key", "digest", "errors")
-            facts = {name: getattr(submission, name) for name in fields} | {"refused": len(submission.errors)}
-            connection.execute(jobs.insert().values(id=job, created_at=Now(), **facts))
+            facts = {name: value for name, value in vars(submission).items() if name != "items"}
+            refused = len(submission.errors)
+            connection.execute(jobs.insert().values(id=job, created_at=Now(), refused=refused, **facts))
             ids = _join_or_add(connection, [item.work for item in submission.items], submission.priority)
             links = [
                 {"job_id": job, "position": position, "task_id": ids[item.work.identity], "label": item.label}
@@ -149,9 +168,15 @@ class Jobs:
         with self.engine.connect() as connection:
             return connection.execute(_JOBS.where(jobs.c.id == job)).first()
 
-    def newest(self, state: str | None, after: str | None, limit: int) -> Sequence[Record]:
-        """The newest first, from the one that follows the job `after`."""
+    def newest(
+        self, state: str | None, after: str | None, limit: int, words: Sequence[str] = ()
+    ) -> Sequence[Record]:
+        """The newest first, from the one that follows the job `after`. Each word must be in a job's labels."""
         query = _JOBS.order_by(jobs.c.created_at.desc(), jobs.c.id.desc()).limit(limit)
+        labels = (*jobs.c["name", "description", "kind"], cast(jobs.c.archs, Text))
+        for word in words:
+            found = [label.icontains(each, autoescape=True) for label in labels for each in spellings(word)]
+            query = query.where(or_(jobs.c.id.startswith(word, autoescape=True), *found))
         if state:
             query = query.where(_STATE.in_([state]))
         if after:
@@ -177,10 +202,19 @@ class Jobs:
             return connection.scalar(select(jobs.c.errors).where(jobs.c.id == job)) or []
 
     def results(self, job: str, after: int, limit: int) -> Sequence[Record]:
-        """Among the `limit` items that follow the first `after`, the label, result and error of each that has run."""
+        """Among the `limit` items that follow the first `after`, those that have run."""
         window = job_items.c.position.between(after, after + limit - 1)
         with self.engine.connect() as connection:
-            return connection.execute(_ended(job, "result", "error").where(window)).all()
+            return connection.execute(
+                _ended(job, "command", "result", "compilation", "error").where(window)
+            ).all()
+
+    def unfinished(self, job: str, after: int, limit: int) -> Sequence[Record]:
+        """Among the same items, the others."""
+        window = job_items.c.position.between(after, after + limit - 1)
+        query = _items(job, "command", "state").where(window, tasks.c.state.not_in(_RAN))
+        with self.engine.connect() as connection:
+            return connection.execute(query).all()
 
     def fin_outputs(self, job: str) -> Sequence[Record]:
         with self.engine.connect() as connection:
@@ -195,10 +229,13 @@ class Jobs:
             yield connection
 
 
-def _ended(job: str, *columns: str) -> Select[Any]:
+def _items(job: str, *columns: str) -> Select[Any]:
     query = select(job_items.c.label, *tasks.c[columns]).join_from(job_items, tasks)
-    ran = tasks.c.state.in_((State.SUCCEEDED, State.FAILED))
-    return query.where(job_items.c.job_id == job, ran).order_by(job_items.c.position)
+    return query.where(job_items.c.job_id == job).order_by(job_items.c.position)
+
+
+def _ended(job: str, *columns: str) -> Select[Any]:
+    return _items(job, *columns).where(tasks.c.state.in_(_RAN))
 
 
 def _retried(connection: Connection, submission: Submission) -> str | None:

@@ -32,6 +32,7 @@ class TaskResult:
     result: dict[str, Any] | None = None
     fin_output: dict[str, Any] | None = None
     error: str | None = None
+    compilation: dict[str, Any] | None = None
 
 
 _TASK = tasks.c["id", "round", "attempts", "kind", "payload"]
@@ -98,6 +99,12 @@ class Tasks:
         attempts = task.attempts if counted else task.attempts - 1
         self._change(task, state=State.QUEUED, round=task.round + 1, dispatched=False, attempts=attempts)
 
+    def move(self, queue: str, destination: str) -> None:
+        """Move a queue's waiting tasks to another."""
+        change = update(tasks).where(tasks.c.state == State.QUEUED, tasks.c.queue == queue)
+        with writing(self.engine) as connection:
+            connection.execute(change.values(queue=destination, round=tasks.c.round + 1, dispatched=False))
+
     def depths(self) -> Sequence[Record]:
         """How many tasks are queued and running on each queue."""
         group = (tasks.c.queue, tasks.c.state)
@@ -106,9 +113,11 @@ class Tasks:
             return connection.execute(query).all()
 
     def running(self) -> Sequence[Record]:
-        """The running tasks in the order that they began, each once for every job that wants it."""
-        query = select(*tasks.c["id", "worker", "kind", "command", "started_at"], job_items.c.job_id)
-        query = query.select_from(tasks.join(job_items).join(jobs)).distinct()
+        """The running tasks in the order that they began, each once for every item of a job that wants it."""
+        query = select(*tasks.c["id", "worker", "kind", "command", "started_at"])
+        query = query.add_columns(*job_items.c["job_id", "label"]).select_from(
+            tasks.join(job_items).join(jobs)
+        )
         query = query.where(tasks.c.state == State.RUNNING, jobs.c.cancelled_at.is_(None))
         with self.engine.connect() as connection:
             return connection.execute(query.order_by(tasks.c.started_at, job_items.c.job_id)).all()

@@ -7,7 +7,8 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from finfarm.service.api.errors import ApiError, reply_to
+from finfarm.service.api.errors import ApiError
+from finfarm.service.api.handlers import reply_to
 from finfarm.service.api.routes import dashboard
 from finfarm.service.logs import log
 from finfarm.service.settings import Settings
@@ -33,10 +34,11 @@ class Guard:
         if scope["type"] == "http":
             headers = Headers(scope=scope)
             try:
-                if self._tokens:
-                    self._check_token(scope, headers)
-                else:
+                if not self._tokens:
                     _check_local(headers)
+                scope.setdefault("state", {})["may_write"] = not self._tokens or self._check_token(
+                    scope, headers
+                )
                 self._check_size(int(headers.get("content-length", 0)))
             except HTTPException as error:
                 log.warning("request refused", extra={"status": error.status_code, "path": scope["path"]})
@@ -44,18 +46,21 @@ class Guard:
             receive = self._counted(receive)
         return await self._app(scope, receive, send)
 
-    def _check_token(self, scope: Scope, headers: Headers) -> None:
+    def _check_token(self, scope: Scope, headers: Headers) -> bool:
+        """Returns whether the token may write."""
         reading = scope["method"] in READING
         if reading and scope["path"] in OPEN_PATHS:
-            return
+            return False
         scheme, _, rest = headers.get("authorization", "").partition(" ")
         given = rest.strip().encode("latin-1")
         if scheme.lower() != "bearer" or not any(compare_digest(given, token) for token in self._tokens):
-            challenge = {"WWW-Authenticate": "Bearer"}
-            raise ApiError(401, "Authorization", "a valid bearer token is needed", challenge)
+            fault = "the bearer token is wrong" if given else "a bearer token is needed"
+            raise ApiError(401, "Authorization", fault, {"WWW-Authenticate": "Bearer"})
         writer = self._settings.token
-        if not reading and not (writer and compare_digest(given, writer.get_secret_value().encode())):
+        may_write = writer is not None and compare_digest(given, writer.get_secret_value().encode())
+        if not (reading or may_write):
             raise ApiError(403, "Authorization", "this token may only read")
+        return may_write
 
     def _check_size(self, nbytes: int) -> None:
         if nbytes > self._settings.max_body_bytes:

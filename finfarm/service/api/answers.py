@@ -1,93 +1,104 @@
-"""`find` at the rate that many applications ask for it.
+"""`find`, with a cache of measured answers.
 
-A measured answer is kept, and given again for as long as one indexed read shows that the rows behind it are
-the same. It is never out of date, even for a moment, since no row can go stale while this process runs.
+A cached answer is used only after one indexed read has shown that its problem's rows are unchanged. So it is never
+out of date: a row goes stale only when the code changes, and that takes a restart.
 """
 
 import asyncio
-from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from sqlalchemy.exc import DBAPIError
 
-from finfarm.core import RefusedError, Target
+from finfarm.core import Target
 from finfarm.db import Store
-from finfarm.db.farm import Workers
 from finfarm.formats import Reading, Request, parse_problem
 from finfarm.jobs.batch import each
 from finfarm.jobs.find.lookup import Limits, find, recall
-from finfarm.jobs.results import Report, Result
-from finfarm.service.api.device_kinds import DeviceKinds
+from finfarm.jobs.results import E, Report, Result, Survey
+from finfarm.jobs.solvers import applicability
+from finfarm.service.api.device_kinds import lookup_target
 from finfarm.service.api.errors import as_field_error
+from finfarm.service.api.subprocesses import Pool, Subprocesses
+from finfarm.solvers import registry
 
-KEPT = 30_000  # answers, of about 2 KB each
+CACHE_SIZE = 30_000  # entries, of about 4 KB each
 
 
-@dataclass(frozen=True)
-class _Answer:
-    stamps: dict[str, tuple[object, ...]]  # by each problem's key
-    body: bytes
+@dataclass
+class _Entry:
+    """`answer` pairs the stamps of the problems' rows with the JSON, which is None if there is no measured one."""
+
+    requests: list[Request]
+    answer: tuple[object, bytes | None] = (None, None)
 
 
 class Answers:
-    """For the event loop, where a measured answer costs less than handing it to another thread would.
-
-    Predictions take longer, so they get a thread: only one, as more would crowd the loop out of the GIL.
-    """
-
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, subprocesses: Subprocesses) -> None:
         self._store = Store(store.url, reader=True)
-        self._kept = OrderedDict[tuple[str, Target, Limits], _Answer]()
-        self._predictor = ThreadPoolExecutor(1, "predict")
+        self._subprocesses = subprocesses
+        self._threads = ThreadPoolExecutor(4, "find")
+        self._entry = lru_cache(CACHE_SIZE)(_new_entry)
 
     async def find(self, problem: str, arch: str | None, num_cu: int | None, limits: Limits) -> bytes:
-        """A Report as JSON."""
+        """A Report as JSON. A prediction is not cached, since it depends on other problems' rows too."""
+        loop = asyncio.get_running_loop()
+        question = (problem, arch, num_cu, limits)
         try:
-            return await self._find(problem, self._target(arch, num_cu), limits)
+            target, body = await loop.run_in_executor(self._threads, self._measured, *question)
         except DBAPIError as error:
-            if not error.connection_invalidated:
+            if not error.connection_invalidated:  # if it is, the database has restarted
                 raise
-            return await self._find(problem, self._target(arch, num_cu), limits)  # the database has restarted
+            target, body = await loop.run_in_executor(self._threads, self._measured, *question)
+        return body or await self._subprocesses.run(Pool.PREDICT, _find, problem, target, limits)
+
+    async def warm_up(self) -> None:
+        """Start a subprocess, so that the first prediction does not wait for one."""
+        await self._subprocesses.run(Pool.PREDICT, _load_solvers)
 
     def close(self) -> None:
-        self._predictor.shutdown(cancel_futures=True)
+        self._threads.shutdown(wait=False, cancel_futures=True)
         self._store.close()
 
-    async def _find(self, problem: str, target: Target, limits: Limits) -> bytes:
-        question = (problem, target, limits)
-        answer = self._kept.pop(question, None)
-        if answer is None or any(self._store.stamp(key) != stamp for key, stamp in answer.stamps.items()):
-            with as_field_error("problem"):
-                requests = [replace(request, target=target) for request in parse_problem(problem)]
-            keys = [request.problem.key for request in requests]
-            stamps = {key: self._store.stamp(key) for key in keys}  # first, in case a row changes meanwhile
-            results = [result for one in requests if (result := recall(self._store, one, limits))]
-            if len(results) < len(requests):  # not kept: a prediction depends on other problems' rows too
-                return await asyncio.wrap_future(self._predictor.submit(self._predict, requests, limits))
-            answer = _Answer(stamps, Report[Result](results=results).model_dump_json().encode())
-        self._kept[question] = answer
-        if len(self._kept) > KEPT:
-            self._kept.popitem(last=False)
-        return answer.body
+    def _measured(
+        self, problem: str, arch: str | None, num_cu: int | None, limits: Limits
+    ) -> tuple[Target, bytes | None]:
+        target = lookup_target(self._store, arch, num_cu)
+        entry = self._entry(problem, target, limits)
+        stamps = [self._store.stamp(request.problem.key) for request in entry.requests]  # before the rows
+        cached_stamps, body = entry.answer
+        if stamps != cached_stamps:
+            results = [result for one in entry.requests if (result := recall(self._store, one, limits))]
+            body = _json(Report[Result](results=results)) if len(results) == len(entry.requests) else None
+            entry.answer = stamps, body
+        return target, body
 
-    def _predict(self, requests: list[Request], limits: Limits) -> bytes:
-        report = each(Reading(requests), lambda one: find(self._store, one, limits), Report[Result]())
-        return report.model_dump_json().encode()
 
-    def _target(self, arch: str | None, num_cu: int | None) -> Target:
-        """What is left out is taken from the workers, as it is for a job, so that a job's results are found."""
-        with as_field_error("arch"):
-            named = None if arch is None else Target.parse(arch, num_cu)
-            if named and num_cu:
-                return named
-            kinds = DeviceKinds.of(Workers(self._store.engine)).matching(
-                named.arch if named else None, num_cu
-            )
-            if len(kinds) == 1:
-                return Target.parse(arch or kinds[0].arch, kinds[0].num_cu)
-            if named is None:
-                raise RefusedError(
-                    "name the arch: it may be left out only where the workers have one kind of device"
-                )
-            return named
+def survey(store: Store, problem: str, arch: str | None, num_cu: int | None) -> bytes:
+    """Which solvers apply, as a Report in JSON."""
+    requests = _requests(problem, lookup_target(store, arch, num_cu))
+    return _json(each(Reading(requests), applicability, Report[Survey]()))
+
+
+def _new_entry(problem: str, target: Target, _limits: Limits) -> _Entry:
+    """The arguments are the cache's key."""
+    return _Entry(_requests(problem, target))
+
+
+def _requests(problem: str, target: Target) -> list[Request]:
+    with as_field_error("problem"):
+        return [replace(request, target=target) for request in parse_problem(problem)]
+
+
+def _find(store: Store, problem: str, target: Target, limits: Limits) -> bytes:
+    reading = Reading(_requests(problem, target))
+    return _json(each(reading, lambda one: find(store, one, limits), Report[Result]()))
+
+
+def _json(report: Report[E]) -> bytes:
+    return report.model_dump_json().encode()
+
+
+def _load_solvers(_: Store) -> None:
+    registry()

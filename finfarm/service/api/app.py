@@ -1,7 +1,7 @@
 """The ASGI application."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +11,14 @@ from finfarm import __version__
 from finfarm.db import Store
 from finfarm.service.api.access import OPEN_PATHS, Guard
 from finfarm.service.api.context import Farm
-from finfarm.service.api.errors import ApiError, handle_errors, refusals
+from finfarm.service.api.errors import ApiError, refusals
+from finfarm.service.api.handlers import handle_errors
+from finfarm.service.api.monitor import RequireDatabase
 from finfarm.service.api.routes import ROUTERS
 from finfarm.service.settings import Settings
 from finfarm.solvers import registry
+
+WITHOUT_DATABASE = (*OPEN_PATHS, "/v1/targets", "/v1/solvers", "/v1/access")
 
 
 class Api(FastAPI):
@@ -57,22 +61,23 @@ def create_app(store: Store, settings: Settings) -> Api:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with farm.dispatching(), closing(farm.answers):
+        async with farm.running():
             yield
 
     app = Api(
         title="finfarm",
-        summary="Compile, verify, time and store the fastest kernels for convolution and batch norm",
+        summary="Compile, verify, time and store the fastest GPU kernels",
         version=__version__,
         lifespan=lifespan,
         dependencies=[Depends(_refuse_unknown_parameters)],
-        responses=refusals(401, 403, 422, 503),
+        responses=refusals(401, 403, 422, 503, 507),
         generate_unique_id_function=lambda route: route.name,
         docs_url=None,  # these pages would run another host's script beside the dashboard's token
         redoc_url=None,
         redirect_slashes=False,
     )
     app.state.farm = farm
+    app.add_middleware(RequireDatabase, monitor=farm.monitor, exempt=WITHOUT_DATABASE)
     app.add_middleware(Guard, settings=settings)
     handle_errors(app)
     for router in ROUTERS:

@@ -1,17 +1,20 @@
 """What the routes share."""
 
+import asyncio
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
 from typing import Annotated
 
 from fastapi import Depends, Request
 from sqlalchemy.exc import DBAPIError
 
 from finfarm.db import Store
-from finfarm.db.farm import Jobs, Tasks, Workers
+from finfarm.db.farm import Jobs, Workers
 from finfarm.service.api.answers import Answers
+from finfarm.service.api.monitor import DatabaseMonitor
+from finfarm.service.api.subprocesses import Subprocesses
 from finfarm.service.engine import Engine
 from finfarm.service.logs import log
 from finfarm.service.settings import Settings
@@ -22,13 +25,27 @@ class Farm:
 
     def __init__(self, store: Store, settings: Settings) -> None:
         self.store, self.settings = store, settings
-        self.jobs, self.tasks, self.workers = Jobs(store.engine), Tasks(store.engine), Workers(store.engine)
+        self.jobs, self.workers = Jobs(store.engine), Workers(store.engine)
         self.engine = Engine(store)
-        self.answers = Answers(store)
+        self.monitor = DatabaseMonitor(store.url)
+        self.subprocesses = Subprocesses(store.url)
+        self.answers = Answers(store, self.subprocesses)
         self.new_tasks = threading.Event()
 
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Run the background work, and close everything at the end."""
+        with self._dispatching(), closing(self.monitor), closing(self.subprocesses), closing(self.answers):
+            tasks = [asyncio.create_task(work) for work in (self.monitor.run(), self.answers.warm_up())]
+            try:
+                yield
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)
+
     @contextmanager
-    def dispatching(self) -> Iterator[None]:
+    def _dispatching(self) -> Iterator[None]:
         """Hand new tasks to the engine in the background: at once if they came here, else within a second."""
         done = threading.Event()
 
@@ -51,7 +68,7 @@ class Farm:
         finally:
             done.set()
             self.new_tasks.set()
-            thread.join()
+            thread.join(5)  # it may be waiting for a database that does not answer
 
 
 async def _farm(request: Request) -> Farm:

@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from finfarm.core import RefusedError
+from finfarm.core import RefusedError, Target
+from finfarm.db import Store
 from finfarm.db.farm import Workers
 from finfarm.jobs.results import Device
+from finfarm.service.api.errors import as_field_error
 
 
 class NoWorkerError(RefusedError):
@@ -32,11 +34,31 @@ class DeviceKinds:
             wanted = f"{arch or 'a device'}{f' with {num_cu} compute units' if num_cu else ''}"
             raise NoWorkerError(
                 f"timing needs a worker with {wanted}, and the workers have {_listed(self.kinds)}: "
-                "start `finfarm worker` on such a machine, or ask only for compiling"
+                "start `finfarm worker` on such a machine, or pass wait_for_worker=true to wait for one, "
+                "or compile_only=true to compile with no GPU"
             )
         if len(found) > 1:
             raise RefusedError(f"name the {'num_cu' if arch else 'arch'}: the workers have {_listed(found)}")
         return found[0]
+
+
+def lookup_target(store: Store, arch: str | None, num_cu: int | None) -> Target:
+    """The target of a request that needs no device.
+
+    What is left out is taken from the workers, as it is for tuning, so that a job's results are found.
+    """
+    with as_field_error("arch"):
+        named = None if arch is None else Target.parse(arch, num_cu)
+        if named and num_cu:
+            return named
+        kinds = DeviceKinds.of(Workers(store.engine)).matching(named.arch if named else None, num_cu)
+        if len(kinds) == 1:
+            return Target.parse(arch or kinds[0].arch, kinds[0].num_cu)
+        if named is None:
+            raise RefusedError(
+                "name the arch: it may be left out only where the workers have one kind of device"
+            )
+        return named
 
 
 def _listed(kinds: list[Device]) -> str:

@@ -2,23 +2,35 @@
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import astuple, dataclass
 from functools import partial
 from hashlib import sha256
 from typing import Any
 
 from finfarm.core import Problem, RefusedError, Target
-from finfarm.db.farm import Item, Submission, Work
-from finfarm.formats import FinJob, Reading, Request, command, read_text
-from finfarm.formats.records import TooManyError
+from finfarm.core.signature import command, describe
+from finfarm.db import Store
+from finfarm.db.farm import Item, Jobs, KeyReusedError, QueueFullError, Submission, Work, Workers
+from finfarm.formats import FinJob, Reading, Request
 from finfarm.jobs.batch import aim
 from finfarm.jobs.results import Device, Error
 from finfarm.jobs.tune.tuner import DEFAULT_BUDGET
-from finfarm.service.api.device_kinds import DeviceKinds, NoWorkerError
+from finfarm.service.api.body import add_quotes, read_body
+from finfarm.service.api.device_kinds import DeviceKinds, NoWorkerError, lookup_target
+from finfarm.service.api.documents import job_json
 from finfarm.service.api.errors import ApiError, as_field_error
 from finfarm.service.settings import Settings
-from finfarm.service.work import FIN, TUNE, FinWork, TuneWork, queue_for
+from finfarm.service.work import (
+    COMPILE,
+    COMPILE_QUEUE,
+    FIN,
+    TUNE,
+    CompileWork,
+    FinWork,
+    TuneWork,
+    holding_queue,
+    queue_for,
+)
 
 
 @dataclass(frozen=True)
@@ -32,94 +44,143 @@ class JobOptions:
     priority: int
     baseline: bool
     name: str | None
+    compile_only: bool
+    wait_for_worker: bool
 
 
-def plan_job(
-    body: bytes, order: JobOptions, kinds: DeviceKinds, settings: Settings, key: str | None
-) -> Submission:
-    """Bad entries become the job's errors. If there are only such, ApiError says so."""
-    with as_field_error("arch"):
-        arch = None if order.arch is None else Target.parse(order.arch, order.num_cu).arch
-    reading = _read(body, order.name or "body", settings.max_problems)
-    intake = _Intake(order, kinds, settings)
-    if reading.jobs:
-        with as_field_error("arch" if arch else "num_cu"):
-            aim([request for request in reading.requests if request.target], arch, order.num_cu)
-        intake.take_fin(reading)
-    else:
-        intake.take_commands(reading, arch)
-    if not intake.items:
-        errors = [Error.model_validate(error) for error in intake.errors]
-        nothing = Error(where="body", message="it holds no convolution or batch-norm problem")
-        raise ApiError.of(409 if intake.lacks_worker else 422, errors or [nothing])
-    digest = sha256(json.dumps(astuple(order)).encode() + body).hexdigest()
-    kind = FIN if reading.jobs else TUNE
-    return Submission(kind, intake.items, intake.errors, digest, order.priority, key, order.name)
-
-
-def _read(body: bytes, origin: str, at_most: int) -> Reading:
-    with suppress(TooManyError):
-        reading = read_text(body.decode(errors="replace"), origin, at_most)
-        if len(reading.requests) <= at_most:
-            return reading
-    raise ApiError(413, "body", f"a job may have at most {at_most} problems")
+def submit(
+    store: Store, body: bytes, options: JobOptions, settings: Settings, key: str | None
+) -> tuple[str, bytes]:
+    """Store a job. Returns its id and its JSON."""
+    submission = _Intake(store, options, settings).read(body, key)
+    try:
+        job_id = Jobs(store.engine).submit(submission, settings.max_unfinished_jobs)
+    except QueueFullError as error:
+        raise ApiError(429, "jobs", str(error), {"Retry-After": "10"}) from None
+    except KeyReusedError as error:
+        raise ApiError(422, "Idempotency-Key", str(error)) from None
+    return job_id, job_json(store, job_id)
 
 
 class _Intake:
-    def __init__(self, order: JobOptions, kinds: DeviceKinds, settings: Settings) -> None:
-        self._order, self._kinds, self._settings = order, kinds, settings
-        self.items: list[Item] = []
-        self.errors: list[dict[str, Any]] = []
-        self.lacks_worker = False
+    def __init__(self, store: Store, options: JobOptions, settings: Settings) -> None:
+        self._store, self._options, self._settings = store, options, settings
+        self._kinds = DeviceKinds.of(Workers(store.engine))
+        self._items: list[Item] = []
+        self._errors: list[dict[str, Any]] = []
+        self._archs = set[str]()
+        self._lacks_worker = False
 
-    def take_commands(self, reading: Reading, arch: str | None) -> None:
-        self.errors += [vars(fault) for fault in reading.errors]
+    def read(self, body: bytes, key: str | None) -> Submission:
+        """Bad entries become the job's errors. If there are only such, ApiError says so."""
+        options, origin = self._options, self._options.name or "body"
+        if options.compile_only and (options.baseline or options.budget):
+            raise ApiError(422, "compile_only", "nothing is timed, so it takes no budget and no baseline")
+        with as_field_error("arch"):
+            arch = None if options.arch is None else Target.parse(options.arch, options.num_cu).arch
+        reading = read_body(body, origin, self._settings)
+        if reading.jobs:
+            self._take_fin(reading, arch)
+        else:
+            self._take_commands(reading, arch)
+        add_quotes(self._errors, body, origin)
+        if not self._items:
+            errors = [Error.model_validate(error) for error in self._errors]
+            raise ApiError.of(409 if self._lacks_worker else 422, errors or [_nothing_usable(reading)])
+        first, more = self._items[0].label["description"], len(self._items) - 1
+        return Submission(
+            kind=self._items[0].work.kind,
+            items=self._items,
+            errors=self._errors,
+            digest=sha256(json.dumps(astuple(options)).encode() + body).hexdigest(),
+            priority=options.priority,
+            idempotency_key=key,
+            name=options.name,
+            description=f"{first}, and {more} more" if more else first,
+            archs=sorted(self._archs),
+            skipped=dict(reading.skipped),
+        )
+
+    def _take_commands(self, reading: Reading, arch: str | None) -> None:
+        self._errors += [{"where": fault.where, "message": fault.message} for fault in reading.errors]
         if not reading.requests:
             return
-        try:
-            device = self._kinds.choose(arch, self._order.num_cu)
-        except RefusedError as error:
-            status = 409 if isinstance(error, NoWorkerError) else 422
-            raise ApiError(status, "num_cu" if arch and status == 422 else "arch", str(error)) from None
+        make = self._compiling() if self._options.compile_only else self._tuning(arch)
         for request in reading.requests:
-            label = {"where": request.where, "count": request.count, "notes": request.notes}
-            self._take(partial(self._tuning, request, device), label)
+            self._take(partial(make, request.problem), _label(request))
 
-    def take_fin(self, reading: Reading) -> None:
+    def _take_fin(self, reading: Reading, arch: str | None) -> None:
         """A refused Fin job keeps its place in the output, so its error carries it and its position."""
+        with as_field_error("arch" if arch else "num_cu"):
+            aim([request for request in reading.requests if request.target], arch, self._options.num_cu)
         for position, job in enumerate(reading.jobs):
-            label = {"where": job.where, "count": 1, "notes": job.notes, "position": position}
-            self._take(partial(self._fin, job), label, position=position, job=job.raw)
+            self._take(partial(self._fin, job), _fin_label(job, position), position=position, job=job.raw)
 
     def _take(self, make: Callable[[], Work], label: dict[str, Any], **if_refused: Any) -> None:
         try:
-            self.items.append(Item(make(), label))
+            self._items.append(Item(make(), label))
         except RefusedError as error:
-            self.errors.append({"where": label["where"], "message": str(error), **if_refused})
-            self.lacks_worker |= isinstance(error, NoWorkerError)
+            self._errors.append({"where": label["where"], "message": str(error), **if_refused})
+            self._lacks_worker |= isinstance(error, NoWorkerError)
 
-    def _tuning(self, request: Request, device: Device) -> Work:
-        self._check_size(request.problem)
-        order, budget = self._order, self._order.budget or DEFAULT_BUDGET
-        work = TuneWork(
-            command(request.problem), device.arch, device.num_cu, budget, order.solvers, order.baseline
-        )
-        return Work(TUNE, queue_for(device), vars(work), work.command)
+    def _compiling(self) -> Callable[[Problem], Work]:
+        target = lookup_target(self._store, self._options.arch, self._options.num_cu)
+        self._archs.add(target.arch)
+
+        def make(problem: Problem) -> Work:
+            work = CompileWork(command(problem), target.id, target.num_cu, self._options.solvers)
+            return Work(COMPILE, COMPILE_QUEUE, vars(work), work.command)
+
+        return make
+
+    def _tuning(self, named: str | None) -> Callable[[Problem], Work]:
+        options = self._options
+        try:
+            arch, num_cu, queue = self._place(named, options.num_cu)
+        except RefusedError as error:
+            status = 409 if isinstance(error, NoWorkerError) else 422
+            raise ApiError(status, "num_cu" if named and status == 422 else "arch", str(error)) from None
+        self._archs.add(arch)
+
+        def make(problem: Problem) -> Work:
+            self._check_size(problem)
+            budget = options.budget or DEFAULT_BUDGET
+            work = TuneWork(command(problem), arch, num_cu, budget, options.solvers, options.baseline)
+            return Work(TUNE, queue, vars(work), work.command)
+
+        return make
 
     def _fin(self, job: FinJob) -> Work:
         if job.error or not job.steps:
             raise RefusedError(job.error or "steps is missing")
-        if self._order.solvers:
+        if self._options.solvers:
             raise RefusedError("a Fin job names its solvers in its own `solvers`, not in the query")
-        if self._order.baseline:
+        if self._options.baseline:
             raise RefusedError("a Fin job has no step for the baseline: send driver commands")
+        if self._options.compile_only and job.needs_device:
+            raise RefusedError("this job has a step that needs a GPU, and compile_only rules that out")
         if job.problem:
             self._check_size(job.problem)
-        device = None
-        if job.needs_device and job.target:
-            device = self._kinds.choose(job.target.arch, job.target.num_cu if "num_cu" in job.raw else None)
-        work = FinWork(job.raw, self._order.budget)
-        return Work(FIN, queue_for(device), vars(work), command(job.problem) if job.problem else None)
+        queue = COMPILE_QUEUE
+        if job.target:
+            if job.needs_device:
+                *_, queue = self._place(job.target.arch, job.target.num_cu if "num_cu" in job.raw else None)
+            self._archs.add(job.target.arch)
+        work = FinWork(job.raw, self._options.budget)
+        return Work(FIN, queue, vars(work), command(job.problem) if job.problem else None)
+
+    def _place(self, arch: str | None, num_cu: int | None) -> tuple[str, int | None, str]:
+        """The arch, the compute units and the queue of the device that is to do the timing."""
+        if self._options.wait_for_worker and not self._kinds.matching(arch, num_cu):
+            if arch is None:
+                raise RefusedError("name the arch of the worker to wait for")
+            return (
+                arch,
+                num_cu,
+                queue_for(Device(arch=arch, num_cu=num_cu)) if num_cu else holding_queue(arch),
+            )
+        device = self._kinds.choose(arch, num_cu)
+        return device.arch, device.num_cu, queue_for(device)
 
     def _check_size(self, problem: Problem) -> None:
         limit = self._settings.max_tensor_bytes
@@ -128,3 +189,25 @@ class _Intake:
                 raise RefusedError(
                     f"{tensor.name} takes {tensor.nbytes} bytes; a tensor may take at most {limit}"
                 )
+
+
+def _label(request: Request) -> dict[str, Any]:
+    problem = {"key": request.problem.key, "description": describe(request.problem)}
+    return {"where": request.where, "count": request.count, "notes": request.notes, **problem}
+
+
+def _fin_label(job: FinJob, position: int) -> dict[str, Any]:
+    steps = ", ".join(step for step in job.steps if "_buf" not in step) or ", ".join(job.steps)
+    return {
+        "where": job.where,
+        "count": 1,
+        "notes": job.notes,
+        "position": position,
+        "key": job.problem.key if job.problem else None,
+        "description": f"{describe(job.problem)} ({steps})" if job.problem else steps,
+    }
+
+
+def _nothing_usable(reading: Reading) -> Error:
+    skipped = ", ".join(f"{number} {name}" for name, number in reading.skipped.items())
+    return Error(where="body", message=f"it holds only calls of operations that this server lacks: {skipped}")

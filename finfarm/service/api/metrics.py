@@ -6,21 +6,21 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from finfarm.db.farm import State
-from finfarm.service.api.context import Farm
+from finfarm.db import Store
+from finfarm.db.farm import State, Workers
 from finfarm.service.api.documents import busy_share, queues
 from finfarm.tuning.records import Verdict
 
 
 class FarmCollector(Collector):
-    def __init__(self, farm: Farm) -> None:
-        self._farm = farm
+    def __init__(self, store: Store) -> None:
+        self._store = store
 
     def collect(self) -> Iterator[Metric]:
-        workers = self._farm.workers.all()
+        workers = Workers(self._store.engine).all()
 
         depth = GaugeMetricFamily("finfarm_queue_depth", "Unfinished tasks", labels=["queue", "state"])
-        for queue in queues(self._farm):
+        for queue in queues(self._store):
             depth.add_metric([queue.name, State.QUEUED], queue.queued)
             depth.add_metric([queue.name, State.RUNNING], queue.running)
 

@@ -17,9 +17,19 @@ from finfarm.core import RefusedError
 from finfarm.formats import command, read_inputs
 from finfarm.formats.output import atomic
 from finfarm.formats.records import Json
-from finfarm.jobs.results import Error, Report, Result
-from finfarm.service.client.remote import RemoteTuning, aims, as_asked
-from finfarm.service.models import Job, JobList, JobSummary, Pruned, Queue, QueueList, Worker, WorkerList
+from finfarm.jobs.results import Error, Report, Result, SolverInfo
+from finfarm.service.client.remote import RemoteRun, aims, as_asked
+from finfarm.service.models import (
+    Job,
+    JobList,
+    JobSummary,
+    Pruned,
+    Queue,
+    QueueList,
+    SolverList,
+    Worker,
+    WorkerList,
+)
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 PAGE = 1000
@@ -73,11 +83,14 @@ class Client:
         priority: int = 0,
         solvers: Sequence[str] = (),
         baseline: bool = False,
+        compile_only: bool = False,
+        wait_for_worker: bool = False,
         idempotency_key: str | None = None,
     ) -> Job:
         """Start a job from driver text, or from Fin jobs as JSON text, a dict or a list."""
         query: Json = {"name": name, "arch": arch, "num_cu": num_cu, "budget": budget, "priority": priority}
         query |= {"solver": solvers if isinstance(solvers, str) else [*solvers], "baseline": baseline}
+        query |= {"compile_only": compile_only or None, "wait_for_worker": wait_for_worker or None}
         content = body if isinstance(body, str | bytes) else json.dumps(body)
         headers = {"Idempotency-Key": idempotency_key or uuid4().hex}  # makes our own retries safe
         return self._call(Job, "POST", "/v1/jobs", query, content=content, headers=headers)
@@ -88,6 +101,7 @@ class Client:
         while job.next is not None:
             page = self._call(Job, "GET", _path(id), {"after": job.next, "limit": PAGE})
             job.results += page.results
+            job.compilations += page.compilations
             job.errors += page.errors
             job.next = page.next
         return job
@@ -128,11 +142,16 @@ class Client:
         num_cu: int | None = None,
         max_workspace: int | None = None,
         deterministic: bool = False,
+        runnable: bool = False,
     ) -> Report[Result]:
         """As `finfarm.find`, from the farm's results."""
         reading = read_inputs([os.fspath(name) for name in inputs])
         report = Report[Result](errors=Error.of(reading.errors))
-        limits = {"max_workspace": max_workspace, "deterministic": deterministic}
+        limits = {
+            "max_workspace": max_workspace,
+            "deterministic": deterministic,
+            "runnable": runnable or None,
+        }
         for request, own in zip(reading.requests, aims(reading.requests, arch, num_cu), strict=True):
             query = {"problem": command(request.problem), "arch": own[0], "num_cu": own[1], **limits}
             answer = self._call(Report[Result], "GET", "/v1/find", query)
@@ -149,10 +168,12 @@ class Client:
         priority: int = 0,
         solvers: Sequence[str] = (),
         baseline: bool = False,
+        wait_for_worker: bool = False,
     ) -> Report[Result]:
         """As `finfarm.tune`, on the farm. Files are read here, and only their problems are sent."""
-        tuning = RemoteTuning(self, read_inputs([os.fspath(name) for name in inputs]))
-        tuning.run(arch, num_cu, budget=budget, priority=priority, solvers=solvers, baseline=baseline)
+        tuning = RemoteRun.tuning(self, read_inputs([os.fspath(name) for name in inputs]))
+        options: Json = {"budget": budget, "priority": priority, "solvers": solvers, "baseline": baseline}
+        tuning.run(arch, num_cu, wait_for_worker=wait_for_worker, **options)
         return tuning.report
 
     def bundle(
@@ -169,6 +190,14 @@ class Client:
         response = self._send("GET", "/v1/export", query)
         with atomic(Path(out)) as file:
             file.buffer.write(response.content)
+
+    def code_object(self, sha256: str) -> bytes:
+        """The bytes of a code object that one of a job's `compilations` lists."""
+        return self._send("GET", f"/v1/objects/{quote(sha256, safe='')}").content
+
+    def solvers(self) -> list[SolverInfo]:
+        """Those that the server has installed."""
+        return self._call(SolverList, "GET", "/v1/solvers").solvers
 
     def workers(self) -> list[Worker]:
         return self._call(WorkerList, "GET", "/v1/workers").workers

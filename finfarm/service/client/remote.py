@@ -1,13 +1,14 @@
-"""Inputs that are read here, and tuned or looked up on a server. Only their canonical commands travel."""
+"""Inputs that are read here, and tuned, compiled or looked up on a server. Only their canonical commands travel."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol
 
 from finfarm.core import RefusedError
+from finfarm.core.registry import operation_of
 from finfarm.formats import Reading, Request, command
 from finfarm.jobs.batch import aim
-from finfarm.jobs.results import Error, Report, Result
+from finfarm.jobs.results import Compilation, E, Error, Report, Result, SolverInfo
 from finfarm.service.models import Job, JobSummary
 
 Aim = tuple[str | None, int | None]
@@ -20,31 +21,44 @@ def aims(requests: list[Request], arch: str | None, num_cu: int | None) -> list[
     return [_own_aim(request) or (arch, num_cu) for request in requests]
 
 
-def as_asked(result: Result, request: Request) -> Result:
+def as_asked(result: E, request: Request) -> E:
     """Put back what the canonical command left out."""
     return result.model_copy(update={"count": request.count, "notes": [*request.notes, *result.notes]})
 
 
 class JobServer(Protocol):
-    """The part of Client that a tuning uses."""
+    """The part of Client that RemoteRun uses."""
 
     @property
     def submit(self) -> Callable[..., Job]: ...
 
     def events(self, id: str, /) -> Iterator[JobSummary]: ...
 
+    def solvers(self) -> list[SolverInfo]: ...
+
     def job(self, id: str, /) -> Job: ...
 
     def cancel(self, id: str, /) -> object: ...
 
 
-class RemoteTuning:
-    """Problems that were read here, tuned as one job for each target that they name."""
+class RemoteRun(Generic[E]):
+    """Problems that were read here, submitted as one job for each target that they name."""
 
-    def __init__(self, client: JobServer, reading: Reading) -> None:
-        self.report = Report[Result](errors=Error.of(reading.errors))
-        self._client = client
-        self._requests = reading.requests
+    def __init__(
+        self, client: JobServer, reading: Reading, report: Report[E], entries: Callable[[Job], list[E]]
+    ) -> None:
+        self.report = report
+        self.report.errors += Error.of(reading.errors)
+        self._client, self._requests, self._entries = client, reading.requests, entries
+
+    @staticmethod
+    def tuning(client: JobServer, reading: Reading) -> "RemoteRun[Result]":
+        return RemoteRun(client, reading, Report[Result](), lambda job: job.results)
+
+    @staticmethod
+    def compiling(client: JobServer, reading: Reading) -> "RemoteRun[Compilation]":
+        """Run it with compile_only."""
+        return RemoteRun(client, reading, Report[Compilation](), lambda job: job.compilations)
 
     def run(
         self,
@@ -55,8 +69,13 @@ class RemoteTuning:
     ) -> None:
         """Fill `report`. If it is interrupted, the jobs are cancelled, and it has what was done by then."""
         groups: dict[Aim, list[Request]] = defaultdict(list)
+        installed = {solver.operation for solver in self._client.solvers()}
         for request, own in zip(self._requests, aims(self._requests, arch, num_cu), strict=True):
-            groups[own].append(request)
+            if (name := operation_of(request.problem).name) in installed:
+                groups[own].append(request)
+            else:  # the server would pass over its command, as it does any other line of a log
+                message = f"the server lacks the operation {name}: install it there and on the workers"
+                self.report.errors.append(Error(where=request.where, message=message))
         started: dict[str, list[Request]] = {}
         try:
             for (their_arch, their_cu), requests in groups.items():
@@ -79,7 +98,7 @@ class RemoteTuning:
             raise
 
     def _collect(self, job: Job, requests: list[Request]) -> None:
-        by_command = {result.command: result for result in job.results}
+        by_command = {result.command: result for result in self._entries(job)}
         for request in requests:
             if result := by_command.get(command(request.problem)):
                 self.report.results.append(as_asked(result, request))

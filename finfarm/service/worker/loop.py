@@ -13,11 +13,12 @@ from finfarm.backends.child import InterruptedCallError
 from finfarm.core import RefusedError
 from finfarm.db import Store
 from finfarm.db.farm import Status, Task, TaskResult, Tasks, WorkerReport, Workers
+from finfarm.db.farm.health import is_disk_full
 from finfarm.jobs.results import Device
 from finfarm.service.engine import Engine
 from finfarm.service.logs import log
 from finfarm.service.settings import Settings
-from finfarm.service.work import queue_for
+from finfarm.service.work import holding_queue, queue_for
 from finfarm.service.worker.device import BrokenDeviceError
 from finfarm.service.worker.heartbeat import Heartbeat, WorkerRefusedError
 
@@ -68,6 +69,7 @@ class Worker:
         self._heartbeat.join()
         heartbeats = _every(self._timeout / 6, self._beat, done)
         self._engine.listen(self.name, queue, self._perform, self._prepare)
+        self._maintain()
         _every(self._timeout / 6, self._maintain, self.stopping)
         log.info("worker started", extra={"queue": queue})
         ready()
@@ -107,6 +109,8 @@ class Worker:
         with suppress(DBAPIError):  # the heartbeat reports it
             if self._heartbeat.long_connected and (gone := self._engine.recover(self._workers.live)):
                 log.warning("took tasks back from lost workers", extra={"lost": ", ".join(gone)})
+            if (device := self._runner.device) and not self._fault:
+                self._tasks.move(holding_queue(device.arch), queue_for(device))
             self._engine.dispatch()
 
     def _perform(self, number: int, round: int) -> None:
@@ -124,9 +128,8 @@ class Worker:
             self._finish(task, TaskResult(error=str(error)))
         except Exception as error:
             log.exception("task raised", extra={"task": task.id})
-            self._finish(
-                task, TaskResult(error=f"{type(error).__name__} in {self.name}, whose log has the rest")
-            )
+            cause = "a full disk" if is_disk_full(error) else type(error).__name__
+            self._finish(task, TaskResult(error=f"{cause} in {self.name}, whose log has the rest"))
 
     def _attempt(self, task: Task) -> TaskResult:
         if task.attempts > MAX_ATTEMPTS:
@@ -213,7 +216,8 @@ def _retrying(action: Callable[[], T], check: Callable[[], None] = lambda: None)
         except DBAPIError as error:
             if not (error.connection_invalidated or isinstance(error, OperationalError)):
                 raise
-            log.warning("waiting for the database", extra={"error": error.orig})
+            cause = "the database's disk is full" if is_disk_full(error) else "waiting for the database"
+            log.warning(cause, extra={"error": error.orig})
         time.sleep(1)
         check()
 

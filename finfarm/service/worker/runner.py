@@ -6,16 +6,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from math import inf
 
-from finfarm.core import RefusedError
+from finfarm.core import RefusedError, Target
 from finfarm.db import Store
 from finfarm.db.farm import Task, TaskResult
-from finfarm.formats import Request, parse_problem, read_job
+from finfarm.formats import Request, read_job
+from finfarm.jobs.compile import Builder
 from finfarm.jobs.fin.steps import Fin
 from finfarm.jobs.find.lookup import find
 from finfarm.jobs.results import Device
 from finfarm.jobs.tune.tuner import Options, Tuner, Watch
-from finfarm.service.work import FinWork, TuneWork, work_of
+from finfarm.service.work import CompileWork, FinWork, TuneWork, problem_of, work_of
 from finfarm.service.worker.ahead import compile_ahead
+from finfarm.service.worker.built import compilation_of
 from finfarm.service.worker.device import WorkerDevice
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
@@ -79,29 +81,45 @@ class JobRunner:
 
         return watch
 
-    def _run(self, work: TuneWork | FinWork, evaluator: Evaluator | None, watch: Watch) -> TaskResult:
+    def _run(
+        self, work: TuneWork | CompileWork | FinWork, evaluator: Evaluator | None, watch: Watch
+    ) -> TaskResult:
         if isinstance(work, FinWork):
             return self._run_fin(work, evaluator, watch)
+        if isinstance(work, CompileWork):
+            return self._compile(work)
         assert evaluator, "only a worker with a device listens where these are queued"
         try:
             options = Options(work.budget, tuple(work.solvers), baseline=work.baseline)
-            request = Request(parse_problem(work.command)[0].problem)
+            request = Request(problem_of(work))
             result = Tuner(self._store, self._pool, evaluator).tune(request, options, watch)
         except RefusedError as error:
             return TaskResult(error=str(error))
         return TaskResult(result.model_dump(mode="json"), error=result.failure())
 
+    def _compile(self, work: CompileWork) -> TaskResult:
+        try:
+            request = Request(problem_of(work), target=Target.parse(work.arch, work.num_cu))
+            built = Builder(self._store, self._pool, tuple(work.solvers)).compile(request)
+        except RefusedError as error:
+            return TaskResult(error=str(error))
+        return TaskResult(compilation=built.model_dump(mode="json"), error=built.failure())
+
     def _run_fin(self, work: FinWork, evaluator: Evaluator | None, watch: Watch) -> TaskResult:
         """A job that has a problem also gets a result: what `find` says once its steps have run."""
-        job, result = read_job(work.job, "the job"), None
+        job, result, compilation = read_job(work.job, "the job"), None, None
         output = Fin(self._store, self._pool, evaluator, budget=work.budget or inf, watch=watch).run(job)
+        if job.problem and job.target and (built := compilation_of(output, Request(job.problem), job.target)):
+            compilation = built.model_dump(mode="json")
         if "error" in output:  # Fin's own words are terse, and the notes say what to do
-            return TaskResult(None, output, "; ".join([output["error"], *output.get("notes", ())]))
+            return TaskResult(
+                None, output, "; ".join([output["error"], *output.get("notes", ())]), compilation
+            )
         if job.problem and job.target:
             target = evaluator.info.target if evaluator else job.target
             with suppress(RefusedError):  # no solver applies, which is a fine answer to `applicability`
                 result = find(self._store, Request(job.problem, target=target)).model_dump(mode="json")
-        return TaskResult(result, output)
+        return TaskResult(result, output, compilation=compilation)
 
 
 def _verdict(outcome: Outcome) -> tuple[str, str, str]:

@@ -5,13 +5,14 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Self
 
 from finfarm.backends import device_names
+from finfarm.backends.child import Child, ChildDiedError, DeadlineError, deadline
 from finfarm.core import RefusedError
 from finfarm.db import Store
 from finfarm.db.connection import locate
@@ -21,6 +22,7 @@ from finfarm.service.settings import Settings
 from finfarm.service.worker.process import DRAINED, REFUSED, main
 
 RESTART_SECONDS = 1.0
+DRIVER_SECONDS = 60.0
 
 _SPAWN = multiprocessing.get_context("spawn")
 
@@ -29,8 +31,26 @@ def worker_devices(role: str, devices: Sequence[str] = ()) -> list[str | None]:
     """One entry for each worker of a role: None for the compile worker, and the names of devices."""
     if role == "compile" and devices:
         raise RefusedError("a compile worker uses no device")
-    evaluators = [] if role == "compile" else list(dict.fromkeys(devices)) or device_names()
+    evaluators = [] if role == "compile" else list(dict.fromkeys(devices)) or _local_devices()
     return [*evaluators] if role == "evaluate" else [None, *evaluators]
+
+
+def _local_devices() -> list[str]:
+    """Counting GPUs starts their driver, which may hang. So a child process does it, under a deadline."""
+    with closing(Child()) as child:
+        try:
+            return child.call(_within, DRIVER_SECONDS, device_names)
+        except DeadlineError:
+            raise RefusedError(
+                f"cannot list the GPUs: no answer from the driver in {DRIVER_SECONDS:g} s"
+            ) from None
+        except ChildDiedError as error:
+            raise RefusedError(f"cannot list the GPUs: {error}") from None
+
+
+def _within(seconds: float, function: Callable[[], list[str]]) -> list[str]:
+    deadline(seconds)
+    return function()
 
 
 def work(database: str | None, name: str | None, devices: Sequence[str | None]) -> bool:

@@ -69,3 +69,13 @@ def test_a_body_over_the_limit_is_refused_whether_it_says_its_length_or_not(make
 def test_the_server_stays_on_loopback_without_a_token(tmp_path):
     with pytest.raises(RefusedError, match="FINFARM_TOKEN"):
         serve(str(tmp_path / "finfarm.db"), "0.0.0.0", 0, [])
+
+
+def test_a_caller_learns_what_its_token_allows_and_whether_it_is_wrong(make_api):
+    api = make_api(token=WRITE, read_token=READ)
+    none, wrong, read, write = (
+        api.get("/v1/access", headers=headers).json() for headers in ({}, *map(bearer, ("x", READ, WRITE)))
+    )
+    assert "is needed" in none["errors"][0]["message"] and "is wrong" in wrong["errors"][0]["message"]
+    assert (read, write) == ({"may_write": False}, {"may_write": True})
+    assert make_api().get("/v1/access").json() == {"may_write": True}

@@ -1,12 +1,9 @@
-import asyncio
-import json
 import threading
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
 
 from finfarm.backends.base import DeviceInfo
 from finfarm.core import TARGETS
 from finfarm.formats import parse_problem
-from finfarm.jobs.find.lookup import Limits
 from finfarm.service.api import answers
 from finfarm.solvers import registry
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
@@ -24,46 +21,46 @@ def record(store, time_ms, campaign=""):
     store.record(tuning, Outcome(candidate, measurement))
 
 
-async def ask(kept, num_cu):
-    return json.loads(await kept.find(CONV, "gfx942", num_cu, Limits()))["results"][0]
+def ask(api, num_cu=304, **query):
+    query |= {"problem": CONV, "arch": "gfx942", "num_cu": num_cu}
+    return api.get("/v1/find", params=query).json()["results"][0]
 
 
-def test_a_prediction_holds_up_no_measured_answer(store, monkeypatch):
-    answered, find = threading.Event(), answers.find
-    monkeypatch.setattr(answers, "find", lambda *arguments: answered.wait(20) and find(*arguments))
-    record(store, 2)
-
-    async def both(kept):
-        return await asyncio.gather(ask(kept, 228), measured(kept))
-
-    async def measured(kept):
-        result = await ask(kept, 304)
+def test_a_prediction_delays_no_measured_answer(api, monkeypatch):
+    begun, answered, find = threading.Event(), threading.Event(), answers.find
+    monkeypatch.setattr(answers, "find", lambda *args: begun.set() or (answered.wait(20) and find(*args)))
+    record(api.store, 2)
+    with ThreadPoolExecutor() as pool:
+        prediction = pool.submit(ask, api, 228)
+        assert begun.wait(20) and ask(api)["source"] == "measured"
         answered.set()
-        return result
-
-    with closing(answers.Answers(store)) as kept:
-        assert [result["source"] for result in asyncio.run(both(kept))] == ["predicted", "measured"]
+        assert prediction.result()["source"] == "predicted"
 
 
-def test_a_kept_answer_is_never_out_of_date(store, monkeypatch):
-    computed, recall = [], answers.recall
+def test_a_cached_answer_is_never_out_of_date(any_api, monkeypatch):
+    store, computed, recall = any_api.store, [], answers.recall
     monkeypatch.setattr(answers, "recall", lambda *arguments: computed.append(1) or recall(*arguments))
-    with closing(answers.Answers(store)) as kept:
 
-        def best_ms(num_cu=304):
-            return asyncio.run(ask(kept, num_cu))["best"]["time_ms"]
+    def best_ms(num_cu=304):
+        return ask(any_api, num_cu)["best"]["time_ms"]
 
-        assert best_ms() is None
-        record(store, 2)
-        assert (best_ms(), best_ms(), len(computed)) == (2, 2, 2)
-        assert best_ms(num_cu=228) is None
-        record(store, 3)
-        assert best_ms() == 3
-        record(store, 4, "trial")
-        assert best_ms() == 3
-        store.campaigns.serve("trial")
-        assert best_ms() == 4
-        store.campaigns.withdraw("trial")
-        assert best_ms() == 3
-        record(store, None)
-        assert best_ms() is None
+    assert best_ms() is None
+    record(store, 2)
+    assert (best_ms(), best_ms(), len(computed)) == (2, 2, 2)
+    assert best_ms(num_cu=228) is None
+    record(store, 3)
+    assert best_ms() == 3
+    record(store, 4, "trial")
+    assert best_ms() == 3
+    store.campaigns.serve("trial")
+    assert best_ms() == 4
+    store.campaigns.withdraw("trial")
+    assert best_ms() == 3
+    record(store, None)
+    assert best_ms() is None
+
+
+def test_runnable_passes_over_imported_rows(api):
+    line = f"{parse_problem(CONV)[0].problem.key}=Gemm:1.5,0,miopenConvolutionFwdAlgoGEMM"
+    api.post("/v1/import", params={"arch": "gfx942", "num_cu": 304}, content=line)
+    assert (ask(api)["source"], ask(api, runnable=True)["source"]) == ("imported", "predicted")

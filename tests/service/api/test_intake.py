@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 
 from finfarm.formats import logs
@@ -70,7 +72,11 @@ def test_a_bad_line_costs_only_itself(api):
         (BAD, {}, "body:1: 4 groups don't divide"),
         ("", {}, "body: no driver command"),
         (b"\xff\xfe\0\x80", {}, "body: no driver command"),
-        ("MIOpenDriver pool -n 4", {}, "body: it holds no convolution"),
+        (
+            "MIOpenDriver pool -n 4",
+            {},
+            "body: it holds only calls of operations that this server lacks: 1 pool",
+        ),
         ('[{"steps": ', {}, "body:1: not valid JSON"),
         ('[{"steps": ' + "[" * 100_000, {}, "body: the JSON is nested"),
         ('[{"steps": ["\\ud800"]}]', {}, "body: job 1: unknown step"),
@@ -80,9 +86,12 @@ def test_a_bad_line_costs_only_itself(api):
         (CONV, {"budget": "nan"}, "budget: "),
         (CONV, {"priority": 101}, "priority: "),
         (CONV, {"solver": "Nobody"}, "solver: unknown solver"),
+        (gzip.compress(CONV.encode())[:-9], {}, "body: cannot be unpacked"),
+        (CONV, {"compile_only": True, "budget": 1}, "compile_only: nothing is timed"),
+        (CONV, {"num_cu": 7, "wait_for_worker": True}, "arch: name the arch"),
         (CONV, {"budgett": 60}, "budgett: "),
     ],
-    ids=lambda value: str(value)[:20],
+    ids=lambda value: "gzip" if str(value).startswith(r"b'\x1f") else str(value)[:20],
 )
 def test_an_unusable_request_names_its_place(api, body, query, start):
     api.add_worker("gfx942", 304)
@@ -127,3 +136,44 @@ def test_the_baseline_reaches_the_task_and_is_not_for_fin_jobs(api, fin_job):
     assert api.submit(CONV, baseline=True).status_code == 202
     assert [task.payload["baseline"] for task in api.queued()] == [True]
     assert "no step for the baseline" in refusal(api.submit([fin_job], baseline=True))[1]
+
+
+def test_a_job_says_what_its_input_was_and_what_it_skipped_and_quotes_bad_lines(any_api):
+    any_api.add_worker("gfx942", 304)
+    log = (
+        f"started\r\n{BAD}\0\r\n{CONV}\r\nMIOpenDriver pool -n 4\r\nMIOpenDriver pool -n 5\r\nconv -n 1 -F 1"
+    )
+    job = any_api.submit(gzip.compress(log.encode("utf-16"))).json()
+    assert job["description"] == "3×3 convolution, 4 → 4, 6×6, batch 2, fp32, forward, and 1 more"
+    assert (job["archs"], job["skipped"]) == (["gfx942"], {"pool": 2})
+    assert [(error["where"], error["quote"]) for error in job["errors"]] == [("body:2", f"{BAD}\0")]
+    assert any_api.submit(f"\n{BAD}").json()["errors"][0]["quote"] == BAD
+
+
+@pytest.mark.parametrize(
+    ("body", "limit"),
+    [
+        ('[{"steps":["get_solvers"],"x":[' + "[]," * 100 + "[]]}]", "Fin JSON may hold at most 200 values"),
+        (gzip.compress(b'[{"steps":[]}]' + b" " * 1000), "Fin JSON may unpack to at most 1000 bytes"),
+        (gzip.compress(b" " * 16_001), "a log may unpack to at most 16000 bytes"),
+        ("\n" * 301, "a log may hold at most 300 lines"),
+    ],
+    ids=["values", "unpacked JSON", "unpacked log", "lines"],
+)
+def test_a_body_that_would_cost_too_much_is_refused_unparsed(make_api, monkeypatch, body, limit):
+    monkeypatch.setattr("finfarm.service.api.body.read_stream", lambda *_: pytest.fail("it was parsed"))
+    api = make_api(max_json_values=200, max_body_bytes=1000, max_lines=300)
+    assert refusal(api.submit(body)) == (413, f"body: {limit}")
+
+
+def test_a_job_may_wait_for_a_kind_of_worker_that_has_not_joined(api, fin_job):
+    evaluate = [fin_job | {"steps": ["miopen_find_eval"]}]
+    assert "wait_for_worker" in refusal(api.submit(CONV, arch="gfx942"))[1]
+    assert "evaluate-gfx942-any" in api.submit(CONV, arch="gfx942", wait_for_worker=True).json()["waiting"]
+    api.submit(CONV, arch="gfx942", num_cu=228, wait_for_worker=True)
+    api.submit(evaluate, wait_for_worker=True)
+    api.add_worker("gfx942", 304)
+    api.submit(CONV, arch="gfx942", wait_for_worker=True)
+    queues = [task.queue.removeprefix("evaluate-") for task in api.queued()]
+    assert queues == ["gfx942-any", "gfx942-228", "gfx908-120", "gfx942-304"]
+    assert "needs a GPU" in refusal(api.submit(evaluate, compile_only=True))[1]

@@ -52,3 +52,9 @@ def test_it_imports_neither_the_database_nor_the_server():
     script = "import sys; from finfarm import Client; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"sqlalchemy", "fastapi", "dbos"}.intersection(modules)
+
+
+def test_an_operation_that_the_server_lacks_is_named(api, client, monkeypatch):
+    monkeypatch.setattr("finfarm.service.api.routes.results.catalogue", list)
+    assert "the server lacks the operation convolution" in client.tune(CONV).errors[0].message
+    assert api.queued() == []

@@ -8,7 +8,7 @@ from finfarm.core import TARGETS
 from finfarm.db import Store
 from finfarm.db.farm import Task
 from finfarm.db.schema import code_objects
-from finfarm.service.work import TUNE, TuneWork
+from finfarm.service.work import COMPILE, TUNE, CompileWork, TuneWork
 from finfarm.service.worker.device import BrokenDeviceError
 from finfarm.service.worker.runner import JobRunner
 
@@ -52,3 +52,9 @@ def test_a_device_that_breaks_costs_no_candidate_its_verdict(store, fragile, mon
         (fragile / damage).unlink()
         assert runner.fault() is None
         assert runner.run(TASK, lambda: None).error is None
+
+
+def test_a_worker_that_lacks_an_operation_says_so(store):
+    task = Task(1, 0, 1, COMPILE, vars(CompileWork("negate --size 8", "gfx942", 304)))
+    with closing(JobRunner(store, None)) as runner:
+        assert "lacks this operation" in runner.run(task, lambda: None).error

@@ -1,10 +1,9 @@
 """The dashboard's files. They hold no data: the page asks the other routes for it, with the user's token."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from fastapi import APIRouter
-from fastapi.responses import FileResponse
+from fastapi import APIRouter, Response
 
 router = APIRouter(include_in_schema=False)
 
@@ -24,12 +23,15 @@ FILES = {"/": _FOLDER / "index.html"} | {
 }
 
 
-def _sender(file: Path) -> Callable[[], FileResponse]:
-    def dashboard() -> FileResponse:
-        return FileResponse(file, media_type=_TYPES[file.suffix], headers=_HEADERS)
+def _sender(file: Path) -> Callable[[], Awaitable[Response]]:
+    """Served from memory, so that it needs none of the threads that may be waiting for the database."""
+    content = file.read_bytes()
+
+    async def dashboard() -> Response:
+        return Response(content, media_type=_TYPES[file.suffix], headers=_HEADERS)
 
     return dashboard
 
 
 for path, file in FILES.items():
-    router.add_api_route(path, _sender(file))
+    router.add_api_route(path, _sender(file), methods=["GET", "HEAD"])

@@ -1,10 +1,8 @@
 """Importing MIOpen's databases, reading what was imported, and exporting."""
 
-import threading
 from collections.abc import Iterator
-from dataclasses import replace
-from io import BufferedReader, BytesIO
-from tempfile import TemporaryFile
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import IO, Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Response
@@ -12,29 +10,38 @@ from fastapi.responses import StreamingResponse
 
 from finfarm.core import RefusedError
 from finfarm.core.registry import is_key, operation_of
-from finfarm.db import Store
 from finfarm.formats import parse_problem
 from finfarm.formats.dbtext import Kind, arch_name
-from finfarm.jobs.exchange.bundling import gather
-from finfarm.jobs.exchange.exports import Export, Format, Source
-from finfarm.jobs.exchange.imports import Imports, import_database
+from finfarm.jobs.exchange.exports import Format, Source
+from finfarm.jobs.exchange.imports import Imports
 from finfarm.jobs.exchange.selection import Selection
 from finfarm.jobs.find.imported import candidates
 from finfarm.jobs.results import Device
 from finfarm.service.api.context import TheFarm
 from finfarm.service.api.errors import ApiError, as_field_error, refusals
-from finfarm.service.api.routes.parameters import PRINTABLE, After, Arch, Body, Name, NumCu, PageSize
+from finfarm.service.api.files import import_body, write_bundle, write_rows
+from finfarm.service.api.routes.parameters import (
+    BINARY,
+    PRINTABLE,
+    After,
+    Arch,
+    Body,
+    Name,
+    NumCu,
+    PageSize,
+    json_reply,
+)
+from finfarm.service.api.subprocesses import Pool
 from finfarm.service.models import ImportedPage, ImportedRow
 
 router = APIRouter(prefix="/v1", tags=["import and export"])
 
-_BINARY = {"schema": {"type": "string", "format": "binary"}}
 _BODY = {
     "required": True,
     "description": "A find-db, a text or SQLite perf-db, or exported CSV. It may be compressed with bzip2.",
-    "content": {"application/octet-stream": _BINARY},
+    "content": {"application/octet-stream": BINARY},
 }
-_importing = threading.Lock()  # one at a time, since each is unpacked on disk
+_MEDIA_TYPES = {"csv": "text/csv", "bundle": "application/zip"}
 
 Text = Annotated[str | None, Query(max_length=200, pattern=PRINTABLE)]
 
@@ -47,14 +54,14 @@ def _arch(arch: Arch = None) -> str | None:
 AnyArch = Annotated[str | None, Depends(_arch)]
 
 
-@router.post("/import", responses=refusals(413), openapi_extra={"requestBody": _BODY})
-def import_file(farm: TheFarm, body: Body, arch: AnyArch, num_cu: NumCu = None, name: Name = None) -> Imports:
+@router.post("/import", response_model=Imports, responses=refusals(413), openapi_extra={"requestBody": _BODY})
+async def import_file(
+    farm: TheFarm, body: Body, arch: AnyArch, num_cu: NumCu = None, name: Name = None
+) -> Response:
     """Keep a file's good rows. The bad ones are listed in `errors`. The name may give the chip."""
-    with _importing, as_field_error("body"):
-        done = import_database(farm.store, BufferedReader(BytesIO(body)), name or "body", arch, num_cu)
-    if not done.results:
-        raise ApiError.of(422, done.errors)
-    return done
+    return json_reply(
+        await farm.subprocesses.run(Pool.IMPORT, import_body, body, name or "body", arch, num_cu)
+    )
 
 
 @router.get("/imported")
@@ -68,7 +75,7 @@ def list_imported(
     after: After = 0,
     limit: PageSize = 100,
 ) -> ImportedPage:
-    """The imported lines, for any arch, be it a target or not."""
+    """The imported lines, for any arch, whether or not it is a target."""
     with as_field_error("problem"):
         keys = None if problem is None else _keys(problem)
     total, lines = farm.store.imported.page(
@@ -86,9 +93,9 @@ def list_imported(
 @router.get(
     "/export",
     response_class=StreamingResponse,
-    responses={200: {"content": {"text/plain": _BINARY, "text/csv": _BINARY, "application/zip": _BINARY}}},
+    responses={200: {"content": {"text/plain": BINARY, "text/csv": BINARY, "application/zip": BINARY}}},
 )
-def export_file(
+async def export_file(
     farm: TheFarm,
     format: Literal[Format, "bundle"],
     arch: AnyArch,
@@ -103,36 +110,21 @@ def export_file(
     A `bundle` holds one device's winners, ready to run.
     """
     selection = Selection(arch, num_cu, model, campaign)
-    if format == "bundle":
-        if source == "imported":
-            raise ApiError(422, "source", "imported rows cannot be run, so a bundle has none")
-        return _bundle(farm.store, selection, problem)
-    if problem:
+    if format == "bundle" and source == "imported":
+        raise ApiError(422, "source", "imported rows cannot be run, so a bundle has none")
+    if format != "bundle" and problem:
         raise ApiError(422, "problem", "only a bundle can be limited to some problems")
-    export = Export(farm.store, selection, source)
-    with as_field_error("arch"):
-        chip = None if format == "csv" else export.only_chip(format)
-    name = "finfarm.csv" if format == "csv" or chip is None else chip.file_name(format)
-    file = TemporaryFile("w+", encoding="utf-8", newline="")  # noqa: SIM115 (the response closes it)
-    export.write(format, file, chip)  # all of it first, so that a slow client holds no transaction open
-    return StreamingResponse(
-        _blocks(file),
-        media_type="text/csv" if format == "csv" else "text/plain",
-        headers={"Content-Disposition": f'attachment; filename="{name}"'},
-    )
-
-
-def _bundle(store: Store, selection: Selection, texts: tuple[str, ...]) -> Response:
-    with as_field_error("problem"):
-        requests = [replace(request, where="problem") for text in texts for request in parse_problem(text)]
-    with as_field_error("arch"):
-        contents, missing = gather(store, selection, requests or None)
-    if missing:
-        raise ApiError.of(422, missing)
-    disposition = f'attachment; filename="{contents.manifest.arch}.bundle"'
-    return Response(
-        contents.pack(), media_type="application/zip", headers={"Content-Disposition": disposition}
-    )
+    with NamedTemporaryFile() as temporary:  # written whole, so that a slow client holds no transaction open
+        path = Path(temporary.name)
+        if format == "bundle":
+            name = await farm.subprocesses.run(Pool.EXPORT, write_bundle, path, selection, problem)
+        else:
+            name = await farm.subprocesses.run(Pool.EXPORT, write_rows, path, format, selection, source)
+        return StreamingResponse(
+            _blocks(path.open("rb")),
+            media_type=_MEDIA_TYPES.get(format, "text/plain"),
+            headers={"Content-Disposition": f'attachment; filename="{name}"'},
+        )
 
 
 def _keys(problem: str) -> list[str]:
@@ -148,8 +140,7 @@ def _keys(problem: str) -> list[str]:
         return [problem]  # a file may hold problems that finfarm does not cover
 
 
-def _blocks(file: IO[str]) -> Iterator[str]:
+def _blocks(file: IO[bytes]) -> Iterator[bytes]:
     with file:
-        file.seek(0)
         while block := file.read(2**16):
             yield block

@@ -3,7 +3,7 @@
 from datetime import timedelta
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Query, Request
 from fastapi.responses import PlainTextResponse
 from prometheus_client import generate_latest
 
@@ -12,34 +12,43 @@ from finfarm.service.api import documents
 from finfarm.service.api.context import TheFarm
 from finfarm.service.api.metrics import FarmCollector
 from finfarm.service.logs import log
-from finfarm.service.models import Health, Pruned, QueueList, WorkerList
+from finfarm.service.models import Access, Health, Pruned, QueueList, WorkerList
 
 router = APIRouter(tags=["operations"])
 
 
 @router.get("/healthz")
-def check_health(farm: TheFarm) -> Health:
-    """200 while the database answers."""
-    farm.workers.required_version()
+@router.head("/healthz", include_in_schema=False)
+async def check_health(farm: TheFarm) -> Health:
+    """200 while the database answers and its disk has room."""
+    await farm.monitor.check_health()
     return Health(version=__version__)
+
+
+@router.get("/v1/access")
+async def get_access(request: Request) -> Access:
+    """What the caller's token allows."""
+    return Access(may_write=request.state.may_write)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def get_metrics(farm: TheFarm) -> PlainTextResponse:
     """The whole farm's figures, for Prometheus."""
-    return PlainTextResponse(generate_latest(FarmCollector(farm)), media_type="text/plain; version=0.0.4")
+    return PlainTextResponse(
+        generate_latest(FarmCollector(farm.store)), media_type="text/plain; version=0.0.4"
+    )
 
 
 @router.get("/v1/workers")
 def list_workers(farm: TheFarm) -> WorkerList:
     """Every known worker, including those that have left."""
-    return WorkerList(workers=documents.workers(farm))
+    return WorkerList(workers=documents.workers(farm.store))
 
 
 @router.get("/v1/queues")
 def list_queues(farm: TheFarm) -> QueueList:
     """Each queue's workers and unfinished tasks."""
-    return QueueList(queues=documents.queues(farm))
+    return QueueList(queues=documents.queues(farm.store))
 
 
 @router.post("/v1/prune")

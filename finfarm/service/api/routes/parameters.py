@@ -1,14 +1,20 @@
-"""The parameters that several routes share."""
+"""The parameters and replies that several routes share."""
 
 from typing import Annotated
 
-from fastapi import Depends, Query, Request
+from fastapi import Depends, Query, Request, Response
 
 from finfarm.core.target import MAX_CU
 
 MAX_INTEGER = 2**63 - 1
 PRINTABLE = r"^[^\x00-\x1f]*$"
 AFTER = "The `next` of the page before"
+BINARY = {"schema": {"type": "string", "format": "binary"}}
+
+
+def json_reply(body: bytes, status: int = 200) -> Response:
+    """For JSON that a subprocess or the cache has already encoded."""
+    return Response(body, status, media_type="application/json")
 
 
 async def _body(request: Request) -> bytes:

@@ -1,22 +1,30 @@
 """Reading what is known: the best kernel, and the rows behind it."""
 
-from contextlib import suppress
-from dataclasses import replace
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Query, Response
+from fastapi import APIRouter, Depends, Path, Query, Response
 
-from finfarm.core import TARGETS, RefusedError, Target
-from finfarm.db.listing import Filter, page
-from finfarm.formats import command, parse_problem
+from finfarm.core import TARGETS
+from finfarm.db.listing import code_object
 from finfarm.jobs.find.lookup import Limits
-from finfarm.jobs.results import Device, Report, Result
-from finfarm.jobs.solvers import catalogue, solver_names
-from finfarm.jobs.staleness import is_fresh
-from finfarm.service.api.context import Farm, TheFarm
-from finfarm.service.api.errors import as_field_error
-from finfarm.service.api.routes.parameters import MAX_INTEGER, After, Arch, NumCu, PageSize
-from finfarm.service.models import Row, RowPage, SolverList, TargetInfo, TargetList
+from finfarm.jobs.results import Report, Result, Survey
+from finfarm.jobs.solvers import catalogue
+from finfarm.service.api.answers import survey
+from finfarm.service.api.context import TheFarm
+from finfarm.service.api.errors import ApiError, refusals
+from finfarm.service.api.routes.parameters import (
+    BINARY,
+    MAX_INTEGER,
+    PRINTABLE,
+    After,
+    Arch,
+    NumCu,
+    PageSize,
+    json_reply,
+)
+from finfarm.service.api.rows import RowQuery, row_page
+from finfarm.service.api.subprocesses import Pool
+from finfarm.service.models import RowPage, SolverList, TargetInfo, TargetList
 from finfarm.tuning.records import Verdict
 
 router = APIRouter(prefix="/v1", tags=["results"])
@@ -26,6 +34,12 @@ _PROBLEM = Query(
     description="A key or a driver command",
     examples=["conv -n 8 -c 16 -H 14 -W 14 -k 16 -F 1"],
 )
+_SEARCH = Query(
+    max_length=4000,
+    pattern=PRINTABLE,
+    description="Words that must each be part of the key, the description or the solver's name; or a command",
+)
+_BEFORE = Query(ge=0, le=MAX_INTEGER, description="The `previous` of the page after")
 
 
 @router.get("/find", response_model=Report[Result])
@@ -36,74 +50,70 @@ async def find_best(
     num_cu: NumCu = None,
     max_workspace: Annotated[int | None, Query(ge=0, le=MAX_INTEGER, description="In bytes")] = None,
     deterministic: bool = False,
+    runnable: Annotated[bool, Query(description="Pass over imported rows, which finfarm cannot run")] = False,
 ) -> Response:
     """The best known kernel for each direction of a problem, at once: measured, or else predicted."""
-    body = await farm.answers.find(problem, arch, num_cu, Limits(max_workspace, deterministic))
-    return Response(body, media_type="application/json")
+    limits = Limits(max_workspace, deterministic, runnable)
+    return json_reply(await farm.answers.find(problem, arch, num_cu, limits))
 
 
-def _filter(
+@router.get("/applicability", response_model=Report[Survey])
+async def get_applicability(
+    farm: TheFarm, problem: Annotated[str, _PROBLEM], arch: Arch = None, num_cu: NumCu = None
+) -> Response:
+    """Which solvers apply to a problem, and why the others decline."""
+    return json_reply(await farm.subprocesses.run(Pool.PREDICT, survey, problem, arch, num_cu))
+
+
+async def _row_query(
+    q: Annotated[str | None, _SEARCH] = None,
     problem: Annotated[str | None, _PROBLEM] = None,
     arch: Arch = None,
     num_cu: NumCu = None,
     solver: Annotated[str | None, Query(pattern=r"^\w+$", max_length=128)] = None,
-) -> Filter:
-    with as_field_error("problem"):
-        keys = () if problem is None else tuple(request.problem.key for request in parse_problem(problem))
-    with suppress(RefusedError):  # a solver that is gone may still have rows
-        solver = solver and solver_names([solver])[0]
-    with as_field_error("arch"):
-        return Filter(keys, None if arch is None else Target.parse(arch).arch, num_cu, solver)
-
-
-@router.get("/find-db")
-def list_find_db(
-    farm: TheFarm, only: Annotated[Filter, Depends(_filter)], after: After = 0, limit: PageSize = 100
-) -> RowPage:
-    """Each solver's best on each problem and device, with its rank. /v1/imported has the imported rows."""
-    return _rows(farm, replace(only, ranked=True), after, limit)
-
-
-@router.get("/perf-db")
-def list_perf_db(
-    farm: TheFarm,
-    only: Annotated[Filter, Depends(_filter)],
-    verdict: Verdict | None = None,
     after: After = 0,
+    before: Annotated[int | None, _BEFORE] = None,
     limit: PageSize = 100,
-) -> RowPage:
+) -> RowQuery:
+    return RowQuery(q, problem, arch, num_cu, solver, after, before, limit)
+
+
+@router.get("/find-db", response_model=RowPage)
+async def list_find_db(farm: TheFarm, query: Annotated[RowQuery, Depends(_row_query)]) -> Response:
+    """Each solver's best on each problem and device, with its rank. /v1/imported has the imported rows."""
+    return json_reply(await farm.subprocesses.run(Pool.READ, row_page, query, ranked=True, verdict=None))
+
+
+@router.get("/perf-db", response_model=RowPage)
+async def list_perf_db(
+    farm: TheFarm, query: Annotated[RowQuery, Depends(_row_query)], verdict: Verdict | None = None
+) -> Response:
     """Every candidate that was tried, with its verdict."""
-    return _rows(farm, replace(only, verdict=verdict), after, limit)
+    return json_reply(await farm.subprocesses.run(Pool.READ, row_page, query, ranked=False, verdict=verdict))
+
+
+@router.get(
+    "/objects/{sha256}",
+    response_class=Response,
+    responses={200: {"content": {"application/octet-stream": BINARY}}, **refusals(404)},
+)
+def get_code_object(farm: TheFarm, sha256: Annotated[str, Path(pattern="^[0-9a-f]{64}$")]) -> Response:
+    """A code object that a job has built."""
+    if (binary := code_object(farm.store.engine, sha256)) is None:
+        raise ApiError(404, "sha256", "there is no such code object; it may have been pruned")
+    return Response(binary, media_type="application/octet-stream")
 
 
 @router.get("/solvers")
-def list_solvers() -> SolverList:
+async def list_solvers() -> SolverList:
     return SolverList(solvers=catalogue())
 
 
 @router.get("/targets")
-def list_targets() -> TargetList:
+async def list_targets() -> TargetList:
     """The chips that finfarm compiles for."""
     return TargetList(
         targets=[
             TargetInfo.model_validate(vars(t) | {"features": sorted(t.features)}) for t in TARGETS.values()
         ]
     )
-
-
-def _rows(farm: Farm, only: Filter, after: int, limit: int) -> RowPage:
-    found = page(farm.store.engine, only, after, limit + 1)
-    rows = [
-        Row(
-            **vars(row),
-            **vars(row.measurement),
-            key=tuning.problem.key,
-            command=command(tuning.problem),
-            device=Device(**tuning.card._asdict()),
-            campaign=tuning.campaign,
-            rank=rank,
-            stale=not is_fresh(row, tuning.problem, tuning.card.target),
-        )
-        for tuning, row, rank in found[:limit]
-    ]
-    return RowPage(rows=rows, next=rows[-1].id if len(found) > limit else None)

@@ -25,12 +25,15 @@ def test_a_fin_job_yields_gfx908_code_objects_with_no_gpu(any_api, fin_job):
 
     job = api.get(f"/v1/jobs/{job['id']}").json()
     assert (job["state"], [result["source"] for result in job["results"]]) == ("succeeded", ["predicted"])
+    (built,) = job["compilations"]
     head, refused, output, _, solvers = api.get(f"/v1/jobs/{job['id']}/fin").json()
     assert head == {"process_env": []}
     assert "arch" in refused["error"] and refused["config_tuna_id"] == 28
     assert (output["input"], solvers["input"]) == (fin_job, odd)
     objects = [each for item in output["miopen_find_compile_result"] for each in item["kernel_objects"]]
-    assert objects
+    listed = [code for kernel in built["kernels"] for code in kernel["objects"]]
+    assert len(listed) == len(objects) > 0 and {code["arch"] for code in listed} == {"gfx908"}
+    assert all(use["registers"] > 0 for code in listed for use in code["kernels"])
     for each in objects:
         binary = bz2.decompress(base64.b64decode(each["blob"]))
         assert hashlib.md5(binary).hexdigest() == each["md5_sum"]
@@ -96,6 +99,33 @@ def test_a_new_job_does_not_shift_the_pages(any_api):
     submit()
     last = any_api.get("/v1/jobs", params={"limit": 2, "after": first["next"]}).json()
     assert ([job["id"] for job in first["jobs"] + last["jobs"]], last["next"]) == (ids[::-1], None)
+
+
+def test_driver_text_is_compiled_with_no_gpu(any_api):
+    api = any_api
+    job = api.submit(
+        f"{CONV}\n{CONV}\n{BACKWARD}", arch="gfx908", compile_only=True, solver="ConvDirect"
+    ).json()
+    api.run_tasks()
+    job = api.get(f"/v1/jobs/{job['id']}").json()
+    (built,), (error,) = job["compilations"], job["errors"]
+    (code,) = built["kernels"][0]["objects"]
+    assert (job["kind"], job["results"], built["count"], code["arch"]) == ("compile", [], 2, "gfx908")
+    assert hashlib.sha256(api.get(f"/v1/objects/{code['sha256']}").content).hexdigest() == code["sha256"]
+    assert api.get(f"/v1/objects/{'0' * 64}").status_code == 404
+    assert "no solver applies" in job["failure"] and error["quote"].startswith("MIOpenDriver bnorm")
+
+
+def test_jobs_are_searched_and_a_cancelled_one_still_lists_its_input(any_api):
+    api = any_api
+    api.add_worker("gfx942", 304)
+    conv, norm = api.submit(CONV, name="100%.log").json()["id"], api.submit(BACKWARD).json()["id"]
+    searches = {"3x3": [conv], "%": [conv], "Batch NORM": [norm], "gfx942": [norm, conv], norm[:16]: [norm]}
+    for words, ids in (searches | {"norm 3x3": []}).items():
+        assert [job["id"] for job in api.get("/v1/jobs", params={"q": words}).json()["jobs"]] == ids
+    api.delete(f"/v1/jobs/{norm}")
+    (item,) = api.get(f"/v1/jobs/{norm}", params={"unfinished": True}).json()["unfinished"]
+    assert (item["state"], item["where"], item["description"][:10]) == ("cancelled", "body:1", "batch norm")
 
 
 def outputs(api, *jobs, **query):

@@ -1,6 +1,4 @@
-from sqlalchemy.exc import OperationalError
-
-from finfarm.db.farm import Tasks, Workers
+from finfarm.db.farm import Tasks
 
 CONV = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -F 1"
 
@@ -15,16 +13,6 @@ def test_pruning(any_api, fin_job):
     assert api.post("/v1/prune?older_than_days=1").json() == {"jobs": 0, "workers": 0, "code_objects": 0}
     assert api.post("/v1/prune?older_than_days=0").json() == {"jobs": 1, "workers": 1, "code_objects": 1}
     assert [job["id"] for job in api.get("/v1/jobs").json()["jobs"]] == [waiting]
-
-
-def test_a_database_that_is_away_is_a_503_that_gives_nothing_away(api, monkeypatch):
-    def away(_):
-        raise OperationalError("SELECT", {}, Exception("password=hunter2"))
-
-    assert api.get("/healthz").json()["status"] == "ok"
-    monkeypatch.setattr(Workers, "required_version", away)
-    response = api.get("/healthz")
-    assert (response.status_code, "hunter2" in response.text) == (503, False)
 
 
 def test_workers_and_queues_show_who_does_what_for_which_jobs(any_api, fin_job):

@@ -3,9 +3,10 @@ import json
 import pytest
 from sqlalchemy import update
 
+from benchmarks.find import fill
 from finfarm.cli import main
 from finfarm.core import TARGETS
-from finfarm.db.schema import perf_db
+from finfarm.db.schema import perf_db, problems
 
 CONV = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -F 1"
 BACKWARD = "bnorm -n 4 -c 8 -H 6 -W 6 -m 1 --forw 0 -b 1 -r 1"
@@ -62,6 +63,56 @@ def test_find_answers_for_any_target_with_no_worker(api):
     for query, field in [({"problem": CONV}, "arch"), ({"problem": "/etc/passwd", "arch": "cpu"}, "problem")]:
         response = api.get("/v1/find", params=query)
         assert (response.status_code, response.json()["errors"][0]["where"]) == (422, field)
+
+
+def test_the_find_db_is_searched_by_words_and_paged_both_ways(any_api):
+    small, large = "convfp16 -n 2 -c 4 -H 14 -W 14 -k 4 -F 1", "conv -n 2 -c 4 -H 28 -W 28 -k 4 -F 2"
+    for command in (small, large):
+        fill(any_api.store, command, TARGETS["gfx942"])
+
+    def page(**query):
+        return any_api.get("/v1/find-db", params=query).json()
+
+    everything = page()["rows"]
+    first = [row for row in everything if "-14-14-" in row["key"]]
+    for words in (
+        "14",
+        "14x14",
+        "14×14",
+        "FP16",
+        "forward,  fp16",
+        small,
+        first[0]["key"],
+        first[0]["description"],
+    ):
+        assert page(q=words)["rows"] == first, words
+    assert [row["solver"] for row in page(q="direct")["rows"]] == ["ConvDirect"] * 2
+    assert len(page(q="Direct 28x28")["rows"]) == 1
+    assert page(q="%")["rows"] == page(q="'; --")["rows"] == page(q="14 28")["rows"] == []
+
+    start = page(limit=2)
+    second = page(limit=2, after=start["next"])
+    assert (start["previous"], start["rows"] + second["rows"]) == (None, everything[:4])
+    assert page(limit=2, before=second["previous"]) == start
+    assert page(limit=2, before=page(limit=2, after=second["next"])["previous"]) == second
+
+
+def test_the_rows_of_an_operation_that_is_not_installed_are_listed(api):
+    fill(api.store, CONV, TARGETS["gfx942"])
+    with api.store.write() as connection:
+        stored = connection.execute(problems.select()).one().definition
+        names = {"key": "gone-7", "command": "gone --size 7"}
+        definition = stored | names | {"operation": "gone", "description": "gone, size 7"}
+        connection.execute(update(problems).values(definition=definition, **names))
+    for query in ({}, {"q": "size"}, {"problem": "gone --size 7"}, {"problem": "gone-7"}):
+        rows = api.get("/v1/find-db", params=query).json()["rows"]
+        assert {(row["description"], row["stale"]) for row in rows} == {("gone, size 7", True)}
+
+
+def test_solvers_that_decline_say_why(api):
+    (survey,) = api.get("/v1/applicability", params={"problem": CONV, "arch": "gfx942"}).json()["results"]
+    reasons = {each["solver"]: each["reason"] for each in survey["solvers"]}
+    assert reasons["ConvDirect"] is None and any(reasons.values())
 
 
 def test_the_catalogues(api):

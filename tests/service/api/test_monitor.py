@@ -1,0 +1,79 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from sqlalchemy import event
+from sqlalchemy.exc import OperationalError
+
+from benchmarks import postgres
+from benchmarks.farm import Farm, until
+from finfarm.db import Store
+from finfarm.db.farm import health
+from finfarm.service.api import monitor
+
+FIND = "/v1/find?arch=gfx942&num_cu=304&problem=conv -n 1 -F 1"
+
+
+def message(response):
+    return response.status_code, response.json()["errors"][0]["message"]
+
+
+def test_health_answers_to_head(any_api):
+    assert (any_api.get("/healthz").json()["status"], any_api.head("/healthz").status_code) == ("ok", 200)
+
+
+def test_a_database_that_is_down_is_a_503_that_gives_nothing_away(api, monkeypatch):
+    def down(*_):
+        raise OperationalError("SELECT", {}, Exception("password=hunter2"))
+
+    monkeypatch.setattr(Store, "stamp", down)
+    replies = [api.get(FIND)]
+    monkeypatch.setattr(monitor, "ping", down)
+    replies.append(api.get("/healthz"))
+    assert set(map(message, replies)) == {(503, "the database cannot be reached; try again")}
+
+
+def test_a_request_that_waits_for_a_silent_database_is_refused_and_others_are_answered(api, monkeypatch):
+    waiting, awake, stamp = threading.Event(), threading.Event(), Store.stamp
+    monkeypatch.setattr(Store, "stamp", lambda *args: waiting.set() or (awake.wait(60) and stamp(*args)))
+    with ThreadPoolExecutor() as pool:
+        find = pool.submit(api.get, FIND)
+        assert waiting.wait(60)
+        monkeypatch.setattr(monitor, "PING_TIMEOUT", 0.2)
+        monkeypatch.setattr(monitor, "ping", lambda _: awake.wait(60))
+        assert find.result().status_code == 503
+    paths = ("/v1/jobs", "/healthz", "/", "/v1/targets", "/v1/solvers")
+    assert [api.get(path).status_code for path in paths] == [503, 503, 200, 200, 200]
+    monkeypatch.setattr(monitor, "PING_TIMEOUT", 60)
+    awake.set()
+    until(lambda: api.get(FIND).status_code == 200)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not postgres.programs(), reason="PostgreSQL is not installed")
+def test_postgresql_frozen(tmp_path):
+    with postgres.Postgres() as database, Farm(tmp_path, database.url) as farm:
+        farm.serve("--no-worker")
+        with httpx.Client(base_url=farm.url, timeout=60) as http, ThreadPoolExecutor(50) as pool:
+            assert http.get(FIND).status_code == 200
+            with database.frozen():
+                stuck = [pool.submit(http.get, path) for path in (FIND, *["/v1/jobs"] * 45, "/v1/find-db")]
+                assert [http.get(path).status_code for path in ("/", "/v1/targets", "/healthz")] == [
+                    200,
+                    200,
+                    503,
+                ]
+                assert {reply.result().status_code for reply in stuck} == {503}
+            until(lambda: {http.get(path).status_code for path in (FIND, "/v1/jobs", "/healthz")} == {200})
+
+
+def test_a_full_disk_is_reported_as_that(api, monkeypatch):
+    api.store.engine.dispose()
+    event.listen(api.store.engine, "connect", lambda link, _: link.execute("PRAGMA max_page_count = 1"))
+    job = [{"steps": ["get_solvers"], "config_tuna_id": "x" * 100_000}]
+    assert message(api.submit(job)) == (507, "the database's disk is full")
+
+    monkeypatch.setattr(health, "TemporaryFile", lambda **_: open("/dev/full", "wb"))  # noqa: PTH123, SIM115
+    assert message(api.get("/healthz")) == (503, "the database's disk is full")
+    assert api.get("/v1/jobs").status_code == 200
