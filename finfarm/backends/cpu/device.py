@@ -18,6 +18,7 @@ from threading import Lock
 from time import perf_counter
 from typing import NamedTuple
 
+from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
 from finfarm.backends.base import (
@@ -35,6 +36,8 @@ from finfarm.core.plan import Argument, Buffer, Launch, Scalar, Setting, TensorM
 
 _MAX_WORDS, _MAX_FLOATS = 64, 8
 _RTLD_DI_TLS_MODID, _PROT_NONE = 9, 0
+_SHARED_GUARD = 4096  # as in runtime.cpp
+_P_MEMSZ = 40  # the field's offset in an ELF program header
 _ONE_LAUNCH = Lock()
 
 _libc = ctypes.CDLL(None)
@@ -114,7 +117,7 @@ class CpuDevice(Device):
 
     def load(self, binary: bytes) -> int:
         _ = self._runtime  # a kernel's library links against it
-        library = _open_library(binary, ctypes.RTLD_LOCAL)
+        library = _open_library(_with_shared_guard(binary), ctypes.RTLD_LOCAL)
         _, kernels = compiler.create().inspect(binary)
         shared_bytes = compiler.thread_local_bytes(ELFFile(BytesIO(binary)))
         self._modules[library._handle] = _Module(library, frozenset(k.kernel for k in kernels), shared_bytes)
@@ -187,6 +190,19 @@ class CpuDevice(Device):
         start = perf_counter()
         enqueue()
         return (perf_counter() - start) * 1e3
+
+
+def _with_shared_guard(binary: bytes) -> bytes:
+    """The library with a longer thread-local block, so that a guard zone follows its static shared memory."""
+    try:
+        elf, longer = ELFFile(BytesIO(binary)), bytearray(binary)
+    except ELFError as error:
+        raise DeviceError(f"cannot load the code object: {error}") from None
+    for number, segment in enumerate(elf.iter_segments()):
+        if segment["p_type"] == "PT_TLS":
+            at = elf["e_phoff"] + number * elf["e_phentsize"] + _P_MEMSZ
+            struct.pack_into("<Q", longer, at, segment["p_memsz"] + _SHARED_GUARD)
+    return bytes(longer)
 
 
 def _open_library(binary: bytes, mode: int) -> ctypes.CDLL:

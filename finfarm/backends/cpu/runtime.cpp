@@ -21,6 +21,7 @@ void *mmap(void*, u64, int, int, int, long), *__tls_get_addr(const u64*);
 constexpr u32 MAX_THREADS = 1024, MAX_WORKERS = 4096, MAX_SHARED = 256 << 10, GATHER_BYTES = 256;
 constexpr u64 STACK_BYTES = (256 << 10) + 320;  // the odd part spreads the stacks over the cache's sets
 constexpr int POISON = 0xff;                    // NaN in every floating-point type
+constexpr u32 SHARED_GUARD = 4096;              // bytes of poison behind shared memory, as in device.py
 
 struct Index { u32 x, y, z; };
 
@@ -237,6 +238,12 @@ static void run_until_event() {
     if (idle > SPINS) __atomic_fetch_add(&busy_workers, 1, __ATOMIC_RELAXED);
 }
 
+static void check_guard(const char* guard) {
+    char bits = POISON;
+    for (u32 i = 0; i < SHARED_GUARD; i++) bits &= guard[i];
+    if (bits != char(POISON)) fail("it wrote past the end of its shared memory");
+}
+
 static void run_block(u64 block) {
     Worker& w = *worker;
     u64 row = block / grid.size.x, static_shared[] = {grid.module, 0};
@@ -244,9 +251,12 @@ static void run_block(u64 block) {
     w.block = block;
     w.begun = w.fibers = w.cluster_rounds = 0;
     w.live = grid.threads;
-    __builtin_memset(w.shared, POISON, grid.dynamic_bytes);
-    if (grid.static_bytes) __builtin_memset(__tls_get_addr(static_shared), POISON, grid.static_bytes);
+    char* statics = grid.static_bytes ? (char*)__tls_get_addr(static_shared) : nullptr;
+    __builtin_memset(w.shared, POISON, grid.dynamic_bytes + SHARED_GUARD);
+    if (statics) __builtin_memset(statics, POISON, grid.static_bytes + SHARED_GUARD);
     while (w.live) run_until_event();
+    check_guard(w.shared + grid.dynamic_bytes);
+    if (statics) check_guard(statics + grid.static_bytes);
 }
 
 static u64 block_count() { return u64(grid.size.x) * grid.size.y * grid.size.z; }

@@ -60,6 +60,11 @@ KERNEL fields(i64* out, const CpuTensorMap& map) {
     for (int i = 0; i < 10; i++) out[i] = values[i];
 }
 KERNEL misaligned(float* data) { store(data, load<4>(data + 5)); }
+KERNEL past_dynamic(float* data) { dynamic_shared()[threadIdx.x] = 0; }
+KERNEL past_static(float* data) {
+    __shared__ volatile float few[4];
+    few[threadIdx.x] = 0;
+}
 KERNEL divergent(float* data) { threadIdx.x ? __syncthreads() : wave_sync(); }
 KERNEL forever(u32* data) { wait_for(data, 1); }
 """
@@ -190,6 +195,8 @@ def test_a_launch_that_the_chip_would_refuse_is_refused(launch):
     [
         ("misaligned", "misaligned address"),
         ("divergent", "deadlock: some threads"),
+        pytest.param("past_dynamic", "past the end of its shared memory", marks=pytest.mark.slow),
+        pytest.param("past_static", "past the end of its shared memory", marks=pytest.mark.slow),
         pytest.param("forever", "deadlock: every running block", marks=pytest.mark.slow),
     ],
 )
