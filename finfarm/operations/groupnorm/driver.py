@@ -8,7 +8,7 @@ from finfarm.core.request import Request
 from finfarm.core.tensor import layout_name
 from finfarm.operations.epilogue import Epilogue
 from finfarm.operations.fields import Fields, check_sizes
-from finfarm.operations.flags import Flags, spell, with_cut_off_note
+from finfarm.operations.flags import RUN_FLAGS, Flags, spell, with_cut_off_note
 from finfarm.operations.groupnorm.problem import EPSILON, GroupNorm
 
 COMMANDS = {
@@ -17,9 +17,9 @@ COMMANDS = {
     "groupnormbfp16": DType.BF16,
     "groupnormfp32": DType.FP32,  # as MIOpen's logger spells it
 }
-FLAGS = Flags.of("""
+FLAGS = Flags.of(f"""
     n,batchsize=32 c,in_channels=32 D,in_d H,in_h W,in_w=14 g,num_groups=4 m,mode=0 F,forw=1 e,eps
-    L,layout i,iter V,verify t,time w,wall epilogue
+    L,layout epilogue {RUN_FLAGS}
 """)
 DEFAULT_SIZE = 14  # the driver's, along each axis
 

@@ -1,1 +1,0 @@
-"""Batch-norm solvers, one a file."""

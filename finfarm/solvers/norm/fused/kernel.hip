@@ -1,0 +1,95 @@
+// Both passes in one kernel, so that data can stay on chip between them and is read from memory only once.
+//
+// A thread keeps its first KEPT vectors of x and dy in shared memory, and reads the rest twice. A slab that is too
+// large for one block belongs to a team: a cluster, or blocks of a cooperative launch. Each of the TEAMS takes
+// one slab after another, and as soon as kept vectors are written out, the next slab's are fetched into their slots.
+#include "norm/passes.h"
+#include "norm/fused/team.h"
+
+static_assert(TILES == 1);
+using OwnPart = Part<TEAM>;
+
+// Each thread has slots of its own, so they need no barrier.
+enum Slot { X, DY };
+DEVICE Values* slot(int step, Slot tensor) {
+    return (Values*)dynamic_shared() + (step * (BACKWARD ? 2 : 1) + tensor) * THREADS + thread();
+}
+
+// The kept steps come in four stages, so that one can be summed while the next is still in flight.
+constexpr int STAGE = ceil_div(KEPT, 4);
+DEVICE constexpr int stage_size(int stage) { return lesser(KEPT - stage * STAGE, STAGE); }
+#define FOR_STAGES(stage) _Pragma("unroll 1") for (int stage = 0; stage < 4; stage++)
+
+DEVICE void fetch_stage(const Operands& o, const OwnPart& part, int stage) {
+#if HAS_ASYNC_COPY
+    _Pragma("unroll 2") for (int step = stage * STAGE; step < stage * STAGE + stage_size(stage); step++)
+        if (Position at = part.at(step); at.live) {
+            copy_async(slot(step, X), (const Values*)(o.x + at.offset));
+            if (BACKWARD) copy_async(slot(step, DY), (const Values*)(o.dy + at.offset));
+        }
+#else  // the copies go through registers, several at a time
+    in_batches<BACKWARD ? 2 : 4, 1>(
+        part, stage * STAGE, stage_size(stage),
+        [&](Position at, int) { return Item{read(o.x, at), BACKWARD ? read(o.dy, at) : Values{}}; },
+        [&](Position, const Item& item, int step) {
+            store(slot(step, X)->at, item.x);
+            if (BACKWARD) store(slot(step, DY)->at, item.dy);
+        });
+#endif
+    copy_commit();
+}
+
+// The residual is never kept, since most problems read it in only one pass.
+template <Pass PASS, class Visit> DEVICE void visit_stage(const Operands& o, const OwnPart& part, int stage, Visit visit) {
+    in_batches<READS_RESIDUAL<PASS> ? 4 : 2, 1>(
+        part, stage * STAGE, stage_size(stage),
+        [&](Position at, int) { return READS_RESIDUAL<PASS> ? Item{{}, {}, read(o.residual, at)} : Item{}; },
+        [&](Position at, Item& item, int step) {
+            item.x = load<VECTOR>(slot(step, X)->at);
+            if (BACKWARD) item.dy = load<VECTOR>(slot(step, DY)->at);
+            visit(at, item, step);
+        });
+}
+
+KERNEL BOUNDS(THREADS, PER_CU) NAME(OPERANDS, u32* counters, float* partials, float* terms) {
+    __shared__ TileState state;
+    const Operands o = GATHER_OPERANDS;
+    const int member = blockIdx.x % TEAM;
+    constexpr Index LAST_START = SLABS > TEAMS ? SLABS - TEAMS : 0;
+
+    await_earlier();
+    OwnChannel own(o, OwnPart(blockIdx.x / TEAM, member));
+    WorkspaceClear clear(counters);
+    FOR_STAGES(stage) fetch_stage(o, OwnPart(blockIdx.x / TEAM, member), stage);
+    clear.wait();
+    for (Index slab = blockIdx.x / TEAM;; slab += TEAMS) {
+        const OwnPart part(slab, member), next(slab + TEAMS, member);
+        own.prepare_first_pass(state);
+        FirstPass first(o, state);
+        stream<FIRST>(o, part, KEPT, first);
+        FOR_STAGES(stage) {
+            if (stage == 0) copy_wait<3>();
+            if (stage == 1) copy_wait<2>();
+            if (stage == 2) copy_wait<1>();
+            if (stage == 3) copy_wait<0>();
+            visit_stage<FIRST>(o, part, stage, [&](Position at, Item& item, int step) {
+                first.add<false>(at, item);
+                if (EARLY_DZ) store(slot(step, DY)->at, item.dy);
+            });
+        }
+        first.reduce(state, part, own, terms);
+        if (TEAM > 1) exchange_totals(state, partials, counters, slab, member);
+        own.prepare_second_pass(state, o, member == 0);
+
+        const bool more = slab < LAST_START;
+        if (more) own = OwnChannel(o, next);
+        SecondPass second(o, state);
+        if (more && BACKWARD && ACTIVATED) __syncthreads();  // the next first pass sets coefficients too
+        stream<SECOND>(o, part, KEPT, second);
+        FOR_STAGES(stage) {
+            visit_stage<SECOND>(o, part, stage, [&](Position at, const Item& item, int) { second(at, item); });
+            if (more) fetch_stage(o, next, stage);
+        }
+        if (!more) return;
+    }
+}

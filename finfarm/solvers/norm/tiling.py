@@ -1,0 +1,255 @@
+"""How a norm is cut into slabs and tiles (see walk.h), and what each cut is likely to cost."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from math import gcd, lcm, sqrt
+
+from finfarm.core import Target
+from finfarm.core.plan import WORKSPACE, Buffer, Build, Launch
+from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
+from finfarm.solvers.norm.view import Norm
+
+MAX_STATIC_BYTES = 40 * 1024
+MAX_SPACE = 80  # configurations a solver offers: the ones estimated to be fastest
+MAX_COLUMNS = 256
+SMALL_TILE = 64  # channels; every block has a thread for each of so many
+BYTES_PER_US = 22_000  # what one compute unit moves when all are busy; only for putting guesses in order
+BLOCK_SHAPES = ((256, 2), (512, 1), (256, 4), (512, 2), (1024, 1), (128, 8))  # threads, blocks a compute unit
+
+
+def power_of_two_within(limit: int) -> int:
+    return 1 << max(limit.bit_length() - 1, 0)
+
+
+def lanes_for(terms: int) -> int:
+    """How many lanes share a sum of so many terms."""
+    return min(power_of_two_within(terms), 32)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    norm: Norm
+    target: Target
+    columns: int  # vectors across a tile, or 0 where threads walk along planes
+    planes: int  # the channels of a tile that is walked along planes
+    vector: int
+    threads: int
+    per_cu: int
+
+    @staticmethod
+    def of(norm: Norm, target: Target, params: Params) -> "Tiling":
+        cut = (params["columns"], params.get("planes", 1), params["vector"])
+        return Tiling(norm, target, *cut, params["threads"], params["per_cu"])
+
+    def params(self, **more: int) -> Params:
+        return {
+            "columns": self.columns,
+            **({"planes": self.planes} if self.norm.group_norm and self.norm.plane > 1 else {}),
+            "vector": self.vector,
+            "threads": self.threads,
+            "per_cu": self.per_cu,
+            **more,
+        }
+
+    @cached_property
+    def tile(self) -> int:
+        """The channels that a block covers."""
+        return self.columns * self.vector // self.norm.plane or self.planes
+
+    @cached_property
+    def slab(self) -> int:
+        """The channels that a team covers."""
+        return max(self.tile, self.norm.group)
+
+    @cached_property
+    def tiles(self) -> int:
+        """Across a slab."""
+        return ceil_div(self.slab, self.tile)
+
+    @cached_property
+    def slabs(self) -> int:
+        return self.norm.images * ceil_div(self.norm.channels, self.slab)
+
+    @property
+    def totals(self) -> int:
+        """How many sums a team's blocks exchange."""
+        return self.slab // self.norm.group * self.norm.sums
+
+    @property
+    def per_channel(self) -> int:
+        """The threads that walk along one channel's planes."""
+        return power_of_two_within(self.threads // self.tile)
+
+    @property
+    def resident(self) -> int:
+        """The blocks that the device holds at once."""
+        return self.per_cu * self.target.num_cu
+
+    @property
+    def few_registers(self) -> bool:
+        return self.threads * self.per_cu > 512
+
+    @property
+    def short_per_cu(self) -> int:
+        """The launch bound of short blocks. On AMD a bound on their registers only makes the compiler spill."""
+        return 1 if self.target.platform == "amd" else self.per_cu
+
+    @cached_property
+    def step_bytes(self) -> int:
+        """Of x and dy."""
+        return self.threads * self.vector * self.norm.dtype.size * self.norm.streams
+
+    @cached_property
+    def static_bytes(self) -> int:
+        """TileState, and the arrays of FirstPass::reduce and sum_by_channel."""
+        norm, wave = self.norm, self.target.wave
+        if self.columns:
+            stored = 2 if norm.plane > self.vector > 2 else self.vector
+            parts = (
+                self.threads // (self.columns if wave % self.columns else wave) * (self.columns * stored + 1)
+            )
+        else:
+            parts = self.threads // min(self.per_channel, wave)
+        by_channel = self.tile * (norm.group > 1)
+        return 4 * (self.tile * (norm.coefficients + 1) + self.totals + norm.sums * (parts + by_channel))
+
+    def room(self, *, cooperative: bool = False) -> int:
+        """The shared memory left for data in each block. The hardware reserves up to 2 KiB, alignment included.
+
+        HIP admits a cooperative launch as if a compute unit had only one block's limit, even where it has more.
+        """
+        target = self.target
+        pool = target.shared_per_block if cooperative and target.platform == "amd" else target.shared_per_cu
+        return min(pool // self.per_cu, target.shared_per_block) - self.static_bytes - 2048
+
+    @cached_property
+    def _tile_steps(self) -> int:
+        norm = self.norm
+        if self.columns:
+            return ceil_div(norm.rows, self.threads // self.columns)
+        per_plane = (norm.plane + (2 * self.vector - 2 if norm.plane % self.vector else 0)) // self.vector
+        return ceil_div(norm.rows * per_plane, self.per_channel)
+
+    def steps(self, team: int) -> int:
+        """The vectors that a thread visits, where `team` blocks share each tile."""
+        return ceil_div(self._tile_steps, team)
+
+    def partials_bytes(self, members: int) -> int:
+        return round_up(4 * self.slabs * members * self.totals, 16)
+
+    def terms_bytes(self, team: int) -> int:
+        """For the terms of group norm's dscale and dbias."""
+        norm = self.norm
+        return 8 * norm.images * team * norm.channels * (norm.group_norm and "dscale" in norm.names)
+
+    def parameter_gradients(self, build: Build, team: int, offset: int) -> list[Launch]:
+        """The launch that adds up those terms, which lie at this offset of the workspace."""
+        if not self.terms_bytes(team):
+            return []
+        blocks = ceil_div(self.norm.channels * lanes_for(self.norm.images * team), self.threads)
+        args = (Buffer(WORKSPACE, offset), Buffer("dscale"), Buffer("dbias"))
+        return [
+            Launch(
+                build, "finfarm_groupnorm_parameter_gradients", (blocks, 1, 1), self.threads, args, early=True
+            )
+        ]
+
+    def estimate_us(self, team: int, kept: int, pause_us: float, exchanged: int = 0) -> float:
+        """A rough time, if `kept` steps stay on chip and each block spends `pause_us` between its passes.
+
+        `exchanged` is how many partial totals a block then reads.
+        """
+        norm, steps, units = self.norm, self.steps(team), self.target.num_cu
+        blocks = self.slabs * self.tiles * team
+        rounds, size = ceil_div(blocks, self.resident), norm.dtype.size
+        moved = self.step_bytes * (steps * norm.transfers / norm.streams - kept)
+        busiest = max(ceil_div(blocks, units) * 0.7, blocks / units)
+        narrow = 1 + 4 / (self.vector * size) ** 2
+        streaming = moved * busiest * self._scatter(rounds > 1 and pause_us > 0) * narrow / BYTES_PER_US
+        if not pause_us:
+            return streaming
+        short_of_registers = self.columns and self.vector > 4 and self.few_registers
+        exchange = team / 150 + exchanged * self.per_cu / 10_000
+        pauses = rounds * (pause_us + exchange) / (sqrt(min(self.per_cu, 4)) if rounds > 1 else 1)
+        total = streaming * (1.1 if short_of_registers or self.threads < 256 else 1) + pauses
+        loops_over_slabs = kept and rounds > 1
+        spills = short_of_registers and norm.backward and (loops_over_slabs or norm.through_activation)
+        return total * 1.5 if spills else total
+
+    def _scatter(self, in_rounds: bool) -> float:
+        """Short runs waste memory bandwidth, most of all when their neighbours are read at another time."""
+        norm, size = self.norm, self.norm.dtype.size
+        if not self.columns and norm.rows == 1:  # a thread's next step reads the neighbours
+            return 1 + 8 / (self.per_channel * self.vector * size)
+        if self.slabs * self.tiles == norm.images:
+            return 1
+        run = (self.columns * self.vector or norm.plane) * size
+        splits_sectors = norm.plane == 1 and run % 32
+        return 1 + ((56 if in_rounds else 20) / run) ** 2 + (32 if splits_sectors else 8) / run
+
+    def build(self, folder: str, team: int, **more: int | str) -> Build:
+        norm = self.norm
+        macros: dict[str, int | str] = {
+            "INDEX": "u64" if norm.size + 2 * team * self.threads * self.vector >= 2**31 else "u32",
+            "TILE": self.tile,
+            "COLUMNS": self.columns,
+            "VECTOR": self.vector,
+            "THREADS": self.threads,
+            "PER_CU": self.per_cu,
+            "TEAM": team,
+            "UNROLLED": max((4 if self.few_registers else 8) // norm.reads, 2),
+            **({"TERM_LANES": lanes_for(norm.images * team)} if self.terms_bytes(team) else {}),
+        }
+        return kernel_build(f"norm/{folder}/kernel.hip", {**norm.macros, **macros, **more})
+
+
+def tilings(norm: Norm, target: Target) -> Iterator[Tiling]:
+    shapes = BLOCK_SHAPES if target.arch != "cpu" else ((64, 1),)
+    cuts = [
+        *((0, *cut) for cut in _along_planes(norm)),
+        *((columns, 1, vector) for columns, vector in _in_columns(norm)),
+    ]
+    found = {}
+    for columns, planes, vector in cuts:
+        for most, per_cu in shapes:
+            threads = most if columns else round_up(planes * power_of_two_within(most // planes), target.wave)
+            found[Tiling(norm, target, columns, planes, vector, threads, per_cu)] = most
+    for tiling, most in found.items():
+        fits = max(tiling.columns, tiling.tile) <= most and most * tiling.per_cu <= target.threads_per_cu
+        if fits and tiling.static_bytes <= MAX_STATIC_BYTES and tiling.room() >= 0 and tiling.slabs < 2**31:
+            yield tiling
+
+
+def _along_planes(norm: Norm) -> Iterator[tuple[int, int]]:
+    """(planes, vector). Group norm's planes may be short, so a tile may take several groups."""
+    if norm.plane == 1:
+        return
+    widest = 16 // norm.dtype.size
+    vectors = sorted(each for each in {gcd(norm.plane, widest), gcd(norm.size, widest)} if each <= norm.plane)
+    tiles = [norm.group << doublings for doublings in range(8 if norm.group_norm else 1)]
+    tiles = [
+        tile for tile in tiles if tile <= norm.channels and (tile == norm.group or tile * norm.plane < 2**16)
+    ]
+    for tile in [*tiles, *[8] * (norm.group > SMALL_TILE)]:
+        yield from ((tile, vector) for vector in vectors)
+
+
+def _in_columns(norm: Norm) -> Iterator[tuple[int, int]]:
+    """(columns, vector)."""
+    if norm.group_norm and norm.plane > 1:
+        return
+    widest, width = 16 // norm.dtype.size, norm.channels * norm.plane
+    vector = gcd(width, widest)
+    narrowest, whole = lcm(norm.group * norm.plane, vector) // vector, width // vector
+    choices = {narrowest << doublings for doublings in range(7)} | {whole}
+    choices |= {whole // parts for parts in range(2, 9) if whole % (parts * narrowest) == 0}
+    yield from ((columns, vector) for columns in sorted(choices) if columns <= min(whole, MAX_COLUMNS))
+    if norm.group_norm and narrowest * vector > SMALL_TILE:
+        vector = gcd(norm.group, widest)
+        yield min(norm.group, SMALL_TILE) // vector, vector
+
+
+def fastest(estimates: list[tuple[float, Params]]) -> list[Params]:
+    ranked = {tuple(params.items()): params for _, params in sorted(estimates, key=lambda pair: pair[0])}
+    return list(ranked.values())[:MAX_SPACE]
