@@ -16,7 +16,7 @@ from finfarm.jobs.tune import tuner as tune
 from finfarm.operations.conv.problem import Conv
 from finfarm.solvers import Solver, _solvers, registry
 from finfarm.tuning.evaluator import Evaluator
-from finfarm.tuning.records import Measurement, Verdict
+from finfarm.tuning.records import Measurement, Verdict, Verified
 
 GLANCE = 1e-9
 
@@ -76,7 +76,10 @@ class Pool(nullcontext):
 
 
 class Card(Evaluator):
-    """`tried` lists (channels, solver, tile) for each evaluation. Those that `wrong` accepts fail."""
+    """`tried` lists (channels, solver, tile) for each evaluation. Those that `wrong` accepts fail.
+
+    Those that `subtly_wrong` accepts fail only the full trials.
+    """
 
     bandwidth = 1e12
 
@@ -84,6 +87,7 @@ class Card(Evaluator):
         super().__init__()
         self.info = DeviceInfo(Target.parse(arch, num_cu), name, "simulated", 2**36, 2**20, 1e9)
         self.tried, self.slowdown, self.wrong = [], 1.0, lambda solver, tile: False
+        self.subtly_wrong = lambda solver, tile: False
 
     def prepare(self, problem):
         pass
@@ -96,12 +100,22 @@ class Card(Evaluator):
     def race(self, problem, entries):
         return [self._measure(problem, entry.plan) for entry in entries]
 
+    def verify_all(self, problem, entries):
+        return [self.verify(problem, entry.plan, entry.objects) for entry in entries]
+
+    def verify(self, problem, plan, objects):
+        macros = dict(plan.builds[0].defines)
+        if self.subtly_wrong(macros["SOLVER"], macros["TILE"]):
+            return Measurement(Verdict.WRONG_RESULT, evidence="y[0] is 0, not nan")
+        return None
+
     def _measure(self, problem, plan):
         macros = dict(plan.builds[0].defines)
         if self.wrong(macros["SOLVER"], macros["TILE"]):
             return Measurement(Verdict.WRONG_RESULT, evidence="y[0] is 1, not 2")
         misfit = abs(log2(2 * macros["TILE"] / problem.c))
-        return Measurement(Verdict.OK, self.slowdown * float(macros["COST"]) * (1 + misfit / 10), 0.001)
+        time_ms = self.slowdown * float(macros["COST"]) * (1 + misfit / 10)
+        return Measurement(Verdict.OK, time_ms, 0.001, verified=Verified.QUICK)
 
 
 @pytest.fixture

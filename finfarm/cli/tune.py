@@ -22,7 +22,11 @@ def tune(
     ] = None,
     exhaustive: Annotated[bool, Option("--exhaustive", help="Try every configuration.")] = False,
     stale: Annotated[
-        bool, Option("--stale", help="Redo only what a kernel or toolchain change affects. Needs no INPUT.")
+        bool,
+        Option(
+            "--stale",
+            help="Redo only what a change of kernel, toolchain or verifier affects. Needs no INPUT.",
+        ),
     ] = False,
     retry: Annotated[bool, Option("--retry", help="Try the candidates that failed again.")] = False,
     baseline: Annotated[
@@ -34,6 +38,12 @@ def tune(
         str | None, Option("--server", metavar="URL", help="Tune on this farm. FINFARM_TOKEN is its token.")
     ] = None,
     priority: Annotated[int, Option(metavar="N", help="With --server: -100 to 100, the highest first.")] = 0,
+    wait_for_worker: Annotated[
+        bool,
+        Option(
+            "--wait-for-worker", help="With --server: accept the job though no such worker has joined yet."
+        ),
+    ] = False,
     arch: Arch = None,
     num_cu: NumCu = None,
     db: Db = None,
@@ -43,10 +53,11 @@ def tune(
     """Find and store the fastest verified kernel for each problem."""
     from finfarm.cli import report, tables
     from finfarm.cli.inputs import read
-    from finfarm.cli.progress import progress
     from finfarm.core import RefusedError
     from finfarm.db import Store
     from finfarm.jobs.solvers import solver_names
+    from finfarm.jobs.tune.machine import other_gpus
+    from finfarm.jobs.tune.progress import TuningProgress
     from finfarm.jobs.tune.tuner import Options, Tuner, problem_budget
     from finfarm.jobs.tune.workload import Workload
     from finfarm.tuning.compiler import CompilePool
@@ -66,10 +77,13 @@ def tune(
             "priority": priority,
             "solvers": solver or (),
             "baseline": baseline,
+            "wait_for_worker": wait_for_worker,
         }
         tune_remotely(server, read(inputs or (), strict=strict), arch, num_cu, as_json, **options_there)
     if priority:
         raise RefusedError("--priority orders a farm's jobs, so it needs --server")
+    if wait_for_worker:
+        raise RefusedError("--wait-for-worker is for a farm's jobs, so it needs --server")
     if exhaustive and (budget is not None or total_budget is not None):
         raise RefusedError("--exhaustive has no budget: give one or the other")
     if stale and total_budget is not None:
@@ -84,7 +98,10 @@ def tune(
         workload = Workload(Tuner(store, pool, evaluator), options)
         try:
             workload.tuner.require(arch, num_cu)
-            with progress(len(reading.requests) if reading and not stale else None) as workload.watch:
+            count = len(reading.requests) if reading and not stale else None
+            gpus = other_gpus(workload.tuner, count)
+            with gpus as workload.others, TuningProgress(count, log=True) as progress:
+                workload.watch, workload.finished = progress, progress.advance
                 if stale or reading is None:
                     workload.renew(reading, budget)
                 else:

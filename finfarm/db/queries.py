@@ -8,6 +8,7 @@ from sqlalchemy import bindparam, delete, exists, func, select, update
 from finfarm.core.operation import WEIGHTS
 from finfarm.db.rows import PERF_ROWS, TUNINGS
 from finfarm.db.schema import campaigns, devices, find_db, perf_db, problems, tunings
+from finfarm.tuning.records import Verified
 
 SERVED = TUNINGS.where(campaigns.c.precedence.is_not(None))
 ANSWERS = SERVED.where(problems.c.key == bindparam("key")).order_by(
@@ -43,7 +44,7 @@ _STAND_IN = (  # the fastest row of a leader's solver that is within the limits
     select(_other.c.id)
     .filter_by(tuning_id=_leader.c.tuning_id, solver=_leader.c.solver)
     .where(_other.c.time_ms.is_not(None), _other.c.workspace <= bindparam("max_workspace"))
-    .where(_other.c.deterministic >= bindparam("deterministic"))
+    .where(_other.c.deterministic >= bindparam("deterministic"), _other.c.verified != Verified.QUICK.value)
     .order_by(_other.c.time_ms, _other.c.id)
     .limit(1)
     .scalar_subquery()
@@ -78,6 +79,7 @@ _PLACE = func.row_number().over(partition_by=perf_db.c.solver, order_by=_FASTEST
 _TIMED = (
     select(perf_db.c.tuning_id, *_FASTEST, _PLACE)
     .where(perf_db.c.tuning_id == bindparam("tuning"), perf_db.c.time_ms.is_not(None))
+    .where(perf_db.c.verified != Verified.QUICK.value)
     .subquery()
 )
 _RANK = func.row_number().over(order_by=_TIMED.c["time_ms", "id"])

@@ -14,7 +14,7 @@ from finfarm.core import Problem, Target
 from finfarm.core.signature import Signature
 from finfarm.db.schema import campaigns, devices, perf_db, problems, tunings
 from finfarm.solvers import Params
-from finfarm.tuning.records import Baseline, Measurement, Verdict
+from finfarm.tuning.records import Baseline, Measurement, Verdict, Verified
 
 BASELINE = TypeAdapter(Baseline)
 
@@ -78,16 +78,17 @@ class PerfRow:
     deterministic: bool
     fingerprint: str
     toolchain: str | None
+    spreads_nan: bool = False
 
     @staticmethod
     def read(row: Sequence[Any]) -> "PerfRow":
         """From a row that starts with the columns of PERF_ROWS."""
-        number, solver, params, verdict, time_ms, spread_ms, evidence = row[:7]
-        measurement = Measurement(Verdict(verdict), time_ms, spread_ms, evidence)
-        return PerfRow(number, solver, json.loads(params), measurement, *row[7:11])
+        number, solver, params, verdict, time_ms, spread_ms, evidence, verified = row[:8]
+        measurement = Measurement(Verdict(verdict), time_ms, spread_ms, evidence, Verified(verified))
+        return PerfRow(number, solver, json.loads(params), measurement, *row[8:13])
 
 
 PERF_ROWS = select(
-    *perf_db.c["id", "solver", "params", "verdict", "time_ms", "spread_ms", "evidence"],
-    *perf_db.c["workspace", "deterministic", "fingerprint", "toolchain"],
+    *perf_db.c["id", "solver", "params", "verdict", "time_ms", "spread_ms", "evidence", "verified"],
+    *perf_db.c["workspace", "deterministic", "fingerprint", "toolchain", "spreads_nan"],
 )

@@ -18,6 +18,7 @@ from sqlalchemy import (
     Table,
     Text,
     UniqueConstraint,
+    false,
 )
 
 from finfarm.core.operation import Shape
@@ -111,6 +112,8 @@ perf_db = Table(
     _required("measured_at", DateTime(timezone=True)),
     _required("evidence", Text),
     _required("plan", JSON),
+    _required("verified", Text, server_default="old"),  # which trials it has passed; `quick` is not served
+    _required("spreads_nan", Boolean, server_default=false()),
     UniqueConstraint("tuning_id", "solver", "params"),
     Index("ix_perf_db_fastest", "tuning_id", "solver", "time_ms", "workspace", "deterministic"),
     # PostgreSQL puts NaN above every number, and SQLite stores it as null.

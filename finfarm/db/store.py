@@ -97,6 +97,8 @@ class Store:
             "time_ms": measurement.time_ms,
             "spread_ms": measurement.spread_ms,
             "evidence": measurement.evidence[:_MAX_EVIDENCE].replace("\0", ""),  # PostgreSQL text has no NUL
+            "verified": measurement.verified.value,
+            "spreads_nan": candidate.plan.spreads_nan,
             "workspace": candidate.plan.workspace,
             "deterministic": candidate.plan.deterministic,
             "fingerprint": fingerprint(candidate.plan, tuning.card.target),
@@ -152,7 +154,7 @@ class Store:
             return [PerfRow.read(row) for row in connection.execute(queries.ROWS, {"tuning": tuning.id})]
 
     def ranking(self, tuning: Tuning) -> list[PerfRow]:
-        """The find-db: each solver's best, the fastest first."""
+        """The find-db: each solver's best that may be served, the fastest first."""
         return self.leaders([tuning])[0]
 
     def leaders(

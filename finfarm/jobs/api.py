@@ -19,6 +19,8 @@ from finfarm.jobs.find.lookup import Limits
 from finfarm.jobs.find.run import kernel
 from finfarm.jobs.results import Report, Result
 from finfarm.jobs.solvers import solver_names
+from finfarm.jobs.tune.machine import other_gpus
+from finfarm.jobs.tune.progress import TuningProgress
 from finfarm.jobs.tune.tuner import Options, Tuner, problem_budget
 from finfarm.jobs.tune.workload import Workload
 from finfarm.runtime.kernel import Kernel, run_once
@@ -39,8 +41,9 @@ def tune(
     device: str | None = None,
     db: Location = None,
 ) -> Report[Result]:
-    """Tune the problems given as files, commands or objects on a local device, and store the results.
+    """Tune the problems given as files, commands or objects on this machine, and store the results.
 
+    Unless `device` names one, every GPU of the first one's model is used. A terminal shows the progress.
     `budget` is in seconds a problem, and `math.inf` tries everything. `total_budget` is for all together.
     `baseline` also verifies and times the vendor's library, through PyTorch. `retry` tries the candidates that
     failed again. A problem that is refused or fails raises nothing: it is listed in the report's `errors`.
@@ -48,10 +51,13 @@ def tune(
     seconds = problem_budget(budget, total_budget)
     options = Options(seconds, solver_names(solvers), campaign or UNLABELLED, baseline=baseline, retry=retry)
     reading = _read(inputs)
+    count = len(reading.requests)
     with CompilePool() as pool, Evaluator(device) as evaluator:
-        workload = Workload(Tuner(opened(db), pool, evaluator), options)
-        workload.tuner.require()  # an unusable device fails the request, not each problem
-        workload.tune(reading, total_budget)
+        tuner = Tuner(opened(db), pool, evaluator)
+        tuner.require()  # an unusable device fails the request, not each problem
+        with other_gpus(tuner, 1 if device else count) as others, TuningProgress(count) as progress:
+            workload = Workload(tuner, options, progress, others=others, finished=progress.advance)
+            workload.tune(reading, total_budget)
     return workload.report
 
 
@@ -61,10 +67,14 @@ def find(
     num_cu: int | None = None,
     max_workspace: int | None = None,
     deterministic: bool = False,
+    runnable: bool = False,
     db: Location = None,
 ) -> Report[Result]:
-    """The best known kernel for each problem, measured or predicted. Compiles and launches nothing."""
-    store, limits = opened(db), Limits(max_workspace, deterministic)
+    """The best known kernel for each problem, measured or predicted. Compiles and launches nothing.
+
+    `runnable` passes over imported rows, which finfarm cannot run.
+    """
+    store, limits = opened(db), Limits(max_workspace, deterministic, runnable)
     return each(_read(inputs, arch, num_cu), lambda request: finding.find(store, request, limits))
 
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, Field
 
 from finfarm.core.signature import describe
 from finfarm.formats import Fault, Request, command
-from finfarm.tuning.records import Verdict
+from finfarm.tuning.records import Verdict, Verified
 
 Printable = Annotated[str, AfterValidator(lambda text: text.encode(errors="replace").decode())]
 """Text that may quote a file's name or an argument, which need not be UTF-8 as JSON must."""
@@ -70,6 +70,13 @@ class Kernel(BaseModel):
     spread_ms: float | None = Field(default=None, description="The distance between the quartiles")
     workspace: int | None = Field(default=None, description="In bytes")
     deterministic: bool | None = None
+    verified: Verified | None = Field(
+        default=None,
+        description="The trials it passed: `quick` ones only, the `full` set, or release 0.1.0's `old` ones",
+    )
+    spreads_nan: bool | None = Field(
+        default=None, description="Whether a NaN or an infinity may reach outputs that do not depend on it"
+    )
 
 
 class Candidate(Kernel):

@@ -1,5 +1,6 @@
-"""Verify and time candidates on one device, from a safe distance: they run in a child process."""
+"""Verify and time candidates on one device. They run in a child process, so that a fault costs only that."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,13 +9,13 @@ from math import inf
 from typing import Self, TypeVar
 
 from finfarm.backends.base import CodeObject, CompileError, DeviceError, DeviceInfo
-from finfarm.backends.child import Child, ChildDiedError, DeadlineError
+from finfarm.backends.child import Child, ChildDiedError, DeadlineError, InterruptedCallError
 from finfarm.core import Problem, RefusedError, Target
-from finfarm.core.plan import Plan
+from finfarm.core.plan import Build, Plan
 from finfarm.operations.buffers import FaultyReferenceError
 from finfarm.tuning import evaluator_process, verifier
 from finfarm.tuning.compiler import CompilePool
-from finfarm.tuning.evaluator_process import Entrant, Entry
+from finfarm.tuning.evaluator_process import TRIAL_SECONDS, Entrant, Entry
 from finfarm.tuning.records import Measurement, Verdict
 from finfarm.tuning.verifier import DamageError, WrongResultError
 
@@ -29,23 +30,33 @@ def floor_ms(problem: Problem, target: Target, clock_hz: float, bandwidth: float
 
 
 class Evaluator:
-    """`patience` is the seconds that a candidate gets on top of a generous multiple of the problem's floor."""
+    """`patience` is the seconds that a candidate gets on top of a generous multiple of the problem's floor.
+
+    Threads may share an evaluator. They take turns on the device.
+    """
 
     def __init__(self, device: str | None = None, patience: float = 20.0) -> None:
         self._device, self._patience = device, patience
         self.busy_seconds = 0.0  # spent in calls to the device's process
         self._child = Child()
-        self._prepared: Problem | None = None
+        self._turn = threading.RLock()
+        self._opened = self._interrupted = False
+        self._prepared: dict[str, Problem] = {}  # by key
+        self._held: list[Problem] = []
+        self._room = threading.Condition()
+        self._tools: dict[Build, CodeObject] = {}
+        self._compiling = threading.Lock()
 
     @cached_property
     def info(self) -> DeviceInfo:
-        with _refusing("cannot open the device"):
-            return self._call(evaluator_process.describe)
+        with self._turn:
+            return self._open()
 
     @cached_property
     def bandwidth(self) -> float:
         """The measured copy rate, in bytes a second."""
-        with _refusing(f"cannot measure the copy rate of {self.info.name}"):
+        with self._turn, _refusing(f"cannot measure the copy rate of {self.info.name}"):
+            self._open()
             return self._call(evaluator_process.bandwidth)
 
     def floor_ms(self, problem: Problem) -> float:
@@ -65,57 +76,96 @@ class Evaluator:
                 f"{self.info.name} has {self.info.memory / GIB:.1f} GiB"
             )
 
+    @contextmanager
+    def holding(self, problem: Problem) -> Iterator[None]:
+        """Keep a problem set up while others are too. Waits until they all fit in half of the device's memory."""
+
+        def fits() -> bool:
+            needed = sum(verifier.footprint(each, self.info) for each in (*self._held, problem))
+            return not self._held or problem in self._held or needed < self.info.memory / 2
+
+        with self._room:
+            self._room.wait_for(fits)
+            self._held.append(problem)
+        try:
+            yield
+        finally:
+            with self._room:
+                self._held.remove(problem)
+                self._room.notify_all()
+
     def prepare(self, problem: Problem) -> None:
         """Set the problem up, unless it is. The other methods do so too; this lets it overlap compiling."""
-        if self._prepared == problem:
+        if self._prepared.get(problem.key) == problem:
             return
         with _refusing(f"cannot set this problem up on {self.info.name}"):
-            with CompilePool(workers=2) as pool:
-                jobs = [pool.submit(build, self.info.target) for build in verifier.builds(problem)]
-                tools = [job.result() for job in jobs]
-            self._call(evaluator_process.prepare, 60 + 10 * self._deadline(problem), problem, tools)
-        self._prepared = problem
+            tools = self._compiled(verifier.builds(problem))
+            with self._turn:
+                if not self._opened:
+                    self._open()
+                keep = {each.key: each for each in self._held if self._prepared.get(each.key) == each}
+                self._prepared = keep
+                self._call(evaluator_process.prepare, TRIAL_SECONDS, problem, tools, list(keep))
+                self._prepared[problem.key] = problem
 
-    def verify(self, problem: Problem, plan: Plan, objects: Sequence[CodeObject]) -> Measurement | None:
-        """The failure, or None if the plan is right."""
-        return self._attempt(
-            problem, evaluator_process.verify, self._deadline(problem), self._entry(plan, objects)
-        )
+    def verify(
+        self, problem: Problem, plan: Plan, objects: Sequence[CodeObject], *, full: bool = True
+    ) -> Measurement | None:
+        """The failure, or None if the plan passes every trial, or without `full` the quick ones."""
+        entry = self._entry(plan, objects)
+        return self._attempt(evaluator_process.verify, self._deadline(problem), problem, entry, full)
 
     def evaluate(
         self, problem: Problem, plan: Plan, objects: Sequence[CodeObject], best_ms: float = inf
     ) -> Measurement:
-        """Verify, then time. A candidate far slower than `best_ms` is cut short."""
+        """Run the quick trials, then time. A candidate far slower than `best_ms` is cut short."""
         entry = self._entry(plan, objects)
         if plan.workspace > self.info.memory - verifier.footprint(problem, self.info):
             return Measurement(Verdict.PRUNED, evidence="its workspace does not fit in the device's memory")
         seconds = min(self._deadline(problem), self._patience / 4 + 0.2 * best_ms)
-        return self._attempt(problem, evaluator_process.evaluate, seconds, entry, best_ms)
+        return self._attempt(evaluator_process.evaluate, seconds, problem, entry, best_ms)
+
+    def verify_all(self, problem: Problem, entries: Sequence[Entry]) -> Sequence[Measurement | None]:
+        """As `verify` for each, in less time."""
+        return self._together(evaluator_process.verify_all, problem, entries)
 
     def race(self, problem: Problem, entries: Sequence[Entrant]) -> list[Measurement]:
-        """Verify and time finalists again, interleaved."""
-        results = self._attempt(
-            problem, evaluator_process.race, 3 * len(entries) * self._deadline(problem), entries
-        )
-        if not isinstance(results, Measurement):
-            return results
-        if len(entries) == 1:
-            return [results]
-        return [self.race(problem, [entry])[0] for entry in entries]  # one of them broke the race: find it
+        """Run the quick trials on finalists, and time them again, interleaved."""
+        return self._together(evaluator_process.race, problem, entries)
 
     def interrupt(self) -> None:
-        """From any thread: stop the running kernel, and make the call raise InterruptedCallError."""
+        """From any thread: stop the running kernel. That call and all later ones raise InterruptedCallError."""
+        self._interrupted = True
         self._child.interrupt()
 
     def close(self) -> None:
-        self._prepared = None
-        self._child.close()
+        with self._turn:
+            self._opened, self._prepared = False, {}
+            self._child.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _open(self) -> DeviceInfo:
+        seconds = 3 * self._patience
+        with _refusing("cannot open the device"):
+            try:
+                info = self._call(evaluator_process.describe, seconds)
+            except DeadlineError:
+                raise DeviceError(f"its driver did not answer within {seconds:g} s") from None
+        self._opened = True
+        return info
+
+    def _compiled(self, builds: Sequence[Build]) -> list[CodeObject]:
+        with self._compiling:
+            if missing := [build for build in builds if build not in self._tools]:
+                with CompilePool(workers=len(missing)) as pool:
+                    jobs = {build: pool.submit(build, self.info.target) for build in missing}
+                    self._tools |= {build: job.result() for build, job in jobs.items()}
+        return [self._tools[build] for build in builds]
 
     def _entry(self, plan: Plan, objects: Sequence[CodeObject]) -> Entry:
         for code in objects:
@@ -128,13 +178,30 @@ class Evaluator:
     def _deadline(self, problem: Problem) -> float:
         return self._patience + 10 * self.floor_ms(problem)
 
-    def _attempt(self, problem: Problem, function: Callable[..., R], *args: object) -> R | Measurement:
+    def _together(
+        self, function: Callable[..., list[R]], problem: Problem, entries: Sequence[Entrant]
+    ) -> list[R | Measurement]:
+        results = self._attempt(function, self._deadline(problem), problem, entries)
+        if not isinstance(results, Measurement):
+            return list(results)
+        if len(entries) == 1:
+            return [results]
+        return [
+            self._together(function, problem, [entry])[0] for entry in entries
+        ]  # find the one that broke it
+
+    def _attempt(
+        self, function: Callable[..., R], seconds: float, problem: Problem, *args: object
+    ) -> R | Measurement:
         """Call the child, and turn whatever a candidate can do to it into a verdict."""
-        self.prepare(problem)
         try:
-            return self._call(function, *args)
+            with self._turn:
+                self.prepare(problem)
+                return self._call(function, seconds, problem, *args)
         except WrongResultError as error:
             return Measurement(Verdict.WRONG_RESULT, evidence=str(error))
+        except FaultyReferenceError as error:
+            raise RefusedError(f"cannot set this problem up on {self.info.name}: {error}") from error
         except DeadlineError as error:
             return Measurement(Verdict.TIMED_OUT, evidence=str(error))
         except MemoryError:
@@ -144,6 +211,8 @@ class Evaluator:
 
     def _call(self, function: Callable[..., R], *args: object) -> R:
         """After anything but a plain wrong result, the child's state is suspect and it is replaced."""
+        if self._interrupted:
+            raise InterruptedCallError
         began = time.monotonic()
         try:
             return self._child.call(function, self._device, *args)

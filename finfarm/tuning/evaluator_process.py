@@ -1,13 +1,12 @@
-"""The evaluator's side in the child process: the device, its lock, and the problem that is set up on it."""
+"""The evaluator's side in the child process: the device, its lock, and the problems that are set up on it."""
 
 import fcntl
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
-from dataclasses import dataclass
-from functools import cache
-from math import inf
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Protocol
 
@@ -19,11 +18,12 @@ from finfarm.core.plan import Plan
 from finfarm.operations.buffers import DeviceBuffers
 from finfarm.runtime.program import Program
 from finfarm.tuning import timing
-from finfarm.tuning.records import Measurement, Verdict
+from finfarm.tuning.records import Measurement, Verdict, Verified
 from finfarm.tuning.verifier import DamageError, Launchable, TooSlowError, Verifier, WrongResultError
 
 HOPELESS = 8  # a candidate this many times slower than the best is not worth checking
 LAUNCH_MS = 0.1  # what a launch outside a graph may add
+TRIAL_SECONDS = 600  # to make a trial, which may run a user's NumPy reference several times
 
 
 class Entrant(Protocol):
@@ -50,10 +50,9 @@ class Entry:
 
 
 class DeviceState:
-    verifier: Verifier
-
     def __init__(self, name: str | None) -> None:
         self.device = open_device(name)
+        self.verifiers: dict[str, Verifier] = {}  # by the problem's key
         self.load = cache(self.device.load)
         lock = Path(tempfile.gettempdir(), f"finfarm-{self.device.info.uuid}.lock")
         lock.mkdir(exist_ok=True)  # a folder, which every user may open
@@ -73,7 +72,9 @@ class DeviceState:
 _state = cache(DeviceState)
 
 
-def describe(name: str | None) -> DeviceInfo:
+def describe(name: str | None, seconds: float) -> DeviceInfo:
+    """Open the device. A driver may hang in that."""
+    deadline(seconds)
     return _state(name).device.info
 
 
@@ -90,53 +91,96 @@ def bandwidth(name: str | None) -> float:
     return 2e3 * nbytes / quickest
 
 
-def prepare(name: str | None, seconds: float, problem: Problem, tools: Sequence[CodeObject]) -> None:
-    """Make the problem's test data and references, in place of the last one's."""
+def prepare(
+    name: str | None,
+    seconds: float,
+    problem: Problem,
+    tools: Sequence[CodeObject],
+    keep: Collection[str] = (),
+) -> None:
+    """Make the problem's quick trials, in place of those of all problems whose keys are not in `keep`."""
     state = _state(name)
     with state.alone(seconds):
-        if hasattr(state, "verifier"):
-            state.verifier.buffers.close()
+        for key in [key for key in state.verifiers if key not in keep or key == problem.key]:
+            state.verifiers.pop(key).close()
         modules = {used.kernel: state.load(code.binary) for code in tools for used in code.kernels}
-        state.verifier = Verifier(DeviceBuffers(state.device, modules), problem)
+        state.verifiers[problem.key] = Verifier(DeviceBuffers(state.device, modules), problem)
 
 
-def verify(name: str | None, seconds: float, entry: Entry) -> None:
+def verify(name: str | None, seconds: float, problem: Problem, entry: Entry, full: bool = True) -> None:
+    """Raises WrongResultError unless the entry passes every trial, or without `full` the quick ones."""
+    if failure := verify_all(name, seconds, problem, [entry], full)[0]:
+        raise WrongResultError(failure.evidence)
+
+
+def verify_all(
+    name: str | None, seconds: float, problem: Problem, entries: Sequence[Entry], full: bool = True
+) -> list[Measurement | None]:
+    """Each entry's failure, if any. They go through the trials together, so that each is made once."""
     state = _state(name)
-    with state.alone(seconds), entry.open(state.verifier) as launchable:
-        state.verifier.verify(launchable)
+    verifier = state.verifiers[problem.key]
+    with state.alone(seconds), ExitStack() as stack:
+        group = _Group([stack.enter_context(entry.open(verifier)) for entry in entries], seconds)
+        group.test(verifier.verify_quick)
+        tests = stack.enter_context(closing(_full_tests(verifier)))
+        while full and group.passing and (test := next(tests, None)):
+            group.test(test)
+    return [group.failures.get(index) for index in range(len(entries))]
 
 
-def evaluate(name: str | None, seconds: float, entry: Entry, best_ms: float) -> Measurement:
+def evaluate(name: str | None, seconds: float, problem: Problem, entry: Entry, best_ms: float) -> Measurement:
     state = _state(name)
-    with state.alone(seconds), entry.open(state.verifier) as launchable:
+    verifier = state.verifiers[problem.key]
+    with state.alone(seconds), entry.open(verifier) as launchable:
         try:
-            rough_ms = state.verifier.verify(launchable, HOPELESS * best_ms + LAUNCH_MS)
+            rough_ms = verifier.verify_quick(launchable, HOPELESS * best_ms + LAUNCH_MS)
         except TooSlowError as error:
             return Measurement(Verdict.PRUNED, evidence=str(error))
-        with state.verifier.timer(launchable, rough_ms) as sample:
-            return timing.measure(sample, best_ms)
+        with verifier.timer(launchable, rough_ms) as timer:
+            measurement = timing.measure(timer.sample, best_ms)
+            verifier.verify_replay(launchable, timer.replay)
+    return replace(measurement, verified=Verified.QUICK)
 
 
-def race(name: str | None, seconds: float, entries: Sequence[Entrant]) -> list[Measurement]:
-    """Verify the finalists again, and that they repeat if they say so, then time them in turns."""
+def race(name: str | None, seconds: float, problem: Problem, entries: Sequence[Entrant]) -> list[Measurement]:
+    """Run the quick trials, then time those that pass in turns."""
     state = _state(name)
-    verifier = state.verifier
-    results: dict[int, Measurement] = {}
+    verifier = state.verifiers[problem.key]
     with state.alone(seconds), ExitStack() as stack:
-        passed, rough_ms = {}, inf
-        for index, entry in enumerate(entries):
-            launchable = stack.enter_context(entry.open(verifier))
+        group = _Group([stack.enter_context(entry.open(verifier)) for entry in entries], seconds)
+        rough_ms: list[float] = []
+        group.test(lambda launchable: rough_ms.append(verifier.verify_quick(launchable)))
+        deadline(3 * len(entries) * seconds)
+        passing = dict(group.passing)
+        timers = {each: stack.enter_context(verifier.timer(each, min(rough_ms))) for each in passing.values()}
+        times = dict(zip(passing, timing.race([timer.sample for timer in timers.values()]), strict=True))
+        group.test(lambda launchable: verifier.verify_replay(launchable, timers[launchable].replay))
+    results = times | group.failures
+    return [replace(results[index], verified=Verified.QUICK) for index in range(len(entries))]
+
+
+class _Group:
+    """Launchables that are tested together, by position. One that fails drops out."""
+
+    def __init__(self, launchables: Sequence[Launchable], seconds: float) -> None:
+        self.passing, self._seconds = dict(enumerate(launchables)), seconds
+        self.failures: dict[int, Measurement] = {}
+
+    def test(self, test: Callable[[Launchable], object]) -> None:
+        for index, launchable in list(self.passing.items()):
+            deadline(self._seconds)
             try:
-                rough_ms = min(rough_ms, verifier.verify(launchable))
-                if launchable.plan.deterministic:
-                    verifier.verify_repeatable(launchable)
-                passed[index] = launchable
+                test(launchable)
             except DamageError:
                 raise
             except WrongResultError as error:
-                results[index] = Measurement(Verdict.WRONG_RESULT, evidence=str(error))
-        samplers = [
-            stack.enter_context(verifier.timer(launchable, rough_ms)) for launchable in passed.values()
-        ]
-        results.update(zip(passed, timing.race(samplers), strict=True))
-    return [results[index] for index in range(len(entries))]
+                self.failures[index] = Measurement(Verdict.WRONG_RESULT, evidence=str(error))
+                del self.passing[index]
+
+
+def _full_tests(verifier: Verifier) -> Generator[Callable[[Launchable], None], None, None]:
+    yield verifier.verify_hazards
+    deadline(TRIAL_SECONDS)
+    for trial in verifier.full_trials():
+        yield partial(verifier.verify_trial, trial=trial)
+        deadline(TRIAL_SECONDS)

@@ -1,4 +1,4 @@
-"""What goes into a trial and what comes out."""
+"""Candidates and their verdicts."""
 
 import re
 from dataclasses import dataclass
@@ -31,6 +31,14 @@ class Verdict(StrEnum):
         return self not in (Verdict.OK, Verdict.PRUNED)
 
 
+class Verified(StrEnum):
+    """Which trials an `ok` candidate has passed."""
+
+    QUICK = "quick"  # enough to be timed, not to be served
+    FULL = "full"
+    OLD = "old"  # the weaker ones of release 0.1.0
+
+
 @dataclass(frozen=True)
 class Candidate:
     solver: str
@@ -46,6 +54,11 @@ class Measurement:
     time_ms: float | None = None  # the median
     spread_ms: float | None = None  # between the quartiles
     evidence: str = ""
+    verified: Verified = Verified.FULL
+
+    @property
+    def servable(self) -> bool:
+        return self.time_ms is not None and self.verified is not Verified.QUICK
 
     @property
     def outside_cause(self) -> bool:

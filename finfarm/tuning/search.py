@@ -1,23 +1,27 @@
 """Tune one problem: compile ahead in the pool while the device verifies and times, then race the finalists."""
 
-import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, field, replace
-from math import inf, prod
+from dataclasses import dataclass
+from math import ceil, inf, prod
 from typing import Any
 
-from finfarm.backends.base import CodeObject, CompileError
+from finfarm.backends.base import CodeObject, CompileError, why_not_launch
+from finfarm.backends.child import InterruptedCallError
 from finfarm.core import Problem, Target
 from finfarm.solvers import Params, Solver, applicable, configurations, registry
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
-from finfarm.tuning.evaluator_process import HOPELESS, Entry
-from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
+from finfarm.tuning.evaluator_process import HOPELESS
+from finfarm.tuning.finals import Finals, unverified
+from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict, Verified
+from finfarm.tuning.share import Share
 from finfarm.tuning.strategy import Point, Strategy, handicaps
-from finfarm.tuning.timing import CONTENDER
 
-FINALISTS = 4
+PATIENCE = 2.5  # tries without progress that end a search, for each second of its budget
+PROGRESS = 0.99  # a time must fall below this share of the best to count as progress
+NEAR_FLOOR = 1.15  # this close to the floor there is little to gain, and the patience is halved
+LEAST_SECONDS = 0.1  # a smaller budget buys no compile beyond those of the hints and the defaults
 SPILL_LIMIT = 128  # bytes a thread; a kernel that spills more does not win
 FALLBACK_SHARE = 1 / 8  # of the fp32 peak: the most that a kernel with two loads for each product can reach
 
@@ -27,7 +31,7 @@ class Pending:
     candidate: Candidate
     builds: list[Future[CodeObject]]
     opener: bool  # a default or a hint, which is tried whatever the budget
-    started: float = field(default_factory=time.monotonic)
+    started: float
 
 
 class Configurations:
@@ -68,63 +72,140 @@ def search(
     solvers: Sequence[Solver[Any]] = (),
     known: Sequence[Outcome] = (),
     hints: Sequence[tuple[str, Params]] = (),
+    share: Share | None = None,
 ) -> Iterator[Outcome]:
-    """Yield each outcome at once, and the finalists a second time with their final times.
+    """Yield each outcome at once, and again whenever a race or further trials change it.
 
     `solvers` are by default all that apply. `known` outcomes are not tried again. The hints and each solver's
-    default come first. The search ends when `budget` seconds have passed and some candidate has verified, or
-    when every one has been tried.
+    default come first. Once some candidate has verified, the search ends when `budget` seconds have passed or
+    progress has stopped. With an infinite budget it tries every candidate.
     """
-    target = evaluator.info.target
-    evaluator.admit(problem, target)
-    choices = Configurations(problem, target, solvers or applicable(problem, target), hints)
-    strategy, locate = choices.strategy, choices.locate
-
-    def start(point: Point, *, opener: bool = False, best_ms: float = inf) -> Pending:
-        candidate = choices.candidate(point)
-        builds = () if _hopeless(problem, evaluator, candidate, best_ms) else candidate.plan.builds
-        return Pending(candidate, [pool.submit(b, target) for b in builds], opener)
-
-    outcomes = {point: old for old in known if (point := locate(old.candidate.solver, old.candidate.params))}
-    for point, old in outcomes.items():
-        strategy.tell(point, old.measurement.time_ms)
-    pending = {point: start(point, opener=True) for point in choices.openers()}
-
-    end, settled = time.monotonic() + budget, len(outcomes)
-    latency = 0.0  # from proposal to verdict; proposals stop early enough for their compiles to be used
+    evaluator.admit(problem, evaluator.info.target)
+    solvers = solvers or applicable(problem, evaluator.info.target)
+    run = _Search(
+        problem,
+        pool,
+        evaluator,
+        Configurations(problem, evaluator.info.target, solvers, hints),
+        budget,
+        share or Share(),
+    )
+    names = {solver.name for solver in solvers}
+    for old in known:
+        if old.candidate.solver in names:
+            run.add(old)
+    run.start_openers()
     while True:
-        best_ms = min((outcome.ms for outcome in outcomes.values()), default=inf)
-        if time.monotonic() + latency / 2 < end or best_ms == inf:
-            while len(pending) < pool.workers + 2 and (point := strategy.propose()):
-                pending[point] = start(point, best_ms=best_ms)
-        elif time.monotonic() > end + min(latency, budget) / 2:
-            pending = {point: job for point, job in pending.items() if job.opener}
-        if not pending:
-            break
-        evaluator.prepare(problem)
-        serious = {point: job for point, job in pending.items() if not _is_fallback(job.candidate)}
-        point = _first_compiled(serious if serious and best_ms == inf else pending)
-        job = pending.pop(point)
-        outcomes[point] = _try(problem, evaluator, job, best_ms)
-        if job.builds:
-            latency = time.monotonic() - job.started
-        strategy.tell(point, outcomes[point].measurement.time_ms)
-        yield outcomes[point]
-    if len(outcomes) > settled:
-        yield from _final(problem, pool, evaluator, outcomes)
+        tried = run.tries
+        yield from run.explore()
+        timed = [each.measurement.verified for each in run.outcomes.values() if each.ms < inf]
+        if run.tries == tried and Verified.OLD not in timed and not unverified(list(run.outcomes.values())):
+            return
+        for outcome in Finals(problem, pool, evaluator, list(run.outcomes.values())):
+            run.add(outcome)
+            yield outcome
+        if run.best_ms < inf:
+            return
 
 
-def _first_compiled(pending: dict[Point, Pending]) -> Point:
-    while True:
-        unfinished = {point: [b for b in job.builds if not b.done()] for point, job in pending.items()}
-        for point, builds in unfinished.items():
-            if not builds:
-                return point
-        wait([build for builds in unfinished.values() for build in builds], return_when=FIRST_COMPLETED)
+class _Search:
+    """Keeps the compilers supplied with proposals, and the device with what they have built."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        pool: CompilePool,
+        evaluator: Evaluator,
+        choices: Configurations,
+        budget: float,
+        share: Share,
+    ) -> None:
+        self._problem, self._pool, self._evaluator = problem, pool, evaluator
+        self._choices, self._budget, self._share = choices, budget, share
+        self._end = share.seconds() + budget
+        self._pending: dict[Point, Pending] = {}
+        self._latency = (
+            0.0  # from proposal to verdict; proposals stop early enough for their compiles to be used
+        )
+        self._fruitless = 0  # proposals tried since the last progress
+        self.outcomes: dict[tuple[str, frozenset[tuple[str, int]]], Outcome] = {}
+        self.tries = 0
+
+    @property
+    def best_ms(self) -> float:
+        return min((outcome.ms for outcome in self.outcomes.values()), default=inf)
+
+    def add(self, outcome: Outcome) -> None:
+        name, params = outcome.candidate.solver, outcome.candidate.params
+        self.outcomes[name, frozenset(params.items())] = outcome
+        if point := self._choices.locate(name, params):
+            self._choices.strategy.tell(point, outcome.measurement.time_ms)
+
+    def start_openers(self) -> None:
+        for point in self._choices.openers():
+            self._start(point, opener=True)
+
+    def explore(self) -> Iterator[Outcome]:
+        while self._propose():
+            self._evaluator.prepare(self._problem)
+            best_ms = self.best_ms
+            serious = {point: job for point, job in self._pending.items() if not _is_fallback(job.candidate)}
+            job = self._pending.pop(
+                self._first_compiled(serious if serious and best_ms == inf else self._pending)
+            )
+            outcome = _try(self._problem, self._evaluator, job, best_ms)
+            self.add(outcome)
+            self.tries += 1
+            if job.builds:
+                self._latency = self._share.seconds() - job.started
+                self._fruitless = 0 if outcome.ms < PROGRESS * best_ms else self._fruitless + (not job.opener)
+            yield outcome
+
+    def _propose(self) -> bool:
+        """Start as many compiles as the budget and the patience allow. Whether any candidate is waiting."""
+        now, found = self._share.seconds(), self.best_ms < inf
+        room = ceil(self._pool.workers / max(self._share.searches, 1)) + 2
+        in_time = now + self._latency / 2 < self._end and self._budget >= LEAST_SECONDS
+        if not found:
+            self._fill(room if in_time or not self._pending else 0)
+        elif in_time:
+            self._fill(min(room, self._patience() - self._fruitless))
+        elif now > self._end + min(self._latency, self._budget) / 2:
+            self._pending = {point: job for point, job in self._pending.items() if job.opener}
+        return bool(self._pending)
+
+    def _patience(self) -> float:
+        if self._budget == inf:
+            return inf
+        ratio = self.best_ms / self._evaluator.floor_ms(self._problem)
+        return PATIENCE * self._budget * (0 if ratio <= 1 else 1 / 2 if ratio < NEAR_FLOOR else 1)
+
+    def _fill(self, count: float) -> None:
+        while len(self._pending) < count and (point := self._choices.strategy.propose()):
+            self._start(point, opener=False)
+
+    def _start(self, point: Point, *, opener: bool) -> None:
+        candidate, target = self._choices.candidate(point), self._evaluator.info.target
+        skipped = _why_skip(self._problem, self._evaluator, candidate, inf if opener else self.best_ms)
+        builds = [] if skipped else [self._pool.submit(build, target) for build in candidate.plan.builds]
+        self._pending[point] = Pending(candidate, builds, opener, self._share.seconds())
+
+    def _first_compiled(self, pending: dict[Point, Pending]) -> Point:
+        while not self._share.stopped.done():
+            unfinished = {point: [b for b in job.builds if not b.done()] for point, job in pending.items()}
+            for point, builds in unfinished.items():
+                if not builds:
+                    return point
+            awaited: list[Future[Any]] = [build for builds in unfinished.values() for build in builds]
+            wait([*awaited, self._share.stopped], return_when=FIRST_COMPLETED)
+        raise InterruptedCallError
 
 
-def _hopeless(problem: Problem, evaluator: Evaluator, candidate: Candidate, best_ms: float) -> str | None:
-    """The evidence, if even a generous bound on a candidate's speed leaves it far behind the best."""
+def _why_skip(problem: Problem, evaluator: Evaluator, candidate: Candidate, best_ms: float) -> str | None:
+    """The evidence, if the device would refuse a launch, or a generous bound on its speed is far behind the best."""
+    for launch in candidate.plan.launches:
+        if reason := why_not_launch(launch, evaluator.info.target):
+            return reason
     if best_ms == inf:
         return None
     info, limit_ms = evaluator.info, HOPELESS * best_ms
@@ -144,7 +225,7 @@ def _is_fallback(candidate: Candidate) -> bool:
 
 def _try(problem: Problem, evaluator: Evaluator, job: Pending, best_ms: float) -> Outcome:
     spared = job.opener and not _is_fallback(job.candidate)
-    if not spared and (evidence := _hopeless(problem, evaluator, job.candidate, best_ms)):
+    if evidence := _why_skip(problem, evaluator, job.candidate, inf if spared else best_ms):
         return Outcome(job.candidate, Measurement(Verdict.PRUNED, evidence=evidence))
     try:
         objects = tuple(build.result() for build in job.builds)
@@ -158,33 +239,3 @@ def _try(problem: Problem, evaluator: Evaluator, job: Pending, best_ms: float) -
             objects,
         )
     return Outcome(job.candidate, evaluator.evaluate(problem, job.candidate.plan, objects, best_ms), objects)
-
-
-def _leaders(outcomes: dict[Point, Outcome], count: int) -> set[Point]:
-    """The fastest few, and the fastest for each kind of request: deterministic, without workspace, or both."""
-    ranked = sorted((point for point in outcomes if outcomes[point].ms < inf), key=lambda p: outcomes[p].ms)
-    steady = [point for point in ranked if outcomes[point].candidate.plan.deterministic]
-
-    def lean(points: Iterable[Point]) -> list[Point]:
-        return [point for point in points if not outcomes[point].candidate.plan.workspace]
-
-    close = [point for point in ranked[:count] if outcomes[point].ms < CONTENDER * outcomes[ranked[0]].ms]
-    return {*close, *steady[:1], *lean(ranked)[:1], *lean(steady)[:1]}
-
-
-def _final(
-    problem: Problem, pool: CompilePool, evaluator: Evaluator, outcomes: dict[Point, Outcome]
-) -> Iterator[Outcome]:
-    """Race until each leader owes its place to a race, not to a lucky first measurement."""
-    raced: set[Point] = set()
-    while not _leaders(outcomes, 1) <= raced:
-        points = sorted(_leaders(outcomes, FINALISTS))
-        plans = [outcomes[point].candidate.plan for point in points]
-        entries = [
-            Entry(plan, outcomes[point].objects or pool.compile(plan, evaluator.info.target))
-            for point, plan in zip(points, plans, strict=True)
-        ]
-        for point, entry, measurement in zip(points, entries, evaluator.race(problem, entries), strict=True):
-            outcomes[point] = replace(outcomes[point], measurement=measurement, objects=tuple(entry.objects))
-            yield outcomes[point]
-        raced.update(points)

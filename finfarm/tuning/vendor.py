@@ -29,10 +29,11 @@ def compute(p: Problem, tensors: Tensors) -> dict[str, torch.Tensor]:
 class Vendor:
     """PyTorch as a launchable, on a device's stream and raw addresses. It takes over the process's PyTorch."""
 
-    plan = Plan((), deterministic=False)
-
     def __init__(self, problem: Problem, device: Device) -> None:
         self._problem, self._device, self._place = problem, device, torch.device("cpu")
+        self.plan = Plan(
+            (), deterministic=False, error_gain=operation_of(problem).trials(problem).vendor_gain
+        )
         if (platform := device.info.target.platform) != "cpu":
             if not (torch.version.hip if platform == "amd" else torch.version.cuda):
                 raise RefusedError(f"PyTorch {torch.__version__} was not built for {device.info.name}")
@@ -42,8 +43,8 @@ class Vendor:
         torch.backends.cudnn.benchmark = True
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
-    def __call__(self, addresses: Mapping[str, int]) -> None:
-        """PyTorch allocates its own outputs, so they are copied to where they are checked."""
+    def __call__(self, addresses: Mapping[str, int], _scalars: Mapping[str, float], /) -> None:
+        """With the default scalars. PyTorch allocates its own outputs, so they are copied to be checked."""
         tensors = self._views(addresses)
         for name, found in compute(self._problem, tensors).items():
             tensors[name].copy_(found)

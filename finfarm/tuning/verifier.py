@@ -2,24 +2,30 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from math import ceil, inf, sqrt
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from finfarm.backends.base import DeviceError, DeviceInfo
-from finfarm.core import DType, Problem, Role, Tensor
-from finfarm.core.plan import WORKSPACE, Build, Plan
+from finfarm.backends.cpu.device import CpuDevice
+from finfarm.core import Problem, Role, Tensor
+from finfarm.core.plan import MAX_ERROR_GAIN, WORKSPACE, Build, Plan
 from finfarm.core.registry import operation_of
-from finfarm.core.tensor import Array
-from finfarm.operations.buffers import BUILD, GUARD, POISON, DeviceBuffers
-from finfarm.operations.trials import Trial
+from finfarm.core.tensor import FLOATS, Array
+from finfarm.operations.buffers import BUILD, POISON, DeviceBuffers
+from finfarm.operations.trials import StrayNan, Trial
+from finfarm.runtime.program import Program
+from finfarm.tuning.guarded import BOUNDARY, GuardedBuffer, Placement
 
-REPORT = np.dtype([("faults", "u8"), ("squares", "f8"), ("index", "i8"), ("found", "f8"), ("expected", "f8")])
-REPORTS = 64
-INTEGER_SENTINEL = 0x80
+_TALLY = np.dtype([("count", "u8"), ("index", "i8"), ("found", "f8"), ("expected", "f8")])
+REPORT = np.dtype([("wrong", _TALLY), ("stray", _TALLY), ("squares", "f8"), ("excess", "f8")])
+INTEGER_SENTINEL = 0x80  # in place of POISON, which is -1
+LARGE, LARGE_NEGATIVE, SMALL = 0x7B, 0xFB, 0x01  # bytes that repeat to such a number in every float type
 MAX_SETS = 64
 REPLAY_MS = 4.0  # a kernel that needs longer to walk over its sets is not bound by memory
+KEPT_BYTES = 2**23  # a problem with a smaller footprint keeps its full trials
 
 
 class Launchable(Protocol):
@@ -28,7 +34,7 @@ class Launchable(Protocol):
     @property
     def plan(self) -> Plan: ...
 
-    def __call__(self, addresses: Mapping[str, int], /) -> None: ...
+    def __call__(self, addresses: Mapping[str, int], scalars: Mapping[str, float], /) -> None: ...
 
     def record(self, calls: Sequence[Mapping[str, int]], /) -> AbstractContextManager[Callable[[], None]]: ...
 
@@ -43,6 +49,30 @@ class DamageError(WrongResultError):
 
 class TooSlowError(Exception):
     pass
+
+
+class Conditions(NamedTuple):
+    """Where a run's buffers lie, and the byte that fills its outputs and workspace; None leaves the last run's."""
+
+    placement: Placement = Placement.ALIGNED
+    byte: int | None = POISON
+    reverse: bool = False  # run blocks and waves from the last to the first, as only the CPU can
+
+    def __str__(self) -> str:
+        contents = {POISON: "", None: "the outputs and workspace of an earlier call"}.get(
+            self.byte, f"outputs and workspace full of the byte {self.byte}"
+        )
+        return " and ".join(
+            filter(None, (self.placement.value, contents, "blocks in reverse order" * self.reverse))
+        )
+
+
+class Timer(NamedTuple):
+    replay: Callable[[], None]  # a graph with one launch on each copy of the tensors
+    sample: Callable[[], float]  # the milliseconds of a launch in it, with a cold cache
+
+
+POISONED, REUSED = Conditions(), Conditions(byte=None)
 
 
 def set_count(problem: Problem, info: DeviceInfo) -> int:
@@ -60,128 +90,234 @@ def footprint(problem: Problem, info: DeviceInfo) -> int:
     """The device memory that tuning takes, apart from workspaces."""
     trials = operation_of(problem).trials(problem).footprint
     outputs = sum(t.nbytes for t in problem.tensors if t.role is not Role.IN)
-    return trials + outputs + (set_count(problem, info) - 1) * sum(t.nbytes for t in problem.tensors)
+    return trials + outputs + set_count(problem, info) * sum(t.nbytes for t in problem.tensors)
 
 
 class Verifier:
+    """Every run gets copies of a trial's inputs, at the same addresses, as a training loop's calls do."""
+
     def __init__(self, buffers: DeviceBuffers, problem: Problem) -> None:
         self.buffers, self.problem, self.device = buffers, problem, buffers.device
-        self._trials = operation_of(problem).trials(problem).make(buffers)
-        self._read = [t for t in problem.tensors if t.role is Role.IN]
+        self._trials = operation_of(problem).trials(problem)
+        self._quick = self._trials.make(buffers)
+        self._full: list[Trial] = []
         self._written = [t for t in problem.tensors if t.role is not Role.IN]
-        self._outputs = {t.name: buffers.allocate(t.nbytes) for t in self._written}
-        self._reports = buffers.allocate(REPORTS * REPORT.itemsize)
-        self._checksums = [self._checksum(self._read, trial.inputs) for trial in self._trials]
-        self._sets = [{**self._trials[0].inputs, **self._outputs}]
-        self._workspace, self._capacity = buffers.allocate(0), 0
+        self._report_count = (
+            2 * len(problem.tensors) + 2
+        )  # each buffer's guards, each tensor, and one that fails
+        self._reports = buffers.allocate(self._report_count * REPORT.itemsize)
+        sizes = {WORKSPACE: 0, **{t.name: t.nbytes for t in problem.tensors}}
+        self._guarded = {name: GuardedBuffer(buffers, sizes[name], at) for at, name in enumerate(sizes)}
+        self._copies: list[dict[str, int]] = []  # of the tensors, to be timed on
 
-    def verify(self, launchable: Launchable, limit_ms: float = inf) -> float:
-        """Run every trial and return the quickest run's milliseconds. Give up on runs longer than the limit."""
+    def verify_quick(self, launchable: Launchable, limit_ms: float = inf) -> float:
+        """Run the quick trials and return the quickest run's milliseconds. Give up on runs longer than the limit."""
+        if isinstance(launchable, Program):
+            self._check_claims(launchable.plan)
         quickest = inf
-        for number, (trial, checksums) in enumerate(zip(self._trials, self._checksums, strict=True)):
-            quickest = min(quickest, self._run(launchable, trial))
+        for number, trial in enumerate(self._quick):
+            quickest = min(quickest, self._run(launchable, trial, POISONED))
             if quickest > limit_ms + (0 if number else 100):  # one late launch proves nothing
                 raise TooSlowError(f"a run took {quickest:.3g} ms, and the limit was {limit_ms:.3g} ms")
-            self._check_surroundings(trial, checksums, launchable.plan.workspace)
-            self._check_outputs(trial, launchable.plan.error_gain)
+            self._check(launchable, trial, POISONED)
         return quickest
 
-    def verify_repeatable(self, launchable: Launchable) -> None:
-        """A plan that says it is deterministic must give the same bits each time."""
-        seen = set()
-        for _ in range(3):
-            self._run(launchable, self._trials[0])
-            seen.add(tuple(self._checksum(self._written, self._outputs)))
-        if len(seen) > 1:
-            raise WrongResultError("it claims to be deterministic, but its output changed between runs")
+    def verify_hazards(self, launchable: Launchable) -> None:
+        """Vary what the result must not depend on: earlier calls, the contents of memory, and addresses."""
+        first, second = self._quick[0], self._quick[-1]
+        on_cpu = isinstance(self.device, CpuDevice)
+        with self.buffers.temporary():
+            earlier: dict[str, int] = {}
+            for byte in (0, POISON, LARGE):
+                self.verify_trial(launchable, first, Conditions(byte=byte, reverse=byte == LARGE and on_cpu))
+                if earlier:
+                    self._check_repeated(earlier)
+                elif launchable.plan.deterministic:
+                    earlier = self._clone(self._written)
+                if byte != LARGE:
+                    self.verify_trial(launchable, second, REUSED)
+        self.verify_trial(launchable, second, Conditions(Placement.OFFSET, LARGE_NEGATIVE))
+        self.verify_trial(launchable, first, Conditions(Placement.AT_END, SMALL))
+        self.verify_trial(launchable, second, Conditions(Placement.AT_START))
+
+    def full_trials(self) -> Iterator[Trial]:
+        """Each is good until the next is asked for."""
+        for number, make in enumerate(self._trials.full()):
+            if self._trials.footprint < KEPT_BYTES:
+                if number == len(self._full):
+                    self._full.append(make(self.buffers))
+                yield self._full[number]
+            else:
+                with self.buffers.temporary():
+                    yield make(self.buffers)
+
+    def verify_trial(self, launchable: Launchable, trial: Trial, conditions: Conditions = POISONED) -> None:
+        self._run(launchable, trial, conditions)
+        self._check(launchable, trial, conditions)
+
+    def verify_replay(self, launchable: Launchable, replay: Callable[[], object]) -> None:
+        """What was timed must be right too: launched from a graph, back to back, after many calls."""
+        if not isinstance(launchable, Program):
+            return  # a library's graph keeps its outputs to itself
+        trial = self._quick[0]
+        self._set_up(launchable.plan, trial, POISONED)
+        replay()
+        try:
+            self._check(launchable, trial, POISONED)
+        except WrongResultError as error:
+            raise type(error)(f"when it was timed, {error}") from None
 
     @contextmanager
-    def timer(self, launchable: Launchable, rough_ms: float) -> Iterator[Callable[[], float]]:
-        """A function that takes one sample: the milliseconds of a launch, in a graph, with a cold cache."""
+    def timer(self, launchable: Launchable, rough_ms: float) -> Iterator[Timer]:
+        """For a launchable that has passed the quick trials."""
         count = min(set_count(self.problem, self.device.info), ceil(REPLAY_MS / max(rough_ms, 1e-3)))
-        while len(self._sets) < count:
-            self._sets.append({t.name: self._clone(t) for t in self.problem.tensors})
+        self._set_up(launchable.plan, self._quick[0], POISONED)
+        while len(self._copies) + 1 < count:
+            self._copies.append(self._clone(self.problem.tensors))
+        own = {name: buffer.aligned for name, buffer in self._guarded.items()}
+        with launchable.record([*(own | copy for copy in self._copies[: count - 1]), own]) as replay:
+            yield Timer(replay, partial(self._sample, replay, count, warm=rough_ms < REPLAY_MS))
 
-        calls = [{**tensors, WORKSPACE: self._workspace} for tensors in self._sets[:count]]
-        with launchable.record(calls) as replay:
+    def close(self) -> None:
+        for buffer in self._guarded.values():
+            buffer.close()
+        self.buffers.close()
 
-            def sample() -> float:
-                if rough_ms < REPLAY_MS:
-                    replay()  # keeps the device busy while the timed replay is submitted
-                return self.device.time(replay) / count
+    def _sample(self, replay: Callable[[], None], count: int, *, warm: bool) -> float:
+        if warm:
+            replay()  # keeps the device busy while the timed replay is submitted
+        return self.device.time(replay) / count
 
-            yield sample
+    def _clone(self, tensors: Sequence[Tensor]) -> dict[str, int]:
+        """In one allocation."""
+        address = self.buffers.allocate(sum(ceil(t.nbytes / BOUNDARY) * BOUNDARY for t in tensors), None)
+        addresses = {}
+        for t in tensors:
+            self.device.copy(address, self._guarded[t.name].address, t.nbytes)
+            addresses[t.name], address = address, address + ceil(t.nbytes / BOUNDARY) * BOUNDARY
+        return addresses
 
-    def _clone(self, tensor: Tensor) -> int:
-        address = self.buffers.allocate(tensor.nbytes)
-        self.device.copy(address, self._sets[0][tensor.name], tensor.nbytes)
-        return address
+    def _run(self, launchable: Launchable, trial: Trial, conditions: Conditions) -> float:
+        self._set_up(launchable.plan, trial, conditions)
+        addresses = {name: buffer.address for name, buffer in self._guarded.items()}
+        if isinstance(self.device, CpuDevice):
+            self.device.reverse_order = conditions.reverse
+        return self.device.time(lambda: launchable(addresses, trial.scalars))
 
-    def _run(self, launchable: Launchable, trial: Trial) -> float:
-        workspace = launchable.plan.workspace
-        if workspace > self._capacity:  # it only grows, so the graphs of verified finalists stay valid
-            larger = self.buffers.allocate(workspace)
-            self.buffers.release(self._workspace)
-            self._workspace, self._capacity = larger, workspace
-        self.buffers.set(self._workspace, POISON, workspace + GUARD)
-        for t in self._written:
-            if t.role is Role.INOUT:
-                self.device.copy(self._outputs[t.name], trial.inputs[t.name], t.nbytes)
-            else:
-                self.buffers.set(
-                    self._outputs[t.name], INTEGER_SENTINEL if t.dtype is DType.INT32 else POISON, t.nbytes
+    def _set_up(self, plan: Plan, trial: Trial, conditions: Conditions) -> None:
+        workspace = self._guarded[WORKSPACE]
+        if plan.workspace > workspace.capacity:  # it only grows, so the finalists' graphs stay valid
+            self._guarded[WORKSPACE] = GuardedBuffer(self.buffers, plan.workspace, 0)
+            workspace.close()
+            workspace = self._guarded[WORKSPACE]
+        workspace.forget_guards()  # another finalist's may be larger
+        workspace.place(plan.workspace, conditions.placement, plan.alignment)
+        if conditions.byte is not None:
+            self.buffers.set(workspace.address, conditions.byte, plan.workspace)
+        for t in self.problem.tensors:
+            buffer = self._guarded[t.name]
+            buffer.place(t.nbytes, conditions.placement, plan.alignment)
+            if t.role is not Role.OUT:
+                self.device.copy(buffer.address, trial.inputs[t.name], t.nbytes)
+            elif conditions.byte is not None:
+                byte = (
+                    INTEGER_SENTINEL
+                    if conditions.byte == POISON and t.dtype not in FLOATS
+                    else conditions.byte
                 )
-        return self.device.time(
-            lambda: launchable({**trial.inputs, **self._outputs, WORKSPACE: self._workspace})
+                self.buffers.set(buffer.address, byte, t.nbytes)
+
+    def _check(self, launchable: Launchable, trial: Trial, conditions: Conditions) -> None:
+        plan, surroundings = launchable.plan, len(self._guarded)
+        reports = self._blank_reports()
+        for report, buffer in zip(reports, self._guarded.values(), strict=False):
+            buffer.check_guards(report)
+        for report, t in zip(reports[surroundings:], self.problem.tensors, strict=False):
+            if t.role is Role.IN:
+                self._differences(report, t, trial.inputs[t.name])
+            else:
+                trial.checks[t.name](report, self._guarded[t.name].address, float(plan.error_gain))
+        found = self._read_reports()
+        for name, report in zip(self._guarded, found, strict=False):
+            if report["wrong"]["count"]:
+                raise DamageError(f"it wrote outside {name}")
+        by_tensor = list(zip(self.problem.tensors, found[surroundings:], strict=False))
+        for t, report in by_tensor:
+            if t.role is Role.IN and report["wrong"]["count"]:
+                raise DamageError(f"it changed its input {t.name}")
+        declared = trial.stray_nan is StrayNan.IF_DECLARED and plan.spreads_nan
+        strays = declared or trial.stray_nan is StrayNan.ALLOWED
+        for t, report in by_tensor:
+            if fault := _fault(t, report, strays=strays, rounds_once=isinstance(launchable, Program)):
+                hint = trial.stray_nan is StrayNan.IF_DECLARED and not _fault(t, report, strays=True)
+                raise WrongResultError(
+                    f"on {' with '.join(filter(None, (trial.name, str(conditions))))}, {fault}"
+                    + "; a plan that lets NaN spread must declare spreads_nan" * hint
+                )
+
+    def _check_claims(self, plan: Plan) -> None:
+        """What a plan declares must not make the trials pointless."""
+        if plan.alignment not in [2**power for power in range(BOUNDARY.bit_length())]:
+            raise WrongResultError(f"its alignment, {plan.alignment}, is not a power of two up to {BOUNDARY}")
+        if not 0 < plan.error_gain <= MAX_ERROR_GAIN:
+            raise WrongResultError(
+                f"its error gain, {plan.error_gain:g}, is not above 0 and at most {MAX_ERROR_GAIN}"
+            )
+        for t in self._written if plan.error_gain > 1 else ():
+            if self._zeros_pass(t, plan.error_gain) and not self._zeros_pass(t, 1.0):
+                raise WrongResultError(
+                    f"its error gain, {plan.error_gain:g}, would let {t.name} be all zeros"
+                )
+
+    def _zeros_pass(self, tensor: Tensor, gain: float) -> bool:
+        self._set_up(Plan(()), self._quick[0], Conditions(byte=0))
+        self.buffers.set(self._guarded[tensor.name].address, 0, tensor.nbytes)
+        self._quick[0].checks[tensor.name](
+            self._blank_reports()[0], self._guarded[tensor.name].address, float(gain)
+        )
+        return not _fault(tensor, self._read_reports()[0])
+
+    def _check_repeated(self, earlier: Mapping[str, int]) -> None:
+        for report, t in zip(self._blank_reports(), self._written, strict=False):
+            self._differences(report, t, earlier[t.name])
+        if self._read_reports()["wrong"]["count"].any():
+            raise WrongResultError("it claims to be deterministic, but its output changed between runs")
+
+    def _differences(self, report: int, tensor: Tensor, other: int) -> None:
+        address = self._guarded[tensor.name].address
+        quads = 0 if (address | other) % 16 else tensor.nbytes // 16
+        self.buffers.launch(
+            "differences", ceil(tensor.nbytes / 16), report, address, other, quads, tensor.nbytes
         )
 
-    def _check_surroundings(self, trial: Trial, checksums: list[int], workspace: int) -> None:
-        addresses = {**trial.inputs, **self._outputs, WORKSPACE: self._workspace}
-        sizes = {**{t.name: t.nbytes for t in self.problem.tensors}, WORKSPACE: workspace}
-        for report, (name, nbytes) in zip(self._blank_reports(), sizes.items(), strict=False):
-            self.buffers.launch("guards", GUARD // 16, report, addresses[name], nbytes, GUARD)
-        for name, found in zip(sizes, self._read_reports(), strict=False):
-            if found["faults"]:
-                raise DamageError(f"it wrote outside {name}")
-        for t, before, after in zip(
-            self._read, checksums, self._checksum(self._read, trial.inputs), strict=True
-        ):
-            if before != after:
-                raise DamageError(f"it changed its input {t.name}")
-
-    def _check_outputs(self, trial: Trial, gain: float) -> None:
-        for report, t in zip(self._blank_reports(), self._written, strict=False):
-            trial.checks[t.name](report, self._outputs[t.name], float(gain))
-        for t, found in zip(self._written, self._read_reports(), strict=False):
-            if found["faults"]:
-                at = [
-                    int(found["index"]) // stride % size
-                    for stride, size in zip(t.strides, t.shape, strict=True)
-                ]
-                raise WrongResultError(
-                    f"on {trial.name}, {found['faults']} of {t.size} elements are wrong: "
-                    f"{t.name}{at} is {found['found']:.7g}, not {found['expected']:.7g}"
-                )
-            if not (rms := sqrt(found["squares"] / t.size)) <= 1:
-                raise WrongResultError(
-                    f"on {trial.name}, the RMS error of {t.name} is {rms:.3g} times its bound"
-                )
-
-    def _checksum(self, tensors: list[Tensor], addresses: Mapping[str, int]) -> list[int]:
-        for report, t in zip(self._blank_reports(), tensors, strict=False):
-            quads = ceil(t.nbytes / 16)
-            self.buffers.launch("checksum", quads, report, addresses[t.name], quads)
-        return [int(total) % 2**32 for total in self._read_reports()["faults"][: len(tensors)]]
-
     def _blank_reports(self) -> range:
-        self.buffers.set(self._reports, 0, REPORTS * REPORT.itemsize)
-        return range(self._reports, self._reports + REPORTS * REPORT.itemsize, REPORT.itemsize)
+        nbytes = self._report_count * REPORT.itemsize
+        self.buffers.set(self._reports, 0, nbytes)
+        return range(self._reports, self._reports + nbytes, REPORT.itemsize)
 
     def _read_reports(self) -> Array:
         """A blank report is a pass, so the last one gets a check that must fail: it has no guard zones."""
-        last = self._reports + (REPORTS - 1) * REPORT.itemsize
-        self.buffers.launch("guards", 1, last, last, 8, 1)
-        reports = np.frombuffer(self.device.download(self._reports, REPORTS * REPORT.itemsize), REPORT)
-        if not reports[-1]["faults"]:
+        last = self._reports + (self._report_count - 1) * REPORT.itemsize
+        self.buffers.launch("check_guards", 1, last, last, 8, 0, 1)
+        reports = np.frombuffer(
+            self.device.download(self._reports, self._report_count * REPORT.itemsize), REPORT
+        )
+        if not reports[-1]["wrong"]["count"]:
             raise DeviceError("the device does not run the checking kernels")
-        return reports
+        return reports[:-1]
+
+
+def _fault(tensor: Tensor, report: Any, *, strays: bool = False, rounds_once: bool = True) -> str | None:
+    """What is wrong with an output, if anything."""
+    tallies = [tally for tally in (report["wrong"], report["stray"])[: 1 if strays else 2] if tally["count"]]
+    if tallies:
+        _, index, found, expected = tallies[0].item()
+        at = [index // stride % size for stride, size in zip(tensor.strides, tensor.shape, strict=True)]
+        return (
+            f"{sum(tally['count'] for tally in tallies)} of {tensor.size} elements are wrong: "
+            f"{tensor.name}{at} is {found:.7g}, not {expected:.7g}"
+        )
+    for squares in (report["squares"], report["excess"])[: 2 if rounds_once else 1]:
+        if not (rms := sqrt(squares / tensor.size)) <= 1:
+            return f"the RMS error of {tensor.name} is {rms:.3g} times its bound"
+    return None

@@ -15,7 +15,7 @@ def test_tune_shows_progress_and_a_table(finfarm, card):
     card.wrong = lambda solver, tile: tile == 1
     status, out, err = finfarm("tune", CONV, "--exhaustive")
     assert (status, err) == (0, "[1/1] tuning 16-8-8-1x1-8-8-8-2-0x0-1x1-1x1-0-NCHW-FP32-F\n")
-    assert " ".join(out.splitlines()[-1].split()[1:]) == "Atomic 1.00 ms 0.013 GB/s 0.0% 15 3"
+    assert " ".join(out.splitlines()[-2].split()).endswith("forward Atomic 1.00 ms 0.013 GB/s 0.0% 15 3")
 
 
 def test_no_verified_kernel_is_status_1(finfarm, card):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from finfarm.backends.base import CompileError, Resources
-from finfarm.tuning import search as module
+from finfarm.tuning import share
 from finfarm.tuning.records import Measurement, Verdict
 from finfarm.tuning.search import SPILL_LIMIT, search
 from tests.simulation import GLANCE, Card, Pool, conv
@@ -66,9 +66,7 @@ def pool():
 @pytest.fixture
 def card(toys, monkeypatch):
     card = TimedCard()
-    pending = module.Pending
-    monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=card.seconds))
-    monkeypatch.setattr(module, "Pending", lambda *fields: pending(*fields, card.seconds()))
+    monkeypatch.setattr(share, "monotonic", card.seconds)
     return card
 
 

@@ -79,11 +79,11 @@ def test_a_device_that_stops_running_kernels_passes_nothing(pool, monkeypatch):
     device, plan = open_device(), planted(DATA, "none")
     tools = [pool.submit(build, device.info.target).result() for build in check_builds(DATA)]
     modules = {used.kernel: device.load(code.binary) for code in tools for used in code.kernels}
-    with closing(DeviceBuffers(device, modules)) as memory:
-        verifier, entry = Verifier(memory, DATA), Entry(plan, pool.compile(plan, device.info.target))
+    with closing(Verifier(DeviceBuffers(device, modules), DATA)) as verifier:
+        entry = Entry(plan, pool.compile(plan, device.info.target))
         monkeypatch.setattr(device, "kernel", lambda *_: lambda *_: None)
         with entry.open(verifier) as program, pytest.raises(DeviceError, match="does not run the checking"):
-            verifier.verify(program)
+            verifier.verify_quick(program)
 
 
 def test_one_unit_in_the_last_place_passes(pool, evaluator):

@@ -29,6 +29,8 @@ def pack(store: Store, tunings: Iterable[Tuning]) -> Contents | None:
             time_ms = row.measurement.time_ms
             if tuning.problem in winners or time_ms is None:
                 break
+            if not row.measurement.servable:
+                continue
             if candidate := candidate_if_fresh(row, tuning.problem, tuning.card.target):
                 objects = store.objects.of_rows([row.id])[row.id]
                 binaries |= {code.digest: code.binary for code in objects}

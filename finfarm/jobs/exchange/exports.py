@@ -107,7 +107,7 @@ class Export:
         for tuning in self.selection.tunings(self.store) if self.source != "imported" else ():
             leaders: dict[str, PerfRow] = {}
             for row in self.store.rows(tuning):
-                timed = row.measurement.time_ms and row.solver not in leaders
+                timed = row.measurement.servable and row.solver not in leaders
                 if timed and is_fresh(row, tuning.problem, tuning.card.target):
                     leaders[row.solver] = row
             found += [Ranking(tuning, list(leaders.values()))] if leaders else []

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import inf
 from operator import attrgetter
 
@@ -17,9 +17,8 @@ from finfarm.formats.kernel_objects import KernelObject, Label
 from finfarm.jobs.fin.naming import params_text
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
-from finfarm.tuning.evaluator_process import Entry
+from finfarm.tuning.finals import Finals
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
-from finfarm.tuning.search import FINALISTS
 
 
 @dataclass(frozen=True)
@@ -126,16 +125,10 @@ class Trials:
         )
 
     def _final(self, outcomes: list[Outcome]) -> Outcome:
-        """Time the leaders again, interleaved, until one that has raced is in front."""
-        waiting = sorted((each for each in outcomes if each.ms < inf), key=attrgetter("ms"))
-        if len(waiting) < 2:
-            return min(outcomes, key=attrgetter("ms"))
-        raced: list[Outcome] = []
-        while waiting and waiting[0].ms < min((each.ms for each in raced), default=inf):
-            group, waiting = waiting[:FINALISTS], waiting[FINALISTS:]
-            times = self.evaluator.race(self.problem, [Entry(e.candidate.plan, e.objects) for e in group])
-            raced += [self._keep(replace(e, measurement=m)) for e, m in zip(group, times, strict=True)]
-        return min(raced, key=attrgetter("ms"))
+        finals = Finals(self.problem, self.pool, self.evaluator, outcomes)
+        for outcome in finals:
+            self._keep(outcome)
+        return min(finals.outcomes, key=attrgetter("ms"))
 
     def _keep(self, outcome: Outcome) -> Outcome:
         self.store.record(self.store.tuning(self.problem, self.evaluator.info), outcome)

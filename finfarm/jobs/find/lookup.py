@@ -14,7 +14,7 @@ from finfarm.jobs.find.neighbours import examples
 from finfarm.jobs.solvers import usable
 from finfarm.jobs.staleness import candidate_if_fresh, is_fresh
 from finfarm.tuning.predict import expected_slowdowns, predict
-from finfarm.tuning.records import Candidate, Verdict
+from finfarm.tuning.records import Candidate, Verified
 
 _CLOSE = (
     1.25  # a prediction names the other solvers that are expected to take at most this many times as long
@@ -73,22 +73,35 @@ def measured(request: Request, tuning: Tuning, rows: Iterable[PerfRow], *notes: 
             params=row.params,
             workspace=row.workspace,
             deterministic=row.deterministic,
-            **vars(row.measurement),
+            spreads_nan=row.spreads_nan,
+            verdict=row.measurement.verdict,
+            time_ms=row.measurement.time_ms,
+            spread_ms=row.measurement.spread_ms,
+            evidence=row.measurement.evidence,
+            verified=row.measurement.verified if row.measurement.time_ms else None,
         )
         for row in rows
     ]
+    best = next((each for each in candidates if each.verified in (Verified.FULL, Verified.OLD)), None)
     vendor = tuning.baseline
     return results.Result(
-        **results.entry(request, *notes),
+        **results.entry(request, *notes, *_caveats(best)),
         source="measured",
         device=results.Device(**tuning.card._asdict()),
-        best=next((each.kernel() for each in candidates if each.verdict is Verdict.OK), None),
+        best=best.kernel() if best else None,
         candidates=candidates,
         baseline=results.Baseline(library=vendor.library, **vars(vendor.measurement)) if vendor else None,
         floor_ms=tuning.floor_ms,
         flops=request.problem.flops,
         bytes=request.problem.traffic,
     )
+
+
+def _caveats(best: results.Candidate | None) -> Iterator[str]:
+    if best and best.spreads_nan:
+        yield f"with {best.solver}, a NaN or an infinity may reach outputs that do not depend on it"
+    if best and best.verified is Verified.OLD:
+        yield "it passed only the weaker trials of release 0.1.0; `finfarm tune --stale` verifies it again"
 
 
 class _Lookup:
@@ -122,7 +135,7 @@ class _Lookup:
     def _sifted(self, tuning: Tuning) -> list[PerfRow]:
         found: dict[str, PerfRow] = {}
         for row in self.store.rows(tuning):
-            wanted = row.solver not in found and row.measurement.time_ms and self.limits.allow(row)
+            wanted = row.solver not in found and row.measurement.servable and self.limits.allow(row)
             if wanted and self.is_fresh(row):
                 found[row.solver] = row
         return list(found.values())
@@ -174,9 +187,10 @@ def _predicted(lookup: _Lookup, request: Request) -> results.Result:
         params=best.params,
         workspace=best.plan.workspace,
         deterministic=best.plan.deterministic,
+        spreads_nan=best.plan.spreads_nan,
     )
     return results.Result(
-        **results.entry(request, *notes),
+        **results.entry(request, *notes, *_caveats(candidate)),
         source="predicted",
         device=results.Device(arch=lookup.target.arch, num_cu=lookup.target.num_cu),
         best=candidate.kernel(),

@@ -1,10 +1,9 @@
 """Tuning over the store: only the work that is missing is done, and each verdict is kept as it comes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf
-from time import monotonic
 from typing import Any
 
 from finfarm.backends import compiler
@@ -21,9 +20,11 @@ from finfarm.solvers import Params, Solver, configurations
 from finfarm.tuning import baseline
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
+from finfarm.tuning.finals import unverified
 from finfarm.tuning.predict import gap, hints
-from finfarm.tuning.records import Candidate, Outcome, Verdict
+from finfarm.tuning.records import Candidate, Outcome, Verdict, Verified
 from finfarm.tuning.search import search
+from finfarm.tuning.share import Share
 
 DEFAULT_BUDGET = 5.0
 OLD_WINNERS = 3  # of each solver's stale rows, this many are tried first
@@ -47,7 +48,9 @@ class Options:
     budget: float = DEFAULT_BUDGET  # seconds a problem, earlier searches included; infinity is exhaustive
     solvers: tuple[str, ...] = ()  # all, if empty
     campaign: str = UNLABELLED
-    renew: bool = False  # count another toolchain's rows as stale, and drop those of solvers that are gone
+    renew: bool = (
+        False  # redo the rows of another toolchain or verifier, and drop those of solvers that are gone
+    )
     baseline: bool = False  # measure the vendor's library too
     retry: bool = False  # try every failed candidate again, whatever the cause
 
@@ -65,6 +68,12 @@ class StoredRows:
     fresh: list[tuple[PerfRow, Candidate]]
     stale: list[PerfRow]
     objects: dict[int, tuple[CodeObject, ...]]  # of the fresh rows that have a time, unless they are damaged
+
+    @property
+    def outdated(self) -> bool:
+        """Whether a row is stale, or has passed only the trials of release 0.1.0."""
+        timed = (row.measurement for row, _ in self.fresh if row.measurement.time_ms)
+        return bool(self.stale) or any(each.verified is Verified.OLD for each in timed)
 
     def spent(self, solver: str) -> float:
         """The seconds of search that still count for a solver."""
@@ -89,6 +98,14 @@ class StoredRows:
                 or (row.measurement.time_ms and row.id not in self.objects)
             )
         ]
+
+    def unverified(self, solvers: list[Solver[Any]], renew: bool) -> bool:
+        """Whether a kernel that would be served has not had every trial. The old ones count only with `renew`."""
+        names = {solver.name for solver in solvers}
+        outcomes = [Outcome(each, row.measurement) for row, each in self.fresh if row.solver in names]
+        if any(each.ms < inf and each.measurement.verified is Verified.OLD for each in outcomes):
+            return renew
+        return bool(unverified(outcomes))
 
     def _untried(self, solver: Solver[Any]) -> bool:
         tried = [row.params for row, _ in self.fresh if row.solver == solver.name]
@@ -119,28 +136,39 @@ class Tuner:
     store: Store
     pool: CompilePool
     evaluator: Evaluator
+    share: Share = field(default_factory=Share)
 
     def tune(self, request: Request, options: Options, watch: Watch = lambda _: None) -> Result:
         """Search until every solver has had the budget. If all have, only unsettled failures are tried."""
         target = self.evaluator.info.target
         self.evaluator.admit(request.problem, request.target or target)
         solvers = usable(request.problem, target, options.solvers)
+        with self.evaluator.holding(request.problem), self.share.joined():
+            return self._tune(request, options, solvers, watch)
+
+    def _tune(self, request: Request, options: Options, solvers: list[Solver[Any]], watch: Watch) -> Result:
+        def due(stored: StoredRows) -> list[Solver[Any]]:
+            """What is tried or verified again must race against every solver."""
+            again = stored.unsettled(solvers, options.retry) or stored.unverified(solvers, options.renew)
+            return solvers if again else stored.behind(solvers, options.budget)
+
         stored = self.stored(request, options)
-        if stored.behind(solvers, options.budget) or stored.unsettled(solvers, options.retry):
+        if due(stored):
             with self.store.claim(stored.tuning, lambda: watch(None)):
                 stored = self.stored(request, options)  # whoever held the claim may have done the work
-                again = stored.unsettled(solvers, options.retry)  # these must race against every solver
-                if due := solvers if again else stored.behind(solvers, options.budget):
-                    self._search(stored, due, again, options.budget, watch)
+                if searched := due(stored):
+                    again = stored.unsettled(solvers, options.retry)
+                    self._search(stored, searched, again, options.budget, watch)
             stored = self.stored(request, options)
         if options.renew and not options.solvers:
             self.store.forget(stored.tuning, stored.stale)
         if options.baseline and not baseline.is_current(stored.tuning.baseline):
             try:
-                self.store.set_baseline(stored.tuning, baseline.measure(request.problem, self.evaluator))
+                measured_baseline = baseline.measure(request.problem, self.evaluator)
+                self.store.set_baseline(stored.tuning, measured_baseline)
+                stored = replace(stored, tuning=replace(stored.tuning, baseline=measured_baseline))
             except RefusedError as error:
                 request = request.noting(f"there is no baseline: {error}")
-            stored = self.stored(request, options)
         return self.result(request, stored, options)
 
     def require(self, arch: str | None = None, num_cu: int | None = None) -> None:
@@ -186,7 +214,7 @@ class Tuner:
         watch: Watch,
     ) -> None:
         tuning, problem, target = stored.tuning, stored.tuning.problem, self.evaluator.info.target
-        names, started = [solver.name for solver in solvers], monotonic()
+        names, started = [solver.name for solver in solvers], self.share.seconds()
         outdated = {row.solver for row in stored.stale}.intersection(names)
         earlier = 0 if outdated else tuning.seconds
         self.store.set_budgets(tuning, dict.fromkeys(outdated, 0), earlier)
@@ -204,14 +232,21 @@ class Tuner:
         first += hints(problem, target, solvers, examples(self.store, problem, target))
         left = budget - min(map(stored.spent, names)) if budget < inf else inf
         for outcome in search(
-            problem, self.pool, self.evaluator, budget=left, solvers=solvers, known=known, hints=first
+            problem,
+            self.pool,
+            self.evaluator,
+            budget=left,
+            solvers=solvers,
+            known=known,
+            hints=first,
+            share=self.share,
         ):
             self.store.record(tuning, outcome)
             watch(outcome)
         # Stale rows go only now, so that a search that is interrupted still has them as hints next time.
         self.store.forget(tuning, [row for row in stored.stale if row.solver in names])
         budgets = {name: max(budget, stored.spent(name)) for name in names}
-        self.store.set_budgets(tuning, budgets, earlier + monotonic() - started)
+        self.store.set_budgets(tuning, budgets, earlier + self.share.seconds() - started)
 
 
 def _old_winners(stored: StoredRows, solver: Solver[Any], target: Target) -> list[tuple[str, Params]]:

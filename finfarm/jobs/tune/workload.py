@@ -1,32 +1,44 @@
 """Tuning a list of problems: each with its own budget, all under one, or just what has gone stale."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
+from queue import SimpleQueue
 from time import monotonic
+from typing import cast
 
+from finfarm.backends.child import InterruptedCallError
 from finfarm.core import RefusedError
 from finfarm.db import Card
 from finfarm.formats import Reading, Request
 from finfarm.jobs.batch import each
 from finfarm.jobs.results import Error, Report, Result
+from finfarm.jobs.tune.machine import searches_per_device
 from finfarm.jobs.tune.tuner import DEFAULT_BUDGET, Options, Tuner, Watch, check_budget
+from finfarm.tuning.records import Outcome
+from finfarm.tuning.share import Share
 
-GLANCE = 0.001  # a budget that buys only the defaults and the hints, which every search tries
+LEAST_BUDGET = 0.001  # buys only the defaults and the hints, which every search tries
 LEAST_SHARE = 1.0  # seconds; less would go on setting the problem up again
 
 
 @dataclass
 class Workload:
-    """`report` always holds what has been measured so far, so an interrupt loses nothing."""
+    """`report` always holds what has been measured so far, so an interrupt loses nothing.
+
+    Several problems are tuned at a time, on the tuner's device and on those of `others`.
+    """
 
     tuner: Tuner
     options: Options
     watch: Callable[[Request], Watch] = lambda _: lambda _: None
     report: Report[Result] = field(default_factory=Report[Result])
+    others: Sequence[Tuner] = ()
+    finished: Callable[[], None] = lambda: None  # called after each problem
 
     def tune(self, reading: Reading, total: float | None = None) -> None:
         if total is None:
-            each(reading, lambda request: self._tune(request, self.options), self.report)
+            self._tune_all(reading, lambda _: self.options)
         else:
             self._share(reading, total)
 
@@ -39,34 +51,29 @@ class Workload:
             raise RefusedError(f"this device has no results in the campaign {options.campaign!r}")
         if reading is None:
             reading = Reading([Request(problem, tuning.key) for problem, tuning in stored.items()])
-        stale = [r for r in reading.requests if r.problem in stored and self.tuner.stored(r, options).stale]
+        stale = [
+            r for r in reading.requests if r.problem in stored and self.tuner.stored(r, options).outdated
+        ]
 
-        def again(request: Request) -> Result:
+        def again(request: Request) -> Options:
             before = max(stored[request.problem].budgets.values(), default=0) or DEFAULT_BUDGET
-            return self._tune(request, replace(options, budget=budget or before))
+            return replace(options, budget=budget or before)
 
-        each(replace(reading, requests=stale), again, self.report)
+        self._tune_all(replace(reading, requests=stale), again)
 
     def _share(self, reading: Reading, total: float) -> None:
-        """Glance at every problem, then spend the rest of `total` where calls × time above the floor is most.
+        """Give each problem the least budget, then spend the rest where calls × time above the floor is most.
 
         Earlier searches of these problems count towards the total. No problem gets more than its own budget.
         """
         check_budget(total, "total budget")
-        glanced: list[Request] = []
-
-        def glance(request: Request) -> Result:
-            result = self._tune(request, replace(self.options, budget=GLANCE))
-            glanced.append(request)
-            return result
-
-        each(reading, glance, self.report)
-        held = [self.tuner.stored(request, self.options) for request in glanced]
+        tuned = self._tune_all(reading, lambda _: replace(self.options, budget=LEAST_BUDGET))
+        held = [self.tuner.stored(request, self.options) for request in tuned]
         end = monotonic() + total - sum({rows.tuning.id: rows.tuning.seconds for rows in held}.values())
         for index, seconds in _shares([_excess(result) for result in self.report.results], end):
             spent = max(held[index].tuning.budgets.values())
             options = replace(self.options, budget=min(spent + seconds, self.options.budget), retry=False)
-            self._improve(index, glanced[index], options)
+            self._improve(index, tuned[index], options)
 
     def _improve(self, index: int, request: Request, options: Options) -> None:
         """Tune a problem further, and put the outcome in the place of its earlier result."""
@@ -79,14 +86,60 @@ class Workload:
         if failure:
             self.report.errors.append(Error(where=request.where, message=failure))
 
-    def _tune(self, request: Request, options: Options) -> Result:
+    def _tune_all(self, reading: Reading, options: Callable[[Request], Options]) -> list[Request]:
+        """Report on each request, in their order. Returns those that were not refused."""
+        share, tuners = Share(), [self.tuner, *self.others]
+        seats = [replace(tuner, share=share) for tuner in tuners] * searches_per_device(
+            self.tuner, len(tuners)
+        )
+        idle = SimpleQueue[Tuner]()
+        for tuner in seats:
+            idle.put(tuner)
+
+        def work(request: Request) -> Result | None:
+            tuner = idle.get()
+            try:
+                return None if share.stopped.done() else self._tune(tuner, request, options(request))
+            finally:
+                idle.put(tuner)
+
+        jobs: dict[int, Future[Result | None]] = {}
+        with ThreadPoolExecutor(len(seats), "tune") as threads:
+            try:
+                for request in reading.requests:
+                    jobs[id(request)] = threads.submit(work, request)
+                wait(jobs.values())
+            except BaseException as error:
+                share.stop(error)
+                for tuner in tuners:
+                    tuner.evaluator.interrupt()
+        begun = [
+            r for r in reading.requests if (job := jobs.get(id(r))) and (job.exception() or job.result())
+        ]
+        each(replace(reading, requests=begun), lambda r: cast(Result, jobs[id(r)].result()), self.report)
+        if share.stopped.done():
+            raise share.stopped.result()
+        return [request for request in begun if not jobs[id(request)].exception()]
+
+    def _tune(self, tuner: Tuner, request: Request, options: Options) -> Result | None:
+        """Whatever is not a refusal stops every search. Each then gives what it has measured, if anything."""
+
+        def watch(outcome: Outcome | None) -> None:
+            told(outcome)
+            if tuner.share.stopped.done():
+                raise InterruptedCallError
+
         try:
-            return self.tuner.tune(request, options, self.watch(request))
-        except KeyboardInterrupt:
-            partial = self._stored(request.noting("interrupted before its budget was spent"), options)
-            if partial.candidates:
-                self.report.results.append(partial)
+            told = self.watch(request)
+            return tuner.tune(request, options, watch)
+        except RefusedError:
             raise
+        except BaseException as error:
+            tuner.share.stop(error)
+            partial = self._stored(request.noting("interrupted before its budget was spent"), options)
+            return partial if partial.candidates else None
+        finally:
+            self.finished()
 
     def _stored(self, request: Request, options: Options) -> Result:
         return self.tuner.result(request, self.tuner.stored(request, options), options)

@@ -1,4 +1,4 @@
-// Elements of a type that is chosen at run time, so that one build checks every problem, and the two gates.
+// Elements of a type that is chosen at run time, so that one build checks every problem, and how they are judged.
 
 enum Type { FP32, FP16, BF16, INT8, INT32 };  // in the order of DType
 
@@ -16,41 +16,69 @@ DEVICE double read(const void* data, int type, i64 i) {
     }
 }
 
+DEVICE bool is_finite(double value) { return value - value == 0; }
+
 // Element i of a [rows][features][plane] tensor belongs to this feature. Division is far cheaper in 32 bits.
 DEVICE i64 feature_of(i64 i, i64 features, i64 plane) {
     return (i | features | plane) >> 32 ? i / plane % features : u32(i) / u32(plane) % u32(features);
 }
 
-struct Report {
-    u64 faults;      // elements past their bound; or changed guard bytes; or a checksum
-    double squares;  // the sum of (error / allowance)²
-    i64 index;       // one of the faulty elements
+// A count of elements, and one of them.
+struct Tally {
+    u64 count;
+    i64 index;
     double found, expected;
+
+    DEVICE void add(i64 i, double its_value, double its_reference) {
+        if (count++ == 0) index = i, found = its_value, expected = its_reference;
+    }
+    DEVICE void add_to(Tally* all) const {
+        if (count && atomic_add(&all->count, count) == 0) all->index = index, all->found = found, all->expected = expected;
+    }
+};
+
+struct Report {
+    Tally wrong;     // elements past their bound, or changed bytes
+    Tally stray;     // NaN or infinite where the reference is finite
+    double squares;  // the sum of (error / allowance)²
+    double excess;   // the same, for the part of the error that one rounding to nearest does not explain
 };
 
 // One thread's part of a comparison. `slack` is the typical error of honest fp32 arithmetic at an element.
+// An element with a negative slack may hold anything.
 struct Judge {
     int type;
     Report mine = {};
+    float squares = 0, excess = 0;
 
     DEVICE void operator()(i64 i, double found, double expected, double slack) {
+        if (slack < 0) return;
+        if (!is_finite(expected)) {  // an algorithm may turn an infinity into NaN, but not change its sign
+            if (is_finite(found) || found == -expected) fault(i, found, expected);
+            return;
+        }
         double unit = type == FP32 ? 0x1p-24 : type == FP16 ? 0x1p-11 : type == BF16 ? 0x1p-8 : 0;
-        double rounding = unit * magnitude(expected) + (type == FP16 ? 0x1p-25 : 1e-37);
+        double least = type == FP16 ? 0x1p-25 : 1e-37, largest = type == FP16 ? 65504 : 3.38e38;
+        double rounding = unit * magnitude(expected) + least, bound = 2 * rounding + 8 * slack;
         double error = magnitude(found - expected);
-        if (error <= 2 * rounding + 8 * slack) {
+        if (error <= bound && is_finite(found)) {
+            double power_of_two = bit_cast<double>(bit_cast<u64>(expected) & 0x7FFull << 52);
             float share = float(error) / float(rounding + slack);
-            mine.squares += share * share;
-        } else fault(i, found, expected);  // NaN too
+            float beyond = float(greater(error - unit * power_of_two - least, 0.0)) / float(rounding / 8 + slack);
+            squares += share * share;
+            if (type == FP16 || type == BF16) excess += beyond * beyond;
+        } else if (is_finite(found)) fault(i, found, expected);
+        else if (!(found > 0 ? expected + bound > largest : found < 0 && bound - expected > largest))
+            mine.stray.add(i, found, expected);  // and not an overflow of the output's type
     }
 
-    DEVICE void fault(i64 i, double found, double expected) {
-        if (mine.faults++ == 0) mine.index = i, mine.found = found, mine.expected = expected;
-    }
+    DEVICE void fault(i64 i, double found, double expected) { mine.wrong.add(i, found, expected); }
 
     DEVICE void add_to(Report* report) {
-        if (mine.faults && atomic_add(&report->faults, mine.faults) == 0)
-            report->index = mine.index, report->found = mine.found, report->expected = mine.expected;
-        float squares = wave_sum(float(mine.squares));
-        if (threadIdx.x % WAVE == 0) atomic_add(&report->squares, double(squares));
+        mine.wrong.add_to(&report->wrong);
+        mine.stray.add_to(&report->stray);
+        float all_squares = wave_sum(squares), all_excess = wave_sum(excess);
+        if (threadIdx.x % WAVE == 0)
+            atomic_add(&report->squares, double(all_squares)), atomic_add(&report->excess, double(all_excess));
     }
 };

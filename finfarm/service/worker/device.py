@@ -10,7 +10,7 @@ from finfarm.core import Problem
 from finfarm.core.plan import Plan
 from finfarm.jobs.doctor import check_device
 from finfarm.tuning.evaluator import Evaluator
-from finfarm.tuning.evaluator_process import Entrant
+from finfarm.tuning.evaluator_process import Entrant, Entry
 from finfarm.tuning.records import Measurement
 
 IDLE_SECONDS = 10
@@ -49,6 +49,12 @@ class CheckingEvaluator(Evaluator):
         if any(measurement.verdict.failed for measurement in measurements):
             self.require_working()
         return measurements
+
+    def verify_all(self, problem: Problem, entries: Sequence[Entry]) -> Sequence[Measurement | None]:
+        failures = super().verify_all(problem, entries)
+        if any(failures):
+            self.require_working()
+        return failures
 
 
 class WorkerDevice:

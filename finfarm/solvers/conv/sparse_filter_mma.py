@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from math import hypot, prod
@@ -264,6 +265,7 @@ class SparseFilterSolver(Solver[Conv]):
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
         rows = self.rows(problem, target, params["columns"])
         jobs = Jobs(rows, params["slabs"], params["run"], params["runs"], params["images"])
-        return filtering_plan(
+        plan = filtering_plan(
             problem, target, self.kernel, jobs.defines(), jobs.grid(), jobs.threads, jobs.shared_bytes
         )
+        return replace(plan, spreads_nan=True)

@@ -10,6 +10,7 @@ from finfarm.jobs.tune import tuner as tune
 from finfarm.jobs.tune import workload
 from finfarm.jobs.tune.tuner import Options
 from finfarm.jobs.tune.workload import Workload
+from finfarm.tuning import share
 from tests.simulation import conv
 
 BOTH = Reading([conv(16), conv(32)])
@@ -70,7 +71,7 @@ def test_a_total_budget_goes_where_calls_times_excess_is_largest(tuner, monkeypa
         return search(problem, *args, budget=inf, **kwargs)
 
     monkeypatch.setattr(tune, "search", spend)
-    monkeypatch.setattr(tune, "monotonic", lambda: clock.now)
+    monkeypatch.setattr(share, "monotonic", lambda: clock.now)
     monkeypatch.setattr(workload, "monotonic", lambda: clock.now)
     reading = Reading([replace(conv(c), count=count) for c, count in ((8, 1), (16, 100), (32, 300))])
     work = Workload(tuner, Options(inf))

@@ -230,4 +230,9 @@ class ConvWinograd(Solver[Conv]):
         pairs = sorted(zip(problem.tensors, points, strict=True), key=lambda pair: pair[0].role is Role.OUT)
         first, second, back = (tiles.transform(t, at, buffers[t.name], splits) for t, at in pairs)
         tiling = Tiling(Product(tiles.products), target, **{k: v for k, v in params.items() if k != "tile"})
-        return Plan((first, second, tiling.launch(buffers), back), workspace, error_gain=tiles.error_gain)
+        return Plan(
+            (first, second, tiling.launch(buffers), back),
+            workspace,
+            error_gain=tiles.error_gain,
+            spreads_nan=True,
+        )
