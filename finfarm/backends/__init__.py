@@ -1,19 +1,21 @@
 """Compilers and devices. Each platform's package is imported on first use.
 
-A platform's package has `compiler.create() -> Compiler`, `device.count() -> int` and
-`device.create(index) -> Device`. `count` is 0 where there is no such GPU, and raises RefusedError with the
+A platform's package has `compiler.create() -> Compiler`, `device.count() -> int`, `device.describe(index) -> Chip`
+and `device.create(index) -> Device`. `count` is 0 where there is no such GPU, and raises RefusedError with the
 reason where there is one that cannot be used.
 """
 
+import logging
 import os
 from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 
-from finfarm.backends.base import CodeObject, CompileError, Compiler, Device
-from finfarm.core import RefusedError, Target
+from finfarm.backends.base import WSL_GPU, CodeObject, CompileError, Compiler, Device, DeviceError
+from finfarm.core import TARGETS, RefusedError, Target
 from finfarm.core.target import Platform
 
 
@@ -39,21 +41,50 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FINFARM_CACHE") or platformdirs.user_cache_dir("finfarm"))
 
 
+class Survey(NamedTuple):
+    usable: list[str]  # names such as "amd:0"
+    passed_over: list[str]  # the reasons why the others are not
+
+
+def survey() -> Survey:
+    """This machine's GPUs. A processor's own graphics are passed over where there is a card."""
+    cards: list[str] = []
+    integrated: list[str] = []
+    reasons = []
+    for platform in ("amd", "nvidia"):
+        devices = import_module(f"finfarm.backends.{platform}.device")
+        try:
+            chips = {f"{platform}:{index}": devices.describe(index) for index in range(devices.count())}
+        except (RefusedError, DeviceError) as error:
+            reasons.append(str(error))
+            continue
+        for name, chip in chips.items():
+            if (arch := chip.arch.partition(":")[0]) in TARGETS:
+                (integrated if chip.integrated else cards).append(name)
+            else:
+                reasons.append(
+                    f"{name} is a {arch}, which finfarm does not support. Set FINFARM_DEVICE=cpu to work without it"
+                )
+    if cards:
+        reasons += (
+            f"{name} is the processor's own GPU; FINFARM_DEVICE={name} uses it" for name in integrated
+        )
+    return Survey(cards or integrated, reasons)
+
+
 def device_names() -> list[str]:
-    """This machine's GPUs, such as "amd:0", or ["cpu"] if it has none. FINFARM_DEVICE names one instead."""
+    """This machine's usable GPUs, such as "amd:0", or ["cpu"] if it has none. FINFARM_DEVICE names one instead."""
     if chosen := os.environ.get("FINFARM_DEVICE"):
         return [chosen]
-    gpus: list[str] = []
-    unusable = None
-    for platform in ("amd", "nvidia"):
-        try:
-            count = import_module(f"finfarm.backends.{platform}.device").count()
-            gpus += (f"{platform}:{index}" for index in range(count))
-        except RefusedError as error:  # such as a processor's own graphics, beside a card that works
-            unusable = error
-    if unusable and not gpus:
-        raise unusable
-    return gpus or ["cpu"]
+    usable, passed_over = survey()
+    if passed_over and not usable:
+        raise RefusedError("; ".join(passed_over))
+    if WSL_GPU.exists() and not usable:
+        logging.getLogger("finfarm").warning(
+            "finfarm uses the CPU: WSL offers a GPU, but neither ROCm nor NVIDIA's driver is there to run it. "
+            "FINFARM_DEVICE=cpu ends this warning"
+        )
+    return usable or ["cpu"]
 
 
 def default_device() -> str:

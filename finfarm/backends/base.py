@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
 from math import prod
+from pathlib import Path
 from typing import NamedTuple
 
 from finfarm.core import Target
 from finfarm.core.plan import Launch, TensorMap
 
 FENCE_BYTES = 64 << 20
+WSL_GPU = Path("/dev/dxg")  # for any make
 
 
 class CompileError(Exception):
@@ -60,6 +62,13 @@ class Compiler(ABC):
     @abstractmethod
     def inspect(self, binary: bytes) -> tuple[str, tuple[Resources, ...]]:
         """The arch that a binary was built for (without modes), and what its kernels use."""
+
+
+class Chip(NamedTuple):
+    """What can be learnt of a GPU without opening it."""
+
+    arch: str
+    integrated: bool  # in the processor
 
 
 @dataclass(frozen=True)
@@ -116,7 +125,7 @@ class Driver(NamedTuple):
     launch: int  # cuLaunchKernelEx or hipModuleLaunchKernel
     fill: int  # cuMemsetD8Async or hipMemsetD8Async
     retarget: int  # cuTensorMapReplaceAddress
-    launch_cooperative: int = 0  # hipModuleLaunchCooperativeKernel
+    launch_cooperative: int = 0  # hipModuleLaunchCooperativeKernel; 0 where only `Device.kernel` may do that
 
 
 class Device(ABC):

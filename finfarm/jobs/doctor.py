@@ -1,5 +1,6 @@
 """A check of this machine: the database, each compiler, and each device."""
 
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -42,6 +43,8 @@ def examine(db: Location) -> Iterator[Check]:
         yield Check(name="devices", ok=False, detail=str(error))
         return
     yield from map(check_device, names)
+    if not os.environ.get("FINFARM_DEVICE"):
+        yield from (Check(name="not used", ok=True, detail=why) for why in backends.survey().passed_over)
 
 
 def check_device(name: str) -> Check:

@@ -1,14 +1,24 @@
 """An AMD GPU, through hip-python."""
 
+import ctypes
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from finfarm.backends.base import Device, DeviceError, DeviceInfo, Kernel, block_shape, check_launch
+from finfarm.backends.amd import library
+from finfarm.backends.base import (
+    WSL_GPU,
+    Chip,
+    Device,
+    DeviceError,
+    DeviceInfo,
+    Driver,
+    Kernel,
+    block_shape,
+    check_launch,
+)
 from finfarm.core import RefusedError, Target
 from finfarm.core.plan import Launch
 
@@ -16,29 +26,39 @@ _TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 _DRIVER = Path("/dev/kfd")
 _VISIBILITY = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _NON_BLOCKING = 1
+_FIRST_TO_CAPTURE_COOPERATIVE = (
+    60_400_000  # an older runtime runs such a launch at once, and leaves it out of the graph
+)
 
 # HIP reports only the L2 cache. These chips have up to this many MiB of Infinity Cache behind it.
 _INFINITY_CACHE = {
-    **{"gfx942": 256, "gfx950": 256, "gfx1030": 128, "gfx1031": 96, "gfx1100": 96},
+    **{
+        "gfx942": 256,
+        "gfx950": 256,
+        "gfx1030": 128,
+        "gfx1031": 96,
+        "gfx1032": 32,
+        "gfx1034": 16,
+        "gfx1100": 96,
+    },
     **{"gfx1101": 64, "gfx1102": 32, "gfx1151": 32, "gfx1200": 32, "gfx1201": 64},
 }
-
-
-@cache
-def _hip() -> Any:
-    return import_module("rocm.bindings.hip")
 
 
 def _call(function: str, *args: object) -> Any:
     """The result of a HIP function, if it has one."""
     try:
-        status, *results = getattr(_hip(), function)(*args)
+        status, *results = getattr(library.bindings(), function)(*args)
     except (ImportError, RuntimeError) as error:  # no binding; no library, or one without the function
         raise DeviceError(f"{function} is not available: {error}") from None
     if status:
         kind = MemoryError if status.name == "hipErrorOutOfMemory" else DeviceError
         raise kind(f"{function} failed: {status.name}")
     return results[0] if results else None
+
+
+def _address(function: str) -> int:
+    return ctypes.cast(ctypes.CDLL(library.path())[function], ctypes.c_void_p).value or 0
 
 
 class AmdDevice(Device):
@@ -58,6 +78,16 @@ class AmdDevice(Device):
         self._events = self._call("hipEventCreate"), self._call("hipEventCreate")
         self._images: dict[int, bytes] = {}  # the runtime may read a code object after loading it
         self._recording = self._left_out = False
+        self._cooperates = bool(chip.cooperativeLaunch)
+        self._captures_all = _call("hipRuntimeGetVersion") >= _FIRST_TO_CAPTURE_COOPERATIVE
+        self.driver = Driver(
+            context=index,
+            activate=_address("hipSetDevice"),
+            launch=_address("hipModuleLaunchKernel"),
+            fill=_address("hipMemsetD8Async"),
+            retarget=0,
+            launch_cooperative=_address("hipModuleLaunchCooperativeKernel") if self._captures_all else 0,
+        )
 
     def _call(self, function: str, *args: object) -> Any:
         """HIP's current device belongs to the thread, so each call selects this one."""
@@ -65,7 +95,7 @@ class AmdDevice(Device):
         return _call(function, *args)
 
     def _copy(self, destination: object, source: object, nbytes: int, kind: str) -> None:
-        direction = _hip().hipMemcpyKind[f"hipMemcpy{kind}"]
+        direction = library.bindings().hipMemcpyKind[f"hipMemcpy{kind}"]
         self._call("hipMemcpyAsync", destination, source, nbytes, direction, self.stream)
 
     def allocate(self, nbytes: int) -> int:
@@ -100,18 +130,30 @@ class AmdDevice(Device):
         self._call("hipModuleUnload", module)
         del self._images[module]
 
-    def kernel(self, module: int, launch: Launch) -> Kernel:
+    def _function(self, module: int, launch: Launch) -> Any:
         if launch.cluster > 1:
             raise DeviceError(f"{self.info.name} has no clusters")
+        if launch.cooperative and not self._cooperates:
+            raise DeviceError(f"the driver of {self.info.name} has no cooperative launches")
         check_launch(launch, self.info.target)
-        function = self._call("hipModuleGetFunction", module, launch.kernel)
-        shape = (function, *launch.grid, *block_shape(launch), launch.shared_bytes)
+        return self._call("hipModuleGetFunction", module, launch.kernel)
+
+    def handles(self, module: int, launch: Launch) -> tuple[int, int]:
+        return int(self._function(module, launch)), 0
+
+    def kernel(self, module: int, launch: Launch) -> Kernel:
+        shape = (self._function(module, launch), *launch.grid, *block_shape(launch), launch.shared_bytes)
 
         def enqueue(arguments: int, stream: int) -> None:
             if not launch.cooperative:
                 self._call("hipModuleLaunchKernel", *shape, stream, arguments, None)
             elif self._recording:
                 self._left_out = True
+            elif not self._captures_all and self._call("hipStreamIsCapturing", stream):
+                raise DeviceError(
+                    f"{launch.kernel} is a cooperative launch, which a graph can hold only from ROCm 6.4 on: "
+                    "run it outside the capture"
+                )
             else:
                 self._call("hipModuleLaunchCooperativeKernel", *shape, stream, arguments)
 
@@ -139,7 +181,9 @@ class AmdDevice(Device):
 
     def _capture(self, enqueue: Callable[[], None]) -> Any:
         self._call(
-            "hipStreamBeginCapture", self.stream, _hip().hipStreamCaptureMode.hipStreamCaptureModeThreadLocal
+            "hipStreamBeginCapture",
+            self.stream,
+            library.bindings().hipStreamCaptureMode.hipStreamCaptureModeThreadLocal,
         )
         self._recording, self._left_out = True, False
         try:
@@ -166,21 +210,48 @@ def _installed() -> bool:
         return _DRIVER.exists()
 
 
+def _count_under_wsl() -> int:
+    """WSL has one device file for any make of GPU, so only an installed runtime suggests that it is AMD's."""
+    os.environ.setdefault("HSA_ENABLE_DXG_DETECTION", "1")  # runtimes before 7.13 do not look unless told
+    try:
+        library.bindings()
+    except (ImportError, RuntimeError):
+        return 0
+    try:
+        return int(_call("hipGetDeviceCount"))
+    except DeviceError as error:
+        if _hidden(error):
+            return 0
+        raise RefusedError(
+            f"ROCm is installed, but finds no GPU under WSL ({error}): it needs librocdxg and AMD's Windows "
+            "driver. Set FINFARM_DEVICE=cpu to work without it"
+        ) from None
+
+
+def _hidden(error: DeviceError) -> bool:
+    return "hipErrorNoDevice" in str(error) and any(name in os.environ for name in _VISIBILITY)
+
+
 def count() -> int:
     if not _installed():
-        return 0
+        return _count_under_wsl() if WSL_GPU.exists() else 0
     try:
         return int(_call("hipGetDeviceCount"))
     except DeviceError as error:
         if not os.access(_DRIVER, os.R_OK | os.W_OK):
             cause = f"{_DRIVER} cannot be opened (join the render group; give a container that and /dev/dri)"
-        elif "hipErrorNoDevice" in str(error) and any(name in os.environ for name in _VISIBILITY):
+        elif _hidden(error):
             return 0
         else:
-            cause = f"{error} (it needs hip-python and ROCm's HIP runtime; ROCM_PATH says where that is)"
+            cause = f"{error} (it needs hip-python, and ROCm 6 or later: PyTorch's, or the one in ROCM_PATH)"
         raise RefusedError(
             f"this machine has an AMD GPU, but {cause}. Set FINFARM_DEVICE=cpu to work without it"
         ) from None
+
+
+def describe(index: int) -> Chip:
+    chip = _call("hipGetDeviceProperties", index)
+    return Chip(chip.gcnArchName, bool(chip.integrated))
 
 
 def create(index: int) -> AmdDevice:

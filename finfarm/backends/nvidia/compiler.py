@@ -1,10 +1,15 @@
 """Compile with NVRTC, which needs no driver, and read the cubin back."""
 
+import ctypes
 import io
 import struct
 from collections.abc import Iterator
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
+from cuda.bindings import __version__ as bindings_version
 from cuda.bindings import nvrtc
 from elftools.elf.elffile import ELFFile
 
@@ -14,10 +19,23 @@ from finfarm.core import Target
 _FRAME_SIZE, _REGISTER_COUNT = 0x11, 0x2F  # attributes in the .nv.info section
 
 
+@cache
+def nvrtc_version() -> tuple[int, int]:
+    """Loads NVRTC. With CUDA 12's bindings that is CUDA 12's, where installed, whose code runs on its drivers."""
+    wheels = find_spec("nvidia")
+    if bindings_version.startswith("12.") and wheels:
+        for folder in wheels.submodule_search_locations or ():
+            for library in Path(folder).glob("cuda_nvrtc/lib/libnvrtc*.so.12*"):
+                if ".alt." not in library.name:
+                    ctypes.CDLL(str(library))  # the bindings prefer one that is loaded already
+    _, major, minor = nvrtc.nvrtcVersion()
+    return major, minor
+
+
 class Nvrtc(Compiler):
     @property
     def toolchain(self) -> str:
-        _, major, minor = nvrtc.nvrtcVersion()
+        major, minor = nvrtc_version()
         return f"NVRTC {major}.{minor}"
 
     def compile(self, source: str, target: Target) -> bytes:
@@ -26,7 +44,7 @@ class Nvrtc(Compiler):
             f"--gpu-architecture={arch}".encode(),
             b"--std=c++20",
             b"--minimal",
-            b"--no-cache",
+            *([b"--no-cache"] if nvrtc_version() >= (12, 9) else []),  # older ones have no cache
             b"-default-device",
         ]
         _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])

@@ -4,6 +4,7 @@ import ctypes
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from cuda.bindings import driver as cu
 
 from finfarm.backends.base import (
     FENCE_BYTES,
+    WSL_GPU,
+    Chip,
     Device,
     DeviceError,
     DeviceInfo,
@@ -19,10 +22,13 @@ from finfarm.backends.base import (
     block_shape,
     check_launch,
 )
+from finfarm.backends.nvidia.compiler import nvrtc_version
 from finfarm.core import RefusedError, Target
 from finfarm.core.plan import Launch, TensorMap
 
 PORTABLE_CLUSTER = 8
+_DRIVER = Path("/dev/nvidiactl")
+_FIRST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
 _DRIVER_API = 12000  # the version whose signatures compiled code assumes
 _DRIVER_CALLS = (b"cuCtxSetCurrent", b"cuLaunchKernelEx", b"cuMemsetD8Async", b"cuTensorMapReplaceAddress")
 
@@ -36,20 +42,20 @@ def _check(reply: tuple[Any, ...]) -> Any:
     raise DeviceError(reply[0].name)
 
 
+def _attribute(index: int, name: str) -> int:
+    which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(_check(cu.cuDeviceGetAttribute(which, _check(cu.cuDeviceGet(index)))))
+
+
 class NvidiaDevice(Device):
     def __init__(self, index: int) -> None:
         self._index = index
         handle = _check(cu.cuDeviceGet(index))
         self._context = _check(cu.cuDevicePrimaryCtxRetain(handle))
         self.activate()
-
-        def attribute(name: str) -> int:
-            which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(_check(cu.cuDeviceGetAttribute(which, handle)))
-
-        arch = f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}"
+        attribute = partial(_attribute, index)
         self.info = DeviceInfo(
-            target=Target.parse(arch, attribute("MULTIPROCESSOR_COUNT")),
+            target=Target.parse(describe(index).arch, attribute("MULTIPROCESSOR_COUNT")),
             name=_check(cu.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode(),
             uuid=str(uuid.UUID(bytes=bytes(_check(cu.cuDeviceGetUuid(handle)).bytes))),
             memory=_check(cu.cuDeviceTotalMem(handle)),
@@ -210,22 +216,38 @@ def _config(launch: Launch, target: Target) -> Any:
     return config
 
 
+def _check_driver_version() -> None:
+    major, minor = divmod(_check(cu.cuDriverGetVersion()) // 10, 100)
+    if major < (needed := nvrtc_version()[0]):
+        older = ", or pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12" if major == 12 else ""
+        raise RefusedError(
+            f"the NVIDIA driver runs CUDA {major}.{minor}, and the compiler builds for CUDA {needed}: "
+            f"install driver {_FIRST_DRIVER[needed]} or later{older}"
+        )
+
+
 def count() -> int:
-    if not any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/dxg")):
+    if not _DRIVER.exists() and not WSL_GPU.exists():
         return 0
     try:
         reply = cu.cuInit(0)
         if reply[0] == cu.CUresult.CUDA_ERROR_NO_DEVICE:  # hidden by CUDA_VISIBLE_DEVICES
             return 0
         _check(reply)
+        _check_driver_version()
         return int(_check(cu.cuDeviceGetCount()))
     except (RuntimeError, DeviceError) as error:
-        if not Path("/dev/nvidiactl").exists():  # WSL has /dev/dxg for any make of GPU
+        if not _DRIVER.exists():
             return 0
         raise RefusedError(
             f"this machine has an NVIDIA GPU, but its driver does not start ({error}); "
-            "mend the driver, or set FINFARM_DEVICE=cpu"
+            "repair the driver, or set FINFARM_DEVICE=cpu"
         ) from None
+
+
+def describe(index: int) -> Chip:
+    major, minor = (_attribute(index, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+    return Chip(f"sm_{major}{minor}", bool(_attribute(index, "INTEGRATED")))
 
 
 def create(index: int) -> Device:

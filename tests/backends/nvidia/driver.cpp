@@ -2,9 +2,10 @@
 
 extern "C" {
 int printf(const char*, ...), strcmp(const char*, const char*);
+char* getenv(const char*);
 
 static int succeed() { return 0; }
-static int version(int* value) { return *value = 13000, 0; }
+static int version(int* value) { return *value = getenv("OLD_DRIVER") ? 12040 : 13000, 0; }
 static int attribute(int* value, int which) { return *value = which == 75 ? 9 : which == 76 ? 0 : 132, 0; }
 static int name(char* text) { return text[0] = 'H', text[1] = 0, 0; }
 

@@ -40,11 +40,32 @@ def exercise():
         assert fenced == (2**40 + (64 << 20), 4 << 20)
 
 
-def test_launches_reach_the_driver_as_planned(tmp_path):
+def count():
+    from finfarm.backends.nvidia import device
+
+    device._DRIVER = Path(__file__)
+    device.count()
+
+
+def run(function, tmp_path, **variables):
     double = compiler.create().compile_runtime(Path(__file__).with_name("driver.cpp").read_text())
     (tmp_path / "libcuda.so.1").write_bytes(double)
-    env = {**os.environ, "LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
+    env = {
+        **os.environ,
+        **variables,
+        "LD_LIBRARY_PATH": str(tmp_path),
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    return subprocess.run([sys.executable, __file__, function], env=env, capture_output=True, text=True)
+
+
+def test_an_old_driver_is_told_what_it_needs(tmp_path):
+    error = run("count", tmp_path, OLD_DRIVER="1").stderr
+    assert "runs CUDA 12.4" in error and "driver 580 or later, or pip install 'cuda-bindings<13'" in error
+
+
+def test_launches_reach_the_driver_as_planned(tmp_path):
+    done = run("exercise", tmp_path)
     encoded = ["tiled 3 7 128 32", "im2col 4 -1 -4 48"]
 
     def steps(x, stream):
@@ -61,4 +82,4 @@ def test_launches_reach_the_driver_as_planned(tmp_path):
 
 
 if __name__ == "__main__":
-    exercise()
+    globals()[sys.argv[1]]()
