@@ -71,7 +71,7 @@ static int field(const unsigned char* symbol, const char* key) {
 static int resident_blocks(const Function& f, int threads, int dynamic_bytes) {
     const Chip& chip = *chip_at(current);
     int waves = lesser(chip.waves_per_simd, chip.vgprs / round_up(f.vgprs ?: 1, chip.granule));
-    if (chip.wave == 64) waves = lesser(waves, 800 / round_up(f.sgprs, 16));
+    if (chip.wave == 64) waves = lesser(waves, 800 / round_up(f.sgprs ?: 1, 16));
     int blocks = 4 * waves * chip.wave / round_up(threads, chip.wave), lds = f.lds + dynamic_bytes;
     return chip.units * (lds ? lesser(blocks, chip.lds / lds) : blocks);
 }

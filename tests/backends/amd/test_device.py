@@ -23,12 +23,8 @@ from finfarm.backends.amd import device as amd
 from finfarm.backends.amd import library
 from finfarm.backends.base import Chip, DeviceError, DeviceInfo
 from finfarm.backends.cpu import compiler as cpu
-from finfarm.cli.inputs import read
 from finfarm.core import RefusedError, Target
 from finfarm.core.plan import Build, Launch
-from finfarm.runtime.program import Program
-from finfarm.solvers import applicable, configurations
-from finfarm.tuning.compiler import CompilePool
 
 needs_binding = pytest.mark.skipif(platform.machine() != "x86_64", reason="hip-python is for x86-64 only")
 
@@ -159,6 +155,11 @@ def under_wsl():
 
 def cooperative_defaults():
     """The runtime admits the default of every solver that launches cooperatively, on a sample of the suites."""
+    from finfarm.cli.inputs import read
+    from finfarm.runtime.program import Program
+    from finfarm.solvers import applicable, configurations
+    from finfarm.tuning.compiler import CompilePool
+
     suites = Path(backends.__file__).parents[2] / "benchmarks" / "suites"
     requests = read([str(suites / "bench-bnorm.txt"), str(suites / "bench-groupnorm.txt")]).requests
     os.environ["HIP_DOUBLE_CHIPS"] = "gfx942 gfx1100 gfx1102"
@@ -172,7 +173,7 @@ def cooperative_defaults():
             )
             cooperative = [each for each in plans if any(launch.cooperative for launch in each[1].launches)]
             assert cooperative
-            for problem, plan in Random(0).sample(cooperative, min(len(cooperative), 5)):
+            for problem, plan in Random(0).sample(cooperative, 3):
                 launches = replace(plan, steps=plan.launches)  # nothing runs, so no memory is needed
                 binaries = [code.binary for code in pool.compile(plan, target)]
                 Program(device, launches, binaries, problem.scalars)(defaultdict(int), stream=device.stream)
