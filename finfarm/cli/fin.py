@@ -1,5 +1,7 @@
-"""`finfarm fin`."""
+"""`finfarm fin`, and the executable `finfarm-fin`."""
 
+import sys
+from contextlib import suppress
 from math import inf
 from typing import Annotated
 
@@ -9,28 +11,51 @@ from finfarm.cli.options import Db, Strict
 
 app = typer.Typer()
 
+UNREADABLE = 255  # Fin's status for a missing input
+
+Source = Annotated[str, typer.Option("-i", "--input", metavar="IN", help="Fin jobs; - is standard input.")]
+Out = Annotated[str, typer.Option("-o", "--output", metavar="OUT", help="The results; - is standard output.")]
+Budget = Annotated[
+    float,
+    typer.Option(
+        metavar="SECONDS", show_default=False, help="For each evaluate step. By default all is tried."
+    ),
+]
+
 
 @app.command()
-def fin(
-    source: Annotated[
-        str, typer.Option("-i", "--input", metavar="IN", help="Fin jobs; - is standard input.")
-    ],
-    out: Annotated[
-        str, typer.Option("-o", "--output", metavar="OUT", help="The results; - is standard output.")
-    ],
-    budget: Annotated[
-        float,
-        typer.Option(
-            metavar="SECONDS", show_default=False, help="For each evaluate step. By default all is tried."
-        ),
-    ] = inf,
-    db: Db = None,
-    strict: Strict = False,
-) -> None:
+def fin(source: Source, out: Out, budget: Budget = inf, db: Db = None, strict: Strict = False) -> None:
     """Stand in for Fin.
 
     OUT is valid JSON after every job, and a failed job's element has "error".
     """
+    from finfarm.cli import report
+
+    if not _run(source, out, budget, db, strict, under_tuna=False):
+        raise typer.Exit(report.FAILED)
+
+
+def _as_fin(source: Source, out: Out, budget: Budget = inf, db: Db = None) -> None:
+    """Stand in for Fin under Tuna: as `finfarm fin`, but the exit status is 0 whenever OUT was written."""
+    _run(source, out, budget, db, strict=False, under_tuna=True)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """The entry point of `finfarm-fin`."""
+    from finfarm.cli import report
+
+    program = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    program.command(context_settings={"help_option_names": ["-h", "--help"]})(_as_fin)
+    try:
+        program(arguments, prog_name="finfarm-fin")
+    except Exception as error:
+        with suppress(SystemExit):
+            report.give_up(error, as_json=False)
+        sys.exit(UNREADABLE)
+
+
+def _run(source: str, out: str, budget: float, db: str | None, strict: bool, under_tuna: bool) -> bool:
+    """Whether every job succeeded."""
     import traceback
     from contextlib import closing
     from dataclasses import replace
@@ -41,6 +66,7 @@ def fin(
     from finfarm.formats import read_inputs
     from finfarm.formats.output import GrowingList
     from finfarm.jobs.fin.steps import HEADER, Fin, failed_output
+    from finfarm.jobs.fin.tuna import for_tuna
     from finfarm.jobs.results import Error
     from finfarm.jobs.tune.tuner import check_budget
     from finfarm.tuning.compiler import CompilePool
@@ -66,11 +92,10 @@ def fin(
                 except Exception as error:  # a fault in a solver, say: the other jobs still run
                     traceback.print_exc()
                     output = failed_output(job.raw, f"internal error: {error!r}")
-                outputs.append(output)
+                outputs.append(for_tuna(output) if under_tuna else output)
                 for note in output.get("notes", ()):
                     report.note(job.where, note)
                 if "error" in output:
                     report.complain(Error(where=job.where, message=output["error"]))
                     failed = True
-    if failed:
-        raise typer.Exit(report.FAILED)
+    return not failed

@@ -9,6 +9,7 @@ from finfarm.core import RefusedError, Target
 from finfarm.core.errors import shown
 from finfarm.core.registry import operation_with
 from finfarm.core.request import Request
+from finfarm.formats.chips import hip_count
 from finfarm.formats.records import Fault, FinJob, Json, Reading, TooManyError
 from finfarm.operations.fields import Fields
 
@@ -20,6 +21,7 @@ PROBLEM_STEPS = (
 STEPS = ("get_solvers", *PROBLEM_STEPS, *BUFFER_STEPS)
 MAX_DEPTH = 32
 
+_TUNA_MODES = ":sram-ecc+:xnack-"  # Tuna appends these even to an arch that has neither
 _FOREIGN_STEPS = {"perf_db_test": "perf-db rows", "chk_pre_compiled_kernels": "precompiled kernels"}
 
 
@@ -128,7 +130,12 @@ def _steps(raw: Json) -> tuple[str, ...]:
 
 
 def _target(job: Fields) -> Target:
-    return Target.parse(str(job.get("arch")), job.number("num_cu") if "num_cu" in job else None)
+    name = str(job.get("arch")).strip()
+    target = Target.parse(name.removesuffix(_TUNA_MODES))
+    if name.endswith(_TUNA_MODES):
+        modes = (mode for mode in ("sramecc+", "xnack-") if mode[:-1] in target.switches)
+        name = ":".join([target.id, *modes])
+    return Target.parse(name, hip_count(target.arch, job.number("num_cu")) if "num_cu" in job else None)
 
 
 def _request(config: object, job: Fields) -> Request:

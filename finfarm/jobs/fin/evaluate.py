@@ -27,13 +27,13 @@ class Offer:
     objects: tuple[CodeObject, ...] | None = None  # None if it is still to be compiled
 
 
-def carried(
+def offers_from(
     objects: Sequence[KernelObject],
     candidates: Sequence[Candidate],
     target: Target,
     rebuild: Callable[[Build], CodeObject] | None,
 ) -> list[Offer]:
-    """The candidates for which a job brings every object. Raises RefusedError at the first unfit object.
+    """The candidates for which a job holds every code object. Raises RefusedError at the first unfit object.
 
     With `rebuild`, the job's bytes are only ever compared with what it gives: they are not parsed or loaded.
     """
@@ -91,7 +91,7 @@ def _rebuilt(
 
 
 @dataclass(frozen=True)
-class Trials:
+class CandidateRunner:
     """Verifies and times one problem's candidates, and stores each outcome."""
 
     store: Store
@@ -111,7 +111,7 @@ class Trials:
             for later in offers[at : at + self.pool.workers]:  # compile ahead of the device
                 for build in later.candidate.plan.builds if later.objects is None else ():
                     self.pool.submit(build, self.evaluator.info.target)
-            outcomes.append(self._keep(self._try(offer, best_ms)))
+            outcomes.append(self._record(self._try(offer, best_ms)))
         return self._final(outcomes)
 
     def _try(self, offer: Offer, best_ms: float) -> Outcome:
@@ -127,10 +127,10 @@ class Trials:
     def _final(self, outcomes: list[Outcome]) -> Outcome:
         finals = Finals(self.problem, self.pool, self.evaluator, outcomes)
         for outcome in finals:
-            self._keep(outcome)
+            self._record(outcome)
         return min(finals.outcomes, key=attrgetter("ms"))
 
-    def _keep(self, outcome: Outcome) -> Outcome:
+    def _record(self, outcome: Outcome) -> Outcome:
         self.store.record(self.store.tuning(self.problem, self.evaluator.info), outcome)
         self.watch(outcome)
         return outcome

@@ -1,5 +1,6 @@
 """Solvers and their parameters in MIOpen's terms."""
 
+from collections.abc import Iterable
 from typing import Any
 from zlib import crc32
 
@@ -7,12 +8,33 @@ from finfarm.core import Problem
 from finfarm.core.registry import operation_of
 from finfarm.solvers import Params, Solver
 
-_FIRST_ID = 10_000  # above MIOpen's own, so that both fit in one Tuna database
+# Tuna commits once for each number up to the largest id, and renames a solver whose id is used again. So ids are
+# small, and above MIOpen's own. They are Tuna's primary keys: only ever append to this list.
+_FIRST_ID = 301
+_BUILT_IN = (
+    *("ConvDirect", "ConvRegisterTiled", "ConvImplicitGemm", "ConvPatchGemm", "ConvWinograd", "ConvStem"),
+    *("ConvFewChannels", "ConvThinPointwise", "ConvDepthwise", "ConvDepthwiseToeplitz", "ConvSmallGroups"),
+    *("ConvHopperData", "ConvHopperWeights", "BatchNormBlock", "BatchNormCluster", "BatchNormTeam"),
+    *("BatchNormSplit", "BatchNormInference", "ConvHopperSplitK"),
+)
+PLUG_IN_IDS = range(500, 1000)
 
 
 def solver_id(name: str) -> int:
-    """A 31-bit number that depends on the name alone."""
-    return _FIRST_ID + crc32(name.encode()) % (2**31 - _FIRST_ID)
+    """A number that depends on the name alone. Two plug-ins may get the same one."""
+    if name in _BUILT_IN:
+        return _FIRST_ID + _BUILT_IN.index(name)
+    return PLUG_IN_IDS[crc32(name.encode()) % len(PLUG_IN_IDS)]
+
+
+def solver_ids(names: Iterable[str]) -> dict[str, int]:
+    """Distinct ids. Of solvers that share a `solver_id`, the first by name keeps it and the rest take the next free."""
+    wanted = {name: solver_id(name) for name in sorted(names)}
+    owners = {number: name for name, number in reversed(wanted.items())}
+    for name, number in wanted.items():
+        while owners.setdefault(number, name) != name:
+            number += 1
+    return {name: number for number, name in owners.items()}
 
 
 def params_text(params: Params) -> str:

@@ -16,8 +16,8 @@ from finfarm.db import Store
 from finfarm.formats import FinJob
 from finfarm.formats.kernel_objects import KernelObject, Label, pack
 from finfarm.formats.records import Json
-from finfarm.jobs.fin.evaluate import Offer, Trials, carried
-from finfarm.jobs.fin.naming import algorithm, params_text, solver_id
+from finfarm.jobs.fin.evaluate import CandidateRunner, Offer, offers_from
+from finfarm.jobs.fin.naming import algorithm, params_text, solver_id, solver_ids
 from finfarm.jobs.find.neighbours import examples
 from finfarm.solvers import Solver, applicable, configurations, registry, why_not
 from finfarm.tuning.compiler import CompilePool
@@ -68,7 +68,7 @@ class Fin:
             if job.error or not job.steps:
                 raise RefusedError(job.error or "steps is missing")
             if "get_solvers" in job.steps:
-                output["all_solvers"] = all_solvers()
+                output["all_solvers"] = all_solvers(notes)
             if job.problem and job.target:
                 _Steps(self, job, job.problem, job.target, output, notes).run()
         except RefusedError as error:
@@ -76,18 +76,18 @@ class Fin:
         return output | ({"notes": list(dict.fromkeys(notes))} if notes else {}) | {"input": job.raw}
 
 
-def all_solvers() -> list[dict[str, str]]:
+def all_solvers(notes: list[str]) -> list[dict[str, str]]:
     """No solver is dynamic: each compiles a problem's sizes into its kernels."""
+    operations = {name: operation_for(solver.kind) for name, solver in registry().items()}
+    ids = solver_ids(name for name, operation in operations.items() if operation.in_fin)
+    notes += [
+        f"another plug-in has the id of {name}, so its own, {number}, may change with the plug-ins: rename it"
+        for name, number in ids.items()
+        if number != solver_id(name)
+    ]
     return [
-        {
-            "id": str(solver_id(name)),
-            "name": name,
-            "tunable": "1",
-            "dynamic": "0",
-            "type": operation.name,
-        }
-        for name, solver in registry().items()
-        if (operation := operation_for(solver.kind)).in_fin
+        {"id": str(ids[name]), "name": name, "tunable": "1", "dynamic": "0", "type": operations[name].name}
+        for name in sorted(ids, key=ids.__getitem__)
     ]
 
 
@@ -104,7 +104,7 @@ class _Steps:
     failures: list[str] = field(default_factory=list)
 
     def run(self) -> None:
-        trials = self._trials() if self.job.needs_device else None
+        runner = self._runner() if self.job.needs_device else None
         self.output["db_key"] = self._terms.db_key
         self.output["network_config"] = self._terms.network_config
         self.output["is_winograd_only"] = False
@@ -113,8 +113,8 @@ class _Steps:
                 self.output["applicable_solvers"] = self._applicable()
             elif step.endswith("_compile"):
                 self._compile(step)
-            elif trials and step.startswith("miopen_"):
-                self._evaluate(step, trials)
+            elif runner and step.startswith("miopen_"):
+                self._evaluate(step, runner)
         if self.failures:
             raise RefusedError("; ".join(self.failures))
 
@@ -125,7 +125,7 @@ class _Steps:
     def _applicable(self) -> list[str]:
         return [solver.name for solver in applicable(self.problem, self.target)]
 
-    def _trials(self) -> Trials:
+    def _runner(self) -> CandidateRunner:
         """Refuses a job for another device before anything is compiled."""
         fin = self.fin
         if fin.evaluator is None:
@@ -133,7 +133,7 @@ class _Steps:
         fin.evaluator.admit(self.problem, self.target)
         if (here := fin.evaluator.info.target.num_cu) != self.target.num_cu:
             self.notes.append(f"timed on a device with {here} compute units, not {self.target.num_cu}")
-        return Trials(fin.store, fin.pool, fin.evaluator, self.problem, fin.watch)
+        return CandidateRunner(fin.store, fin.pool, fin.evaluator, self.problem, fin.watch)
 
     def _names(self) -> Iterable[str]:
         return self.job.solvers or [
@@ -155,7 +155,10 @@ class _Steps:
         if reason := why_not(solver, self.problem, target):
             return item | {"reason": "Not Applicable", "note": reason}, None
         if self.job.dynamic_only and self._terms.obeys_dynamic_only:
-            note = "dynamic_only rules out all of finfarm's solvers, which compile for each shape"
+            note = (
+                "finfarm has no dynamic solvers, since each compiles for one shape; "
+                "run without dynamic_only (--dynamic_solvers_only in Tuna)"
+            )
             self.notes.append(note)
             return item | {"reason": "Not Dynamic", "note": note}, None
         return item, solver
@@ -163,8 +166,8 @@ class _Steps:
     def _finish(self, step: str, items: list[Json]) -> None:
         self.output[f"{step}_result"] = items
         if not any(item["reason"] == "Success" for item in items):
-            telling = [item for item in items if item["reason"] != "Not Applicable"] or items
-            reasons = ", ".join(f"{shown(i['solver_name'])} ({i['reason'][:200]})" for i in telling[:20])
+            relevant = [item for item in items if item["reason"] != "Not Applicable"] or items
+            reasons = ", ".join(f"{shown(i['solver_name'])} ({i['reason'][:200]})" for i in relevant[:20])
             self.failures.append(f"{step}: no solver succeeded: {reasons}")
 
     def _candidates(self, solver: Solver[Any], target: Target, every: bool) -> list[Candidate]:
@@ -217,28 +220,28 @@ class _Steps:
             item["note"] = f"{len(logs)} of {len(candidates)} configurations did not compile"
         return item if every else item | {"params": params, "workspace": candidates[0].plan.workspace}
 
-    def _evaluate(self, step: str, trials: Trials) -> None:
-        target, every = trials.evaluator.info.target, step == "miopen_perf_eval"
-        brought = self._brought(f"miopen_{'perf' if every else 'find'}_compile_result")
-        items = [self._item(name, "evaluated", target) for name in brought]
+    def _evaluate(self, step: str, runner: CandidateRunner) -> None:
+        target, every = runner.evaluator.info.target, step == "miopen_perf_eval"
+        compiled = self._compile_results(f"miopen_{'perf' if every else 'find'}_compile_result")
+        items = [self._item(name, "evaluated", target) for name in compiled]
         seconds = self.fin.budget / max(sum(solver is not None for _, solver in items), 1)
         for item, solver in items:
             if solver is None:
                 continue
             try:
-                offers = self._offers(solver, target, every, KernelObject.of(brought[solver.name]))
+                offers = self._offers(solver, target, every, KernelObject.of(compiled[solver.name]))
             except RefusedError as error:
                 item["reason"] = f"Invoker exception: {error}"[:MAX_REASON]
                 self.failures.append(f"{solver.name}: {error}")
                 continue
-            item |= self._verdict(trials.best(offers, seconds), target)
+            item |= self._verdict(runner.best(offers, seconds), target)
         results = [item for item, _ in items]
         if step == "miopen_find":
             results.sort(key=lambda item: item.get("time", inf))
             results = [item | {"solver_id": item["solver_name"], "kernel_objects": []} for item in results]
         self._finish(step, results)
 
-    def _brought(self, key: str) -> dict[str, Json]:
+    def _compile_results(self, key: str) -> dict[str, Json]:
         """The compile step's items by solver: this job's own, else its input's, else none for each solver."""
         items = self.output.get(key) or self.job.raw.get(key) or [{"solver_name": n} for n in self._names()]
         if not isinstance(items, list) or not all(isinstance(item, dict) for item in items):
@@ -257,7 +260,7 @@ class _Steps:
         rebuild = (
             None if self.fin.trusted else lambda build: self.fin.pool.submit(build, self.target).result()
         )
-        return carried(objects, self._candidates(solver, target, every=True), target, rebuild)
+        return offers_from(objects, self._candidates(solver, target, every=True), target, rebuild)
 
     def _verdict(self, outcome: Outcome, target: Target) -> Json:
         problem, candidate, measurement = self.problem, outcome.candidate, outcome.measurement

@@ -10,10 +10,10 @@ from finfarm.backends import compiler
 from finfarm.core import TARGETS
 from finfarm.db import Store
 from finfarm.formats import Request, read_job
-from finfarm.jobs.fin.naming import params_text, solver_id
+from finfarm.jobs.fin.naming import PLUG_IN_IDS, params_text, solver_id, solver_ids
 from finfarm.jobs.fin.steps import Fin
 from finfarm.jobs.find.lookup import find
-from finfarm.solvers import applicable, registry
+from finfarm.solvers import applicable
 from tests.samples import BNORM_CONFIG, CONV_CONFIG, CONV_KEY, job
 
 CPU = {"arch": "cpu", "num_cu": TARGETS["cpu"].num_cu}
@@ -53,10 +53,25 @@ def binary_of(code):
 
 def test_solver_ids_are_unique_and_never_change(fin):
     solvers = fin.run(read_job({"steps": ["get_solvers"]}, ""))["all_solvers"]
-    assert len({each["id"] for each in solvers}) == len(solvers) == len(registry())
+    assert len({each["id"] for each in solvers}) == len(solvers) >= 18
+    assert all(int(each["id"]) < PLUG_IN_IDS.start for each in solvers), (
+        "add the new solver to naming._BUILT_IN"
+    )
     assert {each["type"] for each in solvers} == {"convolution", "batch_norm"}
     assert all(isinstance(value, str) for each in solvers for value in each.values())
-    assert solver_id("a") == 10_000 + 0xE8B7BE43 % (2**31 - 10_000)
+    assert list(map(solver_id, ["ConvDirect", "BatchNormInference", "a"])) == [
+        301,
+        318,
+        500 + 0xE8B7BE43 % 500,
+    ]
+
+
+def test_plug_ins_get_small_distinct_ids():
+    names = [f"PlugIn{number}" for number in range(100)]
+    ids = solver_ids(names)
+    assert len(set(ids.values())) == len(names) > len(set(map(solver_id, names)))
+    assert max(ids.values()) < 1100 and ids == solver_ids(reversed(names))
+    assert set(ids.values()) >= set(map(solver_id, names))
 
 
 def test_applicability_ignores_the_filters(fin):
