@@ -25,9 +25,9 @@ def campaigns(
 ) -> None:
     """List the tuning campaigns, serve one, or withdraw one."""
     from finfarm.cli import tables
-    from finfarm.db import Store
+    from finfarm.cli.inputs import open_existing
 
-    with Store(db) as store:
+    with open_existing(db) as store:
         if withdraw is not None:
             store.campaigns.withdraw(withdraw)
         if serve is not None:

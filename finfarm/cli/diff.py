@@ -29,16 +29,20 @@ def diff(
     The exit status is 1 if any got worse.
     """
     from finfarm.cli import report, tables
+    from finfarm.cli.inputs import open_existing
     from finfarm.core import RefusedError
-    from finfarm.db import Store
+    from finfarm.db.connection import describe, locate
+    from finfarm.db.postgres_url import is_server
     from finfarm.jobs.exchange.diff import Side, diff
 
     def side(name: str) -> Side:
-        if "://" in name or Path(name).is_file():
-            return Side(stores.enter_context(Store(name)))
-        store = stores.enter_context(Store(db))
+        if Path(name).is_file() or is_server(name):
+            return Side(stores.enter_context(open_existing(name)))
+        store = stores.enter_context(open_existing(db))
         if name not in (campaign.label for campaign in store.campaigns.all()):
-            raise RefusedError(f"{name!r} is neither a database file nor a campaign in {store}")
+            raise RefusedError(
+                f"{name!r} is neither a database file nor a campaign in {describe(locate(db))}"
+            )
         return Side(store, name)
 
     if not tolerance >= 0:

@@ -1,12 +1,18 @@
 """`finfarm export`."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import StrEnum
-from typing import Annotated, cast
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
 from finfarm.cli.options import Db, Json, NumCu
+
+if TYPE_CHECKING:
+    from finfarm.jobs.results import Error
 
 app = typer.Typer()
 
@@ -22,6 +28,20 @@ class Format(StrEnum):
 class Source(StrEnum):
     MEASURED = "measured"
     IMPORTED = "imported"
+
+
+@contextmanager
+def _keeping(errors: "list[Error]") -> Iterator[None]:
+    """A refusal keeps the errors that came before it, which may be why there is nothing to export."""
+    from finfarm.cli.report import NothingUsableError
+    from finfarm.core import RefusedError
+    from finfarm.formats import Fault
+
+    try:
+        yield
+    except RefusedError as refusal:
+        earlier = (Fault(error.where, error.message) for error in errors)
+        raise NothingUsableError([*earlier, Fault("request", str(refusal))]) from None
 
 
 @app.command()
@@ -63,6 +83,18 @@ def export(
             help="For a bundle or C: give untuned problems their predicted, unverified kernels.",
         ),
     ] = False,
+    user_db: Annotated[
+        bool,
+        typer.Option(
+            "--user-db", help="Merge the imported rows into MIOpen's user databases in the folder PATH."
+        ),
+    ] = False,
+    miopen_version: Annotated[
+        str | None,
+        typer.Option(
+            metavar="VERSION", help="For --user-db. By default the one in the imported files' names."
+        ),
+    ] = None,
     db: Db = None,
     as_json: Json = False,
 ) -> None:
@@ -71,13 +103,14 @@ def export(
     A file appears whole or not at all.
     """
     from finfarm.cli import report
-    from finfarm.cli.inputs import read
+    from finfarm.cli.inputs import open_existing, read
     from finfarm.core import RefusedError
-    from finfarm.db import Store
     from finfarm.formats import Reading
+    from finfarm.formats.chips import Kind
     from finfarm.jobs.exchange import bundling, exports
     from finfarm.jobs.exchange.exports import Export, Exports, Written
     from finfarm.jobs.exchange.selection import Selection
+    from finfarm.jobs.exchange.user_db import save as save_user_db
     from finfarm.jobs.results import Error
 
     kernels = form in (Format.BUNDLE, Format.C)
@@ -89,10 +122,19 @@ def export(
         raise RefusedError("C is two files, so it cannot go to standard output")
     if out == "-" and as_json:
         raise RefusedError("--json and --out - cannot share standard output")
+    user_db = user_db or miopen_version is not None
+    if user_db and (form not in (Format.FDB, Format.PERFDB) or out == "-" or Path(out).is_file()):
+        raise RefusedError("--user-db takes --format fdb or perfdb, and a folder")
+    if user_db and (source is Source.MEASURED or model is not None or campaign is not None):
+        raise RefusedError("--user-db writes only imported rows, since MIOpen cannot run finfarm's solvers")
     reading, selection = read(inputs) if inputs else Reading(), Selection(arch, num_cu, model, campaign)
     errors, written = Error.of(reading.errors), {}
-    with Store(db) as store:
-        if kernels:
+    with open_existing(db) as store, _keeping(errors):
+        if not (inputs or user_db or source is Source.IMPORTED):
+            errors += selection.unknown(store)
+        if user_db:
+            written = save_user_db(store, selection, cast("Kind", form.value), out, miopen_version)
+        elif kernels:
             gather = bundling.gather_or_predict if predicted else bundling.gather
             contents, missing = gather(store, selection, reading.requests or None)
             errors += missing

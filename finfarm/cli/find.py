@@ -29,13 +29,12 @@ def find(
 ) -> None:
     """Give the best known kernel at once, measured or predicted."""
     from finfarm.cli import report, tables
-    from finfarm.cli.inputs import read
-    from finfarm.db import Store
+    from finfarm.cli.inputs import open_existing, read
     from finfarm.jobs.batch import each
     from finfarm.jobs.find.lookup import Limits, find
 
     reading = read(inputs, strict=strict, arch=arch, num_cu=num_cu)
     limits = Limits(max_workspace, deterministic, runnable)
-    with Store(db) as store:
+    with open_existing(db) as store:
         found = each(reading, lambda request: find(store, request, limits))
     report.finish(found, as_json, tables.found)

@@ -9,12 +9,17 @@ from typing import Any
 from typer.core import TyperGroup
 
 _PROGRAM = re.compile(r"(\S*/)?(miopendriver|test_conv[23]d)", re.IGNORECASE)
-_OPERATION = re.compile(r"(conv|bnorm)\w*", re.IGNORECASE)
+_OPERATION = re.compile(r"(conv|bnorm|groupnorm|cbainfer)\w*", re.IGNORECASE)
+_LOOSE_PASSWORD = re.compile(r"password=(?!.*\s(?:host|dbname|user)=)")
 
 
 class Commands(TyperGroup):
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         name, command, words = found = super().resolve_command(ctx, args)
+        if any(map(_LOOSE_PASSWORD.match, words)):  # a usage error would print it
+            from finfarm.core import RefusedError
+
+            raise RefusedError('put the connection string in quotes: --db "host=HOST dbname=NAME …"')
         if command and any(parameter.name == "inputs" for parameter in command.params):
             own = {flag for parameter in command.get_params(ctx) for flag in parameter.opts}
             if mended := quoted(words, own):

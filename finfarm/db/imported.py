@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Select, bindparam, func, literal, select
+from sqlalchemy import Connection, Engine, Select, bindparam, func, literal, select, update
 
 from finfarm.db.connection import insert, writing_alone
-from finfarm.db.schema import imported
-from finfarm.formats.dbtext import Chip, Kind, Line, join_values, split_values
+from finfarm.db.schema import devices, imported, imported_names, tunings
+from finfarm.formats.chips import Chip, FileName, Kind, hip_count
+from finfarm.formats.dbtext import Line, join_values, split_values
 
 _LINES = select(*imported.c["kind", "arch", "num_cu", "key", "solvers"])
 _UNDER = _LINES.filter_by(arch=bindparam("arch"), num_cu=bindparam("num_cu")).where(
@@ -28,6 +29,17 @@ class Imported:
             groups[line.kind, line.chip].setdefault(line.key, {}).update(line.values)
         with writing_alone(self.engine, b"imports") as connection:  # two must not merge from one old row
             return sum(_merge(connection, kind, chip, values) for (kind, chip), values in groups.items())
+
+    def add_file_name(self, chip: Chip, name: FileName) -> None:
+        with self.engine.begin() as connection:
+            row = chip._asdict() | name._asdict()
+            connection.execute(insert(connection, imported_names).on_conflict_do_nothing(), row)
+
+    def file_names(self, chip: Chip) -> list[FileName]:
+        """What MIOpen called the files that were imported for this chip."""
+        query = select(*imported_names.c["base", "version"]).filter_by(**chip._asdict())
+        with self.engine.connect() as connection:
+            return sorted(FileName(*row) for row in connection.execute(query))
 
     def chips(self, kind: Kind | None = None) -> list[Chip]:
         query = _filtered(kind, None, None).with_only_columns(*imported.c["arch", "num_cu"]).order_by(None)
@@ -57,7 +69,7 @@ class Imported:
         offset: int = 0,
     ) -> tuple[int, list[Line]]:
         """How many lines pass the filters, and some of them."""
-        query = _filtered(kind, arch, num_cu)
+        query = _filtered(kind, arch, num_cu and hip_count(arch or "", num_cu))
         if keys is not None:
             query = query.where(imported.c.key.in_(keys))
         if solver is not None:
@@ -87,6 +99,12 @@ def _merge(connection: Connection, kind: Kind, chip: Chip, values: dict[str, dic
         replacing = {"solvers": upsert.excluded.solvers}
         connection.execute(
             upsert.on_conflict_do_update(index_elements=imported.primary_key, set_=replacing), changed
+        )
+        cards = select(devices.c.id).filter_by(
+            **chip._asdict()
+        )  # their measured answers show imported rows too
+        connection.execute(
+            update(tunings).where(tunings.c.device_id.in_(cards)).values(revision=tunings.c.revision + 1)
         )
     return len(changed)
 

@@ -89,7 +89,7 @@ tunings = Table(
     _required("budgets", JSON),  # for each solver, the budget of its finished search; null is exhaustive
     _required("seconds", Double),  # what those searches really took
     Column("floor_ms", Double),
-    _required("revision", BigInteger, server_default="0"),  # rises whenever its perf-db rows change
+    _required("revision", BigInteger, server_default="0"),  # rises whenever `find`'s answer may change
     Column("baseline", JSON),  # the vendor's library, kept apart from the kernels that can be served
     Column("claim", Text),  # keeps changing while some process is tuning
     UniqueConstraint("problem_id", "device_id", "campaign_id"),
@@ -168,4 +168,13 @@ imported = Table(
     _required("num_cu", Integer, primary_key=True, autoincrement=False),
     _required("kind", Text, primary_key=True),  # fdb or perfdb
     _required("solvers", Text),  # SOLVER:VALUE;SOLVER:VALUE…
+)
+
+imported_names = Table(  # the names of the imported files, which an export for MIOpen takes
+    "imported_names",
+    metadata,
+    _required("arch", Text, primary_key=True),
+    _required("num_cu", Integer, primary_key=True, autoincrement=False),
+    _required("base", Text, primary_key=True),
+    _required("version", Text, primary_key=True),  # "" for a system database
 )

@@ -8,7 +8,8 @@ from typing import TextIO
 
 from finfarm.core import RefusedError
 from finfarm.core.errors import shown
-from finfarm.formats.dbtext import Line, add_value, checked_key, chip_for
+from finfarm.formats.chips import chip_for
+from finfarm.formats.dbtext import Line, add_value, checked_key, kind_of_fault
 from finfarm.formats.records import Fault
 from finfarm.operations.fields import whole
 
@@ -55,7 +56,7 @@ def read_csv(lines: Iterable[str], name: str) -> Iterator[Line | Fault]:
                 if any(cell.strip() for cell in cells):
                     yield from _lines(columns, cells, decimal_comma=delimiter == ";")
             except RefusedError as error:
-                yield Fault(f"{name}:{start + reader.line_num}", str(error))
+                yield Fault(f"{name}:{start + reader.line_num}", str(error), kind_of_fault(error))
     except csv.Error as error:
         yield Fault(f"{name}:{start + reader.line_num}", f"the rest cannot be read as CSV: {error}")
 

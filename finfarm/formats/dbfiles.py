@@ -4,22 +4,15 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
 from io import BufferedReader
+from itertools import groupby, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from finfarm.core import RefusedError
 from finfarm.formats import dbcsv
-from finfarm.formats.dbtext import (
-    Chip,
-    Line,
-    add_value,
-    arch_name,
-    checked_key,
-    chip_for,
-    kind_of,
-    parse_line,
-)
+from finfarm.formats.chips import Chip, arch_name, chip_for, hip_count
+from finfarm.formats.dbtext import Line, add_value, checked_key, kind_of, kind_of_fault, parse_line
 from finfarm.formats.records import Fault
 from finfarm.formats.text import MAX_LINE, READ_ERRORS, decoded, decompressed, lines_of, wrong_encoding
 from finfarm.operations.fields import PERF_COLUMNS, whole
@@ -58,7 +51,10 @@ def _only(rows: Iterator[Line | Fault], arch: str | None, num_cu: int | None) ->
     """Where each row names its own chip, `arch` and `num_cu` choose among them."""
     wanted = arch and arch_name(arch)
     for row in rows:
-        if isinstance(row, Fault) or (wanted in (None, row.chip.arch) and num_cu in (None, row.chip.num_cu)):
+        if isinstance(row, Fault) or (
+            wanted in (None, row.chip.arch)
+            and (num_cu is None or hip_count(row.chip.arch, num_cu) == row.chip.num_cu)
+        ):
             yield row
 
 
@@ -79,16 +75,16 @@ def _text(
 ) -> Iterator[Line | Fault]:
     kind, chip = kind_of(sample), chip_for(Path(name).name, arch, num_cu)
     for number, text in enumerate(lines, 1):
-        text = text.strip().lstrip("\ufeff")
+        text = text.strip().strip("\ufeff\0")
         if not text or text.startswith("#"):
             continue
         try:
             line, causes = parse_line(text, kind, chip)
         except RefusedError as error:
-            yield Fault(f"{name}:{number}", str(error))
+            yield Fault(f"{name}:{number}", str(error), kind_of_fault(error))
             continue
-        if causes:
-            yield Fault(f"{name}:{number}", "; ".join(causes[:8]))
+        for fault_kind, alike in groupby(sorted(causes, key=kind_of_fault), kind_of_fault):
+            yield Fault(f"{name}:{number}", "; ".join(map(str, islice(alike, 8))), fault_kind)
         if line.values:
             yield line
 
@@ -109,7 +105,7 @@ def _sqlite(path: Path, name: str, arch: str | None, num_cu: int | None) -> Iter
                 try:
                     yield _sqlite_line(row, chip)
                 except RefusedError as error:
-                    yield Fault(f"{name}: perf_db row {row[0]}", str(error))
+                    yield Fault(f"{name}: perf_db row {row[0]}", str(error), kind_of_fault(error))
     except (sqlite3.Error, UnicodeDecodeError) as error:  # SQLite's message may quote a damaged schema
         raise RefusedError(f"this SQLite file cannot be read as a perf-db: {error}") from None
 

@@ -20,6 +20,7 @@ class Fault:
 
     where: str
     message: str
+    kind: str = field(default="", compare=False)  # the same for a database's faults that share a cause
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from finfarm.formats.dbtext import Kind
+from finfarm.formats.chips import Kind
 from finfarm.jobs.results import Candidate, Compilation, Device, Error, Result, SolverInfo
 
 JobKind = Literal["tune", "compile", "fin"]

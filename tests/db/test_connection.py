@@ -111,3 +111,21 @@ def test_processes_may_create_and_write_it_at_once(database):
     with Store(database) as store, store.engine.connect() as connection:
         assert connection.scalar(text("SELECT count(*) FROM builds")) == 180
         assert connection.scalar(text("SELECT count(*) FROM code_objects")) == 30
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "host=db port=5433 user=me password='p@ss/w:rd' dbname=farm sslmode=require",
+        "postgresql://me:p@ss/w:rd@db:5433/farm?sslmode=require",
+        "postgres://me:p%40ss%2Fw%3Ard@db:5433/farm?sslmode=require",
+    ],
+)
+def test_a_server_as_people_name_it(name):
+    url = locate(name)
+    assert url[1:6] == ("me", "p@ss/w:rd", "db", 5433, "farm") and url.query == {"sslmode": "require"}
+
+
+def test_a_file_may_have_an_equals_sign_in_its_name(tmp_path):
+    for name in ("lr=0.1.db", "runs/user=me/a.db", "./host=a.db", "me@host.db"):
+        assert locate(name).get_backend_name() == "sqlite"

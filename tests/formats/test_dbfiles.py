@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from finfarm.core import TARGETS, RefusedError
 from finfarm.formats import Fault, dbfiles
-from finfarm.formats.dbtext import Chip, Line, chip_for
+from finfarm.formats.chips import Chip, chip_for
+from finfarm.formats.dbtext import Line
 from finfarm.operations.fields import PERF_COLUMNS
 from tests.samples import CONV_KEY, quick
 
@@ -44,6 +45,7 @@ CONFIG = f"""
         f"{CONV_KEY}={GEMM}:Gemm<3-2>,0.5,16,rocBlas,<unused>",
         f"{GOOD};Gemm<3-2>:0.7,0,{GEMM}",
         bz2.compress(GOOD.encode()),
+        bz2.compress(f"{GOOD}\r\n".encode("utf-16")),
     ],
 )
 def test_a_find_db(data):
@@ -70,7 +72,7 @@ def test_bad_rows_are_reported_once_by_line_and_good_ones_kept():
 
 def test_a_csv_file_that_another_program_saved():
     text = f"Solver,Key,Time Ms,Workspace,Algorithm,Num Cu,Arch\nGemm<3-2>,{CONV_KEY},0.5,16.0,{GEMM},110,gfx90a\n"
-    assert read(text) == read(GOOD)
+    assert read(text) == read(text.encode("utf-16")) == read(GOOD)
 
 
 def test_an_sqlite_perf_db():
@@ -117,6 +119,11 @@ def test_an_unusable_file(data, cause, monkeypatch):
         ("gfx803_36_1.1.0.udb", None, ("gfx803", 36)),
         ("gfx90a68.db", "GFX90A:xnack-", ("gfx90a", 104)),
         ("gfx90a68.db", "gfx942", ("gfx942", 304)),
+        ("gfx115128.HIP.fdb.txt", None, ("gfx1151", 20)),
+        ("gfx1103c.HIP.3_5_1_.ufdb.txt", None, ("gfx1103", 6)),
+        ("gfx120140.db.txt", None, ("gfx1201", 32)),
+        ("gfx1100_48.db.txt", None, ("gfx1100", 48)),
+        ("gfx1151_40.db.txt", None, ("gfx1151", 20)),
     ],
 )
 def test_the_chip(name, arch, chip):
@@ -124,8 +131,10 @@ def test_the_chip(name, arch, chip):
 
 
 def test_every_chip_survives_its_file_name():
-    for chip in (Chip(arch, num_cu) for arch in TARGETS for num_cu in (1, 64, 65, 132, 304, 4096)):
-        assert chip_for(chip.file_name("fdb"), None, None) == chip
+    for arch, target in TARGETS.items():
+        sizes = (1, target.num_cu) if arch.startswith("gfx1") else (1, 64, 65, 132, 304, 4096)
+        for chip in (Chip(arch, num_cu) for num_cu in sizes):
+            assert {chip_for(f"{base}.HIP.fdb.txt", None, None) for base in chip.bases} == {chip}
 
 
 @pytest.mark.parametrize(("name", "arch"), [("my.db", None), ("gfx803.db", None), ("gfx906_60", "gfx")])

@@ -15,8 +15,9 @@ from finfarm.core import RefusedError
 from finfarm.core.registry import operation_of, parse_key
 from finfarm.db import PerfRow, Store, Tuning
 from finfarm.formats import command
+from finfarm.formats.chips import Chip, FileName, Kind, named_chip
 from finfarm.formats.dbcsv import write_csv
-from finfarm.formats.dbtext import Chip, Kind, Line, Timing, named_chip
+from finfarm.formats.dbtext import Line, Timing
 from finfarm.formats.output import as_folder, atomic
 from finfarm.jobs.exchange.selection import Selection
 from finfarm.jobs.fin.naming import algorithm, params_text
@@ -83,7 +84,7 @@ class Export:
         """Write a file, or into a folder one for each chip, named as MIOpen does. Gives the rows of each."""
         if folder := as_folder(out):
             names = (
-                {"finfarm.csv": None} if form == "csv" else {c.file_name(form): c for c in self.chips(form)}
+                {"finfarm.csv": None} if form == "csv" else {self._name(c, form): c for c in self.chips(form)}
             )
             return {folder / name: self._save(form, folder / name, chip) for name, chip in names.items()}
         path, selection = Path(out), self.selection
@@ -91,6 +92,11 @@ class Export:
         if arch and not selection.arch:
             selection = replace(selection, arch=arch, num_cu=selection.num_cu or num_cu)
         return {path: replace(self, selection=selection)._save(form, path, None)}
+
+    def _name(self, chip: Chip, kind: Kind) -> str:
+        """In the newer of MIOpen's forms, if an imported file had it."""
+        newer = [name.base for name in self.store.imported.file_names(chip) if name.base in chip.bases[1:]]
+        return FileName(newer[0]).of_kind(kind) if newer else chip.file_name(kind)
 
     def _save(self, form: Format, path: Path, chip: Chip | None) -> int:
         with atomic(path) as file:
@@ -129,11 +135,8 @@ class Export:
             if kind == "fdb":
                 measured[tuning.problem.key] = {row.solver: str(_timing(tuning, row)) for row in rows}
             else:  # where two problems share a perf-db key, the second takes the older and exact one
-                key = (
-                    tuning.problem.key
-                    if operation_of(tuning.problem).perf_key(tuning.problem) in measured
-                    else operation_of(tuning.problem).perf_key(tuning.problem)
-                )
+                key = operation_of(tuning.problem).perf_key(tuning.problem)
+                key = tuning.problem.key if key in measured else key
                 measured[key] = {row.solver: params_text(row.params) for row in rows if row.params}
         for line in self._imported(chip, kind):
             yield line._replace(values=line.values | measured.pop(line.key, {}))

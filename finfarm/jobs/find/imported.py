@@ -4,8 +4,11 @@ from finfarm.core import Target
 from finfarm.core.registry import operation_of
 from finfarm.db import Store
 from finfarm.formats import Request
-from finfarm.formats.dbtext import Chip, Line, Timing
+from finfarm.formats.chips import Chip, hip_count
+from finfarm.formats.dbtext import Line, Timing
 from finfarm.jobs.results import Candidate, Device, Result, entry
+
+_NOTE = "imported from a file: finfarm has not verified these rows and cannot run them; --runnable gives its own kernel"
 
 
 def candidates(lines: list[Line]) -> list[Candidate]:
@@ -28,7 +31,7 @@ def candidates(lines: list[Line]) -> list[Candidate]:
 def imported(store: Store, request: Request, target: Target, max_workspace: int | None) -> Result | None:
     """What imported files say of a problem on this very chip, if anything."""
     keys = operation_of(request.problem).key_spellings(request.problem)
-    lines = store.imported.under(keys, Chip(target.arch, target.num_cu))
+    lines = store.imported.under(keys, Chip(target.arch, hip_count(target.arch, target.num_cu)))
     found = [
         each
         for each in candidates(sorted(lines, key=lambda line: keys.index(line.key)))
@@ -37,7 +40,7 @@ def imported(store: Store, request: Request, target: Target, max_workspace: int 
     if not found:
         return None
     return Result(
-        **entry(request, "imported from a file: finfarm has not verified these rows and cannot run them"),
+        **entry(request, _NOTE),
         source="imported",
         device=Device(arch=target.arch, num_cu=target.num_cu),
         best=found[0].kernel() if found[0].time_ms else None,

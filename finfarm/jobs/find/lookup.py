@@ -16,9 +16,8 @@ from finfarm.jobs.staleness import candidate_if_fresh, is_fresh
 from finfarm.tuning.predict import expected_slowdowns, predict
 from finfarm.tuning.records import Candidate, Verified
 
-_CLOSE = (
-    1.25  # a prediction names the other solvers that are expected to take at most this many times as long
-)
+_CLOSE = 1.25  # a prediction names the other solvers that are expected to be at most this much slower
+_PREDICTED_WORKSPACE = 10**9  # the most bytes that a kernel may need if it is a guess and no limit was given
 
 
 @dataclass(frozen=True)
@@ -128,11 +127,11 @@ class _Lookup:
             if not all(map(self.limits.allow, rows)):
                 [rows] = self.store.leaders([tuning], self.limits.max_workspace, self.limits.deterministic)
             if not all(map(self.is_fresh, rows)):
-                rows = self._sifted(tuning)
+                rows = self._fresh_leaders(tuning)
             if rows:
                 yield tuning, rows
 
-    def _sifted(self, tuning: Tuning) -> list[PerfRow]:
+    def _fresh_leaders(self, tuning: Tuning) -> list[PerfRow]:
         found: dict[str, PerfRow] = {}
         for row in self.store.rows(tuning):
             wanted = row.solver not in found and row.measurement.servable and self.limits.allow(row)
@@ -152,14 +151,25 @@ class _Lookup:
 
         solvers = usable(problem, target)
         near = examples(self.store, problem, target, limits.max_workspace, limits.deterministic)
-        if not (best := next(predict(problem, target, near, allowed, solvers), None)):
-            raise RefusedError("no kernel is within the limits and not known to fail")
+        passed_over = []
+        for best in predict(problem, target, near, allowed, solvers):
+            if limits.max_workspace is not None or best.plan.workspace <= _PREDICTED_WORKSPACE:
+                break
+            passed_over.append(
+                f"{best.solver} may be faster, but needs {best.plan.workspace / 1e9:.1f} GB of workspace: "
+                f"tune the problem, or allow it with --max-workspace {best.plan.workspace}"
+            )
+        else:
+            raise RefusedError(
+                "; ".join(["no kernel is within the limits and not known to fail", *passed_over])
+            )
         note = "predicted from " + (near[0].origin if near else "the solvers' defaults")
         if near and (rivals := _close_behind(best.solver, expected_slowdowns(problem, near, solvers))):
             note += f"; close behind: {', '.join(rivals)}"
+        notes = [note, *passed_over[:1]]
         if rows and rows[0].measurement.time_ms and not self.is_fresh(rows[0]):
-            return best, [note, "the stored results are stale: `finfarm tune --stale` measures them again"]
-        return best, [note]
+            notes.append("the stored results are stale: `finfarm tune --stale` measures them again")
+        return best, notes
 
 
 def _close_behind(best: str, expected: dict[str, float]) -> list[str]:
@@ -170,7 +180,10 @@ def _close_behind(best: str, expected: dict[str, float]) -> list[str]:
 def _recalled(lookup: _Lookup, request: Request) -> results.Result | None:
     for tuning, rows in lookup.leaders():
         notes = [f"from the campaign {tuning.campaign}"] if tuning.campaign else []
-        return measured(request, tuning, rows, *notes)
+        result = measured(request, tuning, rows, *notes)
+        theirs = _imported(lookup, request)
+        result.imported = theirs.best if theirs else None
+        return result
     return None
 
 

@@ -6,6 +6,7 @@ from sqlalchemy import update
 
 from finfarm.core import RefusedError, Target
 from finfarm.db.schema import perf_db
+from finfarm.jobs.find import lookup
 from finfarm.jobs.find.lookup import Limits, find
 from finfarm.jobs.tune.tuner import Options
 from tests.simulation import Card, conv
@@ -116,3 +117,12 @@ def test_a_campaign_is_served_only_while_it_is_marked(tuner, tuned):
     assert ask(tuned, conv(c=32)).source == "measured"  # what the campaign lacks shows through
     tuned.campaigns.withdraw("june")
     assert ask(tuned, conv()).best.time_ms == 1
+
+
+def test_only_a_measured_or_allowed_kernel_gets_a_huge_workspace(tuned, monkeypatch):
+    monkeypatch.setattr(lookup, "_PREDICTED_WORKSPACE", 1)
+    guess = ask(tuned, conv(n=4))
+    assert guess.best.workspace == 0 and "--max-workspace" in guess.notes[-1]
+    assert (
+        ask(tuned, conv(n=4), max_workspace=10**6).best.solver == ask(tuned, conv()).best.solver == "Atomic"
+    )

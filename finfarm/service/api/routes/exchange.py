@@ -11,7 +11,7 @@ from fastapi.responses import StreamingResponse
 from finfarm.core import RefusedError
 from finfarm.core.registry import is_key, operation_of
 from finfarm.formats import parse_problem
-from finfarm.formats.dbtext import Kind, arch_name
+from finfarm.formats.chips import Kind, arch_name
 from finfarm.jobs.exchange.exports import Format, Source
 from finfarm.jobs.exchange.imports import Imports
 from finfarm.jobs.exchange.selection import Selection
