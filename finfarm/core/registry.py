@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ def operations() -> Mapping[str, Operation[Any]]:
     defined = dict(_operations)  # by the running script, which keeps its own even if it is also installed
     package = import_module("finfarm.operations")
     for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        if found.ispkg:
+        if found.ispkg and find_spec(f"{found.name}.operation"):
             import_module(f"{found.name}.operation")
     for point in entry_points(group=ENTRY_POINT):
         point.load()

@@ -56,9 +56,8 @@ class BatchNormOperation(Operation[BatchNorm]):
 
     def trials(self, problem: BatchNorm) -> "Trials[BatchNorm]":
         from finfarm.operations.batchnorm.trials import BatchNormTrials
-        from finfarm.operations.numpy_trials import NumpyTrials
 
-        return NumpyTrials(problem) if problem.epilogue else BatchNormTrials(problem)
+        return BatchNormTrials(problem)
 
     def random_problem(self, random: Random, scale: int) -> BatchNorm:
         return random_batchnorm(random, scale)

@@ -4,6 +4,7 @@ from random import Random
 
 from finfarm.core.tensor import FLOATS
 from finfarm.operations.batchnorm.problem import BatchNorm, Phase
+from finfarm.operations.epilogue import Activation, Epilogue
 
 
 def random_batchnorm(random: Random, scale: int = 1) -> BatchNorm:
@@ -21,4 +22,7 @@ def random_batchnorm(random: Random, scale: int = 1) -> BatchNorm:
         channels_last=pick([False, True]),
         saved=phase is not Phase.INFERENCE and pick([False, True]),
         running=phase is Phase.TRAINING and pick([False, True]),
+        epilogue=Epilogue(
+            add=random.random() < 0.3, activation=pick([*[None] * 5, Activation.RELU, *Activation])
+        ),
     )

@@ -53,9 +53,9 @@ class GroupNormOperation(Operation[GroupNorm]):
         return reference(problem, inputs, **scalars)
 
     def trials(self, problem: GroupNorm) -> "Trials[GroupNorm]":
-        from finfarm.operations.numpy_trials import NumpyTrials
+        from finfarm.operations.groupnorm.trials import GroupNormTrials
 
-        return NumpyTrials(problem)
+        return GroupNormTrials(problem)
 
     def random_problem(self, random: Random, scale: int) -> GroupNorm:
         return random_groupnorm(random, scale)

@@ -1,0 +1,1 @@
+"""What the trials of batch norm and group norm share."""
