@@ -9,7 +9,6 @@ from hashlib import sha256
 from zipfile import ZipFile
 
 import pytest
-from fastapi.testclient import TestClient
 
 import finfarm
 from finfarm.cli import main
@@ -103,10 +102,9 @@ def test_it_holds_fresh_kernels_of_one_card_and_never_the_vendors(tuned, toys):
 
 
 def test_the_service_gives_the_same_bytes(tuned, path, tmp_path):
-    from finfarm.service.api.app import create_app
-    from finfarm.service.settings import Settings
+    from tests.service.application import Api
 
-    with TestClient(create_app(tuned.store, Settings()), base_url="http://127.0.0.1:8000") as api:
+    with Api(tuned.store) as api:
 
         def get(**query):
             return api.get("/v1/export", params={"format": "bundle", **query})

@@ -125,5 +125,5 @@ def _summary(job: Record, counts: list[Record], served: set[str]) -> JobSummary:
         **fields,
         finished_at=None if job.state in OPEN else job.cancelled_at or last,
         progress=Progress(total=states.total(), refused=job.refused, **states),
-        waiting=f"no worker is serving {unserved}; it goes on when one does" if unserved else None,
+        waiting=f"no worker is serving {unserved}; it goes on when one joins" if unserved else None,
     )

@@ -1,7 +1,8 @@
 // The farm's page: queues and workers.
 
 import { json, watch } from "./api.js";
-import { card, code, device, fill, moment, percent, problemLink, state, table } from "./view.js";
+import { device, moment, percent } from "./format.js";
+import { card, heading, problemLink, prose, small, state, table } from "./view.js";
 
 const QUEUES = {
   Queue: (queue) => queue.name,
@@ -11,23 +12,26 @@ const QUEUES = {
 };
 
 const WORKERS = {
-  Worker: (worker) => code(worker.id),
-  Device: (worker) => (worker.device ? device(worker.device) : "none: it compiles"),
+  Worker: (worker) => prose(worker.id, small(worker.device ? device(worker.device) : "no device: it compiles")),
   State: (worker) => state(worker.state),
   Busy: (worker) => percent(worker.busy_share),
   Version: (worker) => worker.version,
   Seen: (worker) => moment(worker.seen_at),
-  "Task or fault": (worker) => (worker.reason ? code(worker.reason) : worker.task && doing(worker)),
+  "Task or fault": (worker) => (worker.reason ? prose(worker.reason) : worker.task && doing(worker)),
 };
 
-export async function farm(root, _, signal) {
+export async function farm(visit) {
   const ask = async () => ({ ...(await json("v1/queues")), ...(await json("v1/workers")) });
-  await watch(signal, ask, ({ queues, workers }) =>
-    fill(root, card("Queues", table(queues, QUEUES)), card("Workers", table(workers, WORKERS))),
+  await watch(visit, ask, ({ queues, workers }) =>
+    visit.show(
+      heading("Farm"),
+      card("Queues", table(queues, QUEUES)),
+      card("Workers", table(workers, WORKERS, { empty: "None has joined. The command finfarm worker starts one." })),
+    ),
   );
 }
 
 /** A busy worker's task. Where it is being timed, that is a link to the search. */
-export function doing({ task: { command }, device }) {
-  return command && device ? problemLink({ command, device }) : code(command ?? "a Fin job");
+export function doing({ task: { command, description }, device }) {
+  return command && device ? problemLink({ command, description, device }) : prose(description ?? command ?? "a Fin job");
 }

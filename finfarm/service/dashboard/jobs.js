@@ -1,60 +1,52 @@
-// The first page: starting a job, and the latest ones.
+// The first page: the form that starts a job, and the list of jobs.
 
 import { json, watch } from "./api.js";
-import { address, bar, card, code, field, fill, form, h, link, moment, row, state, table, wide } from "./view.js";
+import { h, update } from "./dom.js";
+import { done, moment, progress, reason } from "./format.js";
+import { starter } from "./start.js";
+import { bar, card, choice, form, go, heading, link, prose, row, small, state, table, wide } from "./view.js";
 
-const EXAMPLE = "MIOpenDriver convfp16 -n 32 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -p 1 -q 1 -F 1";
+const PAGE = 50;
+const STATES = ["queued", "running", "succeeded", "failed", "cancelled"];
 
-export const done = ({ succeeded, failed }) => succeeded + failed;
+export const title = (job) => job.name ?? job.description ?? `Job ${job.id}`;
+export const purpose = ({ kind, archs }) =>
+  [{ tune: "Tune", compile: "Compile", fin: "Fin job" }[kind], archs.join(", ")].filter(Boolean).join(" for ");
 
-export function tally(progress) {
-  const others = ["failed", "cancelled", "refused"].filter((name) => progress[name]);
-  return [`${done(progress)} of ${progress.total} done`, ...others.map((name) => `${progress[name]} ${name}`)].join(", ");
-}
+const COLUMNS = {
+  Job: (job) =>
+    prose(
+      link("job", { id: job.id }, title(job)),
+      job.name && small(job.description),
+      small(purpose(job), job.priority !== 0 && `, priority ${job.priority}`, ` · ${job.id.slice(0, 8)}`),
+    ),
+  State: (job) => state(job.state),
+  Progress: (job) => prose(progress(job.progress), !job.finished_at && bar(done(job.progress) / job.progress.total), small(reason(job))),
+  Submitted: (job) => moment(job.created_at),
+};
 
-export async function jobs(root, _, signal) {
-  const list = h("div");
-  fill(root, card("Start a job", starter(signal)), card("The latest jobs", list));
-  const columns = {
-    Job: ({ id, name }) => link("job", { id }, code(name ?? id)),
-    Kind: (job) => job.kind,
-    State: (job) => state(job.state),
-    Progress: (job) => tally(job.progress),
-    "": ({ progress }) => bar(done(progress) / progress.total),
-    Priority: (job) => job.priority,
-    Submitted: (job) => moment(job.created_at),
-  };
-  await watch(signal, () => json("v1/jobs", { limit: 50 }), (answer) => fill(list, table(answer.jobs, columns)));
-}
-
-function starter(signal) {
-  const file = h("input", { type: "file" });
-  const text = h("textarea", { rows: 5, placeholder: EXAMPLE, spellcheck: false, oninput: () => (file.value = "") });
-  const start = async (options) => {
-    const [chosen] = file.files;
-    const { id } = await json("v1/jobs", { ...options, name: chosen?.name }, { method: "POST", body: chosen ?? text.value });
-    location.hash = address("job", { id });
-  };
-  const node = form(
-    start,
-    wide("Driver commands, a log or Fin JSON. Or drop a file on this page.", text),
+/** `pages` holds the `after` of each page up to this one, so that Newer can go back. */
+export async function jobs(visit, { q = "", state: wanted = "", pages = "" }) {
+  const [list, filter, cursors] = [h("div", {}), { q, state: wanted }, pages.split(",").filter(Boolean)];
+  const search = form(
+    (values) => go("jobs", values),
     row(
-      h("label", {}, "File", file),
-      field("Arch", { name: "arch", placeholder: "the workers'" }),
-      field("Compute units", { name: "num_cu", type: "number" }),
-      field("Seconds a problem", { name: "budget", type: "number", step: "any" }),
-      field("Time the vendor too", { name: "baseline", type: "checkbox", value: "true" }),
-      h("button", {}, "Start"),
+      wide("Name, problem, arch or id", h("input", { name: "q", value: q })),
+      choice("State", "state", "any", STATES, wanted),
+      h("button", { name: "filter", className: "plain" }, "Filter"),
     ),
   );
-  const drag = (event) => {
-    if (!event.dataTransfer.types.includes("Files")) return;
-    event.preventDefault();
-    if (event.type !== "drop") return;
-    if (event.dataTransfer.files.length > 1) return fill(node.querySelector("[role=alert]"), "Drop one file at a time.");
-    file.files = event.dataTransfer.files;
-    node.requestSubmit();
-  };
-  for (const type of ["dragover", "drop"]) addEventListener(type, drag, { signal });
-  return node;
+  const browsing = q || wanted || pages;
+  visit.show(heading("Jobs"), !browsing && card("Start a job", starter(visit)), card("All jobs", search, list));
+  const ask = () => json("v1/jobs", { ...filter, after: cursors.at(-1), limit: PAGE });
+  await watch(visit, ask, ({ jobs, next }) =>
+    update(
+      list,
+      table(jobs, COLUMNS, { empty: browsing ? "No job matches." : "There is none yet." }),
+      row(
+        cursors.length > 0 && link("jobs", { ...filter, pages: cursors.slice(0, -1).join() }, "← Newer"),
+        next !== null && link("jobs", { ...filter, pages: [...cursors, next].join() }, "Older →"),
+      ),
+    ),
+  );
 }

@@ -1,8 +1,9 @@
 // A chart of lines and dots, in SVG.
 
-import { digits, fill, h } from "./view.js";
+import { fill, h } from "./dom.js";
+import { digits } from "./format.js";
 
-const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [580, 320, 66, 570, 10, 282];
+const [WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM] = [580, 330, 76, 566, 10, 282];
 const COLOURS = ["accent", "warm", "good", "bad", "violet", "teal", "pink", "dim"];
 
 export const colour = (index) => COLOURS[index % COLOURS.length];
@@ -44,14 +45,14 @@ export function plot({ xLabel, yLabel, linear, lines, dots, legend }) {
     { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, "aria-label": `${yLabel} by ${xLabel}` },
     x.ticks.map((tick) => [
       svg("line", { x1: x.at(tick), x2: x.at(tick), y1: TOP, y2: BOTTOM }),
-      label(digits(tick), { x: x.at(tick), y: BOTTOM + 15 }),
+      label(digits(tick), { x: x.at(tick), y: BOTTOM + 18 }),
     ]),
     y.ticks.map((tick) => [
       svg("line", { x1: LEFT, x2: RIGHT, y1: y.at(tick), y2: y.at(tick) }),
       label(digits(tick), { x: LEFT - 6, y: y.at(tick) + 4, "text-anchor": "end" }),
     ]),
     label(xLabel, { x: (LEFT + RIGHT) / 2, y: HEIGHT - 5 }),
-    label(yLabel, { transform: `translate(11 ${(TOP + BOTTOM) / 2}) rotate(-90)` }),
+    label(yLabel, { transform: `translate(14 ${(TOP + BOTTOM) / 2}) rotate(-90)` }),
     lines.map((line) => svg("polyline", { class: line.style, points: line.points.map(place).join(" ") })),
     dots.map(({ point, style, title, href, radius = 3.5 }) => {
       const [cx, cy] = place(point);

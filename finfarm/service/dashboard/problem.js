@@ -1,27 +1,53 @@
-// A problem's page: for each device and campaign, the ranking, the search, and the failures.
+// A problem's page: who won on each device, by how much, and what became of the other solvers.
 
-import { json, watch } from "./api.js";
+import { json, once, watch } from "./api.js";
+import { h } from "./dom.js";
+import { amount, device, parameters, percent, plural, ratio, time } from "./format.js";
 import { colour, plot } from "./plot.js";
-import { bar, byTuning, card, code, device, digits, figures, fill, h, note, pair, parameters, percent, plural, state, table, time } from "./view.js";
+import { bar, byTuning, card, choice, code, errorList, figures, form, go, heading, note, pair, prose, row, small, state, table } from "./view.js";
 
-export async function problem(root, { problem, arch, num_cu }, signal) {
+export async function problem(visit, { problem, arch, num_cu }) {
   const filter = { problem, arch, num_cu };
   const searching = async () => {
     const { workers } = await json("v1/workers");
     return workers.some(({ task, device }) => task?.command === problem && device?.arch === arch);
   };
-  const ask = async () => ({ live: await searching(), rows: await tried(filter), found: await json("v1/find", filter) });
-  await watch(signal, ask, ({ live, rows, found }) => {
-    fill(
-      root,
-      h("h1", {}, (rows[0] ?? found.results[0])?.key ?? "Problem", " ", live && state("running")),
-      note(code(problem)),
-      found.errors.map((error) => h("p", { role: "alert" }, error.message)),
-      found.results.filter((result) => result.source !== "measured").map(unmeasured),
-      byTuning(rows).map((own) => tuning(own, found.results.find((result) => isOf(result, own)))),
+  let archs, surveys;
+  const fixed = () => Promise.all([json("v1/targets"), report("v1/applicability", filter)]);
+  await once(visit, fixed, ([{ targets }, { results }]) => ([archs, surveys] = [targets.map((each) => each.arch), results]));
+  const ask = async () => ({ live: await searching(), rows: await tried(filter), found: await report("v1/find", filter) });
+  await watch(visit, ask, ({ live, rows, found }) => {
+    const directions = [...Map.groupBy([...found.results, ...surveys, ...rows], ({ key }) => key).values()].map(([first]) => first);
+    const part = ({ key, command, description }) => {
+      const own = (list) => list.filter((each) => each.key === key);
+      return h(
+        "div",
+        { key },
+        heading(description, live && state("running")),
+        note(code(key), small(code(command))),
+        byTuning(own(rows)).map((same) => tuning(same, found.results.find((result) => isOf(result, same)))),
+        own(found.results).filter((result) => result.source !== "measured").map(unmeasured),
+        own(surveys).map(declined),
+      );
+    };
+    const another = form((values) => go("problem", { problem, ...values }), row(choice("Arch", "arch", "choose", archs, arch), h("button", { className: "plain" }, "Show")));
+    visit.show(
+      directions.length ? directions.map(part) : [heading("Problem"), note(code(problem))],
+      found.errors.length > 0 && card("No prediction", errorList(found.errors)),
+      card(arch ? "On another arch" : "Choose an arch", another),
     );
     return live;
   });
+}
+
+/** A refusal is given as a report's errors, since stored rows are shown even if their operation is not installed. */
+async function report(path, filter) {
+  try {
+    return await json(path, filter);
+  } catch (error) {
+    if (error.status !== 422) throw error;
+    return { results: [], errors: error.errors };
+  }
 }
 
 async function tried(filter) {
@@ -38,45 +64,91 @@ async function tried(filter) {
 const isOf = ({ key, device, best }, rows) =>
   rows.some((each) => each.key === key && each.device.name === device.name && each.time_ms === best?.time_ms);
 
-function unmeasured({ source, notes, candidates }) {
-  const columns = { Solver: (each) => each.solver, Parameters: parameters };
-  return card(["Not measured: ", state(source)], notes.map((text) => note(text)), table(candidates, columns));
+function unmeasured({ source, description, device: where, notes, candidates }) {
+  const columns = {
+    Solver: (each) => h("b", {}, each.solver),
+    ...(source === "imported" && { Time: (each) => time(each.time_ms) }),
+    Parameters: (each) => prose(code(parameters(each))),
+  };
+  return card(
+    `${source === "imported" ? "Imported" : "Predicted"} for ${device(where)}`,
+    note(state(source), ` ${description}: finfarm has no current measurement of it on this device.`),
+    table(candidates, columns),
+    notes.map((text) => small(text)),
+  );
 }
 
-function tuning(rows, { floor_ms: floor, baseline } = {}) {
+function declined({ device: where, solvers }) {
+  const columns = { Solver: (each) => each.solver, Why: (each) => prose(each.reason) };
+  return card(`Solvers that declined on ${where.arch}`, table(solvers.filter((each) => each.reason), columns));
+}
+
+/** `answer` is what `find` says of this tuning, if it is the one that is served. */
+function tuning(rows, answer = {}) {
+  const { floor_ms: floor, baseline, imported } = answer;
   const leaders = rows.filter((each) => each.rank !== null).sort((a, b) => a.rank - b.rank);
-  const best = leaders.find((each) => !each.stale)?.time_ms;
   const failed = rows.filter((each) => each.verdict !== "ok");
   const vendor = baseline && { ...baseline, solver: baseline.library, params: "", style: "warm" };
-  const bound = floor && { solver: "The floor", time_ms: floor, params: "", style: "dim" };
-  const [{ campaign, device: where }] = rows;
+  const others = [
+    vendor,
+    imported && { ...imported, solver: `${imported.solver} (imported)`, style: "warm" },
+    floor && { solver: "The floor", time_ms: floor, style: "dim" },
+  ];
+  const settings = { Solver: (each) => each.solver, Parameters: (each) => prose(code(parameters(each))) };
   const reasons = {
-    Solver: (each) => each.solver,
+    Solver: (each) => prose(each.solver, small(code(parameters(each)))),
     Verdict: (each) => state(each.verdict),
-    Why: (each) => h("pre", {}, each.evidence),
-    Parameters: parameters,
+    Why: (each) => prose(h("pre", {}, each.evidence)),
   };
+  const timed = [...leaders, ...others].filter((each) => each?.time_ms);
   return [
-    figures({
-      [`${plural(rows.length, "candidate")} tried on ${device(where)}${campaign && ` in ${campaign}`}`]: rows.length,
-      "the best": time(best),
-      "of the speed at the floor": best && floor && percent(floor / best),
-      "the vendor's speed": best && vendor?.time_ms && `${digits(vendor.time_ms / best)}×`,
-    }),
-    pair(card("Solvers", ranking([bound, ...leaders, vendor].filter((each) => each?.time_ms))), card("The search", search(rows))),
-    card("The best parameters", table(leaders, { Solver: (each) => each.solver, Parameters: parameters })),
+    winner(rows, leaders, answer),
+    pair(card("Solvers", ranking(timed)), card("The search", search(rows))),
+    card("Each solver's best parameters", table(leaders, settings)),
     card("Failed or pruned", table(vendor && !vendor.time_ms ? [vendor, ...failed] : failed, reasons)),
   ];
 }
 
+function winner(rows, leaders, { floor_ms: floor, baseline, imported, flops, bytes, candidates }) {
+  const [{ campaign, device: where }] = rows;
+  const place = `${device(where)}${campaign && ` in ${campaign}`}`;
+  const [best, second] = candidates ?? leaders.filter((each) => !each.stale);
+  if (!best) {
+    const why = leaders.length ? "The kernels have changed since they were timed. Tune it again." : "No candidate has passed verification.";
+    return card(`No winner on ${place}`, note(why));
+  }
+  const against = (other, name) => other?.time_ms && [ratio(other.time_ms / best.time_ms), `the speed of ${name}`];
+  const tied = second && second.time_ms - best.time_ms < best.spread_ms + second.spread_ms;
+  return card(
+    `The winner on ${place}`,
+    figures([
+      [best.solver, `the fastest of ${rows.length} ${plural(rows.length, "candidate")}`],
+      [time(best.time_ms), "a call"],
+      against(second, `the runner-up, ${second?.solver}`),
+      against(baseline, `the vendor, ${baseline?.library}`),
+      against(imported, `the imported ${imported?.solver}`),
+      floor && [percent(floor / best.time_ms), "of the speed at the floor"],
+    ]),
+    tied && note("The lead over the runner-up is within the spread of the timings."),
+    best.verified === "old" && note("It has passed only the weaker trials of release 0.1.0."),
+    !second && note("No other solver has a verified kernel."),
+    floor && note(
+      `The floor, ${time(floor)}, is the time to move ${amount(bytes, "B")} at the device's measured copy rate`,
+      flops > 0 && `, or to do ${amount(flops, "FLOP")} at its peak rate, whichever is longer`,
+      ".",
+      !baseline && " The vendor's library was not timed.",
+    ),
+  );
+}
+
 function ranking(entries) {
   entries.sort((a, b) => a.time_ms - b.time_ms);
-  return table(entries, {
+  const columns = {
     Solver: (each) => [each.solver, each.stale && [" ", state("stale")]],
-    Time: (each) => time(each.time_ms),
-    Spread: (each) => time(each.spread_ms),
+    Time: (each) => [time(each.time_ms), each.spread_ms > 0 && small(`spread ${time(each.spread_ms)}`)],
     Speed: (each) => bar(entries[0].time_ms / each.time_ms, each.style),
-  });
+  };
+  return table(entries, columns, { compact: true });
 }
 
 /** Each verified candidate in the order of trial, and the best so far. */
@@ -90,7 +162,7 @@ function search(rows) {
   for (const [index, each] of rows.entries()) {
     if (!each.time_ms) continue;
     const point = [index + 1, scale * each.time_ms];
-    const title = `${each.solver}, ${time(each.time_ms)}\n${parameters(each).textContent}`;
+    const title = `${each.solver}, ${time(each.time_ms)}\n${parameters(each)}`;
     dots.push({ point, title, style: colour(solvers.indexOf(each.solver)) });
     if (points.length) points.push([index + 1, best]);
     best = Math.min(best, point[1]);

@@ -1,40 +1,56 @@
-// The pieces of a page. Strings only ever become text nodes or attribute values, never markup.
+// The pieces of a page.
 
 import { query } from "./api.js";
-
-/** Nested lists are flattened, and the null or false of a condition is left out. */
-const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false);
-
-export const fill = (node, ...children) => node.replaceChildren(...present(children));
-
-export function h(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  fill(node, children);
-  return node;
-}
+import { fill, h } from "./dom.js";
+import { place } from "./format.js";
 
 export const address = (page, parameters) => `#${page}?${query(parameters)}`;
 export const link = (page, parameters, ...children) => h("a", { href: address(page, parameters) }, children);
-export const card = (title, ...children) => h("section", {}, h("h2", {}, title), children);
-export const pair = (...cards) => h("div", { className: "pair" }, cards);
+export const card = (title, ...children) => h("section", { key: title }, h("h2", {}, title), children);
+export const pair = (...cards) => h("div", { className: "pair", key: "pair" }, cards);
 export const row = (...children) => h("div", { className: "row" }, children);
 export const note = (...children) => h("p", {}, children);
+export const small = (...children) => h("small", {}, children);
 export const code = (text) => h("code", {}, text);
 export const state = (name) => h("span", { className: `state ${name}` }, name.replace("_", " "));
 export const field = (label, properties) => h("label", {}, label, h("input", properties));
 export const wide = (label, input) => h("label", { className: "wide" }, label, input);
+export const check = (label, name) => h("label", { className: "check" }, h("input", { name, type: "checkbox", value: "true" }), label);
+export const heading = (title, ...badges) => h("h1", {}, h("span", {}, title), " ", badges);
 
-/** `columns` maps each heading to the function that gives an item's cell. */
-export function table(items, columns, empty = "None.") {
-  if (!items.length) return note(empty);
-  const cells = (item) => Object.values(columns).map((cell) => h("td", {}, cell(item) ?? "–"));
-  const headings = Object.keys(columns).map((name) => h("th", {}, name));
-  return h("table", {}, h("tr", {}, headings), items.map((item) => h("tr", {}, cells(item))));
+/** Go to a page, and load it again if it is the one that is shown. */
+export function go(page, parameters) {
+  if (location.hash === address(page, parameters)) dispatchEvent(new Event("hashchange"));
+  else location.hash = address(page, parameters);
 }
 
-export function figures(values) {
-  const known = Object.entries(values).filter(([, value]) => value != null);
-  return h("section", { className: "figures" }, known.map(([name, value]) => h("div", {}, h("b", {}, value), name)));
+/** A drop-down list, whose first entry is called `blank` and means none. */
+export function choice(label, name, blank, options, chosen = "") {
+  const entries = [...new Set(["", ...options, chosen])].map((value) => h("option", { value, selected: value === chosen }, value || blank));
+  return h("label", {}, label, h("select", { name, ariaLabel: label }, entries));
+}
+
+/**
+ * `columns` maps each heading to the function that gives an item's cell. Where there is little room, each row
+ * becomes a block with the first cell on top, unless the table is `compact`.
+ */
+export function table(items, columns, { empty = "None.", compact = false } = {}) {
+  if (!items.length) return note(empty);
+  const line = (item) => {
+    const cells = Object.entries(columns).map(([label, cell]) => h("td", { label }, cell(item)));
+    return h("tr", { key: cells[0].querySelector("a")?.hash }, cells);
+  };
+  const headings = Object.keys(columns).map((name) => h("th", {}, name));
+  return h("table", { className: compact ? "" : "stacks" }, h("thead", {}, h("tr", {}, headings)), h("tbody", {}, items.map(line)));
+}
+
+/** A cell whose text may wrap. */
+export const prose = (...children) => h("div", { className: "prose" }, children);
+
+/** A list of [value, what it is]. Entries with no value are left out. */
+export function figures(entries) {
+  const known = entries.filter((entry) => entry?.[0] != null);
+  return h("div", { className: "figures" }, known.map(([value, name]) => h("div", {}, h("b", {}, value), name)));
 }
 
 export function bar(share, colour = "accent") {
@@ -43,48 +59,50 @@ export function bar(share, colour = "accent") {
   return h("div", { className: "bar" }, filled);
 }
 
-/** A form that is locked while `submit` has its values, and shows why that failed. */
+/** Each error with its place, and the line that it is about. */
+export const errorList = (errors) =>
+  errors.map(({ where, message, quote }) =>
+    h("div", { className: "error" }, place(where) && h("b", {}, `${place(where)}: `), message, quote && h("pre", {}, quote)),
+  );
+
+export const explained = (error) => (error.errors ? errorList(error.errors) : error.message);
+
+/** A form that ignores a second submit while `submit` has its values, and shows why that failed. */
 export function form(submit, ...children) {
-  const alert = h("p", { role: "alert" });
+  const alert = h("div", { role: "alert" });
   const node = h("form", {}, children, alert);
+  const button = node.querySelector("button:not([type=button])");
+  node.dataset.key = button.textContent;
   node.onsubmit = async (event) => {
     event.preventDefault();
-    const button = node.querySelector("button");
-    if (button.disabled) return;
-    button.disabled = true;
+    if (button.disabled || button.ariaBusy) return;
+    button.ariaBusy = "true"; // disabling it would take its focus
     fill(alert);
     try {
       await submit(Object.fromEntries(new FormData(node)));
     } catch (error) {
-      fill(alert, error.message);
+      fill(alert, explained(error));
     }
-    button.disabled = false;
+    button.ariaBusy = null;
   };
   return node;
 }
 
-export const digits = (number) => number.toLocaleString("en", { maximumSignificantDigits: 3 });
-export const percent = (share) => `${(100 * share).toFixed(share < 0.1 ? 1 : 0)}%`;
-export const plural = (count, noun) => (count === 1 ? noun : `${noun}s`);
-export const moment = (text) => new Date(text).toLocaleString();
-export const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
-export const device = ({ name, arch, num_cu }) => `${name ?? arch} (${name ? `${arch}, ` : ""}${num_cu} CUs)`;
+/** A button that changes something, so is disabled for the read token. */
+export const action = (label, { mayWrite }) => [
+  h("button", { disabled: !mayWrite }, label),
+  !mayWrite && small("This token may only read. ", link("token", {}, "Use another")),
+];
 
 /** Rows of the perf-db or find-db, as a list for each problem, device and campaign. */
 export const byTuning = (rows) => [
   ...Map.groupBy(rows, ({ key, device, campaign }) => JSON.stringify([key, device, campaign])).values(),
 ];
 
-export function time(ms) {
-  if (ms == null) return null;
-  return ms < 1 ? `${digits(ms * 1000)} µs` : `${digits(ms)} ms`;
-}
+export const problemAddress = ({ command, device: { arch, num_cu } }) => address("problem", { problem: command, arch, num_cu });
 
-export function parameters({ params }) {
-  return code(typeof params === "string" ? params : Object.entries(params).map((each) => each.join("=")).join(" "));
-}
-
-export function problemLink({ key, command, device: { arch, num_cu } }) {
-  const target = address("problem", { problem: command, arch, num_cu });
-  return h("a", { href: target, title: command, className: key ? "key" : "" }, code(key ?? command));
+/** A problem in words, with its key second. */
+export function problemLink(entry, ...more) {
+  const { key, command, description } = entry;
+  return prose(h("a", { href: problemAddress(entry) }, description || command), key && small(code(key)), more);
 }
