@@ -37,6 +37,9 @@ MULTIPLY(bfloat16, float, mfma_f32_16x16x16bf16_1k(a, b, c, 0, 0, 0), Lanes<shor
 #else
 MULTIPLY(bfloat16, float, mfma_f32_16x16x8bf16(a, b, c, 0, 0, 0), Lanes<short, 2>)
 #endif
+#if HAS_MFMA_XF32
+MULTIPLY(float, float, mfma_f32_16x16x8_xf32(a, b, c, 0, 0, 0), Lanes<float, 2>)
+#endif
 #if HAS_MFMA_I8_K32
 MULTIPLY(i8, int, mfma_i32_16x16x32_i8(a, b, c, 0, 0, 0), long)
 #elif HAS_MFMA_I8_K16

@@ -1,14 +1,26 @@
 // The matrix instructions imitated on the CPU, each with the lane layout that its vendor documents.
 // The layouts are written independently of tile.h's, so that running a kernel here tests those.
 
+// A float operand is TF32: the instructions ignore its low 13 bits. gfx90a reads 16-bit subnormals as zero.
+template <class In> DEVICE In as_operand(In value) { return value; }
+DEVICE float as_operand(float value) { return bit_cast<float>(bit_cast<u32>(value) & ~0x1fff); }
+#if HAS_MFMA_FLUSH
+DEVICE half as_operand(half value) { return value.bits & 0x7c00 ? value : half(0); }
+DEVICE bfloat16 as_operand(bfloat16 value) { return value.bits & 0x7f80 ? value : bfloat16(0); }
+#endif
+
 // Σ a[i] · b[i] over the elements in WORDS words.
 template <class In, class Sum, int WORDS> DEVICE Sum dot_words(const u32* a, const u32* b) {
     Sum sum = 0;
-    for (int i = 0; i < WORDS * 4 / sizeof(In); i++) sum += Sum(((const In*)a)[i]) * Sum(((const In*)b)[i]);
+    for (int i = 0; i < WORDS * 4 / sizeof(In); i++)
+        sum += Sum(as_operand(((const In*)a)[i])) * Sum(as_operand(((const In*)b)[i]));
     return sum;
 }
 
 #if HAS_MMA
+// cvt.rna: to the nearest, with ties away from zero. Infinities and NaN stay as they are.
+DEVICE u32 round_to_tf32(u32 word) { return (word >> 23 & 0xff) == 0xff ? word : (word + 0x1000) & ~0x1fff; }
+
 // ldmatrix: lane l gets word l % 4 of row l / 4 of each matrix, or of its transpose.
 template <bool TRANSPOSED> DEVICE Fragment load_matrices(const void* row) {
     const auto* rows = wave_gather(load<8>((const unsigned short*)row));

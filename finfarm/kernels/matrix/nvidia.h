@@ -13,6 +13,12 @@ template <bool TRANSPOSED> DEVICE Fragment load_matrices(const void* row) {
     return f;
 }
 
+// mma.sync would truncate.
+DEVICE u32 round_to_tf32(u32 word) {
+    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+    return word;
+}
+
 #define MULTIPLY(In, Sum, constraint, kind)                                                                     \
     DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& a, const Fragment& b) {                  \
         UNROLL for (int i = 0; i < 8; i += 4)                                                                   \
@@ -22,5 +28,6 @@ template <bool TRANSPOSED> DEVICE Fragment load_matrices(const void* row) {
     }
 MULTIPLY(half, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
 MULTIPLY(bfloat16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
+MULTIPLY(float, float, "+f", "m16n8k8.row.col.f32.tf32.tf32.f32")
 MULTIPLY(i8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 #undef MULTIPLY

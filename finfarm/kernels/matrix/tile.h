@@ -1,7 +1,8 @@
 // A wave's part of a matrix product on the matrix cores: sums[row, column] += Σ A[row, depth] · B[column, depth].
 //
 // A fragment is 16 lines of A or B, FRAGMENT_BYTES deep, spread over the lanes. The platform's header gives
-// multiply_add(In(), sums, a, b) for one 16 × 16 tile.
+// multiply_add(In(), sums, a, b) for one 16 × 16 tile. `In` is half, bfloat16 or i8. With HAS_MMA or HAS_MFMA_XF32 it
+// may also be float, which is multiplied as TF32.
 
 #if HAS_MFMA
 constexpr int FRAGMENT_BYTES = 64, FRAGMENT_WORDS = 4;
@@ -15,6 +16,35 @@ using Fragment = Vec<u32, FRAGMENT_WORDS>;
 
 #include "matrix/PLATFORM.h"
 
+// gfx90a's MFMA reads fp16 subnormals (under 6.1e-5) as zero, and gradients are often that small. With
+// KEEP_SUBNORMALS_A or _B, that operand's subnormals are scaled by 2¹⁰, which makes them normal, and multiplied in a
+// second instruction. Unlike a conversion to bf16, this loses no precision.
+#if KEEP_SUBNORMALS_A || KEEP_SUBNORMALS_B
+DEVICE Fragment scaled_subnormals(Fragment fragment) {
+    using Pair = _Float16 __attribute__((ext_vector_type(2)));
+    UNROLL for (int i = 0; i < FRAGMENT_WORDS; i++) {
+        const u32 is_normal = ((fragment[i] & 0x7c007c00) + 0x7c007c00) >> 15 & 0x10001;
+        fragment[i] = __builtin_bit_cast(u32, __builtin_bit_cast(Pair, fragment[i] & ~(is_normal * 0xffff)) * _Float16(1024));
+    }
+    return fragment;
+}
+
+DEVICE void accumulate(half, Vec<float, SUMS>& sums, const Fragment& a, const Fragment& b) {
+    Vec<float, SUMS> small = {};
+#if KEEP_SUBNORMALS_A
+    multiply_add(half(), small, scaled_subnormals(a), b);
+#else
+    multiply_add(half(), small, a, scaled_subnormals(b));
+#endif
+    multiply_add(half(), sums, a, b);
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] += small[i] * (1.0f / 1024);
+}
+#else
+template <class In, class Sums> DEVICE void accumulate(In, Sums& sums, const Fragment& a, const Fragment& b) {
+    multiply_add(In(), sums, a, b);
+}
+#endif
+
 template <class In> struct SumOf { using type = float; };
 template <> struct SumOf<i8> { using type = int; };
 
@@ -23,7 +53,7 @@ template <> struct SumOf<i8> { using type = int; };
 // `at(line, depth)` is an element's address. Sixteen bytes along the depth must be contiguous; or, if TRANSPOSED,
 // along the lines. `line(f, i)` is the matrix line that fragment f holds at its index i.
 template <class In, int COUNT, bool TRANSPOSED, bool IS_B> struct Fragments {
-    static_assert(!TRANSPOSED || sizeof(In) == 2);
+    static_assert(!TRANSPOSED || sizeof(In) > 1);
     static constexpr int CHUNK = 16 / sizeof(In);
     Fragment of[COUNT];
 
@@ -33,18 +63,35 @@ template <class In, int COUNT, bool TRANSPOSED, bool IS_B> struct Fragments {
     // B's four 8×8 matrices are loaded in a different order from A's, which makes each instruction's pair of registers adjacent.
     template <class At> DEVICE void load_from(At at) {
         u32 lane = threadIdx.x % WAVE, odd = lane / 8 % 2, late = lane / 16;
-        u32 line = (IS_B ? late : odd) * 8, depth = (IS_B ? odd : late) * CHUNK;
-        (TRANSPOSED ? depth : line) += lane % 8;
-        UNROLL for (int f = 0; f < COUNT; f++) of[f] = load_matrices<TRANSPOSED>(at(16 * f + line, depth));
+        if constexpr (TRANSPOSED && sizeof(In) == 4) {  // ldmatrix transposes only 16-bit elements
+            UNROLL for (int f = 0; f < COUNT; f++)
+                UNROLL for (u32 m = 0; m < 4; m++) {
+                    u32 line = (IS_B ? m / 2 : m % 2) * 8 + lane / 4, depth = (IS_B ? m % 2 : m / 2) * CHUNK + lane % 4;
+                    of[f][m] = *(const u32*)at(16 * f + line, depth);
+                }
+        } else {
+            u32 line = (IS_B ? late : odd) * 8, depth = (IS_B ? odd : late) * CHUNK;
+            (TRANSPOSED ? depth : line) += lane % 8;
+            UNROLL for (int f = 0; f < COUNT; f++) of[f] = load_matrices<TRANSPOSED>(at(16 * f + line, depth));
+        }
+        if constexpr (sizeof(In) == 4)
+            UNROLL for (int f = 0; f < COUNT; f++)
+                UNROLL for (int m = 0; m < 4; m++) of[f][m] = round_to_tf32(of[f][m]);
     }
 #else
     // There is no transposing load, so a lane reads INTERLEAVE neighbouring lines at once, one for each fragment.
-    static constexpr int INTERLEAVE = TRANSPOSED ? lesser(COUNT & -COUNT, 8) : 1;
+    static constexpr int INTERLEAVE = TRANSPOSED ? lesser(COUNT & -COUNT, CHUNK) : 1;
 
     template <class At> DEVICE void load_from(At at) {
         constexpr int DEPTH = sizeof(Fragment) / sizeof(In);
         u32 line = threadIdx.x % 16, depth = threadIdx.x % WAVE / 16 * DEPTH % (FRAGMENT_BYTES / sizeof(In));
-        if constexpr (TRANSPOSED) {
+        if constexpr (TRANSPOSED && sizeof(In) == 4) {
+            UNROLL for (int f = 0; f < COUNT; f += INTERLEAVE)
+                UNROLL for (int word = 0; word < FRAGMENT_WORDS; word++) {
+                    auto words = load<INTERLEAVE>((const u32*)at(16 * f + line * INTERLEAVE, depth + word));
+                    UNROLL for (int i = 0; i < INTERLEAVE; i++) of[f + i][word] = words[i];
+                }
+        } else if constexpr (TRANSPOSED) {
             UNROLL for (int f = 0; f < COUNT; f += INTERLEAVE)
                 UNROLL for (int word = 0; word < FRAGMENT_WORDS; word++) {
                     auto low = load<INTERLEAVE>(at(16 * f + line * INTERLEAVE, depth + 2 * word));
@@ -89,7 +136,7 @@ template <class In, int DOWN, int ACROSS, bool TRANSPOSED_A, bool TRANSPOSED_B> 
 
     DEVICE void add(const A& a, const B& b) {
         UNROLL for (int i = 0; i < DOWN; i++)
-            UNROLL for (int j = 0; j < ACROSS; j++) multiply_add(In(), sums[i][j], a.of[i], b.of[j]);
+            UNROLL for (int j = 0; j < ACROSS; j++) accumulate(In(), sums[i][j], a.of[i], b.of[j]);
     }
 
     // Calls visit(row, column, values) for each RUN neighbouring sums of this lane.
@@ -110,9 +157,9 @@ template <class Out, int COUNT> DEVICE Vec<Out, COUNT> finished(const Vec<float,
 }
 template <class Out, int COUNT> DEVICE Vec<Out, COUNT> finished(const Vec<int, COUNT>& sums) { return sums; }
 
-// The index of [outer][inner] in a shared array with rows of WIDTH elements, a power of two. A row's 16-byte
-// chunks are permuted so that eight neighbouring rows have any one of them in different banks.
-template <class V, int WIDTH> DEVICE u32 swizzled(u32 outer, u32 inner) {
-    constexpr u32 CHUNK = 16 / sizeof(V), KEYS = lesser<u32>(WIDTH / CHUNK, 8);
-    return outer * WIDTH + (inner ^ (outer % 8 / (8 / KEYS) * CHUNK));
+// The index of [outer][inner] in a shared array with rows of WIDTH elements, a power of two. A row's chunks of
+// CHUNK_BYTES are permuted so that 128 / CHUNK_BYTES neighbouring rows have any one of them in different banks.
+template <class V, int WIDTH, int CHUNK_BYTES = 16> DEVICE u32 swizzled(u32 outer, u32 inner) {
+    constexpr u32 CHUNK = CHUNK_BYTES / sizeof(V), PERIOD = 128 / CHUNK_BYTES, KEYS = lesser<u32>(WIDTH / CHUNK, PERIOD);
+    return outer * WIDTH + (inner ^ (outer % PERIOD / (PERIOD / KEYS) * CHUNK));
 }

@@ -6,6 +6,7 @@ from random import Random
 from finfarm.core import DType
 from finfarm.core.tensor import FLOATS
 from finfarm.operations.conv.problem import Conv, Direction, output_size
+from finfarm.operations.epilogue import NO_EPILOGUE, Activation, Epilogue
 
 
 def random_conv(random: Random, scale: int = 1) -> Conv:
@@ -32,4 +33,11 @@ def random_conv(random: Random, scale: int = 1) -> Conv:
     dtype = pick([*FLOATS, *[DType.INT8] * (direction is Direction.FORWARD)])
     n = pick([1, 2, 3, 5]) * random.randint(1, scale)
     shape = (n, c * groups, k * groups, image, taps, out, pad, stride, dilation, groups)
-    return Conv(direction, dtype, *shape, x_last=lasts[0], w_last=lasts[1], y_last=lasts[2])
+    fused = direction is Direction.FORWARD and dtype in FLOATS and random.random() < 0.6
+    epilogue = (
+        Epilogue(pick([False, True]), pick([False, True]), pick([None, *Activation]))
+        if fused
+        else NO_EPILOGUE
+    )
+    tf32 = dtype is DType.FP32 and pick([False, True])
+    return Conv(direction, dtype, *shape, lasts[0], lasts[1], lasts[2], epilogue, tf32)

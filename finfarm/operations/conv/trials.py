@@ -65,8 +65,10 @@ class Values:
     def make(self, buffers: DeviceBuffers, tensor: Tensor, seed: int) -> int:
         spreads = np.column_stack(np.broadcast_arrays(self.center, self.scale, 0))
         plane = tensor.strides[self.axis] if len(spreads) > 1 else 1
-        # gfx90a's matrix cores flush fp16 subnormals, which no kernel can help.
-        flushes = tensor.dtype is DType.FP16 and buffers.device.info.target.arch == "gfx90a"
+        # gfx90a's matrix cores flush fp16 subnormals, and the CPU may be imitating them. Only dy's must be kept.
+        target = buffers.device.info.target
+        may_flush = target.has("mfma_flush") or target.platform == "cpu"
+        flushes = may_flush and tensor.dtype is DType.FP16 and tensor.name != "dy"
         address = buffers.random(tensor, seed, spreads, plane, self.noise, max(self.step, flushes * 2.0**-14))
         for index, value in self.planted:
             buffers.plant(address, tensor, index, value)

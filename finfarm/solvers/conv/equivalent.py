@@ -24,7 +24,8 @@ def rows_as_channels(p: Conv) -> Conv:
     (height, _), (rows, width), (down, across), stride = p.image, p.filter, p.out, p.stride[0]
     if not p.x_last:  # the channel planes become a depth axis that the filter covers
         sizes = (p.c, height, across), (p.c, rows, 1), (1, down, across), (0, p.pad[0], 0), (p.c, stride, 1)
-        return Conv(p.direction, p.dtype, p.n, width, p.k, *sizes, (1, 1, 1), 1, True, True, p.y_last)
+        layouts = True, True, p.y_last
+        return Conv(p.direction, p.dtype, p.n, width, p.k, *sizes, (1, 1, 1), 1, *layouts, p.epilogue, p.tf32)
     p = replace(p, c=p.c * width, image=(height, across), filter=(rows, 1), stride=(stride, 1))
     stacked = (stride, p.pad[0], height) == (rows, 0, down * rows)
     if stacked and p.y_last and p.direction is not Direction.BACKWARD_DATA:

@@ -20,12 +20,15 @@ class Packed:
     pitch: int
 
 
+Copy = tuple[Tensor, tuple[int, ...], tuple[int, ...], Packed]  # the source, the size, the step and the copy
+
+
 @dataclass
 class Staging:
-    """Allocates the workspace, and collects the layout copies that must run first (two at most)."""
+    """Allocates the workspace, and collects the layout copies that must run first."""
 
     workspace: int = 0
-    _copies: list[tuple[Tensor, tuple[int, ...], tuple[int, ...], Packed]] = field(default_factory=list)
+    _copies: list[Copy] = field(default_factory=list)
 
     def reserve(self, nbytes: int) -> Buffer:
         start = round_up(self.workspace, 256)
@@ -46,25 +49,19 @@ class Staging:
         return packed
 
     def steps(self) -> tuple[Launch, ...]:
-        """The one launch that makes all the copies, if there are any."""
-        if not self._copies:
-            return ()
-        macros: dict[str, int | str] = {"ELEMENT": self._copies[0][0].dtype.ctype, "THREADS": THREADS}
-        args, blocks = [Buffer(None)] * 4, 0
-        for index, (tensor, size, step, packed) in enumerate(self._copies):
-            macros[("FIRST", "SECOND")[index]], count = _copy(tensor, size, step, packed.pitch)
-            args[2 * index : 2 * index + 2] = Buffer(tensor.name), packed.buffer
-            blocks += count
-        return (
-            Launch(
-                kernel_build("conv/layout.hip", macros),
-                "finfarm_conv_to_channels_last",
-                (blocks, 1, 1),
-                THREADS,
-                tuple(args),
-                early=True,
-            ),
-        )
+        """The launches that make the copies, two in each."""
+        return tuple(_launch(self._copies[first : first + 2]) for first in range(0, len(self._copies), 2))
+
+
+def _launch(copies: list[Copy]) -> Launch:
+    macros: dict[str, int | str] = {"ELEMENT": copies[0][0].dtype.ctype, "THREADS": THREADS}
+    args, blocks = [Buffer(None)] * 4, 0
+    for index, (tensor, size, step, packed) in enumerate(copies):
+        macros[("FIRST", "SECOND")[index]], count = _copy(tensor, size, step, packed.pitch)
+        args[2 * index : 2 * index + 2] = Buffer(tensor.name), packed.buffer
+        blocks += count
+    build = kernel_build("conv/layout.hip", macros)
+    return Launch(build, "finfarm_conv_to_channels_last", (blocks, 1, 1), THREADS, tuple(args), early=True)
 
 
 def _copy(tensor: Tensor, size: tuple[int, ...], step: tuple[int, ...], pitch: int) -> tuple[str, int]:

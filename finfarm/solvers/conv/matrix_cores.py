@@ -1,10 +1,11 @@
 """What the solvers that use kernels/matrix/tile.h have in common."""
 
 from math import cbrt
+from typing import Literal
 
 from finfarm.core import DType, Target
 from finfarm.core.plan import Argument, Build, Launch
-from finfarm.operations.conv.problem import Conv
+from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div
 from finfarm.solvers.conv.estimate import REGISTER_FILE
 
@@ -18,14 +19,32 @@ def available(target: Target) -> bool:
     return bool(target.features & {"mma", "mfma", "wmma_gfx11", "wmma_gfx12"})
 
 
-def why_not(problem: Conv, target: Target) -> str | None:
+def why_not(problem: Conv, target: Target, *, tf32: bool = False) -> str | None:
+    """`tf32` says whether the solver's kernel can multiply fp32 elements as TF32."""
     if not available(target):
         return f"{target.arch} has no matrix cores"
-    if problem.dtype is DType.FP32:
-        return "the matrix cores take fp16, bf16 and int8"
+    if problem.dtype is DType.FP32 and not (tf32 and problem.tf32):
+        return "it takes fp16, bf16 and int8" + ", and fp32 with --tf32 1" * tf32
+    if problem.tf32 and not target.features & {"mma", "mfma_xf32"}:
+        return f"{target.arch}'s matrix cores have no TF32"
     if problem.groups > 1 and problem.c * problem.k < 16 * problem.groups**2:
         return "groups this small would fill too little of a matrix tile"
     return None
+
+
+def why_tf32_is_faster(problem: Conv, target: Target) -> str | None:
+    """A reason for a true-fp32 GEMM to decline. On some chips TF32 has only twice the rate of fp32."""
+    faster = (
+        problem.tf32 and target.fp16_rate >= 8 * target.fp32_rate and not why_not(problem, target, tf32=True)
+    )
+    return "TF32 on the matrix cores is several times faster" if faster else None
+
+
+def subnormal_macros(problem: Conv, target: Target, dy_operand: Literal["A", "B"] = "A") -> dict[str, int]:
+    """What keeps small fp16 gradients on a chip that flushes them. See kernels/matrix/tile.h."""
+    backward = problem.direction is not Direction.FORWARD
+    flushed = backward and problem.dtype is DType.FP16 and target.has("mfma_flush")
+    return {f"KEEP_SUBNORMALS_{dy_operand}": 1} if flushed else {}
 
 
 def fragment_bytes(target: Target) -> int:

@@ -1,6 +1,6 @@
 """Properties of a convolution's shape, and its sizes as macros."""
 
-from finfarm.core import Tensor
+from finfarm.core import Role, Tensor
 from finfarm.operations.conv.problem import Conv, Direction
 
 
@@ -16,6 +16,12 @@ def is_pointwise(p: Conv) -> bool:
 def source_and_target(p: Conv) -> tuple[Tensor, Tensor]:
     """(dy, dx) in backward data, (x, y) forward, and (x, dy) in backward weights."""
     return (p.y, p.x) if p.direction is Direction.BACKWARD_DATA else (p.x, p.y)
+
+
+def inputs_and_result(p: Conv) -> tuple[Tensor, Tensor, Tensor]:
+    """The two of x, w and y that are read, in that order, and the one that is written."""
+    first, second, result = sorted((p.x, p.w, p.y), key=lambda tensor: tensor.role is Role.OUT)
+    return first, second, result
 
 
 def comma_separated(*numbers: int) -> str:

@@ -12,7 +12,7 @@
 //   Filters: read and write
 
 #include "conv/axis.h"
-#include "conv/words.h"
+#include "conv/epilogue.h"
 #include "matrix/tile.h"
 
 using AxisH = Axis<AXIS_H>;
@@ -54,8 +54,27 @@ DEVICE constexpr int last_source(int row) {
     return greater(0, row * AxisH::down + AxisH::offset + (AxisH::taps - 1) * AxisH::dilation) / AxisH::up;
 }
 
+// The epilogue for one wave. The residual is read from the target's patch, where the result then replaces it.
+struct TileEpilogue {
+    const Epilogue& epilogue;
+    float bias[SUMS];
+
+    DEVICE TileEpilogue(const Epilogue& epilogue, int first_channel, int channel_tile) : epilogue(epilogue) {
+        constexpr u32 WIDTH = CHANNELS / CHANNEL_TILES;
+        UNROLL for (int i = 0; i < SUMS; i++)
+            bias[i] = epilogue.load_bias<1>(first_channel + channel_tile * WIDTH + sum_column(i) % WIDTH)[0];
+    }
+
+    // line_at(line) is the address of a line's 16 values.
+    template <class LineAt> DEVICE void apply(Vec<float, SUMS>& sums, LineAt line_at) const {
+        UNROLL for (int i = 0; i < SUMS; i++)
+            sums[i] = epilogue.apply(sums[i], bias[i], EPILOGUE_ADD ? float(line_at(sum_row(i))[sum_column(i)]) : 0);
+    }
+};
+
 template <class Unit, class Source, class Target>
-DEVICE void convolve(const Source& source, const Target& target, int channel_tile, int first, const Matrices& filters) {
+DEVICE void convolve(const Source& source, const Target& target, int channel_tile, int first, const Matrices& filters,
+                     const TileEpilogue& epilogue) {
     Tile sums[RUN_HEIGHT];
     UNROLL for (int i = 0; i < RUN_ROWS; i++) {
         UNROLL for (int piece = 0; piece < ROW_MATRICES; piece++) {
@@ -66,10 +85,11 @@ DEVICE void convolve(const Source& source, const Target& target, int channel_til
             for_each_target_row(i, [&](int row, int r) { sums[row].add(pixels, filters[r][piece]); });
         }
         UNROLL for (int row = 0; row < RUN_HEIGHT; row++)
-            if (last_source(row) == i)
-                sums[row].each_run([&](u32 line, u32 at, const auto& values) {
-                    store(Unit(first + line).in(target, channel_tile, row) + at, narrow<T>(values));
-                });
+            if (last_source(row) == i) {
+                auto line_at = [&](u32 line) { return Unit(first + line).in(target, channel_tile, row); };
+                epilogue.apply(sums[row].sums[0][0], line_at);
+                sums[row].each_run([&](u32 line, u32 at, const auto& values) { store(line_at(line) + at, narrow<T>(values)); });
+            }
     }
 }
 
@@ -90,12 +110,13 @@ DEVICE void correlate(const Source& source, const Target& target, int channel_ti
 }
 
 template <class Source, class Target, class Unit, class Filters>
-DEVICE void run_jobs(T* sources, Weight* filters, T* targets) {
+DEVICE void run_jobs(T* sources, Weight* filters, T* targets, const Epilogue& epilogue) {
     u32 member = threadIdx.x / WAVE, split = blockIdx.x;
     const int channel_tile = pop_digit(member, CHANNEL_TILES), channel = pop_digit(split, C / CHANNELS) * CHANNELS;
     T* shared = (T*)dynamic_shared();
     Source source{sources, channel, shared};
     Target target{targets, channel, shared + Source::SIZE};
+    Target residual{(T*)epilogue.residual, channel, target.shared};
     filters += (Index(WEIGHT_GRADIENT ? split : 0) * C + channel) * GROUP * TAPS;
 
     auto target_corner = [](u32 job) {
@@ -107,6 +128,7 @@ DEVICE void run_jobs(T* sources, Weight* filters, T* targets) {
         const int row = corner.row / AxisH::up * AxisH::down, column = corner.column / AxisW::up * AxisW::down;
         source.load_global({corner.n, row + CORNER_H, column + CORNER_W}, job < JOBS);
         if (WEIGHT_GRADIENT) target.load_global(corner, job < JOBS);
+        if (EPILOGUE_ADD) residual.load_global(corner, job < JOBS);
     };
     await_earlier();
     load_global(split);
@@ -116,19 +138,22 @@ DEVICE void run_jobs(T* sources, Weight* filters, T* targets) {
 #if WEIGHT_GRADIENT
     Sums sums;
 #else
+    const TileEpilogue tile_epilogue(epilogue, channel, channel_tile);
     Matrices matrices;
     Filters::read(filters, target.shared, channel_tile, matrices);
+    if (EPILOGUE_ADD) __syncthreads();  // the residual overwrites the filters
 #endif
     _Pragma("unroll 1") for (u32 job = split; job < JOBS; job += SPLITS) {
         source.store_shared();
         if (WEIGHT_GRADIENT) target.store_shared();
+        if (EPILOGUE_ADD) residual.store_shared();
         load_global(job + SPLITS);
         __syncthreads();
 #if WEIGHT_GRADIENT
         correlate<Unit>(source, target, channel_tile, member * Tile::DEPTH, sums);
         __syncthreads();
 #else
-        convolve<Unit>(source, target, channel_tile, member * 16, matrices);
+        convolve<Unit>(source, target, channel_tile, member * 16, matrices, tile_epilogue);
         __syncthreads();
         target.write_back(target_corner(job));
 #endif

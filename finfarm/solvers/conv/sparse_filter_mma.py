@@ -11,8 +11,9 @@ from typing import ClassVar, NamedTuple
 from finfarm.core import DType, Target
 from finfarm.core.plan import Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, Solver, ceil_div, round_up
+from finfarm.solvers.base import Params, ceil_div, round_up
 from finfarm.solvers.conv import matrix_cores
+from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.estimate import (
     BYTES_PER_CLOCK,
     LATENCY,
@@ -128,7 +129,9 @@ class Jobs:
             else matrices * fragment + open_rows * sums
         )
         loaded = ceil_div(source.items, self.threads) * (source.words + 2)
-        loaded += ceil_div(target.items, self.threads) * (rows.gradient * target.words + 2)
+        epilogue = rows.problem.epilogue
+        loaded += ceil_div(target.items, self.threads) * ((rows.gradient or epilogue.add) * target.words + 2)
+        held += 4 * bool(epilogue) + 4 * epilogue.bias
         return held + loaded + 14 * fragment - (20 if rows.gradient else 36)  # compilers read fragments ahead
 
     def fits(self) -> bool:
@@ -172,6 +175,7 @@ class Jobs:
     def defines(self) -> dict[str, int | str]:
         rows, problem, down = self.rows, self.rows.problem, self.rows.down
         return {
+            **matrix_cores.subnormal_macros(problem, rows.target),
             "T": problem.dtype.ctype,
             "Index": index_type(problem),
             "FLIPPED": problem.direction is Direction.BACKWARD_DATA,
@@ -229,8 +233,7 @@ def _ranked(kind: type[Rows], problem: Conv, target: Target) -> list[Params]:
     return shortlist(estimates, ("slabs", "run"))
 
 
-class SparseFilterSolver(Solver[Conv]):
-    kind = Conv
+class SparseFilterSolver(ConvSolver):
     algorithm = "ImplicitGEMM"
     precedence = 2
     kernel: ClassVar[str]

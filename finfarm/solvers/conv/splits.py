@@ -3,18 +3,21 @@
 from collections.abc import Mapping
 from math import gcd
 
-from finfarm.core import DType, Target, Tensor
+from finfarm.core import DType, Target
 from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div, kernel_build
-from finfarm.solvers.conv.shape import source_and_target
+from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
+from finfarm.solvers.conv.shape import inputs_and_result, source_and_target
 
 THREADS = 256
 
 
-def sum_splits(partials: Buffer, splits: int, out: Tensor, target: Target) -> Launch:
-    """Add `splits` copies of `out`, of 4-byte elements, that lie one after the other at `partials`."""
-    vec = gcd(out.size, 4)
+def sum_splits(problem: Conv, partials: Buffer, splits: int, target: Target) -> Launch:
+    """Add `splits` consecutive copies of the result, in 4-byte elements, then apply the epilogue and round."""
+    out = inputs_and_result(problem)[2]
+    # With an epilogue, a vector must stay within one pixel or within one channel.
+    vec = gcd((problem.k if out.strides[1] == 1 else out.strides[1]) if problem.epilogue else out.size, 4)
     vectors = out.size // vec
     threads_per_sum = 1
     while (
@@ -25,6 +28,7 @@ def sum_splits(partials: Buffer, splits: int, out: Tensor, target: Target) -> La
         threads_per_sum *= 2
     lanes = THREADS // threads_per_sum
     defines: dict[str, int | str] = {
+        **epilogue_macros(problem),
         "Sum": "int" if out.dtype is DType.INT32 else "float",
         "Out": out.dtype.ctype,
         "SIZE": out.size,
@@ -39,7 +43,7 @@ def sum_splits(partials: Buffer, splits: int, out: Tensor, target: Target) -> La
         "finfarm_conv_split_k_sum",
         (ceil_div(vectors, lanes), 1, 1),
         THREADS,
-        (partials, Buffer(out.name)),
+        (partials, Buffer(out.name), *epilogue_arguments(problem)),
         early=True,
     )
 
@@ -59,16 +63,19 @@ def filtering_plan(
     """
     blocks, splits = grid
     partial = problem.direction is Direction.BACKWARD_WEIGHTS and splits > 1
-    build = kernel_build(
-        f"conv/{kernel}/kernel.hip", {**defines, "THREADS": threads, "Weight": "float" if partial else "T"}
-    )
+    macros = {
+        **defines,
+        **epilogue_macros(problem),
+        "THREADS": threads,
+        "Weight": "float" if partial else "T",
+    }
+    build = kernel_build(f"conv/{kernel}/kernel.hip", macros)
     source, result = source_and_target(problem)
-    args = (Buffer(source.name), Buffer(WORKSPACE if partial else problem.w.name), Buffer(result.name))
+    filters = Buffer(WORKSPACE if partial else problem.w.name)
+    args = (Buffer(source.name), filters, Buffer(result.name), *epilogue_arguments(problem))
     launch = Launch(
         build, f"finfarm_conv_{kernel}", (blocks * splits, 1, 1), threads, args, shared_bytes, early=True
     )
     if not partial:
         return Plan((launch,))
-    return Plan(
-        (launch, sum_splits(Buffer(WORKSPACE), splits, problem.w, target)), 4 * splits * problem.w.size
-    )
+    return Plan((launch, sum_splits(problem, Buffer(WORKSPACE), splits, target)), 4 * splits * problem.w.size)

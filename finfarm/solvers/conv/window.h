@@ -1,7 +1,7 @@
 // A thread's window on a row of the source, and its strip of a row of the target.
 
 #include "conv/axis.h"
-#include "conv/words.h"
+#include "conv/epilogue.h"
 
 // COLUMNS neighbouring pixels of a row that is WIDTH long, each with CHANNELS channels, moved PIECE elements at a
 // time. Neighbouring pixels lie PIXEL elements apart. A piece is wholly inside the row or wholly outside.
@@ -23,12 +23,15 @@ template <int COLUMNS, int WIDTH, int CHANNELS, int PIECE, Index PIXEL> struct S
             values[i / CHANNELS][i % CHANNELS] = pieces[i / PIECE][i % PIECE];
     }
 
-    static DEVICE void write(T* to, int first, const float (&values)[COLUMNS][CHANNELS]) {
+    // finish(piece, its distance from `to`) applies the epilogue.
+    template <class Finish>
+    static DEVICE void write(T* to, int first, const float (&values)[COLUMNS][CHANNELS], Finish finish) {
         UNROLL for (int p = 0; p < PIECES; p++) {
             const int column = p * PIECE / CHANNELS;
             Vec<float, PIECE> piece;
             UNROLL for (int i = 0; i < PIECE; i++) piece[i] = values[column + i / CHANNELS][i % CHANNELS];
-            if (WIDTH % COLUMNS == 0 || first + column < WIDTH) store(to + column * PIXEL, narrow<T>(piece));
+            if (WIDTH % COLUMNS == 0 || first + column < WIDTH)
+                store(to + column * PIXEL, narrow<T>(finish(piece, column * PIXEL)));
         }
     }
 };

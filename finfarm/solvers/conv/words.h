@@ -1,3 +1,6 @@
+#ifndef FINFARM_CONV_WORDS
+#define FINFARM_CONV_WORDS
+
 // COUNT loaded elements, kept as packed words until they are used. Unpacking them earlier would cost instructions,
 // and would make the thread wait for the load.
 template <class V, int COUNT> struct Words {
@@ -22,3 +25,4 @@ template <class V, int COUNT> struct Words {
         else return bit_cast<V>(typename Raw<sizeof(V)>::type(word >> 8 * sizeof(V) * (i % PER_WORD)));
     }
 };
+#endif

@@ -10,8 +10,10 @@ from finfarm.backends.amd.compiler import FLAGS
 from finfarm.backends.clang import Clang
 from finfarm.core import TARGETS
 from finfarm.formats import parse_problem
+from finfarm.solvers.conv import matrix_cores
 from finfarm.solvers.conv.implicit_gemm.solver import ConvImplicitGemm
 from finfarm.solvers.conv.patch.solver import ConvPatchGemm
+from tests.solvers.spelling import LAST, slow
 
 GEMM, PATCH = ConvImplicitGemm(), ConvPatchGemm()
 SLOW = pytest.mark.slow
@@ -101,6 +103,38 @@ def test_a_tensor_past_32_bits_gets_wide_offsets_and_short_sums(solver):
         macros = dict(build.defines)
         assert macros["OFFSET"] == "i64"
         assert 240 * 162 * 92 / macros["SPLITS"] <= 32768
+
+
+@pytest.mark.parametrize("direction", ["-F 1", *slow("-F 2", "-F 4")])
+@pytest.mark.parametrize(("arch", "layout"), [("sm_80", ""), ("gfx942", LAST)])
+def test_tf32(arch, layout, direction, verify):
+    verify("ConvImplicitGemm", f"conv --tf32 1 {EVEN} {direction} {layout}", arch, **tiling(64, 32, 16))
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("ConvImplicitGemm", f"{ODD} -F 2"),
+        *(
+            pytest.param(*case, marks=SLOW)
+            for case in [
+                ("ConvImplicitGemm", f"{ODD} -F 4"),
+                ("ConvPatchGemm", f"{ODD} -F 2"),
+                ("ConvPatchGemm", f"{ODD} -F 4"),
+                ("ConvStem", f"{STEM} -F 2"),
+                ("ConvSmallGroups", "-n 2 -c 16 -H 6 -W 6 -k 16 -g 4 -F 4"),
+            ]
+        ),
+    ],
+)
+def test_gfx90a_keeps_subnormal_gradients(name, flags, verify):
+    verify(name, f"convfp16 {flags}", "gfx90a", full=True)
+
+
+def test_the_imitation_of_gfx90a_flushes_subnormals(verify, monkeypatch):
+    monkeypatch.setattr(matrix_cores, "subnormal_macros", lambda *_: {})
+    with pytest.raises(AssertionError, match="tiny dy"):
+        verify("ConvImplicitGemm", f"convfp16 {ODD} -F 2", "gfx90a", full=True)
 
 
 INSTRUCTIONS = {

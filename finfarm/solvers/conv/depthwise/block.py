@@ -33,7 +33,9 @@ class Thread:
         packed = 1 if widened else min(4 // self.problem.dtype.size, self.vec * self.across.vector_pixels[0])
         prefetched = ahead * (self.sources + self.gradient * self.targets) // packed
         held = self.taps * self.vec + self.slots * self.targets + self.sources
-        return held + prefetched + 30 + 12 * self.gradient
+        epilogue = self.problem.epilogue
+        fused = 4 * bool(epilogue) + self.vec * epilogue.bias + self.targets // packed * epilogue.add
+        return held + prefetched + fused + 30 + 12 * self.gradient
 
     def instructions(self, run: int) -> float:
         widened = self.problem.dtype.size == 2

@@ -57,7 +57,8 @@ template <class Product> DEVICE void for_each_row(int age, Product product) {
         }
 }
 
-DEVICE void convolve(const Corner& source, const Corner& target, const Filter& filter) {
+// finish(piece, its distance from the target's corner) applies the epilogue.
+template <class Finish> DEVICE void convolve(const Corner& source, const Corner& target, const Filter& filter, Finish finish) {
     Rows sums[SLOTS] = {};  // by age; each moves up a slot with its next multiply-add, so moving is free
     slide(source, [&](int step, int, const auto& window) {
         UNROLL for (int age = SLOTS - 1; age >= 0; age--) {
@@ -74,7 +75,8 @@ DEVICE void convolve(const Corner& source, const Corner& target, const Filter& f
             UNROLL for (int u = 0; u < AxisH::up; u++) {
                 const int row = (step - age) * AxisH::up + u;
                 if (RUNS * RUN * AxisH::up == TARGET_H || target.row + row < TARGET_H)
-                    Strip::write(target.address + row * TARGET_ROW, target.column, sums[age][u]);
+                    Strip::write(target.address + row * TARGET_ROW, target.column, sums[age][u],
+                                 [&](const auto& piece, Index distance) { return finish(piece, row * TARGET_ROW + distance); });
             }
         }
     });
@@ -144,7 +146,8 @@ template <int HEIGHT, int WIDTH> DEVICE auto band(T* tensor, T* shared, Index pl
 }
 
 KERNEL BOUNDS(THREADS, RESIDENT)
-finfarm_conv_depthwise(T* sources, Weight* filters, T* targets) {
+finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETERS) {
+    const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     const int lane = channel_index(), part = pixel_index();
     const int first_channel = blockIdx.x % CHUNKS * (LANES * VEC), split = blockIdx.x / CHUNKS;
     const int channels = lesser(LANES * VEC, C - first_channel), channel = first_channel + lane * VEC;
@@ -157,6 +160,7 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets) {
     // A thread's filters are far from its neighbour's, so the block fetches them together.
     const SharedCopy<Index(C) * TAPS> weights{filters, shared + FILTER_AT, Index(first_channel) * TAPS, channels * TAPS};
     weights.fetch();
+    const auto channel_bias = epilogue.load_bias<VEC>(channel);
 #endif
 
     _Pragma("unroll 1") for (int iteration = 0; iteration < REPEAT; iteration++) {
@@ -203,7 +207,13 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets) {
                     filter[tap / AxisW::taps][tap % AxisW::taps][(i * VEC + j) / TAPS] = piece[j];
                 }
             }
-            convolve(source, target, filter);
+            convolve(source, target, filter, [&](const Vec<float, TARGET_PIECE>& piece, Index distance) {
+#if FUSED
+                return epilogue.apply(piece, {channel_bias, epilogue.load_residual<TARGET_PIECE>(target_at + distance)});
+#else
+                return piece;
+#endif
+            });
 #endif
         }
 #if STAGED

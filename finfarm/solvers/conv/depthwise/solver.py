@@ -7,7 +7,8 @@ from itertools import product
 from finfarm.core import DType, Target
 from finfarm.core.plan import Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, Solver
+from finfarm.solvers.base import Params
+from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.depthwise.block import Block, Thread
 from finfarm.solvers.conv.depthwise.schedule import Schedule, fits
 from finfarm.solvers.conv.estimate import balanced_lengths, shortlist
@@ -59,10 +60,9 @@ def _ranked(problem: Conv, target: Target) -> list[Params]:
     return shortlist(estimates, ("vec", "strip", "staged"))
 
 
-class ConvDepthwise(Solver[Conv]):
+class ConvDepthwise(ConvSolver):
     """One filter for each channel, in 2D: every direction, either layout."""
 
-    kind = Conv
     precedence = 2
 
     def why_not(self, problem: Conv, target: Target) -> str | None:

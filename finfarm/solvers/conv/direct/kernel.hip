@@ -1,6 +1,8 @@
 // Any convolution, straight from its definition. LANES neighbouring threads share one output element, take
 // every LANES-th term of its sum, and add their parts at the end. Outputs are visited in memory order.
 
+#include "conv/epilogue.h"
+
 using Index = INDEX;
 
 struct Position {
@@ -87,7 +89,8 @@ DEVICE float part(Index element, int lane, const ELEMENT* x, const ELEMENT* dy) 
 
 // `a` and `b` are the two inputs, in the order x, w, y.
 KERNEL BOUNDS(THREADS, 1)
-finfarm_conv_direct(const ELEMENT* __restrict__ a, const ELEMENT* __restrict__ b, RESULT* result) {
+finfarm_conv_direct(const ELEMENT* __restrict__ a, const ELEMENT* __restrict__ b, RESULT* result EPILOGUE_PARAMETERS) {
+    const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     __shared__ ACCUMULATOR parts[THREADS];
     constexpr int PER_BLOCK = THREADS / LANES;
     int lane = threadIdx.x % LANES;
@@ -101,6 +104,7 @@ finfarm_conv_direct(const ELEMENT* __restrict__ a, const ELEMENT* __restrict__ b
                 for (int other = 1; other < LANES; other++) sum += parts[threadIdx.x + other];
             __syncthreads();
         }
-        if (lane == 0 && element < OUTPUTS) result[element] = RESULT(sum);
+        if (lane == 0 && element < OUTPUTS)
+            result[element] = RESULT(epilogue.apply_at(Vec<ACCUMULATOR, 1>{sum}, element)[0]);
     }
 }

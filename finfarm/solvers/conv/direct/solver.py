@@ -2,20 +2,21 @@
 
 from math import prod
 
-from finfarm.core import Role, Target
+from finfarm.core import Target
 from finfarm.core.plan import Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build
-from finfarm.solvers.conv.shape import shape_macros
+from finfarm.solvers.base import Params, ceil_div, kernel_build
+from finfarm.solvers.conv.base import ConvSolver
+from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
+from finfarm.solvers.conv.shape import inputs_and_result, shape_macros
 
 THREADS = 256
 MAX_BLOCKS = 2**20
 
 
-class ConvDirect(Solver[Conv]):
+class ConvDirect(ConvSolver):
     """The fallback, for any convolution with no workspace: a few threads compute each output element."""
 
-    kind = Conv
     precedence = -1
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
@@ -27,9 +28,10 @@ class ConvDirect(Solver[Conv]):
         return [{"lanes": lanes} for lanes in ((1, 8) if target.arch == "cpu" else (32, THREADS, 8))]
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        (result,) = (t for t in problem.tensors if t.role is Role.OUT)
+        *inputs, result = inputs_and_result(problem)
         macros = {
             **shape_macros(problem),
+            **epilogue_macros(problem),
             "RESULT": result.dtype.ctype,
             "ACCUMULATOR": "int" if problem.dtype.size == 1 else "float",
             "INDEX": "i64" if max(t.size for t in problem.tensors) >= 2**30 else "int",
@@ -40,15 +42,6 @@ class ConvDirect(Solver[Conv]):
             "LANES": params["lanes"],
         }
         blocks = min(ceil_div(result.size * params["lanes"], THREADS), MAX_BLOCKS)
-        args = tuple(Buffer(t.name) for t in sorted(problem.tensors, key=lambda t: t.role is Role.OUT))
-        return Plan(
-            (
-                Launch(
-                    kernel_build("conv/direct/kernel.hip", macros),
-                    "finfarm_conv_direct",
-                    (blocks, 1, 1),
-                    THREADS,
-                    args,
-                ),
-            )
-        )
+        build = kernel_build("conv/direct/kernel.hip", macros)
+        args = (*(Buffer(t.name) for t in (*inputs, result)), *epilogue_arguments(problem))
+        return Plan((Launch(build, "finfarm_conv_direct", (blocks, 1, 1), THREADS, args),))

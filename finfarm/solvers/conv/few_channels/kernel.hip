@@ -67,7 +67,8 @@ DEVICE void stage(const T* filters, u32 first_tile) {
     __syncthreads();
 }
 
-DEVICE void convolve(const Unit& unit, const T* source, T* target) {
+// finish(piece, address) applies the epilogue.
+template <class Finish> DEVICE void convolve(const Unit& unit, const T* source, T* target, Finish finish) {
     // Without upsampling, only every `dilation`th row is read.
     constexpr int GAP = AxisH::up == 1 ? AxisH::dilation : 1, ROWS = (WINDOW_ROWS - 1) / GAP + 1;
     constexpr int ROW_READS = SOURCE_CHANNELS / VEC * AxisD::taps * ROWS;
@@ -98,9 +99,11 @@ DEVICE void convolve(const Unit& unit, const T* source, T* target) {
     }
     UNROLL for (int u = 0; u < AxisH::up; u++)
         UNROLL for (int out = 0; out < OUTS; out += TARGET_VEC)
-            if (TARGET_H % AxisH::up == 0 || unit.step * AxisH::up + u < TARGET_H)
-                Strip::write(unit.strip(target + out * TARGET_CHANNEL, u), unit.column * AxisW::up,
-                             sums[u][out / TARGET_VEC]);
+            if (TARGET_H % AxisH::up == 0 || unit.step * AxisH::up + u < TARGET_H) {
+                T* to = unit.strip(target + out * TARGET_CHANNEL, u);
+                Strip::write(to, unit.column * AxisW::up, sums[u][out / TARGET_VEC],
+                             [&](const auto& piece, Index distance) { return finish(piece, to + distance); });
+            }
 }
 
 DEVICE void correlate(const Unit& unit, const FilterRow& row, const T* source, T* target,
@@ -122,7 +125,9 @@ DEVICE void correlate(const Unit& unit, const FilterRow& row, const T* source, T
 }
 
 KERNEL BOUNDS(THREADS, 1)
-finfarm_conv_few_channels(const T* sources, Weight* filters, T* targets) {
+finfarm_conv_few_channels(const T* sources, Weight* filters, T* targets EPILOGUE_PARAMETERS) {
+    const Epilogue epilogue{EPILOGUE_ARGUMENTS};
+    const T* y = targets;
     u32 split = blockIdx.x;
     const FilterRow row(pop_digit(split, WEIGHT_GRADIENT ? FILTER_ROWS : 1));
     const u32 first_tile = pop_digit(split, (CHANNEL_TILES + LANES - 1) / LANES) * LANES;
@@ -142,7 +147,9 @@ finfarm_conv_few_channels(const T* sources, Weight* filters, T* targets) {
                 filters[split * GROUPS * i64(FILTER_GROUP) + row.weight(first_tile + lane, out, v, s)] = total;
         });
 #else
+    epilogue.prefetch_bias();
     stage(filters, first_tile);
-    if (const u32 unit = split * PARTS + pixel_index(); working && unit < UNITS) convolve(unit, sources, targets);
+    if (const u32 unit = split * PARTS + pixel_index(); working && unit < UNITS)
+        convolve(unit, sources, targets, [&](const auto& piece, const T* at) { return epilogue.apply_at(piece, at - y); });
 #endif
 }

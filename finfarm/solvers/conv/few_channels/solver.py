@@ -8,7 +8,8 @@ from math import gcd, hypot, prod
 from finfarm.core import DType, Target
 from finfarm.core.plan import Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, Solver, ceil_div, combinations
+from finfarm.solvers.base import Params, ceil_div, combinations
+from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.depthwise.solver import ConvDepthwise
 from finfarm.solvers.conv.estimate import LATENCY, REGISTER_FILE, balanced_length, first_applicable, shortlist
 from finfarm.solvers.conv.shape import source_and_target
@@ -175,10 +176,8 @@ def _ranked(problem: Conv, target: Target) -> list[Params]:
     )[:8]
 
 
-class ConvFewChannels(Solver[Conv]):
+class ConvFewChannels(ConvSolver):
     """Stems, small groups, and the depthwise filters that are large, dilated, 3D or multiplied."""
-
-    kind = Conv
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if problem.dtype is DType.INT8:

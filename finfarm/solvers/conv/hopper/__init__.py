@@ -1,1 +1,1 @@
-"""The solvers that use wgmma and TMA. They count in panels of 64 × 64 elements."""
+"""The solvers that use wgmma and TMA. They count in the panels of kernels/hopper/pipeline.h."""

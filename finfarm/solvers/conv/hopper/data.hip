@@ -3,6 +3,9 @@
 // A is the source's pixels, which TMA loads tap by tap, and B is the filters. Strided backward data is split into
 // phases. The pixels of dx that are equal modulo the stride use the same taps, so they are a stride-1 convolution
 // of dy with only those taps, and no zeros are multiplied.
+//
+// With SPLITS > 1, that many tiles divide the terms, and write unrounded sums to the workspace as [split][result].
+#include "conv/epilogue.h"
 #include "hopper/pipeline.h"
 #include "hopper/pixel_grid.h"
 
@@ -12,9 +15,9 @@ struct Phase {
 __constant__ const Phase phases[] = {PHASE_TABLE};
 __constant__ const Vec<short, 4> taps[] = {TAP_TABLE};  // (w, h, d) in the source, and the tap's number in the filter
 
-constexpr u32 PHASES = sizeof(phases) / sizeof(Phase), CHUNKS_PER_TAP = ceil_div(TERMS, 64);
+constexpr u32 PHASES = sizeof(phases) / sizeof(Phase), CHUNKS_PER_TAP = ceil_div(TERMS, LINE);
 constexpr u32 TILES_N = ceil_div(CHANNELS, 64 * TILE_N);
-constexpr i64 RESULT_PLANE = i64(RESULT_D) * RESULT_H * RESULT_W;
+constexpr i64 RESULT_PLANE = i64(RESULT_D) * RESULT_H * RESULT_W, CHANNEL_STRIDE = RESULT_LAST ? 1 : RESULT_PLANE;
 
 // With WRITE_ZEROS, only the first phase has taps, and it also writes the other phases' zeros, in whole vectors.
 DEVICE void put(T* to, Vec<T, VECTOR> values) {
@@ -26,31 +29,52 @@ DEVICE void put(T* to, Vec<T, VECTOR> values) {
     } else store(to, values);
 }
 
+template <class V> DEVICE Vec<V, 2> shuffle_pair(const Vec<V, 2>& pair, int lane) {
+    if constexpr (sizeof(V) == 2) return shuffle(pair, lane);
+    else return {shuffle(pair[0], lane), shuffle(pair[1], lane)};
+}
+
 struct Job {
-    static constexpr u32 TILES = ceil_div(PIXEL_PANELS, TILE_M) * PHASES * TILES_N;
-    u32 first_panel;
+    static constexpr u32 SPLIT_TILES = ceil_div(PIXEL_PANELS, TILE_M) * PHASES * TILES_N, TILES = SPLITS * SPLIT_TILES;
+    static constexpr int SHORT_STEPS = ceil_div((TERMS - 1) % LINE + 1, LINE / 4);
+    const Epilogue& epilogue;
+    const TensorMap* residual_map;
+    u32 first_panel, split = 0, first_chunk = 0;
     int first_channel, chunks;
     Phase phase;
+    Vec<Epilogue::Element, 2> bias[TILE_N];  // loaded before the products start: lane l has channels 2l and 2l + 1 of each 64
 
     // Tiles of the same pixels run concurrently. Phases differ in length, so they rotate over the blocks to balance them.
-    DEVICE Job(u32 tile) {
+    DEVICE Job(u32 tile, const Epilogue& epilogue, const TensorMap* residual_map) : epilogue(epilogue), residual_map(residual_map) {
+        if (SPLITS > 1) split = tile / SPLIT_TILES, tile %= SPLIT_TILES;
         u32 row = tile / (PHASES * TILES_N), round = row * (PHASES * TILES_N) / gridDim.x;
         phase = phases[(tile / TILES_N + round) % PHASES];
         first_panel = row * TILE_M, first_channel = tile % TILES_N * TILE_N * 64;
         chunks = phase.taps * CHUNKS_PER_TAP;
+        if (SPLITS > 1) first_chunk = split * chunks / SPLITS, chunks = (split + 1) * chunks / SPLITS - first_chunk;
+        UNROLL for (int i = 0; i < 2 * TILE_N; i++)
+            bias[i / 2][i % 2] = epilogue.load_bias<1>(first_channel + i / 2 * 64 + threadIdx.x % 32 * 2 + i % 2)[0];
     }
 
-    DEVICE Vec<short, 4> tap(u32 chunk) const { return taps[phase.first_tap + chunk / CHUNKS_PER_TAP]; }
+    DEVICE Vec<short, 4> tap(u32 chunk) const { return taps[phase.first_tap + (first_chunk + chunk) / CHUNKS_PER_TAP]; }
+    DEVICE int first_term(u32 chunk) const { return (first_chunk + chunk) % CHUNKS_PER_TAP * LINE; }
+    DEVICE bool is_short(u32 chunk) const { return SHORT_STEPS < 4 && first_term(chunk) + LINE > TERMS; }
 
     DEVICE void load_a(char* to, const OperandA& source, Barrier& barrier, u32 chunk, int panel) const {
-        load_window<TERMS>(to, source, barrier, first_panel + panel, chunk % CHUNKS_PER_TAP * 64, tap(chunk));
+        load_window<TERMS, !A_ALONG_K>(to, source, barrier, first_panel + panel, first_term(chunk), tap(chunk));
     }
 
-    // The filters are [k][tap][c]. Forward sums over c, and backward over k.
+    // The filters are [channel][tap][term] if B_ALONG_K, else [term][tap][channel].
     DEVICE void load_b(char* to, const TensorMap& map, Barrier& barrier, u32 chunk, int panel) const {
-        int term = chunk % CHUNKS_PER_TAP * 64, channel = first_channel + panel * 64;
+        int term = first_term(chunk), channel = first_channel + panel * 64;
         load_box(to, map, barrier, B_ALONG_K ? term : channel, tap(chunk)[3], B_ALONG_K ? channel : term);
     }
+
+#if EPILOGUE_ADD
+    DEVICE void load_residual(char* to, Barrier& barrier, int strip, int which) const {
+        load_plain<CHANNELS, RESIDUAL_TRANSPOSED>(to, *residual_map, barrier, first_panel + strip, first_channel + which * LINE);
+    }
+#endif
 
     // The offset of a grid pixel's channel 0 in the result, or -1 if the pixel lies outside the result.
     DEVICE i64 offset(u32 pixel) const {
@@ -60,24 +84,58 @@ struct Job {
         return at[3] * RESULT_PLANE * CHANNELS + i64((d * RESULT_H + h) * RESULT_W + w) * (RESULT_LAST ? CHANNELS : 1);
     }
 
-    DEVICE void write(TileWriter& writer, const Operands& operands, const Strip& sums, int strip) const {
+    // The bias and the activation, for one panel of a strip. The pipeline has already added the residual.
+    DEVICE void finish(Strip& sums, int which) const {
+        UNROLL for (int first = which * PANEL_SUMS; first < (which + 1) * PANEL_SUMS; first += 4) {
+            const auto pair = EPILOGUE_BIAS ? shuffle_pair(bias[first / 32], sum_column(first % 32) / 2) : bias[0];
+            UNROLL for (int i = first; i < first + 4; i++)
+                sums[i] = activate(EPILOGUE_BIAS ? sums[i] + pair[i % 2] : sums[i], epilogue.negative_slope);
+        }
+    }
+
+#if SPLITS > 1
+    DEVICE void write(TileWriter&, const Operands& operands, const Strip& sums, int strip) const {
+        constexpr int RUN = RESULT_LAST && CHANNELS % 2 == 0 ? 2 : 1;
+        float* partial = (float*)operands.out + split * (BATCH * RESULT_PLANE * CHANNELS);
+        const i64 rows[2] = {offset(pixel_at(first_panel + strip, sum_row(0))), offset(pixel_at(first_panel + strip, sum_row(2)))};
+        UNROLL for (int i = 0; i < TILE_COLUMNS / 2; i += RUN) {
+            const int channel = first_channel + sum_column(i);
+            Vec<float, RUN> values;
+            UNROLL for (int j = 0; j < RUN; j++) values[j] = sums[i + j];
+            if (rows[i / 2 % 2] >= 0 && channel < CHANNELS) store(partial + rows[i / 2 % 2] + channel * CHANNEL_STRIDE, values);
+        }
+    }
+#else
+    DEVICE void write(TileWriter& writer, const Operands& operands, Strip& sums, int strip) const {
         const u32 pixels = first_panel + strip;
-        UNROLL for (int which = 0; which < TILE_N; which++) {
-            const int channels = first_channel + which * 64;
+        UNROLL for (int which = 0; which < STRIP_PANELS; which++) {
+            const int channels = first_channel + which * LINE;
+            if (FUSED) finish(sums, which);
             const char* panel = writer.fill<!RESULT_LAST>(sums, which);
 #if TMA_STORE
-            if (PLANAR) writer.store_tma(panel, operands.out, pixels % PANELS_PER_IMAGE * 64, channels, pixels / PANELS_PER_IMAGE);
-            else writer.store_tma(panel, operands.out, channels, pixels * 64, 0);
+            writer.store_tma([&] {
+                for_each_box<!RESULT_LAST>(pixels, channels, [&](int at, int x, int y, int z) {
+                    store_box(panel + at, operands.out, x, y, z);
+                });
+            });
 #else
-            writer.scatter<VECTOR>(panel, [&](int row, int column, Vec<T, VECTOR> values) {
-                i64 at = offset(pixels * 64 + (RESULT_LAST ? row : column));
-                int channel = channels + (RESULT_LAST ? column : row);
-                if (at >= 0 && channel < CHANNELS) put(operands.out + at + channel * (RESULT_LAST ? 1 : RESULT_PLANE), values);
+            writer.scatter<VECTOR, !RESULT_LAST>(panel, [&](int row, int column, Vec<T, VECTOR> values) {
+                i64 at = offset(pixel_at(pixels, row));
+                int channel = channels + column;
+                if (at >= 0 && channel < CHANNELS) put(operands.out + at + channel * CHANNEL_STRIDE, values);
             });
 #endif
         }
     }
+#endif
 };
 
+#if EPILOGUE_ADD
 KERNEL BOUNDS(THREADS, 1)
-finfarm_conv_hopper_data(OPERANDS) { run<Job>({a, b, out}); }
+finfarm_conv_hopper_data(OPERANDS EPILOGUE_PARAMETERS, const __grid_constant__ TensorMap residual_map) {
+    run<Job>({a, b, out}, Epilogue{EPILOGUE_ARGUMENTS}, &residual_map);
+}
+#else
+KERNEL BOUNDS(THREADS, 1)
+finfarm_conv_hopper_data(OPERANDS EPILOGUE_PARAMETERS) { run<Job>({a, b, out}, Epilogue{EPILOGUE_ARGUMENTS}, nullptr); }
+#endif

@@ -1,29 +1,42 @@
 """Forward and backward-data convolution with wgmma and TMA."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from itertools import product
 from math import gcd, prod
 from operator import mod
 
 from finfarm.core import Target
-from finfarm.core.plan import Buffer, Plan
+from finfarm.core.plan import Argument, Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build
+from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
+from finfarm.solvers.conv.base import ConvSolver
+from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
 from finfarm.solvers.conv.equivalent import as_equivalent_conv
 from finfarm.solvers.conv.estimate import shortlist
-from finfarm.solvers.conv.hopper.maps import MAX_STEP, Sizes, Window, filters_map, plain_map
+from finfarm.solvers.conv.hopper.maps import (
+    MAX_STEP,
+    Sizes,
+    Window,
+    filters_map,
+    plain_map,
+    transposed_filters_map,
+)
 from finfarm.solvers.conv.hopper.problem import (
     copy_clocks,
     gather_runs,
     is_planar,
+    line,
     pixel_panels,
     why_not_hopper,
 )
-from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL, Tile
+from finfarm.solvers.conv.hopper.tile import FETCH_CLOCKS, MEMORY_CLOCKS, PANEL, Operand, Tile
 from finfarm.solvers.conv.layout import Staging
 from finfarm.solvers.conv.shape import comma_separated, in_3d, per_axis, source_and_target
+from finfarm.solvers.conv.splits import sum_splits
 
 MAX_TAPS = 1024
+MIN_SPLIT_CHUNKS = 4
 
 
 @dataclass(frozen=True)
@@ -58,7 +71,11 @@ class Phases:
         pixel_grid = tuple(map(ceil_div, p.image, p.stride))
         reach = tuple(max(axis) - min(axis) for axis in shifts)
         window, origin = Window(p.out, pixel_grid, lower, (1,) * p.dims, reach), (0,) * p.dims
-        even = not any(map(mod, p.image, p.stride)) and p.stride[-1] in (2, 4, 8)
+        even = (
+            not any(map(mod, p.image, p.stride))
+            and p.stride[-1] * p.dtype.size in (4, 8, 16)
+            and p.stride[-1] > 1
+        )
         if even and not p.x_last and len(taps[origin]) == len(reaches):
             return Phases(window, p.stride, {origin: taps[origin]}, writes_zeros=True)
         return Phases(window, p.stride, taps)
@@ -79,13 +96,12 @@ def _table(rows: list[Sizes]) -> str:
     return ", ".join(f"{{{comma_separated(*row)}}}" for row in rows)
 
 
-class ConvHopperData(Solver[Conv]):
-    """fp16 and bf16 forward and backward data on Hopper: a wgmma pipeline whose operands TMA loads tap by tap.
+class ConvHopperData(ConvSolver):
+    """fp16, bf16 and TF32 forward and backward data on Hopper: a wgmma pipeline that TMA loads tap by tap.
 
     It reads channels-first 1×1 layers in place, and others through a copy. It writes either layout directly.
     """
 
-    kind = Conv
     algorithm = "ImplicitGEMM"
     precedence = 1
 
@@ -100,60 +116,139 @@ class ConvHopperData(Solver[Conv]):
         return Phases.of(p).window.why_not()
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
-        p = as_equivalent_conv(problem)
-        phases = Phases.of(p)
-        source, result = source_and_target(p)
-        chunks = prod(p.filter) * ceil_div(source.shape[1], 64) / len(phases.taps)
-
-        def clocks(tile: Tile, run: int) -> float:
-            tiles, panels = _tiles(p, phases, tile), tile.height * tile.width
-            products = chunks * tile.chunk_clocks(run, tile.height) * (1.1 if tile.stages(target) < 4 else 1)
-            unbuffered = panels - tile.groups * tile.outgoing
-            each = products + 60 * panels + 300 * unbuffered
-            memory = p.traffic / PANEL / tiles * MEMORY_CLOCKS
-            copying = 0 if run else copy_clocks(p, source, target)
-            return ceil_div(tiles, target.num_cu) * (max(each, memory) + 0.1 * each + 300) + copying
-
-        estimates = [
-            (clocks(tile, run), {**vars(tile), "gather": run})
-            for run in (gather_runs(p, source) if phases.window.pointwise else (0,))
-            for tile in Tile.every(target, run)
-            if tile.width <= ceil_div(result.shape[1], 64)
-        ]
+        gemm = Product(as_equivalent_conv(problem), target)
+        estimates = [(gemm.clocks(tile, run), {**vars(tile), "gather": run}) for tile, run in gemm.choices()]
         return shortlist(estimates, ("groups", "strips", "width", "gather"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        p, tile, staging = as_equivalent_conv(problem), Tile.of(params), Staging()
-        phases, planar, forward = Phases.of(p), is_planar(p), p.direction is Direction.FORWARD
-        source, result = source_and_target(p)
-        window, pixels = phases.window.fetch(source, staging, planar, bool(params["gather"]))
-        filters = filters_map(staging.channels_last(p.w), p)
+        gemm = Product(as_equivalent_conv(problem), target)
+        return gemm.plan(Tile.of(params), bool(params["gather"]), params.get("splits", 1))
 
-        channels, plane, dense = result.shape[1], prod(result.shape[2:]), max(phases.spacing) == 1
-        last = result.channels_last or plane == 1
-        tma_store = planar or (last and dense and channels % 8 == 0)
-        run = channels if last else plane if dense else 1
-        macros = {
-            **window.macros(p, planar),
-            **phases.macros(),
-            **per_axis(RESULT=(result.shape[2:], 1)),
-            "TERMS": source.shape[1],
-            "CHANNELS": channels,
-            "A_ALONG_K": not (planar or params["gather"]),
-            "B_ALONG_K": forward,
-            "RESULT_LAST": last,
-            "WRITE_ZEROS": phases.writes_zeros,
-            "VECTOR": gcd(window.pixel_grid[-1], 8 // p.stride[-1]) if phases.writes_zeros else gcd(run, 8),
-        }
-        out = plain_map(result, staging, planar) if tma_store else Buffer(result.name)
-        build = kernel_build("conv/hopper/data.hip", macros)
-        launch = tile.launch(
-            build, "finfarm_conv_hopper_data", _tiles(p, phases, tile), (pixels, filters, out), target
+
+class ConvHopperSplitK(ConvHopperData):
+    """ConvHopperData for few pixels with long sums. Blocks divide the terms, and a second kernel adds them up."""
+
+    precedence = 0
+
+    def why_not(self, problem: Conv, target: Target) -> str | None:
+        if reason := super().why_not(problem, target):
+            return reason
+        if problem.direction is Direction.BACKWARD_DATA and max(as_equivalent_conv(problem).stride) > 1:
+            return "it takes backward data only without a stride"
+        return (
+            None
+            if self.space(problem, target)
+            else "the tiles fill the chip, or the sums are too short to split"
         )
-        return Plan((*staging.steps(), launch), staging.workspace)
+
+    def space(self, problem: Conv, target: Target) -> list[Params]:
+        gemm = Product(as_equivalent_conv(problem), target)
+        estimates = [
+            (gemm.clocks(tile, run, splits), {**vars(tile), "gather": run, "splits": splits})
+            for tile, run in gemm.choices()
+            if tile.outgoing == problem.dtype.size // 2  # the fewest, since it needs no store buffers
+            for splits in gemm.split_counts(tile)
+        ]
+        return shortlist(estimates, ("groups", "strips", "width", "gather"))
 
 
-def _tiles(p: Conv, phases: Phases, tile: Tile) -> int:
-    channels = p.k if p.direction is Direction.FORWARD else p.c
-    rows = ceil_div(pixel_panels(p, phases.window.pixel_grid), tile.height)
-    return rows * len(phases.taps) * ceil_div(channels, 64 * tile.width)
+class Product:
+    """A problem as data.hip's matrix product."""
+
+    def __init__(self, p: Conv, target: Target) -> None:
+        self.p, self.target, self.phases = p, target, Phases.of(p)
+        self.source, self.result = source_and_target(p)
+        self.channels, self.plane = self.result.shape[1], prod(self.result.shape[2:])
+        self.dense = max(self.phases.spacing) == 1
+        self.last = self.result.channels_last or self.plane == 1
+        self.chunks = (
+            prod(p.filter) * ceil_div(self.source.shape[1], line(p)) / len(self.phases.taps)
+        )  # per tile
+
+    def choices(self) -> Iterator[tuple[Tile, int]]:
+        """Each tile, with each way to load the source."""
+        p = self.p
+        for run in gather_runs(p, self.source) if self.phases.window.pointwise else (0,):
+            for tile in Tile.every(self.target, run, p.dtype.size // 2):
+                if tile.width <= ceil_div(self.channels, 64) and (
+                    tile.has_spare_registers or not (p.tf32 and is_planar(p))
+                ):
+                    yield tile, run
+
+    def tiles(self, tile: Tile) -> int:
+        rows = ceil_div(pixel_panels(self.p, self.phases.window.pixel_grid), tile.height)
+        return rows * len(self.phases.taps) * ceil_div(self.channels, 64 * tile.width)
+
+    def split_counts(self, tile: Tile) -> list[int]:
+        """Those that fill the chip once or half, if there are too few tiles to fill it."""
+        filling = self.target.num_cu // self.tiles(tile)
+        counts = {min(count, int(self.chunks) // MIN_SPLIT_CHUNKS) for count in (filling, filling // 2)}
+        return sorted(count for count in counts if count > 1)
+
+    def clocks(self, tile: Tile, run: int, splits: int = 1) -> float:
+        p, target, tiles = self.p, self.target, self.tiles(tile) * splits
+        panels = tile.height * tile.width * p.dtype.size // 2
+        stalls = 1.1 if tile.stages(target) < 4 else 1
+        products = self.chunks / splits * tile.chunk_clocks(run, tile.height) * stalls
+        each = products + 60 * panels + 300 * (panels - tile.groups * tile.outgoing)
+        memory = p.traffic / PANEL / tiles * MEMORY_CLOCKS
+        copying = 0 if run else copy_clocks(p, self.source, target)
+        partials = (
+            0 if splits == 1 else 2 * 4 * splits * self.result.size / PANEL * FETCH_CLOCKS / target.num_cu
+        )
+        return ceil_div(tiles, target.num_cu) * (max(each, memory) + 0.1 * each + 300) + copying + partials
+
+    def plan(self, tile: Tile, gather: bool, splits: int) -> Plan:
+        p, phases, staging = self.p, self.phases, Staging()
+        window, pixels = phases.window.fetch(p, self.source, staging, gather)
+        transposes = p.tf32 and p.direction is Direction.BACKWARD_DATA  # wgmma cannot transpose a TF32 B
+        filters = (
+            transposed_filters_map(p, staging) if transposes else filters_map(p, staging.channels_last(p.w))
+        )
+        macros: dict[str, int | str] = {
+            **window.macros(p),
+            **phases.macros(),
+            **per_axis(RESULT=(self.result.shape[2:], 1)),
+            "TERMS": self.source.shape[1],
+            "CHANNELS": self.channels,
+            "TILE_COLUMNS": min(64 * tile.width, round_up(self.channels, 32)),
+            "A_ALONG_K": not (is_planar(p) or gather),
+            "B_ALONG_K": p.direction is Direction.FORWARD or transposes,
+            "RESULT_LAST": self.last,
+            "WRITE_ZEROS": phases.writes_zeros,
+            "VECTOR": self._vector(),
+            "SPLITS": splits,
+        }
+        after: tuple[Launch, ...] = ()
+        if splits > 1:
+            partials = staging.reserve(4 * splits * self.result.size)
+            outputs: tuple[Argument, ...] = (partials,)
+            after = (sum_splits(p, partials, splits, self.target),)
+        else:
+            outputs = (self._output(staging), *epilogue_arguments(p))
+            macros |= epilogue_macros(p)
+            if p.epilogue.add:
+                macros["RESIDUAL_TRANSPOSED"] = in_place = self._planes_are_boxes()
+                residual = replace(self.result, name="residual")
+                outputs += (replace(plain_map(p, residual, staging, in_place), tf32=False),)
+        build, args = kernel_build("conv/hopper/data.hip", macros), (pixels, filters, *outputs)
+        launch = tile.launch(build, "finfarm_conv_hopper_data", self.tiles(tile) * splits, args, self.target)
+        return Plan((*staging.steps(), launch, *after), staging.workspace)
+
+    def _planes_are_boxes(self) -> bool:
+        """Whether the result is channels-first, and no line of a panel continues into the next image."""
+        return is_planar(self.p) or (not self.last and self.dense and self.plane % line(self.p) == 0)
+
+    def _output(self, staging: Staging) -> Operand:
+        """A tensor map if TMA can store the result."""
+        rows_are_boxes = self.last and self.dense and self.channels * self.p.dtype.size % 16 == 0
+        if not (rows_are_boxes or self._planes_are_boxes()):
+            return Buffer(self.result.name)
+        return replace(plain_map(self.p, self.result, staging, not self.last), tf32=False)
+
+    def _vector(self) -> int:
+        """The elements in one store, without TMA."""
+        widest = 16 // self.p.dtype.size
+        if self.phases.writes_zeros:
+            return gcd(self.phases.window.pixel_grid[-1], widest // self.p.stride[-1])
+        return gcd(self.channels if self.last else self.plane if self.dense else 1, widest)

@@ -5,9 +5,10 @@ from itertools import accumulate
 from math import prod
 from operator import mul
 
-from finfarm.core import DType, Tensor
+from finfarm.core import DType, Role, Tensor
 from finfarm.core.plan import Buffer, TensorMap
-from finfarm.operations.conv.problem import Conv
+from finfarm.operations.conv.problem import Conv, Direction
+from finfarm.solvers.conv.hopper.problem import is_planar, line, pads_images, panel_pixels
 from finfarm.solvers.conv.hopper.tile import Operand
 from finfarm.solvers.conv.layout import Packed, Staging
 from finfarm.solvers.conv.shape import per_axis
@@ -58,50 +59,67 @@ class Window:
             return "the padding, the filter's extent or the stride is too large for an im2col descriptor"
         return None
 
-    def fetch(self, tensor: Tensor, staging: Staging, planar: bool, gather: bool) -> tuple["Window", Operand]:
+    def fetch(self, p: Conv, tensor: Tensor, staging: Staging, gather: bool) -> tuple["Window", Operand]:
         """What `load_window` reads. If a copy is needed anyway, it has only the pixels that are read."""
         if self.pointwise:
-            return self, Buffer(tensor.name) if gather else plain_map(tensor, staging, planar)
+            return self, Buffer(tensor.name) if gather else plain_map(p, tensor, staging, is_planar(p))
         if self.samples and not tensor.channels_last:
             packed = staging.channels_last(tensor, self.pixel_grid, self.step)
             window = replace(self, source=self.pixel_grid, step=(1,) * len(self.step))
-            return window, rows_map(packed, tensor.shape[1], tensor.shape[0] * prod(self.pixel_grid))
-        packed = staging.channels_last(tensor)
+            return window, _pixels_map(p, packed, tensor.shape[1], tensor.shape[0] * prod(self.pixel_grid))
+        packed, size = staging.channels_last(tensor), p.dtype.size
         shape = (tensor.shape[1], *self.source[::-1], tensor.shape[0])
-        strides = tuple(accumulate(self.source[::-1], mul, initial=2 * packed.pitch))
+        strides = tuple(accumulate(self.source[::-1], mul, initial=size * packed.pitch))
+        box, steps = (line(p), panel_pixels(p)), (1, *self.step[::-1], 1)
         corners = (self.lower[::-1], self.upper[::-1])
-        return self, TensorMap(
-            packed.buffer, 2, shape, strides, (64, 64), (1, *self.step[::-1], 1), 128, corners
-        )
+        return self, TensorMap(packed.buffer, size, shape, strides, box, steps, 128, corners, p.tf32)
 
-    def macros(self, p: Conv, planar: bool) -> dict[str, int | str]:
-        """What hopper/pixel_grid.h reads."""
+    def macros(self, p: Conv) -> dict[str, int | str]:
+        """What hopper/pixel_grid.h reads, and the type."""
         return {
             **per_axis(PIXEL_GRID=(self.pixel_grid, 1), LOWER=(self.lower, 0), STEP=(self.step, 1)),
             "BATCH": p.n,
             "DIMS": p.dims,
             "POINTWISE": self.pointwise,
-            "PLANAR": planar,
+            "PLANAR": pads_images(p),
+            "PIXELS_ARE_TERMS": p.direction is Direction.BACKWARD_WEIGHTS,
             "ELEMENT": p.dtype.ctype,
-            "ELEMENT_PTX": '"f16"' if p.dtype is DType.FP16 else '"bf16"',
+            "ELEMENT_PTX": {DType.FP16: '"f16"', DType.BF16: '"bf16"', DType.FP32: '"tf32"'}[p.dtype],
+            "TF32": p.tf32,
         }
 
 
-def _box_map(buffer: Buffer, shape: Sizes, pitch: int, box: Sizes) -> TensorMap:
-    return TensorMap(buffer, 2, shape, (2 * pitch, 2 * pitch * shape[1]), box, (1, 1, 1), 128)
+def _box_map(p: Conv, packed: Packed, shape: Sizes, rows: Sizes) -> TensorMap:
+    """A 3D map whose box is one line times `rows`. It rounds to TF32 if the problem allows that."""
+    size, box = p.dtype.size, (line(p), *rows)
+    strides = (size * packed.pitch, size * packed.pitch * shape[1])
+    return TensorMap(packed.buffer, size, shape, strides, box, (1, 1, 1), 128, tf32=p.tf32)
 
 
-def rows_map(packed: Packed, channels: int, pixels: int) -> TensorMap:
-    return _box_map(packed.buffer, (channels, pixels, 1), packed.pitch, (64, 64, 1))
+def _pixels_map(p: Conv, packed: Packed, channels: int, pixels: int) -> TensorMap:
+    return _box_map(p, packed, (channels, pixels, 1), (panel_pixels(p), 1))
 
 
-def filters_map(packed: Packed, p: Conv) -> TensorMap:
-    return _box_map(packed.buffer, (p.c, prod(p.filter), p.k), packed.pitch, (64, 1, 64))
+def filters_map(p: Conv, packed: Packed) -> TensorMap:
+    """[k][tap][c]"""
+    return _box_map(p, packed, (p.c, prod(p.filter), p.k), (1, 64))
 
 
-def plain_map(tensor: Tensor, staging: Staging, planar: bool) -> TensorMap:
-    """The map for `load_plain`."""
+def transposed_filters_map(p: Conv, staging: Staging) -> TensorMap:
+    """[c][tap][k], in a copy that has k innermost and the other two axes in w's order."""
+    taps = prod(p.filter)
+    packed = staging.channels_last(Tensor(p.w.name, p.dtype, (1, p.k, p.c * taps), Role.IN))
+    found = _box_map(p, packed, (p.k, taps, p.c), (1, 64))
+    pitch = found.strides[0]
+    return replace(found, strides=(pitch * p.c, pitch)) if p.w_last and taps > 1 else found
+
+
+def plain_map(p: Conv, tensor: Tensor, staging: Staging, channels_first: bool) -> TensorMap:
+    """The map for `load_plain`, of the tensor or of a copy in the wanted layout."""
     images, channels, plane = *tensor.shape[:2], prod(tensor.shape[2:])
-    if planar:
-        return _box_map(Buffer(tensor.name), (plane, channels, images), plane, (64, 64, 1))
-    return rows_map(staging.channels_last(tensor), channels, images * plane)
+    if not channels_first:
+        return _pixels_map(p, staging.channels_last(tensor), channels, images * plane)
+    # Treating the pixels as channels makes the copy put them innermost, and pad each plane to whole vectors.
+    as_channels = replace(tensor, shape=(images, plane, channels), channels_last=not tensor.channels_last)
+    panel_channels = 64 * line(p) // panel_pixels(p)
+    return _box_map(p, staging.channels_last(as_channels), (plane, channels, images), (panel_channels, 1))

@@ -3,8 +3,8 @@
 from math import gcd, prod
 
 from finfarm.core import DType, Target, Tensor
-from finfarm.operations.conv.problem import Conv
-from finfarm.solvers.base import ceil_div
+from finfarm.operations.conv.problem import Conv, Direction
+from finfarm.solvers.base import ceil_div, round_up
 from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL
 from finfarm.solvers.conv.layout import MAX_PIXELS
 from finfarm.solvers.conv.shape import is_pointwise
@@ -13,8 +13,8 @@ from finfarm.solvers.conv.shape import is_pointwise
 def why_not_hopper(p: Conv, target: Target) -> str | None:
     if not target.has("wgmma"):
         return "the target has no wgmma"
-    if p.dtype not in (DType.FP16, DType.BF16):
-        return "it takes fp16 and bf16"
+    if p.dtype not in (DType.FP16, DType.BF16) and not p.tf32:
+        return "it takes fp16, bf16 and TF32"
     if p.groups > 1:
         return "it takes one group"
     if min(p.c, p.k) < 8:
@@ -24,15 +24,29 @@ def why_not_hopper(p: Conv, target: Target) -> str | None:
     return None
 
 
+def line(p: Conv) -> int:
+    """The elements in a panel's 128-byte line, which is the terms in a chunk."""
+    return 128 // p.dtype.size
+
+
+def panel_pixels(p: Conv) -> int:
+    return line(p) if p.direction is Direction.BACKWARD_WEIGHTS else 64
+
+
 def is_planar(p: Conv) -> bool:
     """Whether TMA can address the channels-first x and y in place."""
-    return is_pointwise(p) and not (p.x_last or p.y_last) and prod(p.image) % 8 == 0
+    return is_pointwise(p) and not (p.x_last or p.y_last) and prod(p.image) * p.dtype.size % 16 == 0
+
+
+def pads_images(p: Conv) -> bool:
+    """The kernel's PLANAR. TF32 backward weights always reads dy channels-first."""
+    return is_planar(p) or (p.tf32 and p.direction is Direction.BACKWARD_WEIGHTS)
 
 
 def gather_runs(p: Conv, tensor: Tensor) -> tuple[int, ...]:
     """The ways to load a tensor: elements per copy_async if the producers gather it in place, and 0 for TMA."""
     run = gcd(prod(tensor.shape[2:]), 8)
-    return (0,) if tensor.channels_last or run < 4 or is_planar(p) else (run, 0)
+    return (0,) if tensor.channels_last or run < 4 or is_planar(p) or p.tf32 else (run, 0)
 
 
 def copy_clocks(p: Conv, tensor: Tensor, target: Target) -> float:
@@ -42,4 +56,5 @@ def copy_clocks(p: Conv, tensor: Tensor, target: Target) -> float:
 
 
 def pixel_panels(p: Conv, pixel_grid: tuple[int, ...]) -> int:
-    return p.n * ceil_div(prod(pixel_grid), 64) if is_planar(p) else ceil_div(p.n * prod(pixel_grid), 64)
+    plane = round_up(prod(pixel_grid), line(p)) if pads_images(p) else prod(pixel_grid)
+    return ceil_div(p.n * plane, panel_pixels(p))

@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import product
 
 from finfarm.core import Target
-from finfarm.core.plan import Buffer, Build, Launch, TensorMap
+from finfarm.core.plan import Argument, Buffer, Build, Launch, TensorMap
 from finfarm.solvers.base import Params, kernel_build
 
 PANEL = 8192  # bytes
@@ -22,7 +22,7 @@ Operand = TensorMap | Buffer
 
 @dataclass(frozen=True)
 class Tile:
-    """`groups` warpgroups, each with `strips` × `width` panels of sums and `outgoing` panels of store buffer."""
+    """`groups` warpgroups, each with `strips` × `width` blocks of 64 × 64 sums, and `outgoing` store buffers."""
 
     groups: int
     strips: int
@@ -36,15 +36,20 @@ class Tile:
 
     @staticmethod
     @lru_cache
-    def every(target: Target, run: int) -> list["Tile"]:
-        """The tiles that fit, if gathers copy `run` elements. A thread has registers for four panels of sums."""
+    def every(target: Target, run: int, panels_per_block: int = 1) -> list["Tile"]:
+        """The tiles that fit, if gathers copy `run` elements. A thread has registers for four blocks of sums."""
         shapes = ((1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2))
         tiles = (
-            Tile(groups, strips, width, outgoing, spare)
+            Tile(groups, strips, width, outgoing * panels_per_block, spare)
             for groups, (strips, width), spare in product((2, 3), shapes, (4, 8, 0) if run == 4 else (0,))
             for outgoing in sorted({1, min(2, strips * width), strips * width})
         )
         return [tile for tile in tiles if tile.stages(target) >= 3]
+
+    @property
+    def has_spare_registers(self) -> bool:
+        """Whether there is room for A beside the sums. Three warpgroups get 160 registers a thread."""
+        return self.groups == 2 or self.strips * self.width < 4
 
     @property
     def height(self) -> int:
@@ -65,12 +70,12 @@ class Tile:
         build: Build,
         kernel: str,
         tiles: int,
-        operands: tuple[Operand, Operand, Operand],
+        args: tuple[Argument, ...],
         target: Target,
     ) -> Launch:
-        """`operands` are A, B and the result. `build` has the job's macros, and gets the pipeline's."""
+        """`args` start with A, B and the result. `build` has the job's macros, and gets the pipeline's."""
         stages = self.stages(target)
-        gather_a, gather_b, scatter = (isinstance(operand, Buffer) for operand in operands)
+        gather_a, gather_b, scatter = (isinstance(operand, Buffer) for operand in args[:3])
         macros = {
             **dict(build.defines),
             "WARPGROUPS": self.groups,
@@ -85,4 +90,4 @@ class Tile:
         grid, threads = (min(tiles, target.num_cu), 1, 1), 128 * (self.groups + 1)
         panels = stages * (self.height + self.width) + self.groups * self.outgoing
         shared = panels * PANEL + 16 * stages
-        return Launch(kernel_build(build.file, macros), kernel, grid, threads, operands, shared, early=True)
+        return Launch(kernel_build(build.file, macros), kernel, grid, threads, args, shared, early=True)

@@ -3,6 +3,8 @@
 // One side of the product is dy's channels, and the other has a panel for every 64 channels of x at every tap.
 // SWAPPED makes x the A side. The pixels are divided into SPLITS, whose sums go to the workspace as
 // [split][k][tap][c], and a second kernel adds those in a fixed order. With one split, TMA may store dw directly.
+//
+// With TF32, B must be channels-first. So x is always A, and dy is copied to that layout if it has another.
 #include "hopper/pipeline.h"
 #include "hopper/pixel_grid.h"
 
@@ -16,32 +18,37 @@ struct Job {
     u32 split, first_a, first_b, first_chunk;
     int chunks;
 
+    static constexpr int SHORT_STEPS = 4;
+    static DEVICE bool is_short(int) { return false; }
+
     DEVICE Job(u32 tile) {
         split = tile / (TILES_M * TILES_N), first_a = tile / TILES_N % TILES_M * TILE_M, first_b = tile % TILES_N * TILE_N;
         first_chunk = u64(split) * PIXEL_PANELS / SPLITS;
         chunks = u64(split + 1) * PIXEL_PANELS / SPLITS - first_chunk;
     }
 
-    template <bool OF_X, class From> DEVICE void load(char* to, const From& from, Barrier& barrier, int chunk, u32 panel) const {
+    template <bool OF_X, bool CHANNELS_FIRST, class From>
+    DEVICE void load(char* to, const From& from, Barrier& barrier, int chunk, u32 panel) const {
         u32 tap = panel / PANELS_PER_TAP % TAPS;
         Vec<short, 4> shift = {short(tap % FILTER_W * DILATION_W), short(tap / FILTER_W % FILTER_H * DILATION_H),
                                short(tap / (FILTER_W * FILTER_H) * DILATION_D)};
         int channel = (panel < X_PANELS ? panel % PANELS_PER_TAP : PANELS_PER_TAP) * 64;  // zeros, past the end
-        if constexpr (OF_X) load_window<CHANNELS>(to, from, barrier, first_chunk + chunk, channel, shift);
-        else load_plain<FILTERS>(to, from, barrier, first_chunk + chunk, panel * 64);
+        if constexpr (OF_X) load_window<CHANNELS, CHANNELS_FIRST>(to, from, barrier, first_chunk + chunk, channel, shift);
+        else load_plain<FILTERS, CHANNELS_FIRST>(to, from, barrier, first_chunk + chunk, panel * 64);
     }
     DEVICE void load_a(char* to, const OperandA& from, Barrier& barrier, int chunk, int panel) const {
-        load<SWAPPED>(to, from, barrier, chunk, first_a + panel);
+        load<SWAPPED, A_ALONG_K>(to, from, barrier, chunk, first_a + panel);
     }
     DEVICE void load_b(char* to, const OperandB& from, Barrier& barrier, int chunk, int panel) const {
-        load<!SWAPPED>(to, from, barrier, chunk, first_b + panel);
+        load<!SWAPPED, B_ALONG_K>(to, from, barrier, chunk, first_b + panel);
     }
 
     DEVICE void write(TileWriter& writer, const Operands& operands, const Strip& sums, int strip) const {
 #if TMA_STORE
         UNROLL for (int which = 0; which < TILE_N; which++) {
             u32 x = SWAPPED ? first_a + strip : first_b + which, dy = SWAPPED ? first_b + which : first_a + strip;
-            writer.store_tma(writer.fill<SWAPPED>(sums, which), operands.out, x % PANELS_PER_TAP * 64, x / PANELS_PER_TAP, dy * 64);
+            const char* panel = writer.fill<SWAPPED>(sums, which);
+            writer.store_tma([&] { store_box(panel, operands.out, x % PANELS_PER_TAP * 64, x / PANELS_PER_TAP, dy * 64); });
         }
 #else
         float* partial = (float*)operands.out + i64(split) * FILTERS * PITCH;

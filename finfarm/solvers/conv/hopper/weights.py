@@ -7,7 +7,8 @@ from math import prod
 from finfarm.core import Target
 from finfarm.core.plan import Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build
+from finfarm.solvers.base import Params, ceil_div, kernel_build
+from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.equivalent import as_equivalent_conv
 from finfarm.solvers.conv.estimate import shortlist
 from finfarm.solvers.conv.hopper.maps import Window, filters_map, plain_map
@@ -15,6 +16,7 @@ from finfarm.solvers.conv.hopper.problem import (
     copy_clocks,
     gather_runs,
     is_planar,
+    pads_images,
     pixel_panels,
     why_not_hopper,
 )
@@ -25,14 +27,14 @@ from finfarm.solvers.conv.shape import per_axis
 MAX_CHUNKS = (
     512  # per split; matrix cores truncate as they add, and a longer sum's bias exceeds the error bound
 )
+MIN_TF32_PLANE = 12
 REDUCE_THREADS = 256
 REDUCE_CLOCKS = 4000  # for starting the second kernel
 
 
-class ConvHopperWeights(Solver[Conv]):
-    """fp16 and bf16 backward weights on Hopper: blocks split the pixels, and add up in a fixed order."""
+class ConvHopperWeights(ConvSolver):
+    """fp16, bf16 and TF32 backward weights on Hopper: blocks split the pixels, and add up in a fixed order."""
 
-    kind = Conv
     algorithm = "ImplicitGEMM"
     precedence = 1
 
@@ -40,13 +42,15 @@ class ConvHopperWeights(Solver[Conv]):
         if problem.direction is not Direction.BACKWARD_WEIGHTS:
             return "it computes dw"
         p = as_equivalent_conv(problem)
+        if p.tf32 and prod(p.out) < MIN_TF32_PLANE:
+            return f"with TF32 it pads each image to 32 pixels, so it needs at least {MIN_TF32_PLANE}"
         return why_not_hopper(p, target) or Window.forward(p).why_not()
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
         p = as_equivalent_conv(problem)
         estimates = [
             (clocks, {**vars(tile), "swapped": swapped, "splits": splits, "gather": run})
-            for run, swapped in product(gather_runs(p, p.y), (0, 1))
+            for run, swapped in product(gather_runs(p, p.y), (1,) if p.tf32 and not is_planar(p) else (0, 1))
             for tile, splits, clocks in _estimates(p, target, run, swapped)
         ]
         return shortlist(estimates, ("groups", "strips", "width", "gather"))
@@ -55,20 +59,21 @@ class ConvHopperWeights(Solver[Conv]):
         p, tile, staging = as_equivalent_conv(problem), Tile.of(params), Staging()
         swapped, splits, gather = params["swapped"], params["splits"], bool(params["gather"])
         planar = is_planar(p)
-        window, x = Window.forward(p).fetch(p.x, staging, planar, gather and _gathers_x(p))
-        dy = Buffer("dy") if gather else plain_map(p.y, staging, planar)
+        window, x = Window.forward(p).fetch(p, p.x, staging, gather and _gathers_x(p))
+        dy = Buffer("dy") if gather else plain_map(p, p.y, staging, pads_images(p))
         a, b = (x, dy) if swapped else (dy, x)
         size = p.k * _panels(p)[1] * 64
         # Use enough threads to give every compute unit a few blocks, if there are enough splits.
         wanted = min(splits // 2, 16 * REDUCE_THREADS * target.num_cu // size, 32)
         threads_per_sum = 1 << max(wanted.bit_length() - 1, 0)
         macros = {
-            **window.macros(p, planar),
+            **window.macros(p),
+            "TILE_COLUMNS": 64 * tile.width,
             **per_axis(FILTER=(p.filter, 1), DILATION=(p.dilation, 1)),
             "CHANNELS": p.c,
             "FILTERS": p.k,
             "A_ALONG_K": planar or isinstance(a, Buffer),
-            "B_ALONG_K": planar or isinstance(b, Buffer),
+            "B_ALONG_K": pads_images(p) or isinstance(b, Buffer),
             "RESULT_LAST": p.w_last or prod(p.filter) == 1,
             "SWAPPED": swapped,
             "SPLITS": splits,
@@ -76,7 +81,7 @@ class ConvHopperWeights(Solver[Conv]):
         }
         build, tiles = kernel_build("conv/hopper/weights.hip", macros), _tiles(p, tile, swapped) * splits
         if _uses_tma_store(p, splits):
-            dw = filters_map(Packed(Buffer("dw"), p.c), p)
+            dw = filters_map(p, Packed(Buffer("dw"), p.c))
             return Plan(
                 (
                     *staging.steps(),
@@ -113,7 +118,7 @@ def _estimates(p: Conv, target: Target, run: int, swapped: int) -> Iterator[tupl
     copied = (p.x, p.y) if not run else () if both else (p.x,)
     copying = sum(copy_clocks(p, tensor, target) for tensor in copied)
     for tile in Tile.every(target, run):
-        if tile.outgoing > 1:
+        if tile.outgoing > 1 or (p.tf32 and not is_planar(p) and not tile.has_spare_registers):
             continue
         gathered = tile.height + tile.width if both else tile.width if swapped else tile.height
         tiles, chunk = _tiles(p, tile, swapped), tile.chunk_clocks(run, gathered)
@@ -142,4 +147,4 @@ def _tiles(p: Conv, tile: Tile, swapped: int) -> int:
 
 def _uses_tma_store(p: Conv, splits: int) -> bool:
     """Whether TMA stores the sums directly to dw."""
-    return splits == 1 and (p.w_last or prod(p.filter) == 1) and p.c % 8 == 0
+    return splits == 1 and (p.w_last or prod(p.filter) == 1) and p.c % 8 == 0 and not p.tf32

@@ -10,6 +10,7 @@
 #include "matrix/tile.h"
 #include "conv/implicit_gemm/gemm_view.h"
 #include "conv/partial_sums.h"
+#include "conv/epilogue.h"
 
 constexpr int THREADS = WAVES_DOWN * WAVES_ACROSS * WAVE;
 constexpr Count ROW_TILES = ceil_div(length(ROW_AXIS), TILE_ROWS);
@@ -41,7 +42,8 @@ template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct TileLoader {
     static DEVICE u32 line(int i) { return TRANSPOSED ? Threads::inner(i) : Threads::outer(i); }
     static DEVICE u32 depth(int i) { return TRANSPOSED ? Threads::outer(i) : Threads::inner(i); }
     static DEVICE u32 slot(u32 line, u32 depth) {
-        return TRANSPOSED ? swizzled<In, TILE>(depth, line) : swizzled<In, TILE_DEPTH>(line, depth);
+        constexpr int LINE_BYTES = greater<int>(8 * sizeof(In), 16);  // a fragment reads eight lines at each depth
+        return TRANSPOSED ? swizzled<In, TILE, LINE_BYTES>(depth, line) : swizzled<In, TILE_DEPTH>(line, depth);
     }
 
     // Lines past the end repeat the first; their sums are never stored.
@@ -103,10 +105,10 @@ struct OutTile {
                (length(COLUMN_AXIS) % TILE_COLUMNS == 0 || column + c < length(COLUMN_AXIS));
     }
 
-    template <int COUNT> DEVICE void put(Out* out, u32 r, u32 c, const Vec<Out, COUNT>& values) const {
+    DEVICE Location locate(u32 r, u32 c) const {
         Location down = view.locate<ROW_AXIS, COLUMN_AXIS, TILE_ROWS>(row, r);
         Location across = view.locate<COLUMN_AXIS, ROW_AXIS, TILE_COLUMNS>(column, c);
-        if (contains(r, c) && down.valid && across.valid) store(out + (down.offset + across.offset), values);
+        return {down.offset + across.offset, 0, contains(r, c) && down.valid && across.valid};
     }
 };
 
@@ -156,41 +158,69 @@ DEVICE void multiply_tiles(Sums& sums, const In* a, const In* b, const OutTile& 
     copy_wait<0>();
 }
 
-// The sums pass through shared memory, so that the stores are whole vectors and whole cache lines.
-DEVICE void store_tile(Out* out, const Sums& sums, const OutTile& tile) {
-    using Threads = ThreadLayout<TILE_ROWS, TILE_COLUMNS, OUT_VECTOR>;
-    Out* staged = (Out*)dynamic_shared();
-    __syncthreads();
-    sums.each_run([&](u32 r, u32 c, const Vec<Sum, Sums::RUN>& values) {
-        store(staged + swizzled<Out, TILE_COLUMNS>(wave_row() + r, wave_column() + c), finished<Out>(values));
-    });
-    __syncthreads();
-    if (!Threads::active()) return;
-    UNROLL for (int i = 0; i < Threads::INNERS; i++)
-        _Pragma("unroll 8") for (int o = 0; o < Threads::OUTERS; o++) {
-            u32 r = Threads::outer(o), c = Threads::inner(i);
-            tile.put(out, r, c, load<OUT_VECTOR>(staged + swizzled<Out, TILE_COLUMNS>(r, c)));
-        }
+// The sums pass through shared memory, so that the stores are whole vectors and whole cache lines. They are rounded
+// on the way in, unless an epilogue still needs them.
+using OutThreads = ThreadLayout<TILE_ROWS, TILE_COLUMNS, OUT_VECTOR>;
+constexpr int OUT_VECTORS = OutThreads::INNERS * OutThreads::OUTERS;
+#if FUSED
+DEVICE float* staged(u32 r, u32 c) { return (float*)dynamic_shared() + swizzled<float, TILE_COLUMNS, 32>(r, c); }
+
+DEVICE Epilogue::StagedVector staged_vector(const OutTile& tile, u32 index) {
+    const u32 r = OutThreads::outer(index % OutThreads::OUTERS), c = OutThreads::inner(index / OutThreads::OUTERS);
+    const Location location = tile.locate(r, c);
+    return {staged(r, c), Y_OFFSET(location.offset), location.valid && OutThreads::active()};
 }
 
-DEVICE void store_total(Out* out, const OutTile& tile, u32 at, const Vec<Sum, 4>& total) {
+DEVICE void store_tile(Out* out, const Sums& sums, const OutTile& tile, const Epilogue& epilogue) {
+    __syncthreads();
+    sums.each_run([&](u32 r, u32 c, const auto& values) { store(staged(wave_row() + r, wave_column() + c), values); });
+    __syncthreads();
+    epilogue.store_staged<OUT_VECTORS, OUT_VECTOR>(out, [&](u32 index) { return staged_vector(tile, index); });
+}
+#else
+DEVICE Out* staged(u32 r, u32 c) { return (Out*)dynamic_shared() + swizzled<Out, TILE_COLUMNS>(r, c); }
+
+DEVICE void store_tile(Out* out, const Sums& sums, const OutTile& tile, const Epilogue&) {
+    __syncthreads();
+    sums.each_run([&](u32 r, u32 c, const auto& values) {
+        store(staged(wave_row() + r, wave_column() + c), finished<Out>(values));
+    });
+    __syncthreads();
+    if (!OutThreads::active()) return;
+    UNROLL for (int i = 0; i < OutThreads::INNERS; i++)
+        _Pragma("unroll 8") for (int o = 0; o < OutThreads::OUTERS; o++) {
+            const u32 r = OutThreads::outer(o), c = OutThreads::inner(i);
+            const auto values = load<OUT_VECTOR>(staged(r, c));
+            if (const Location location = tile.locate(r, c); location.valid) store(out + location.offset, values);
+        }
+}
+#endif
+
+DEVICE void store_total(Out* out, const OutTile& tile, u32 at, const Vec<Sum, 4>& total, const Epilogue& epilogue) {
     constexpr int COUNT = lesser(OUT_VECTOR, 4);
     UNROLL for (int first = 0; first < 4; first += COUNT) {
         Vec<Sum, COUNT> values;
         UNROLL for (int i = 0; i < COUNT; i++) values[i] = total[first + i];
-        tile.put(out, at / TILE_COLUMNS, at % TILE_COLUMNS + first, finished<Out>(values));
+        const Location location = tile.locate(at / TILE_COLUMNS, at % TILE_COLUMNS + first);
+        const auto result = finished<Out>(epilogue.apply_at(values, location.valid ? location.offset : 0));
+        if (location.valid) store(out + location.offset, result);
     }
 }
 
 KERNEL BOUNDS(THREADS, BLOCKS_PER_CU)
-finfarm_conv_implicit_gemm(const In* a, const In* b, Out* out, Sum* partials) {
+finfarm_conv_implicit_gemm(const In* a, const In* b, Out* out, Sum* partials EPILOGUE_PARAMETERS) {
+    const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     await_earlier();
     u32 index = blockIdx.x / SPLITS, split = blockIdx.x % SPLITS;
     OutTile tile(index);
+#if FUSED
+    epilogue.prefetch_bias();
+    if (split == 0) epilogue.prefetch_residual<OUT_VECTORS>([&](u32 i) { return staged_vector(tile, i); });
+#endif
     Sums sums;
     multiply_tiles(sums, a, b, tile, split);
 #if SPLITS == 1
-    store_tile(out, sums, tile);
+    store_tile(out, sums, tile, epilogue);
 #else
     Sum* mine = partials + u64(blockIdx.x) * TILE_SIZE + wave_row() * TILE_COLUMNS + wave_column();
     sums.each_run([&](u32 r, u32 c, const Vec<Sum, Sums::RUN>& values) { store(mine + r * TILE_COLUMNS + c, values); });
@@ -198,16 +228,17 @@ finfarm_conv_implicit_gemm(const In* a, const In* b, Out* out, Sum* partials) {
 #if CLUSTERED
     cluster_sync();
     _Pragma("unroll 2") for (u32 at = (split * THREADS + threadIdx.x) * 4; at < TILE_SIZE; at += SPLITS * THREADS * 4)
-        store_total(out, tile, at, add_splits<TILE_SIZE, 1>(partials, index, at, 0));
+        store_total(out, tile, at, add_splits<TILE_SIZE, 1>(partials, index, at, 0), epilogue);
 #endif
 }
 
 #if SPLITS > 1 && !CLUSTERED
 KERNEL BOUNDS(REDUCE_THREADS, 1)
-finfarm_conv_implicit_gemm_sum(Out* out, const Sum* partials) {
+finfarm_conv_implicit_gemm_sum(Out* out, const Sum* partials EPILOGUE_PARAMETERS) {
+    const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     await_earlier();
     add_partial_sums<TILE_SIZE>(partials, [&](u32 index, u32 at, const Vec<Sum, 4>& total) {
-        store_total(out, OutTile(index), at, total);
+        store_total(out, OutTile(index), at, total, epilogue);
     });
 }
 #endif

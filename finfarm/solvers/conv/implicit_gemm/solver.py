@@ -7,14 +7,17 @@ from itertools import product
 from math import hypot, prod
 from typing import NamedTuple
 
-from finfarm.core import Role, Target
+from finfarm.core import Target
 from finfarm.core.plan import Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build
+from finfarm.solvers.base import Params, ceil_div, kernel_build
 from finfarm.solvers.conv import matrix_cores as cores
+from finfarm.solvers.conv.base import ConvSolver
+from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
 from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, LATENCY, shortlist
 from finfarm.solvers.conv.implicit_gemm.gemm_view import GemmView, Matrix, simplified
 from finfarm.solvers.conv.layout import MAX_PIXELS, Staging
+from finfarm.solvers.conv.shape import inputs_and_result
 from finfarm.solvers.conv.small_groups.solver import defer_to_small_groups
 
 TILE_SIZES = (16, 32, 64, 128, 256)
@@ -50,7 +53,7 @@ class Product:
         self.tiles = down * across * view.problem.groups * view.phases
         self.steps = ceil_div(view.lengths[view.depth_axis], view.phases * depth)  # of an average tile
         self.stage_bytes = (rows + columns) * depth * view.problem.dtype.size
-        self.result_bytes = rows * columns * view.problem.y.dtype.size
+        self.result_bytes = rows * columns * (4 if view.problem.epilogue else view.problem.y.dtype.size)
         # For a and b: the vectors that a thread copies in a step, and the registers that each passes through.
         self.copies = [
             (ceil_div(lines * depth, side.vector * self.threads), self._held(side))
@@ -143,6 +146,8 @@ class Product:
         a, b, out = view.operands
         defines: dict[str, int | str] = {
             **view.macros,
+            **epilogue_macros(view.problem),
+            **cores.subnormal_macros(view.problem, self.target, "B" if b.tensor.name == "dy" else "A"),
             "ROW_AXIS": out.outer.name,
             "COLUMN_AXIS": out.inner.name,
             "DEPTH_AXIS": view.depth_axis.name,
@@ -165,7 +170,7 @@ class Product:
         }
         build = kernel_build("conv/implicit_gemm/kernel.hip", defines)
         partials = staging.reserve(self.workspace(splits)) if splits > 1 else Buffer(None)
-        results = (Buffer(out.tensor.name), partials)
+        results = (Buffer(out.tensor.name), partials, *epilogue_arguments(view.problem))
         args = (inputs[a.tensor.name], inputs[b.tensor.name], *results)
         grid, cluster = (self.tiles * splits, 1, 1), splits if clustered else 1
         shared = self.shared_bytes(stages, splits)
@@ -210,7 +215,7 @@ def _view(problem: Conv) -> GemmView:
 def _prepare(problem: Conv, staged: bool) -> tuple[GemmView, dict[str, Buffer], Staging]:
     """The view that the kernel takes, where its inputs are, and the copies that put them there."""
     p, staging = _view(problem).problem, Staging()
-    tensors = [tensor for tensor in p.tensors if tensor.role is Role.IN]
+    tensors = list(inputs_and_result(p)[:2])
     if not staged:
         return _view(problem), {tensor.name: Buffer(tensor.name) for tensor in tensors}, staging
     inputs = {}
@@ -235,14 +240,13 @@ def _only_samples(p: Conv) -> bool:
     )
 
 
-class ConvImplicitGemm(Solver[Conv]):
-    """fp16, bf16 and int8 as one matrix product on MFMA, WMMA or mma.sync, with groups, in 2D and 3D."""
+class ConvImplicitGemm(ConvSolver):
+    """fp16, bf16, int8 and TF32 as one matrix product on MFMA, WMMA or mma.sync, with groups, in 2D and 3D."""
 
-    kind = Conv
     algorithm = "ImplicitGEMM"
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
-        if reason := cores.why_not(problem, target) or defer_to_small_groups(problem, target):
+        if reason := cores.why_not(problem, target, tf32=True) or defer_to_small_groups(problem, target):
             return reason
         view = _view(problem)
         if sum(view.field_bits) > 64 or max(view.field_bits) > 31:

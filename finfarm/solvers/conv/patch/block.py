@@ -94,7 +94,7 @@ class Block(ABC):
         latency = ceil_div(blocks_per_cu, self.resident) * (rounds * round_latency + finish)
         return cores.overlapped(throughput, latency, rates.memory_clocks)
 
-    def _build(self, file: str, **more: int) -> Build:
+    def _build(self, file: str, **more: int | str) -> Build:
         blocks = cores.min_blocks_per_cu(self.target, self.resident)
         own = {"FEATURES": self.features, "CHUNKS": self.chunks, "BLOCKS_PER_CU": blocks}
         return kernel_build(file, {**self.tiling.macros, **own, **more})

@@ -4,6 +4,7 @@
 // channels it loads the patch and the filters, then multiplies them at every tap. Loading overlaps with the other
 // blocks of the compute unit. Backward data is the same with the filters flipped, which the packing kernel does.
 
+#include "conv/epilogue.h"
 #include "conv/patch/patch.h"
 
 using Source = Side<!BACKWARD_DATA>;
@@ -69,30 +70,63 @@ DEVICE void multiply_steps(Sums& sums, Patch patch, const Chunk* filters, u32 fi
     }
 }
 
-// The sums pass through shared memory, so that the stores are whole vectors and whole cache lines.
-DEVICE void store_tile(Out* out, const Sums& sums, u32 group, u32 tile, u32 first_feature) {
-    constexpr u32 PITCH = (PIXELS_DOWN ? FEATURES : WAVES_DOWN * WAVE_PIXELS) + 16 / sizeof(Out), RUN = Dest::RUN;
-    Out* staged = (Out*)dynamic_shared();
+// The sums pass through shared memory, so that the stores are whole vectors and whole cache lines. They are rounded
+// on the way in, unless an epilogue still needs them.
+#if FUSED
+using Staged = float;
+#else
+using Staged = Out;
+#endif
+
+struct OutTile {
+    static constexpr u32 PITCH = (PIXELS_DOWN ? FEATURES : WAVES_DOWN * WAVE_PIXELS) + 16 / sizeof(Out), RUN = Dest::RUN;
+    static constexpr u32 USED = lesser<u32>(FEATURES, Dest::CHANNELS), RUNS = (PIXELS_DOWN ? USED : TILE_PIXELS) / RUN;
+    static constexpr u32 VECTORS = TILE_PIXELS * USED / RUN, THREAD_VECTORS = ceil_div(VECTORS, THREADS);
+    u32 group, tile, first_feature;
+
+    static DEVICE const Staged* staged(u32 vector) {
+        return (const Staged*)dynamic_shared() + vector / RUNS * PITCH + vector % RUNS * RUN;
+    }
+
+    DEVICE Location locate(u32 vector) const {
+        u32 r = vector / RUNS, c = vector % RUNS * RUN;
+        return Dest::of<false>(group, tile, PIXELS_DOWN ? r : c).channel<USED>(first_feature + (PIXELS_DOWN ? c : r));
+    }
+
+    // This thread's i-th vector.
+    DEVICE Epilogue::StagedVector operator()(u32 i) const {
+        const u32 vector = i * THREADS + threadIdx.x;
+        const Location location = locate(vector);
+        return {(const float*)staged(vector), Y_OFFSET(location.offset), location.valid && vector < VECTORS};
+    }
+};
+
+DEVICE void store_tile(Out* out, const Sums& sums, const OutTile& tile, const Epilogue& epilogue) {
+    constexpr u32 PITCH = OutTile::PITCH;
     u32 pixel = wave_down() * WAVE_PIXELS, feature = wave_across() * WAVE_FEATURES;
-    Out* mine = staged + (PIXELS_DOWN ? pixel * PITCH + feature : feature * PITCH + pixel);
+    Staged* mine = (Staged*)dynamic_shared() + (PIXELS_DOWN ? pixel * PITCH + feature : feature * PITCH + pixel);
     sums.each_run([&](u32 r, u32 c, const Vec<Sums::Sum, Sums::RUN>& values) {
-        store(mine + r * PITCH + c, finished<Out>(values));
+        store(mine + r * PITCH + c, finished<Staged>(values));
     });
     __syncthreads();
-    constexpr u32 USED = lesser<u32>(FEATURES, Dest::CHANNELS), RUNS = (PIXELS_DOWN ? USED : TILE_PIXELS) / RUN;
-    _Pragma("unroll 4") for (u32 i = threadIdx.x; i < TILE_PIXELS * USED / RUN; i += THREADS) {
-        u32 r = i / RUNS, c = i % RUNS * RUN;
-        Dest dest = Dest::of<false>(group, tile, PIXELS_DOWN ? r : c);
-        Location location = dest.channel<USED>(first_feature + (PIXELS_DOWN ? c : r));
-        if (location.valid) store(out + location.offset, load<RUN>(staged + r * PITCH + c));
-    }
+#if FUSED
+    epilogue.store_staged<OutTile::THREAD_VECTORS, OutTile::RUN>(out, tile);
+#else
+    _Pragma("unroll 4") for (u32 i = threadIdx.x; i < OutTile::VECTORS; i += THREADS)
+        if (Location location = tile.locate(i); location.valid)
+            store(out + location.offset, load<OutTile::RUN>(OutTile::staged(i)));
+#endif
 }
 
 KERNEL BOUNDS(THREADS, BLOCKS_PER_CU)
-finfarm_conv_patch_data(const In* source, const Chunk* packed, Out* out) {
+finfarm_conv_patch_data(const In* source, const Chunk* packed, Out* out EPILOGUE_PARAMETERS) {
+    const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     await_earlier();
     u32 piece = blockIdx.x % (GROUPS * FEATURE_TILES), tile = blockIdx.x / (GROUPS * FEATURE_TILES);
     u32 group = piece / FEATURE_TILES;
+    const OutTile out_tile{group, tile, piece % FEATURE_TILES * FEATURES};
+    epilogue.prefetch_bias();
+    epilogue.prefetch_residual<OutTile::THREAD_VECTORS>(out_tile);
     Chunk* filters = (Chunk*)dynamic_shared();
     Patch patch = {filters + FILTER_CHUNKS};
     Sums sums;
@@ -109,5 +143,5 @@ finfarm_conv_patch_data(const In* source, const Chunk* packed, Out* out) {
             multiply_steps(sums, patch, filters, first);
         __syncthreads();
     }
-    store_tile(out, sums, group, tile, piece % FEATURE_TILES * FEATURES);
+    store_tile(out, sums, out_tile, epilogue);
 }

@@ -4,6 +4,8 @@ from math import prod
 
 from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
 from finfarm.solvers.base import ceil_div
+from finfarm.solvers.conv import matrix_cores as cores
+from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
 from finfarm.solvers.conv.patch.block import Block
 from finfarm.solvers.conv.patch.tiling import LoadCost, box_bytes
 
@@ -27,7 +29,8 @@ class DataBlock(Block):
         dest, pixels = self.tiling.folded.sides[1], 16 * self.fragments[1] * self.waves // self.feature_waves
         rows, columns = (pixels, self.features) if dest.channels_last else (self.features, pixels)
         loaded = self.filter_bytes + box_bytes(self.tiling.patch_pixels, self.chunks)
-        return max(loaded, rows * (columns * dest.dtype.size + 16))
+        staged_size = 4 if self.problem.epilogue else dest.dtype.size
+        return max(loaded, rows * (columns + 16 // dest.dtype.size) * staged_size)
 
     @property
     def blocks(self) -> int:
@@ -57,14 +60,18 @@ class DataBlock(Block):
             WAVES_DOWN=pixel_waves,
             WAVES_ACROSS=self.feature_waves,
             UNROLLED=self.unrolled,
+            **epilogue_macros(self.problem),
+            **cores.subnormal_macros(self.problem, self.target, "A" if dest.channels_last else "B"),
         )
         packed = self.problem.groups * prod(self.channel_tiles) * self.filter_bytes
         grid = (ceil_div(packed, 16 * 256), 1, 1)
         pack = Launch(
             build, "finfarm_conv_patch_pack_filters", grid, 256, (Buffer("w"), Buffer(WORKSPACE)), early=True
         )
-        grid, args = (self.blocks, 1, 1), (Buffer(source.name), Buffer(WORKSPACE), Buffer(dest.name))
+        grid = (self.blocks, 1, 1)
+        args = (Buffer(source.name), Buffer(WORKSPACE), Buffer(dest.name), *epilogue_arguments(self.problem))
         multiply = Launch(
             build, "finfarm_conv_patch_data", grid, self.threads, args, self.shared_bytes, early=True
         )
-        return Plan((pack, multiply), packed)
+        # Folding a stride pads the filter with zeros, which are multiplied.
+        return Plan((pack, multiply), packed, spreads_nan=max(self.problem.stride) > 1)

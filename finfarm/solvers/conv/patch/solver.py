@@ -8,8 +8,9 @@ from math import prod
 from finfarm.core import Target
 from finfarm.core.plan import Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, Solver
+from finfarm.solvers.base import Params
 from finfarm.solvers.conv import matrix_cores as cores
+from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.estimate import shortlist
 from finfarm.solvers.conv.patch.block import Block, TargetRates
 from finfarm.solvers.conv.patch.data import DataBlock
@@ -41,10 +42,9 @@ def _blocks(problem: Conv, target: Target) -> Iterator[tuple[Params, Block]]:
                 yield {**tile, "features": features, "chunks": chunks, "waves": waves}, block
 
 
-class ConvPatchGemm(Solver[Conv]):
+class ConvPatchGemm(ConvSolver):
     """Filters with several taps, on matrix cores: a patch of the image stays in shared memory for all of them."""
 
-    kind = Conv
     algorithm = "ImplicitGEMM"
 
     def why_not(self, problem: Conv, target: Target) -> str | None:

@@ -46,6 +46,7 @@ class WeightsBlock(Block):
             "conv/patch/weights.hip",
             WAVES_DOWN=self.feature_waves,
             WAVES_ACROSS=self.waves // self.feature_waves,
+            **cores.subnormal_macros(self.problem, self.target),
             SPLITS=self.splits,
             THREADS_PER_SUM=cores.threads_per_sum(self.splits),
         )

@@ -146,6 +146,6 @@ struct Filters {
 };
 
 KERNEL BOUNDS(THREADS, RESIDENT)
-finfarm_conv_small_groups(T* sources, Weight* filters, T* targets) {
-    run_jobs<Source, Target, Unit, Filters>(sources, filters, targets);
+finfarm_conv_small_groups(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETERS) {
+    run_jobs<Source, Target, Unit, Filters>(sources, filters, targets, {EPILOGUE_ARGUMENTS});
 }

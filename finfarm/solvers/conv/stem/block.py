@@ -12,6 +12,7 @@ from finfarm.core.plan import Buffer, Build, Launch, Plan
 from finfarm.operations.conv.problem import Conv
 from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
 from finfarm.solvers.conv import matrix_cores as cores
+from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
 from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, LATENCY
 from finfarm.solvers.conv.shape import shape_macros
 
@@ -114,10 +115,9 @@ class Block(ABC):
         layouts = {"X_LAST": p.x_last, "W_LAST": p.w_last, "Y_LAST": p.y_last, "Y_RUN": self.y_run}
         own = {field.name.upper(): getattr(self, field.name) for field in fields(self)[2:]}
         blocks = cores.min_blocks_per_cu(self.target, self.resident)
-        return kernel_build(
-            f"conv/stem/{file}.hip", {**shape_macros(p), **layouts, **own, "BLOCKS_PER_CU": blocks, **more}
-        )
+        macros = {**shape_macros(p), **epilogue_macros(p), **layouts, **own, "BLOCKS_PER_CU": blocks, **more}
+        return kernel_build(f"conv/stem/{file}.hip", macros | cores.subnormal_macros(p, self.target))
 
     def _launch(self, build: Build, kernel: str, *buffers: str) -> Launch:
-        grid, args = (self.schedule[0], 1, 1), tuple(map(Buffer, buffers))
+        grid, args = (self.schedule[0], 1, 1), (*map(Buffer, buffers), *epilogue_arguments(self.problem))
         return Launch(build, kernel, grid, self.threads, args, self.shared_bytes, early=True)

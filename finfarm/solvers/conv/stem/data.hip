@@ -64,7 +64,7 @@ DEVICE void multiply(Sums& sums, const In* stage, const Fragment* weights) {
         UNROLL for (u32 tap = 0; tap < TAPS_W; tap++)
             UNROLL for (u32 j = 0; j < ACROSS; j++) {
                 Fragment b = load<FRAGMENT_WORDS>(weights[((step * TAPS_W + tap) * ACROSS + j) * WAVE + lane()].at);
-                UNROLL for (u32 f = 0; f < SPAN; f++) multiply_add(In(), sums.sums[f][j], pixels[f + TAPS_W - 1 - tap], b);
+                UNROLL for (u32 f = 0; f < SPAN; f++) accumulate(In(), sums.sums[f][j], pixels[f + TAPS_W - 1 - tap], b);
             }
     }
 }

@@ -121,4 +121,4 @@ class DataBlock(Block):
             BLOCK_ROWS=self.block_rows,
             X_RUN=gcd(p.stride[1] * pixel, p.image[1] * pixel, 8),
         )
-        return Plan((self._launch(build, "finfarm_conv_stem_data", "dy", "w", "dx"),))
+        return Plan((self._launch(build, "finfarm_conv_stem_data", "dy", "w", "dx"),), spreads_nan=True)

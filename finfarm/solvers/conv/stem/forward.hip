@@ -3,6 +3,7 @@
 // The sums' columns are y's contiguous axis: features if it is channels-last, else pixels. They are permuted so that
 // a lane holds runs of Y_RUN adjacent elements, which it stores directly from its registers.
 
+#include "conv/epilogue.h"
 #include "conv/stem/window.h"
 
 constexpr u32 STEPS = ceil_div(UNITS * PAIR, DEPTH), WAVE_PIXELS = TILE / WAVES, WORD_UNITS = 2 / PAIR;
@@ -37,22 +38,46 @@ DEVICE void multiply(Sums& sums, Tile tile, const In* window, const Fragment* we
     }
 }
 
-DEVICE void store_tile(In* y, Tile tile, const Sums& sums) {
-    y += u64(tile.image) * Y_IMAGE;
-    UNROLL for (u32 i = 0; i < DOWN * LANE_LINES; i++)
-        UNROLL for (u32 first = 0; first < ACROSS * LANE_COLUMNS; first += Y_RUN) {
-            Vec<float, Y_RUN> run;
-            UNROLL for (u32 nth = first; nth < first + Y_RUN; nth++)
-                run[nth - first] = sums.sums[i / LANE_LINES][nth / LANE_COLUMNS][sum_index(i % LANE_LINES, nth % LANE_COLUMNS)];
-            int row = line_at(false, i / LANE_LINES, lane_line(i % LANE_LINES)), column = permuted_column(owner(), first);
-            Location location = tile.y_location(first_feature() + (Y_LAST ? column : row), int(wave() * WAVE_PIXELS) + (Y_LAST ? row : column));
-            if (location.valid) store(y + location.offset, narrow<In>(run));
+// A lane stores RUNS runs in each of its ROWS rows.
+constexpr u32 ROWS = DOWN * LANE_LINES, RUNS = ACROSS * LANE_COLUMNS / Y_RUN;
+
+struct Run {
+    int feature, pixel;
+
+    DEVICE Run(u32 i, u32 j) {
+        int row = line_at(false, i / LANE_LINES, lane_line(i % LANE_LINES)), column = permuted_column(owner(), j * Y_RUN);
+        feature = first_feature() + (Y_LAST ? column : row), pixel = int(wave() * WAVE_PIXELS) + (Y_LAST ? row : column);
+    }
+};
+
+DEVICE void store_tile(In* y, Tile tile, const Sums& sums, const Epilogue& epilogue) {
+    using Inputs = Epilogue::Inputs<Y_RUN>;
+    const u64 image = u64(tile.image) * Y_IMAGE;
+    Inputs inputs[ROWS][RUNS];  // all loaded first, because a load cannot move above a store to y
+    UNROLL for (u32 i = 0; i < ROWS; i++)
+        UNROLL for (u32 j = 0; j < RUNS; j++) {
+            const Run run(i, j);
+            const Location location = tile.y_location(run.feature, run.pixel);
+            inputs[i][j] = {epilogue.load_bias<Inputs::BIASES>(run.feature),
+                            epilogue.load_residual<Y_RUN>(location.valid ? image + location.offset : 0)};
+        }
+    y += image;
+    UNROLL for (u32 i = 0; i < ROWS; i++)
+        UNROLL for (u32 j = 0; j < RUNS; j++) {
+            Vec<float, Y_RUN> values;
+            UNROLL for (u32 nth = j * Y_RUN; nth < (j + 1) * Y_RUN; nth++)
+                values[nth % Y_RUN] = sums.sums[i / LANE_LINES][nth / LANE_COLUMNS][sum_index(i % LANE_LINES, nth % LANE_COLUMNS)];
+            const Run run(i, j);
+            const Location location = tile.y_location(run.feature, run.pixel);
+            if (location.valid) store(y + location.offset, narrow<In>(epilogue.apply(values, inputs[i][j])));
         }
 }
 
 KERNEL BOUNDS(THREADS, BLOCKS_PER_CU)
-finfarm_conv_stem_forward(const In* x, const In* w, In* y) {
+finfarm_conv_stem_forward(const In* x, const In* w, In* y EPILOGUE_PARAMETERS) {
+    const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     await_earlier();
+    epilogue.prefetch_bias();
     Fragment* weights = (Fragment*)dynamic_shared();
     u32* unit_bytes = (u32*)(weights + STEPS * FEATURE_FRAGMENTS * WAVE);
     In* windows = (In*)(unit_bytes + STEPS * DEPTH / PAIR);
@@ -65,6 +90,6 @@ finfarm_conv_stem_forward(const In* x, const In* w, In* y) {
         [&](u32 i, u32 stage) {
             Sums sums;
             multiply(sums, nth_tile(i), windows + stage * WINDOW_SIZE, weights, unit_bytes);
-            store_tile(y, nth_tile(i), sums);
+            store_tile(y, nth_tile(i), sums, epilogue);
         });
 }

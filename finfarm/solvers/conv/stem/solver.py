@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from finfarm.core import DType, Target
 from finfarm.core.plan import Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, Solver
+from finfarm.solvers.base import Params
 from finfarm.solvers.conv import matrix_cores as cores
+from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.equivalent import is_patchify
 from finfarm.solvers.conv.estimate import shortlist
 from finfarm.solvers.conv.stem.block import Block
@@ -38,10 +39,12 @@ def _too_large(p: Conv) -> bool:
     return max(p.x.size // p.n, p.y.size // p.n, p.w.size, p.n * height * width // 16) >= 2**30
 
 
-class ConvStem(Solver[Conv]):
-    """A first layer of up to 7 input channels, on matrix cores: fragments are gathered from the image's rows."""
+class ConvStem(ConvSolver):
+    """A first layer of up to 7 input channels, on matrix cores: fragments are gathered from the image's rows.
 
-    kind = Conv
+    The filter is padded with zeros that are multiplied, so an infinity or a NaN reaches a few more pixels.
+    """
+
     algorithm = "ImplicitGEMM"
     precedence = 2
 

@@ -107,7 +107,10 @@ class ForwardBlock(WindowBlock):
     @property
     def fragments(self) -> tuple[int, int]:
         pixels, features = self.sides
-        return pixels * features, 2 * pixels + features
+        residual = (
+            pixels * features * self.problem.epilogue.add
+        )  # loaded once the operands' registers are free
+        return pixels * features, max(2 * pixels + features, residual + features)
 
     @cached_property
     def shared_bytes(self) -> int:
@@ -126,7 +129,7 @@ class ForwardBlock(WindowBlock):
     def plan(self) -> Plan:
         run = gcd(self.y_run, self.sides[self.problem.y_last] * self.lane_columns)
         build = self._build("forward", **self.window_macros, Y_RUN=run)
-        return Plan((self._launch(build, "finfarm_conv_stem_forward", "x", "w", "y"),))
+        return Plan((self._launch(build, "finfarm_conv_stem_forward", "x", "w", "y"),), spreads_nan=True)
 
 
 @dataclass(frozen=True)

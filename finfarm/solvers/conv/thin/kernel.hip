@@ -3,7 +3,9 @@
 // If a pixel is not a whole number of cache lines, a tile with only some of its channels would access partial lines.
 // So a block keeps all the weights in shared memory, and a tile is ROWS pixels with all their channels: one aligned,
 // contiguous range of each tensor. Each wave processes its own tiles, and loads the next STAGES − 1 meanwhile.
+// A tile's residual is loaded with its inputs, into the buffer where the outputs then replace it.
 
+#include "conv/epilogue.h"
 #include "matrix/tile.h"
 
 using T = ELEMENT;
@@ -49,11 +51,11 @@ using Weights = Matrix<TERMS, COLUMNS, DEPTH>;
 struct Shared {
     Weights weights;
     Inputs inputs[WAVES][STAGES];
-    Outputs outputs[WAVES];
+    Outputs outputs[WAVES][EPILOGUE_ADD ? STAGES : 1];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
-DEVICE void multiply(Outputs& outputs, const Inputs& inputs, const Weights& weights) {
+DEVICE void multiply(Outputs& outputs, const Inputs& inputs, const Weights& weights, const Epilogue& epilogue) {
     _Pragma("unroll 1") for (u32 left = 0; left < COLUMNS; left += 16 * FRAGMENTS) {
         Sums sums;
         _Pragma("unroll 2") for (u32 first = 0; first < DEPTH; first += Sums::DEPTH) {
@@ -66,7 +68,10 @@ DEVICE void multiply(Outputs& outputs, const Inputs& inputs, const Weights& weig
             sums.add(a, b);
         }
         sums.each_run([&](u32 row, u32 column, const Vec<float, Sums::RUN>& values) {
-            store(&outputs.at[row][left + column], narrow<T>(values));
+            T* to = &outputs.at[row][left + column];
+            Epilogue::Inputs<Sums::RUN> fused = {epilogue.load_bias<Sums::RUN>(left + column)};
+            if (EPILOGUE_ADD) fused.residual.read((const Epilogue::Element*)to);
+            store(to, narrow<T>(epilogue.apply(values, fused)));
         });
     }
 }
@@ -74,16 +79,22 @@ DEVICE void multiply(Outputs& outputs, const Inputs& inputs, const Weights& weig
 DEVICE u32 rows_of(u32 tile) { return lesser<u32>(PIXELS - tile * ROWS, ROWS); }
 
 KERNEL BOUNDS(THREADS, BLOCKS_PER_CU)
-finfarm_conv_thin_pointwise(const T* in, const T* w, T* out) {
+finfarm_conv_thin_pointwise(const T* in, const T* w, T* out EPILOGUE_PARAMETERS) {
+    const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     Shared& shared = *(Shared*)dynamic_shared();
     const u32 wave = threadIdx.x / WAVE, first = blockIdx.x * WAVES + wave;
     constexpr u32 STRIDE = BLOCKS * WAVES;
     auto load_global = [&](u32 tile, u32 stage) {
         if (tile < TILES) shared.inputs[wave][stage].fetch<WAVE>(in + u64(tile) * (ROWS * TERMS), rows_of(tile));
+#if EPILOGUE_ADD
+        wave_sync();  // every lane has stored this buffer's previous tile
+        if (tile < TILES) shared.outputs[wave][stage].fetch<WAVE>(residual + u64(tile) * (ROWS * FEATURES), rows_of(tile));
+#endif
         copy_commit();
     };
 
     await_earlier();
+    epilogue.prefetch_bias();
     shared.weights.fetch<THREADS>(w, BACKWARD_DATA ? TERMS : FEATURES);
     copy_commit();
     _Pragma("unroll 1") for (u32 stage = 0; stage < STAGES - 1; stage++) load_global(first + stage * STRIDE, stage);
@@ -94,8 +105,9 @@ finfarm_conv_thin_pointwise(const T* in, const T* w, T* out) {
         load_global(tile + (STAGES - 1) * STRIDE, (stage + STAGES - 1) % STAGES);
         copy_wait<STAGES - 1>();
         wave_sync();
-        multiply(shared.outputs[wave], shared.inputs[wave][stage], shared.weights);
+        Outputs& outputs = shared.outputs[wave][EPILOGUE_ADD ? stage : 0];
+        multiply(outputs, shared.inputs[wave][stage], shared.weights, epilogue);
         wave_sync();
-        shared.outputs[wave].write_back(out + u64(tile) * (ROWS * FEATURES), rows_of(tile));
+        outputs.write_back(out + u64(tile) * (ROWS * FEATURES), rows_of(tile));
     }
 }

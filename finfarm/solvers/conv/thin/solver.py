@@ -6,8 +6,10 @@ from math import hypot, prod
 from finfarm.core import DType, Target
 from finfarm.core.plan import Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, Solver, ceil_div, combinations, kernel_build, round_up
+from finfarm.solvers.base import Params, ceil_div, combinations, kernel_build, round_up
 from finfarm.solvers.conv import matrix_cores as cores
+from finfarm.solvers.conv.base import ConvSolver
+from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
 from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, LATENCY, balanced_length, shortlist
 from finfarm.solvers.conv.shape import is_pointwise, source_and_target
 
@@ -27,7 +29,8 @@ class Configuration:
         self.depth = depth = round_up(self.terms, cores.fragment_bytes(target) // 2)
         self.columns = columns = round_up(self.features, 16 * self.fragments)
         weights = depth * (columns + WORD) if self.backward else columns * (depth + WORD)
-        self.shared_bytes = 2 * (weights + waves * rows * (stages * (depth + WORD) + columns + WORD))
+        outputs = (stages if problem.epilogue.add else 1) * (columns + WORD)
+        self.shared_bytes = 2 * (weights + waves * rows * (stages * (depth + WORD) + outputs))
         operands = 2 * (rows // 16 + self.fragments) * cores.fragment_words(target)
         registers = 64 + rows * 16 * self.fragments // target.wave + operands
         self.resident = cores.resident_blocks(target, waves * target.wave, registers, self.shared_bytes)
@@ -48,6 +51,8 @@ class Configuration:
 
     def plan(self) -> Plan:
         macros: dict[str, int | str] = {
+            **epilogue_macros(self.problem),
+            **cores.subnormal_macros(self.problem, self.target),
             "ELEMENT": self.problem.dtype.ctype,
             "BACKWARD_DATA": self.backward,
             "PIXELS": self.pixels,
@@ -62,18 +67,13 @@ class Configuration:
             "SHARED_BYTES": self.shared_bytes,
         }
         source, result = source_and_target(self.problem)
-        build, args = (
-            kernel_build("conv/thin/kernel.hip", macros),
-            (Buffer(source.name), Buffer("w"), Buffer(result.name)),
-        )
+        build = kernel_build("conv/thin/kernel.hip", macros)
+        args = (Buffer(source.name), Buffer("w"), Buffer(result.name), *epilogue_arguments(self.problem))
         grid, threads = (self.blocks, 1, 1), self.waves * self.target.wave
-        return Plan(
-            (
-                Launch(
-                    build, "finfarm_conv_thin_pointwise", grid, threads, args, self.shared_bytes, early=True
-                ),
-            )
+        launch = Launch(
+            build, "finfarm_conv_thin_pointwise", grid, threads, args, self.shared_bytes, early=True
         )
+        return Plan((launch,))
 
 
 def _configurations(problem: Conv, target: Target) -> Iterator[tuple[Params, Configuration]]:
@@ -84,10 +84,9 @@ def _configurations(problem: Conv, target: Target) -> Iterator[tuple[Params, Con
             yield params, configuration
 
 
-class ConvThinPointwise(Solver[Conv]):
+class ConvThinPointwise(ConvSolver):
     """Channels-last 1×1 layers with few channels, forward and backward data: the weights stay in shared memory."""
 
-    kind = Conv
     algorithm = "ImplicitGEMM"
     precedence = 2
 

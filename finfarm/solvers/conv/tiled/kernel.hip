@@ -4,7 +4,7 @@
 // sum advances DEPTH terms a step. While one step is multiplied from shared memory, the next is loaded into
 // registers. It is then converted and transposed into the other buffer, where a term's values are contiguous.
 
-#include "conv/words.h"
+#include "conv/epilogue.h"
 #include "conv/tiled/operands.h"
 
 constexpr int ACROSS = COLUMNS / OWN_COLUMNS, THREADS = ROWS / OWN_ROWS * ACROSS;
@@ -88,7 +88,9 @@ template <int COUNT, int EXTENT> struct Fragment {
 };
 
 KERNEL BOUNDS(THREADS, RESIDENT)
-finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ rights, Out* __restrict__ targets) {
+finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ rights, Out* __restrict__ targets EPILOGUE_PARAMETERS) {
+    const Epilogue epilogue{EPILOGUE_ARGUMENTS};
+    epilogue.prefetch_bias();
     // Blocks that share the larger operand, or write the same cache lines, run concurrently.
     constexpr u32 ROW_TILES = (Left::SIZE + ROWS - 1) / ROWS, COLUMN_TILES = (Right::SIZE + COLUMNS - 1) / COLUMNS;
     u32 block = blockIdx.x, row_tile, column_tile;
@@ -159,10 +161,14 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
             Vec<Out, STORE * CELL_STORE> values{};
             // Adding zero forces a copy. Otherwise the vector store constrains the sums' registers, which causes
             // register bank conflicts with the fragments in most of the loop's products.
-            UNROLL for (int e = 0; e < STORE; e++) values[e] = Out(sums[i][j + e] + 0);
+            Vec<Sum, STORE> run;
+            UNROLL for (int e = 0; e < STORE; e++) run[e] = sums[i][j + e] + 0;
+            const Location& column = columns[j / STORE];
+            run = epilogue.apply_at(run, column.valid ? group * Gradients::GROUP + row.offset + column.offset : 0);
+            UNROLL for (int e = 0; e < STORE; e++) values[e] = Out(run[e]);
             UNROLL for (int cell = 0; cell < CELLS; cell += CELL_STORE) {
-                const Location location = in_cell(cell, row, columns[j / STORE]);
-                if (columns[j / STORE].valid && location.valid) store(targets + location.offset, values);
+                const Location location = in_cell(cell, row, column);
+                if (column.valid && location.valid) store(targets + location.offset, values);
                 values = {};
             }
         }

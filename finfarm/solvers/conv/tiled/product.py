@@ -6,9 +6,10 @@ from functools import cached_property
 from math import gcd, hypot, prod
 
 from finfarm.core import DType, Target, Tensor
-from finfarm.core.plan import Buffer, Launch
+from finfarm.core.plan import Argument, Buffer, Launch
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
+from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
 from finfarm.solvers.conv.estimate import (
     BYTES_PER_CLOCK,
     LATENCY,
@@ -268,7 +269,7 @@ class Tiling:
         return busy + finish
 
     def launch(self, buffers: Mapping[str, Buffer]) -> Launch:
-        """With splits, the result's buffer takes that many partial results of 4-byte elements."""
+        """With splits, the result's buffer takes that many partial results of 4-byte elements, before any epilogue."""
         product = self.product
         store = gcd(product.stored_run, 4)
         defines: dict[str, int | str] = product.defines | {
@@ -287,8 +288,10 @@ class Tiling:
         for side, (operand, extent) in zip(("LEFT", "RIGHT"), self.operands, strict=True):
             loads = int(operand.deep), self.width(operand, extent), self.lanes(operand, extent)
             defines[f"{side}_LOADS"] = comma_separated(*loads)
-        args = tuple(
-            buffers[tensor.name] for tensor in (product.left.tensor, product.right.tensor, product.result)
-        )
+        tensors = (product.left.tensor, product.right.tensor, product.result)
+        args: tuple[Argument, ...] = tuple(buffers[tensor.name] for tensor in tensors)
+        if self.splits == 1:
+            defines |= epilogue_macros(product.problem)
+            args += epilogue_arguments(product.problem)
         build, grid = kernel_build("conv/tiled/kernel.hip", defines), (self.tiles * self.splits, 1, 1)
         return Launch(build, "finfarm_conv_register_tiled", grid, self.threads, args, self.shared_bytes)

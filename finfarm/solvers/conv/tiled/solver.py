@@ -7,8 +7,9 @@ from math import prod
 from finfarm.core import DType, Target
 from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build, round_up
+from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
 from finfarm.solvers.conv import matrix_cores
+from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.depthwise.solver import ConvDepthwise
 from finfarm.solvers.conv.estimate import first_applicable, shortlist
 from finfarm.solvers.conv.few_channels.solver import ConvFewChannels
@@ -44,15 +45,16 @@ def _ranked(problem: Conv, target: Target) -> list[Params]:
     return shortlist(Product(_reordered(problem)).estimates(target), ("rows", "columns", "own_rows", "depth"))
 
 
-class ConvRegisterTiled(Solver[Conv]):
+class ConvRegisterTiled(ConvSolver):
     """Any convolution in true fp32, and in the narrower types where there are no matrix cores."""
 
-    kind = Conv
     algorithm = "ImplicitGEMM"
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if problem.dtype is not DType.FP32 and matrix_cores.available(target):
             return "this type runs faster on the target's matrix cores"
+        if reason := matrix_cores.why_tf32_is_faster(problem, target):
+            return reason
         product = Product(problem)
         narrow = product.targets <= 4 or (product.gradient and product.sources * prod(problem.filter) <= 4)
         if narrow and (faster := first_applicable(problem, target, ConvDepthwise(), ConvFewChannels())):
@@ -72,6 +74,6 @@ class ConvRegisterTiled(Solver[Conv]):
             workspace = round_up(problem.w.nbytes, 256)
         if (splits := params["splits"]) > 1:
             buffers[product.result.name] = partials = Buffer(WORKSPACE, workspace)
-            after.append(sum_splits(partials, splits, product.result, target))
+            after.append(sum_splits(problem, partials, splits, target))
             workspace += 4 * splits * product.result.size
         return Plan((*before, Tiling(product, target, **params).launch(buffers), *after), workspace)

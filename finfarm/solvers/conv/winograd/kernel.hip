@@ -3,6 +3,8 @@
 // One side is a tile of a tensor (filters count as images of one tile). The other is the tile's points, each
 // of which lies in a matrix of its own. Tiles past the last image are zero, and pad those matrices.
 
+#include "conv/epilogue.h"
+
 constexpr u32 TILES = TILES_H * TILES_W;
 
 // Applies M to each column, and transposes.
@@ -18,7 +20,9 @@ template <int COLUMNS> DEVICE void apply(const float (&in)[IN][COLUMNS], float (
 }
 
 KERNEL BOUNDS(THREADS, 1)
-finfarm_conv_winograd_transform(float* tensor, float* points) {
+finfarm_conv_winograd_transform(float* tensor, float* points EPILOGUE_PARAMETERS) {
+    const Epilogue epilogue{EPILOGUE_ARGUMENTS};
+    const float* start = tensor;
     await_earlier();
     const u32 thread = blockIdx.x * THREADS + threadIdx.x;
     if (thread >= u32(CHANNELS) * PADDED_TILES) return;
@@ -44,11 +48,16 @@ finfarm_conv_winograd_transform(float* tensor, float* points) {
 #if TO_POINTS
     UNROLL for (int i = 0; i < OUT * OUT; i++) points[i * i64(POINT)] = out[i / OUT][i % OUT];
 #else
+    Epilogue::Inputs<STORE> inputs[OUT][OUT / STORE];  // all loaded first, because a load cannot move above a store
+    UNROLL for (int row = 0; row < OUT; row++)
+        UNROLL for (int column = 0; column < OUT; column += STORE)
+            inputs[row][column / STORE] = {epilogue.load_bias<Epilogue::Inputs<STORE>::BIASES>(channel),
+                                           epilogue.load_residual<STORE>(inside(row, column) ? pixel(row, column) - start : 0)};
     UNROLL for (int row = 0; row < OUT; row++)
         UNROLL for (int column = 0; column < OUT; column += STORE) {
             Vec<float, STORE> values;
             UNROLL for (int e = 0; e < STORE; e++) values[e] = out[row][column + e];
-            if (inside(row, column)) store(pixel(row, column), values);
+            if (inside(row, column)) store(pixel(row, column), epilogue.apply(values, inputs[row][column / STORE]));
         }
 #endif
 }

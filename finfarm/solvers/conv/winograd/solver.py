@@ -9,12 +9,15 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from finfarm.core import DType, Role, Target, Tensor
-from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
+from finfarm.core.plan import WORKSPACE, Argument, Buffer, Launch, Plan
 from finfarm.core.tensor import Array
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, Solver, ceil_div, kernel_build, round_up
+from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
+from finfarm.solvers.conv.base import ConvSolver
+from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
 from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, shortlist
-from finfarm.solvers.conv.shape import source_and_target
+from finfarm.solvers.conv.matrix_cores import why_tf32_is_faster
+from finfarm.solvers.conv.shape import inputs_and_result, source_and_target
 from finfarm.solvers.conv.tiled.product import Product, Tiling
 from finfarm.solvers.conv.window import axes
 
@@ -90,7 +93,10 @@ class Tiles:
 
     @cached_property
     def products(self) -> Conv:
-        """The matrix products, as a 1×1 convolution over the tiles with a group for each point."""
+        """The matrix products, as a 1×1 convolution over the tiles with a group for each point.
+
+        It has no epilogue, which follows the last transform, and no TF32, whose errors the transforms would amplify.
+        """
         p, points = self.problem, (self.size + 2) ** 2
         sizes = (
             1,
@@ -117,9 +123,7 @@ class Tiles:
     @property
     def error_gain(self) -> float:
         problem = self.problem
-        first, second, result = (
-            self.matrix(t) ** 2 for t in sorted(problem.tensors, key=lambda t: t.role is Role.OUT)
-        )
+        first, second, result = (self.matrix(t) ** 2 for t in inputs_and_result(problem))
         growth = float(max((first.sum(axis=1) * second.sum(axis=1)) @ result))
         length, terms = Product(self.products).terms, Product(problem).terms
         ours = (TRANSFORM_ROUNDING + sqrt(length)) * growth * sqrt(length)
@@ -153,15 +157,12 @@ class Tiles:
             "POINT POINTS_CHANNEL POINTS_TILE": strides,
         }.items():
             defines |= zip(names.split(), values, strict=True)
+        args: tuple[Argument, ...] = (Buffer(tensor.name), buffer)
+        if not to_points:
+            defines |= epilogue_macros(problem)
+            args += epilogue_arguments(problem)
         build, blocks = kernel_build("conv/winograd/kernel.hip", defines), ceil_div(channels * count, THREADS)
-        return Launch(
-            build,
-            "finfarm_conv_winograd_transform",
-            (blocks, 1, 1),
-            THREADS,
-            (Buffer(tensor.name), buffer),
-            early=True,
-        )
+        return Launch(build, "finfarm_conv_winograd_transform", (blocks, 1, 1), THREADS, args, early=True)
 
 
 def _sizes(problem: Conv) -> list[int]:
@@ -182,7 +183,7 @@ def _ranked(problem: Conv, target: Target) -> list[Params]:
     return shortlist(estimates, ("tile", "rows", "columns", "own_rows", "depth"))
 
 
-class ConvWinograd(Solver[Conv]):
+class ConvWinograd(ConvSolver):
     """F(m×m, 3×3) for m = 2, 4 and 5, in all three directions. The products are ConvRegisterTiled's kernel.
 
     y·dy = Σ_j (A·dy)_j (B·x)_j (G·w)_j is linear in each tensor, so every direction takes two of them to the
@@ -200,13 +201,14 @@ class ConvWinograd(Solver[Conv]):
     for their size to be typical.
     """
 
-    kind = Conv
     algorithm = "Winograd"
     precedence = 2
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if problem.dtype is not DType.FP32:
             return "it is for fp32"
+        if reason := why_tf32_is_faster(problem, target):
+            return reason
         if (problem.filter, problem.stride, problem.dilation) != ((3, 3), (1, 1), (1, 1)):
             return "it is for 3×3 filters without stride or dilation"
         if _fewest_terms(problem) < MIN_TERMS:
@@ -227,7 +229,7 @@ class ConvWinograd(Solver[Conv]):
             (round_up(t.nbytes * (splits if t.role is Role.OUT else 1), 256) for t in points), initial=0
         )
         buffers = {t.name: Buffer(WORKSPACE, start) for t, start in zip(points, starts, strict=True)}
-        pairs = sorted(zip(problem.tensors, points, strict=True), key=lambda pair: pair[0].role is Role.OUT)
+        pairs = zip(inputs_and_result(problem), inputs_and_result(tiles.products), strict=True)
         first, second, back = (tiles.transform(t, at, buffers[t.name], splits) for t, at in pairs)
         tiling = Tiling(Product(tiles.products), target, **{k: v for k, v in params.items() if k != "tile"})
         return Plan(

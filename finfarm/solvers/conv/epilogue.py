@@ -1,0 +1,27 @@
+"""The macros and arguments of a kernel that includes conv/epilogue.h. A plain convolution has none."""
+
+from finfarm.core.plan import Argument, Buffer, Scalar, Setting
+from finfarm.operations.conv.problem import Conv
+
+
+def epilogue_macros(p: Conv) -> dict[str, int | str]:
+    if not p.epilogue:
+        return {}
+    return {
+        **p.epilogue.macros,
+        "FUSED": 1,
+        "Y_ELEMENT": p.dtype.ctype,
+        "Y_OFFSET": "u32" if p.y.size < 2**32 else "u64",
+        "Y_CHANNELS": p.k,
+        "Y_CHANNEL_STRIDE": p.y.strides[1],
+    }
+
+
+def epilogue_arguments(p: Conv) -> tuple[Argument, ...]:
+    if not p.epilogue:
+        return ()
+    return (
+        Buffer("bias" if p.epilogue.bias else None),
+        Buffer("residual" if p.epilogue.add else None),
+        Setting("negative_slope") if p.scalars else Scalar("float", 0.0),
+    )

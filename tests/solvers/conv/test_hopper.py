@@ -1,0 +1,43 @@
+"""The Hopper solvers' ways to load and store, which the random sweep seldom reaches."""
+
+import pytest
+
+from tests.solvers.spelling import DIRECTIONS, LAST
+
+pytestmark = pytest.mark.slow
+
+POINTWISE = "-n 3 -c 40 -k 72 -y 1 -x 1"
+RESIDUAL = "-F 1 --epilogue bias,add,relu"
+
+
+@pytest.mark.parametrize(
+    ("command", "params", "transposed"),
+    [
+        (f"convfp16 -n 2 -c 16 -k 200 -y 1 -x 1 -H 13 -W 13 {LAST}", {"groups": 3, "width": 4}, False),
+        (f"convbfp16 {POINTWISE} -H 10 -W 12", {"strips": 2, "width": 2}, True),
+        (f"convfp16 {POINTWISE} -H 10 -W 10", {"gather": 4}, False),
+        ("convfp16 -n 3 -c 16 -k 21 -H 8 -W 16 -p 1 -q 1", {}, True),
+        (f"conv --tf32 1 {POINTWISE} -H 10 -W 10", {"width": 2}, True),
+        (f"conv --tf32 1 {POINTWISE} -H 10 -W 10 {LAST}", {"strips": 2, "width": 1}, False),
+    ],
+)
+def test_the_residual_follows_its_tile_through_the_stages(command, params, transposed, verify):
+    tile = {"groups": 2, "strips": 1, "outgoing": 1} | params
+    plan = verify("ConvHopperData", f"{command} {RESIDUAL}", num_cu=1, **tile)
+    assert dict(plan.builds[-1].defines)["RESIDUAL_TRANSPOSED"] == transposed
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        f"{POINTWISE} -H 6 -W 6",
+        f"{POINTWISE} -H 8 -W 8 -u 2 -v 2",
+        "-n 3 -c 12 -k 40 -H 7 -W 7 -p 1 -q 1",
+        f"-n 2 -c 36 -k 10 -H 9 -W 9 -p 1 -q 1 -u 2 -v 2 {LAST}",
+    ],
+)
+def test_tf32(shape, direction, verify):
+    verify(
+        "ConvHopperWeights" if direction == "-F 4" else "ConvHopperData", f"conv --tf32 1 {shape} {direction}"
+    )
