@@ -79,6 +79,7 @@ class DeviceInfo:
     memory: int
     cache_bytes: int  # of the last-level cache
     clock_hz: float
+    runtime: str = field(default="", compare=False)  # such as "HIP 6.4"
 
 
 Kernel = Callable[[int, int], None]

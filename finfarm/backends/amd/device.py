@@ -64,6 +64,7 @@ def _address(function: str) -> int:
 class AmdDevice(Device):
     def __init__(self, index: int) -> None:
         self._index = index
+        version = _call("hipRuntimeGetVersion")
         chip = _call("hipGetDeviceProperties", index)
         target = Target.parse(chip.gcnArchName, chip.multiProcessorCount)
         self.info = DeviceInfo(
@@ -73,13 +74,14 @@ class AmdDevice(Device):
             memory=chip.totalGlobalMem,
             cache_bytes=max(chip.l2CacheSize, _INFINITY_CACHE.get(target.arch, 0) << 20),
             clock_hz=chip.clockRate * 1e3,
+            runtime=f"HIP {version // 10**7}.{version // 10**5 % 100}.{version % 10**5}",
         )
         self.stream = int(self._call("hipStreamCreateWithFlags", _NON_BLOCKING))
         self._events = self._call("hipEventCreate"), self._call("hipEventCreate")
         self._images: dict[int, bytes] = {}  # the runtime may read a code object after loading it
         self._recording = self._left_out = False
         self._cooperates = bool(chip.cooperativeLaunch)
-        self._captures_all = _call("hipRuntimeGetVersion") >= _FIRST_TO_CAPTURE_COOPERATIVE
+        self._captures_all = version >= _FIRST_TO_CAPTURE_COOPERATIVE
         self.driver = Driver(
             context=index,
             activate=_address("hipSetDevice"),

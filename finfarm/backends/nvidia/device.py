@@ -61,6 +61,7 @@ class NvidiaDevice(Device):
             memory=_check(cu.cuDeviceTotalMem(handle)),
             cache_bytes=attribute("L2_CACHE_SIZE"),
             clock_hz=attribute("CLOCK_RATE") * 1e3,
+            runtime="CUDA {}.{}".format(*_driver_version()),
         )
         self.stream = int(_check(cu.cuStreamCreate(int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))))
         self._start, self._stop = (_check(cu.cuEventCreate(0)) for _ in range(2))
@@ -216,8 +217,12 @@ def _config(launch: Launch, target: Target) -> Any:
     return config
 
 
+def _driver_version() -> tuple[int, int]:
+    return divmod(int(_check(cu.cuDriverGetVersion())) // 10, 100)
+
+
 def _check_driver_version() -> None:
-    major, minor = divmod(_check(cu.cuDriverGetVersion()) // 10, 100)
+    major, minor = _driver_version()
     if major < (needed := nvrtc_version()[0]):
         older = ", or pip install 'cuda-bindings<13' nvidia-cuda-nvrtc-cu12" if major == 12 else ""
         raise RefusedError(
