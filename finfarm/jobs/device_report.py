@@ -24,7 +24,7 @@ from finfarm.formats import Request, read_inputs
 from finfarm.jobs.qualify import Qualification, check_cases
 from finfarm.jobs.results import Device, Error, Result
 from finfarm.jobs.tune.tuner import Options, Tuner
-from finfarm.jobs.tune.workload import GLANCE
+from finfarm.jobs.tune.workload import LEAST_BUDGET
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
@@ -97,7 +97,7 @@ class DeviceReport(BaseModel):
                 if (left := start + seconds - monotonic()) < 0 and done:
                     self.notes.append(f"the time ran out after {done} of {len(requests)} problems")
                     break
-                budget = max(_SEARCHING_SHARE * left / (len(requests) - done), GLANCE)
+                budget = max(_SEARCHING_SHARE * left / (len(requests) - done), LEAST_BUDGET)
                 options = Options(budget, solvers, baseline=baseline)
                 if why := self._tune(Tuner(store, pool, evaluator), request, options):
                     self.errors.append(Error(where=request.problem.key, message=why))
@@ -126,8 +126,10 @@ class DeviceReport(BaseModel):
             error.message = _anonymous(error.message)
         for result in report.tuned:
             result.notes = list(map(_anonymous, result.notes))
-            for each in (*result.candidates, *filter(None, [result.baseline])):
-                each.evidence = _anonymous(each.evidence)
+            for candidate in result.candidates:
+                candidate.evidence = _anonymous(candidate.evidence)
+            if result.baseline:
+                result.baseline.evidence = _anonymous(result.baseline.evidence)
         return report.model_dump_json(indent=1) + "\n"
 
 

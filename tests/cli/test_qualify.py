@@ -39,7 +39,7 @@ def test_a_report_has_the_checks_and_the_tuned_sample(finfarm, card, no_baseline
     report = json.loads(Path("card.json").read_text())
     assert (status, report["device"]) == (0, {"arch": "gfx942", "num_cu": 304, "name": "Simulated"})
     assert [score["passed"] for score in report["checks"]["results"]] == [2, 2, 2]
-    assert [result["best"]["params"] for result in report["tuned"]] == [{"tile": 64}, {"tile": 128}]
+    assert [result["best"]["solver"] for result in report["tuned"]] == ["Atomic", "Atomic"]
     assert all(len(result["candidates"]) <= 3 and result["floor_ms"] for result in report["tuned"])
     assert "Plain" in out and "PyTorch is not installed" in err
     assert f"{requests[1].problem.key} was not tuned" in err  # the toys take no batch norm

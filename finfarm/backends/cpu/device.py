@@ -6,10 +6,11 @@ import os
 import platform
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import POINTER, c_float, c_size_t, c_uint32, c_uint64, c_void_p
 from dataclasses import replace
 from functools import cached_property
+from hashlib import sha256
 from importlib.resources import files
 from io import BytesIO
 from math import prod
@@ -21,6 +22,7 @@ from typing import NamedTuple
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
+from finfarm.backends import cache_folder
 from finfarm.backends.base import (
     FENCE_BYTES,
     Device,
@@ -79,7 +81,7 @@ class CpuDevice(Device):
     @cached_property
     def _runtime(self) -> ctypes.CDLL:
         source = files("finfarm.backends.cpu").joinpath("runtime.cpp").read_text(encoding="utf-8")
-        return _open_library(compiler.create().compile_runtime(source), ctypes.RTLD_GLOBAL)
+        return _open_library(_compiled_runtime(source), ctypes.RTLD_GLOBAL)
 
     def allocate(self, nbytes: int) -> int:
         fits = nbytes < self.info.memory
@@ -203,6 +205,21 @@ def _with_shared_guard(binary: bytes) -> bytes:
             at = elf["e_phoff"] + number * elf["e_phentsize"] + _P_MEMSZ
             struct.pack_into("<Q", longer, at, segment["p_memsz"] + _SHARED_GUARD)
     return bytes(longer)
+
+
+def _compiled_runtime(source: str) -> bytes:
+    """Every process that runs a kernel needs it, so it is cached: its SHA-256, and then the library."""
+    tool = compiler.create()
+    path = cache_folder() / f"cpu-runtime-{sha256((tool.toolchain + source).encode()).hexdigest()[:32]}"
+    with suppress(OSError):
+        cached = path.read_bytes()
+        if sha256(cached[32:]).digest() == cached[:32]:
+            return cached[32:]
+    binary = tool.compile_runtime(source)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(sha256(binary).digest() + binary)
+    return binary
 
 
 def _open_library(binary: bytes, mode: int) -> ctypes.CDLL:

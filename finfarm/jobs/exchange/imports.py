@@ -14,6 +14,7 @@ from finfarm.formats import Fault
 from finfarm.formats.chips import Chip, arch_name, file_name, named_chip
 from finfarm.formats.dbfiles import read_database
 from finfarm.formats.dbtext import Line
+from finfarm.jobs.device_report import import_hints, is_report
 from finfarm.jobs.results import Device, Error, Printable
 
 _BATCH = 5000  # lines a transaction, so that other writers never wait for long
@@ -85,13 +86,22 @@ def import_database(
     return Imports(results=[done] if done.rows else [], errors=faults.errors())
 
 
+def _import_report(store: Store, stream: BufferedReader, name: str) -> Imports:
+    device, rows, changed = import_hints(store, stream)
+    note = "its winners are hints for `tune` and for predictions on the report's device, and are never served"
+    return Imports(results=[Import(file=name, devices=[device], rows=rows, changed=changed, notes=[note])])
+
+
 def import_files(store: Store, names: Iterable[str], arch: str | None, num_cu: int | None) -> Imports:
     """An unusable file costs only itself. "-" is standard input."""
     whole, arch = Imports(), None if arch is None else arch_name(arch)
     for name in names:
         try:
             with open(sys.stdin.fileno() if name == "-" else name, "rb", closefd=name != "-") as stream:
-                one = import_database(store, stream, name, arch, num_cu)
+                if is_report(stream.peek()):
+                    one = _import_report(store, stream, name)
+                else:
+                    one = import_database(store, stream, name, arch, num_cu)
         except (RefusedError, OSError) as error:
             one = Imports(errors=[Error(where=name, message=getattr(error, "strerror", None) or str(error))])
         whole.results += one.results
