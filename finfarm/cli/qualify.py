@@ -34,6 +34,7 @@ def qualify(
     """
     from zipfile import is_zipfile
 
+    from finfarm import __version__
     from finfarm.cli import report, tables
     from finfarm.cli.inputs import read
     from finfarm.core import RefusedError
@@ -71,7 +72,7 @@ def qualify(
         elif file:
             requests = reading.requests if reading else [] if target.platform == "cpu" else sample()
             with atomic(file) as out:
-                whole = DeviceReport.begin(evaluator)
+                whole = DeviceReport.begin(evaluator, __version__)
                 typer.echo(
                     f"Checking and tuning on {evaluator.info.name}, for about {seconds:g} s.", err=True
                 )

@@ -14,7 +14,7 @@ from typing import BinaryIO, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from finfarm import __version__, backends
+from finfarm import backends
 from finfarm.backends.base import DeviceInfo
 from finfarm.core import RefusedError, Target
 from finfarm.core.plan import Plan
@@ -53,10 +53,10 @@ class DeviceReport(BaseModel):
     notes: list[str] = []
 
     @staticmethod
-    def begin(evaluator: Evaluator) -> "DeviceReport":
+    def begin(evaluator: Evaluator, release: str) -> "DeviceReport":
         info = evaluator.info
         versions = {
-            "finfarm": __version__,
+            "finfarm": release,
             "python": platform.python_version(),
             "linux": f"{platform.release().partition('-')[0]} on {platform.machine()}",
             "compiler": backends.compiler(info.target.platform).toolchain,
