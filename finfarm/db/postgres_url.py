@@ -28,9 +28,14 @@ def parse(name: str) -> URL:
     if _CONNINFO.search(name) and not re.match(r"\s*[\w+]+://", name):
         return _from_conninfo(name)
     try:
-        return make_url(_with_escaped_password(name.strip()))
+        url = make_url(_with_escaped_password(name.strip()))
     except (ArgumentError, ValueError):
         raise RefusedError(_MALFORMED) from None
+    if passwords := url.normalized_query.get(
+        "password"
+    ):  # in the query, libraries that log a URL would show it
+        url = url.difference_update_query(["password"]).set(password=passwords[-1])
+    return url
 
 
 def _with_escaped_password(url: str) -> str:

@@ -16,16 +16,8 @@ _BASE = re.compile(
 )
 _USER_VERSION = re.compile(r"\.((?:HIP|OpenCL)\.\w{1,100})\.u(?:fdb|db)\.txt", re.ASCII)
 _MOST_PAIRS = {  # of compute units, on the largest chip of each RDNA arch
-    **{
-        "gfx1030": 40,
-        "gfx1031": 20,
-        "gfx1032": 16,
-        "gfx1100": 48,
-        "gfx1101": 30,
-        "gfx1102": 16,
-        "gfx1103": 6,
-    },
-    **{"gfx1150": 8, "gfx1151": 20, "gfx1152": 4, "gfx1200": 16, "gfx1201": 32},
+    **{arch: target.num_cu for arch, target in TARGETS.items() if arch.startswith("gfx1")},
+    **{"gfx1012": 12, "gfx1013": 20, "gfx1030": 40},  # larger than the usual one
 }
 
 

@@ -7,7 +7,7 @@ MAX_COMMAND = 4096
 
 _QUOTE = r"(?:\s*(?:>|More\?|\.\.\.))*+\s*+"  # of a mail, or a shell's prompt for the next line
 _QUOTE_PREFIX = re.compile(_QUOTE)
-_FLAGS = re.compile(rf"{_QUOTE}(?:\w+\s+)??(?:[-–−][^\s\d.-](?:\s|$|=?\d)|(?:--|—)[a-zA-Z])")
+_FLAGS = re.compile(rf"{_QUOTE}(?:\w++\s++)?+(?:[-–−][^\s\d.-](?:\s|$|=?\d)|(?:--|—)[a-zA-Z])")
 _LAST_FLAG = re.compile(r"\s--?[^\s\d.-]\w*$")
 
 
@@ -28,9 +28,7 @@ def joined(lines: Iterable[str], holds_command: Callable[[str], bool]) -> Iterat
         marked = held[-1:] in "\\`^" and _ends_in_mark(held)
         if marked:
             held = held[:-1]
-        continues = (marked and not gap) or (
-            _FLAGS.match(line) and _may_follow(held, unquoted(line)) and holds_command(held)
-        )
+        continues = (marked and not gap) or _is_wrapped(held, line, holds_command)
         if continues and len(held) <= MAX_COMMAND:
             held = f"{held} {unquoted(line)}"
         else:
@@ -53,6 +51,10 @@ def _ends_in_mark(line: str) -> bool:
     return marked and not is_comment(line)
 
 
-def _may_follow(command: str, rest: str) -> bool:
-    """A word before the first flag must be a number, or the value of the command's last flag."""
-    return not rest[0].isalpha() or bool(_LAST_FLAG.search(command))
+def _is_wrapped(held: str, line: str, holds_command: Callable[[str], bool]) -> bool:
+    """Whether a terminal or an editor broke a command between these two lines."""
+    if held.endswith(("Driver", "Driver.exe")):
+        return "Command [" in held and "Command [" not in line
+    if _FLAGS.match(line):  # a word in front of the first flag must be a number, or the last flag's value
+        return (not unquoted(line)[0].isalpha() or bool(_LAST_FLAG.search(held))) and holds_command(held)
+    return line.isdecimal() and bool(_LAST_FLAG.search(held)) and holds_command(held)

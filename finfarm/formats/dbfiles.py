@@ -43,6 +43,8 @@ def read_database(
                 yield from _only(dbcsv.read_csv(lines, name), arch, num_cu)
             elif "=" in sample:
                 yield from _text(lines, sample, name, arch, num_cu)
+            elif not sample.strip():
+                raise RefusedError("the file is empty")
             else:
                 raise RefusedError(wrong_encoding(sample) or "this is not a find-db or a perf-db")
 

@@ -106,5 +106,5 @@ def read_stream(stream: TextIO, origin: str, at_most: float = inf) -> Reading:
             Fault(f"{origin}:{line}", "a Fin job is read only from a file that is all JSON")
         )
     if not (reading.requests or reading.errors or reading.skipped):
-        reading.errors.append(Fault(origin, _NOTHING))
+        reading.errors.append(Fault(origin, _NOTHING if head.strip() else f"it is empty, so {_NOTHING}"))
     return reading

@@ -45,9 +45,11 @@ _ANY_COMMAND = re.compile(
 _MISTYPED = re.compile(  # a word, then a flag that may lack its dash or a space
     rf"{_MARKUP}([a-z]\w*+)(?:\s*-\s*[a-z]|\s*--\w+|\s+[a-z]|\s+\S+\s+-[a-z])[\s=]+\d", re.IGNORECASE
 )
+_ASCII_FLAG = re.compile(r"-(?:(?<!\w-)[a-z]|[a-z][\s=]+\d)")
+_FLAG_WITHOUT_DASH = re.compile(r" [a-z] +\d")
 
-_HAS_KEY = re.compile(r"[-x]\d+[-x]\d+[-x]\d")
-_LONG_WORD = re.compile(r"[^\W_][\w-]{23,}")
+_HAS_KEY = re.compile(r"x\d+[-x]\d")
+_LONG_WORD = re.compile(r"\b[^\W_][\w-]{23,400}", re.ASCII)
 _LEADING_KEY = re.compile(r"\W*+(?:\d+[.):]?\s+)?([^\s=\"'`,]++)(?:\s*=|\W*$)")
 _FIND_KEY_START = re.compile(r"(?:\d+-){3,4}\d+x\d")
 
@@ -80,6 +82,7 @@ class Finder:
         pair = r"\s+--?[^\s\d.-]\w*[\s=]+\w+"
         self._within = re.compile(rf"(?<![\w.-])(?=(?:{ours}|{other}){pair}(?:{pair}|\W*$))", re.IGNORECASE)
         self._named_again = lru_cache(maxsize=8000)(self._named)
+        self._mention_again = lru_cache(maxsize=8000)(_mention)
         self._is_near_command = lru_cache(maxsize=1000)(
             lambda word: get_close_matches(word, [*self._driver, *self._own], 1, cutoff=0.75)
         )
@@ -99,6 +102,8 @@ class Finder:
         ):
             before = None if call else self._within.search(line, 0, first)
             return [*self._commands(line[before.end() : first], call), *found] if before else found
+        if not (logged or self._own) and line.isascii() and not _may_hold_anything(lower):
+            return []
         if cause := wrong_encoding(line):
             return [Spelling("fault", cause)]
         found = self._unnamed(line, call) or self._keys(line)
@@ -177,8 +182,19 @@ class Finder:
             return [Spelling("key", match[1])]
         if not _HAS_KEY.search(line):
             return []
-        return [
-            Spelling("mention", word) if is_key(word) else Spelling("fault", f"malformed key {shown(word)}")
-            for word in dict.fromkeys(_LONG_WORD.findall(line))
-            if is_key(word) or _FIND_KEY_START.match(word)
-        ]
+        words = dict.fromkeys(_LONG_WORD.findall(line))
+        return [each for word in words if (each := self._mention_again(word))]
+
+
+def _may_hold_anything(lower: str) -> bool:
+    """Turns most of a log's other output away quickly: each pattern starts with one fixed character."""
+    return (
+        bool(_ASCII_FLAG.search(lower) or _FLAG_WITHOUT_DASH.search(lower) or _HAS_KEY.search(lower))
+        or "\0" in lower
+    )
+
+
+def _mention(word: str) -> Spelling | None:
+    if is_key(word):
+        return Spelling("mention", word)
+    return Spelling("fault", f"malformed key {shown(word)}") if _FIND_KEY_START.match(word) else None

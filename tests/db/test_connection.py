@@ -118,6 +118,7 @@ def test_processes_may_create_and_write_it_at_once(database):
     [
         "host=db port=5433 user=me password='p@ss/w:rd' dbname=farm sslmode=require",
         "postgresql://me:p@ss/w:rd@db:5433/farm?sslmode=require",
+        "postgresql://me@db:5433/farm?sslmode=require&password=p@ss/w:rd",
         "postgres://me:p%40ss%2Fw%3Ard@db:5433/farm?sslmode=require",
     ],
 )

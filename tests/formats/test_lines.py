@@ -80,6 +80,7 @@ def test_a_command_with_one_character_missing_is_read_or_reported(problem, data)
         (COMMAND.replace(" -k", " 2>err.txt -k") + " -& 3 -\\& 3 -~ 1 -J 1 -N 1", 1),
         (COMMAND.replace(" -k", " ` -k"), 1),
         (COMMAND.replace("-k ", "-k\n"), 1),
+        (f"python : {LOGGED}\n{COMMAND} -t\n1", 1),  # PowerShell wraps what it redirects
         (COMMAND.replace(" -k", " ^\nMore? -k"), 1),
     ],
 )

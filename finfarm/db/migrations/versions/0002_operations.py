@@ -7,16 +7,10 @@ revision = "0002"
 down_revision = "0001"
 
 _MOST_PAIRS = {  # of compute units, on the largest chip of each RDNA arch
-    **{
-        "gfx1030": 40,
-        "gfx1031": 20,
-        "gfx1032": 16,
-        "gfx1100": 48,
-        "gfx1101": 30,
-        "gfx1102": 16,
-        "gfx1103": 6,
-    },
-    **{"gfx1150": 8, "gfx1151": 20, "gfx1152": 4, "gfx1200": 16, "gfx1201": 32},
+    **{"gfx1010": 20, "gfx1011": 20, "gfx1012": 12, "gfx1013": 20, "gfx1030": 40, "gfx1031": 20},
+    **{"gfx1032": 16, "gfx1033": 4, "gfx1034": 8, "gfx1035": 6, "gfx1036": 1, "gfx1100": 48},
+    **{"gfx1101": 30, "gfx1102": 16, "gfx1103": 6, "gfx1150": 8, "gfx1151": 20, "gfx1152": 4},
+    **{"gfx1153": 2, "gfx1200": 16, "gfx1201": 32},
 }
 
 
