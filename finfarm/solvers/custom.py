@@ -57,11 +57,11 @@ def _argument(problem: CustomKernel, name: str) -> Argument:
     if name in problem.scalars:
         return Setting(name)
     match values(problem).get(name):
-        case int(value) if -(2**31) <= value < 2**31:
-            return Scalar("int", int(value))
+        case int(value):  # a driver copies the parameter's own size, so this serves int and size_t alike
+            return Scalar("i64", int(value))
         case float(value):
             return Scalar("float", value)
-    raise RefusedError(f"the argument {name} is not a tensor, a scalar, a float field or a 32-bit int field")
+    raise RefusedError(f"the argument {name} is not a tensor, a scalar, or an int or float field")
 
 
 def _in_3d(sizes: Sequence[int]) -> tuple[int, int, int]:
