@@ -39,12 +39,12 @@ def parse(name: str) -> URL:
 
 
 def _with_escaped_password(url: str) -> str:
-    """SQLAlchemy ends a password at its first @, and would take the rest of it for the host."""
+    """SQLAlchemy ends the login at the first @, even in the query, and takes what follows for the host."""
     address, *query = _QUERY.split(url, maxsplit=1)
     login, at, place = address.rpartition("@")
     if match := re.fullmatch(r"([\w+]+://[^:/]*:)(.*)", login, re.DOTALL):
         login = match[1] + match[2].replace("@", "%40")
-    return "?".join([login + at + place, *query])
+    return "?".join([login + at + place, *(text.replace("@", "%40") for text in query)])
 
 
 def _from_conninfo(text: str) -> URL:
