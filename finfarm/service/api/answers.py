@@ -13,6 +13,7 @@ from sqlalchemy.exc import DBAPIError
 
 from finfarm.core import Target
 from finfarm.db import Store
+from finfarm.db.stamps import StampQuery
 from finfarm.formats import Reading, Request, parse_problem
 from finfarm.jobs.batch import each
 from finfarm.jobs.find.lookup import Limits, find, recall
@@ -28,9 +29,10 @@ CACHE_SIZE = 30_000  # entries, of about 4 KB each
 
 @dataclass
 class _Entry:
-    """`answer` pairs the stamps of the problems' rows with the JSON, which is None if there is no measured one."""
+    """`answer` pairs the stamp of the problems' rows with the JSON, which is None if there is no measured one."""
 
     requests: list[Request]
+    stamp: StampQuery
     answer: tuple[object, bytes | None] = (None, None)
 
 
@@ -66,12 +68,12 @@ class Answers:
     ) -> tuple[Target, bytes | None]:
         target = lookup_target(self._store, arch, num_cu)
         entry = self._entry(problem, target, limits)
-        stamps = [self._store.stamp(request.problem.key) for request in entry.requests]  # before the rows
-        cached_stamps, body = entry.answer
-        if stamps != cached_stamps:
+        stamp = entry.stamp.read(self._store.engine)  # before the rows, in case they change meanwhile
+        cached_stamp, body = entry.answer
+        if stamp != cached_stamp:
             results = [result for one in entry.requests if (result := recall(self._store, one, limits))]
             body = _json(Report[Result](results=results)) if len(results) == len(entry.requests) else None
-            entry.answer = stamps, body
+            entry.answer = stamp, body
         return target, body
 
 
@@ -83,7 +85,8 @@ def survey(store: Store, problem: str, arch: str | None, num_cu: int | None) -> 
 
 def _new_entry(problem: str, target: Target, _limits: Limits) -> _Entry:
     """The arguments are the cache's key."""
-    return _Entry(_requests(problem, target))
+    requests = _requests(problem, target)
+    return _Entry(requests, StampQuery.of([request.problem for request in requests], target.arch))
 
 
 def _requests(problem: str, target: Target) -> list[Request]:

@@ -60,6 +60,15 @@ def test_a_cached_answer_is_never_out_of_date(any_api, monkeypatch):
     assert best_ms() is None
 
 
+def test_a_cached_answer_shows_what_is_imported_later(any_api):
+    record(any_api.store, 2)
+    assert ask(any_api)["imported"] is None
+    for time_ms in (1.5, 3):
+        line = f"{parse_problem(CONV)[0].problem.key}=Gemm:{time_ms},0,miopenConvolutionFwdAlgoGEMM"
+        any_api.post("/v1/import", params={"arch": "gfx942", "num_cu": 304}, content=line)
+        assert ask(any_api)["imported"]["time_ms"] == time_ms
+
+
 def test_runnable_passes_over_imported_rows(api):
     line = f"{parse_problem(CONV)[0].problem.key}=Gemm:1.5,0,miopenConvolutionFwdAlgoGEMM"
     api.post("/v1/import", params={"arch": "gfx942", "num_cu": 304}, content=line)

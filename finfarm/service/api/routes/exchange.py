@@ -107,7 +107,8 @@ async def export_file(
 ) -> Response:
     """Each solver's best verified kernel, and the imported rows. `fdb` and `perfdb` hold one chip's.
 
-    A `bundle` holds one device's winners, ready to run.
+    A `bundle` holds one device's winners, ready to run. The header Finfarm-Left-Out counts the problems that are
+    missing because their operation is not installed.
     """
     selection = Selection(arch, num_cu, model, campaign)
     if format == "bundle" and source == "imported":
@@ -117,13 +118,18 @@ async def export_file(
     with NamedTemporaryFile() as temporary:  # written whole, so that a slow client holds no transaction open
         path = Path(temporary.name)
         if format == "bundle":
-            name = await farm.subprocesses.run(Pool.EXPORT, write_bundle, path, selection, problem)
+            name, left_out = await farm.subprocesses.run(Pool.EXPORT, write_bundle, path, selection, problem)
         else:
-            name = await farm.subprocesses.run(Pool.EXPORT, write_rows, path, format, selection, source)
+            name, left_out = await farm.subprocesses.run(
+                Pool.EXPORT, write_rows, path, format, selection, source
+            )
         return StreamingResponse(
             _blocks(path.open("rb")),
             media_type=_MEDIA_TYPES.get(format, "text/plain"),
-            headers={"Content-Disposition": f'attachment; filename="{name}"'},
+            headers={
+                "Content-Disposition": f'attachment; filename="{name}"',
+                "Finfarm-Left-Out": str(left_out),
+            },
         )
 
 

@@ -9,6 +9,11 @@ from finfarm.core.target import MAX_CU
 MAX_INTEGER = 2**63 - 1
 PRINTABLE = r"^[^\x00-\x1f]*$"
 AFTER = "The `next` of the page before"
+PROBLEM = Query(
+    max_length=4000,
+    description="A key or a driver command",
+    examples=["conv -n 8 -c 16 -H 14 -W 14 -k 16 -F 1"],
+)
 BINARY = {"schema": {"type": "string", "format": "binary"}}
 
 

@@ -1,4 +1,4 @@
-"""Reading what is known: the best kernel, and the rows behind it."""
+"""The stored rows and code objects, the solvers and the targets."""
 
 from typing import Annotated
 
@@ -6,8 +6,7 @@ from fastapi import APIRouter, Depends, Path, Query, Response
 
 from finfarm.core import TARGETS
 from finfarm.db.listing import code_object
-from finfarm.jobs.find.lookup import Limits
-from finfarm.jobs.results import Report, Result, Survey
+from finfarm.jobs.results import Report, Survey
 from finfarm.jobs.solvers import catalogue
 from finfarm.service.api.answers import survey
 from finfarm.service.api.context import TheFarm
@@ -16,6 +15,7 @@ from finfarm.service.api.routes.parameters import (
     BINARY,
     MAX_INTEGER,
     PRINTABLE,
+    PROBLEM,
     After,
     Arch,
     NumCu,
@@ -29,11 +29,6 @@ from finfarm.tuning.records import Verdict
 
 router = APIRouter(prefix="/v1", tags=["results"])
 
-_PROBLEM = Query(
-    max_length=4000,
-    description="A key or a driver command",
-    examples=["conv -n 8 -c 16 -H 14 -W 14 -k 16 -F 1"],
-)
 _SEARCH = Query(
     max_length=4000,
     pattern=PRINTABLE,
@@ -42,24 +37,9 @@ _SEARCH = Query(
 _BEFORE = Query(ge=0, le=MAX_INTEGER, description="The `previous` of the page after")
 
 
-@router.get("/find", response_model=Report[Result])
-async def find_best(
-    farm: TheFarm,
-    problem: Annotated[str, _PROBLEM],
-    arch: Arch = None,
-    num_cu: NumCu = None,
-    max_workspace: Annotated[int | None, Query(ge=0, le=MAX_INTEGER, description="In bytes")] = None,
-    deterministic: bool = False,
-    runnable: Annotated[bool, Query(description="Pass over imported rows, which finfarm cannot run")] = False,
-) -> Response:
-    """The best known kernel for each direction of a problem, at once: measured, or else predicted."""
-    limits = Limits(max_workspace, deterministic, runnable)
-    return json_reply(await farm.answers.find(problem, arch, num_cu, limits))
-
-
 @router.get("/applicability", response_model=Report[Survey])
 async def get_applicability(
-    farm: TheFarm, problem: Annotated[str, _PROBLEM], arch: Arch = None, num_cu: NumCu = None
+    farm: TheFarm, problem: Annotated[str, PROBLEM], arch: Arch = None, num_cu: NumCu = None
 ) -> Response:
     """Which solvers apply to a problem, and why the others decline."""
     return json_reply(await farm.subprocesses.run(Pool.PREDICT, survey, problem, arch, num_cu))
@@ -67,7 +47,7 @@ async def get_applicability(
 
 async def _row_query(
     q: Annotated[str | None, _SEARCH] = None,
-    problem: Annotated[str | None, _PROBLEM] = None,
+    problem: Annotated[str | None, PROBLEM] = None,
     arch: Arch = None,
     num_cu: NumCu = None,
     solver: Annotated[str | None, Query(pattern=r"^\w+$", max_length=128)] = None,

@@ -60,7 +60,12 @@ def test_find_answers_for_any_target_with_no_worker(api):
     query = {"problem": "conv -n 2 -c 4 -H 6 -W 6 -k 4", "arch": "gfx942", "num_cu": 228, "max_workspace": 0}
     results = api.get("/v1/find", params=query).json()["results"]
     assert [(r["device"]["num_cu"], r["best"]["workspace"]) for r in results] == [(228, 0)] * 3
-    for query, field in [({"problem": CONV}, "arch"), ({"problem": "/etc/passwd", "arch": "cpu"}, "problem")]:
+    for query, field in [
+        ({"problem": CONV}, "arch"),
+        ({"problem": "/etc/passwd", "arch": "cpu"}, "problem"),
+        ({"problem": CONV, "arch": "cpu", "num_cu": 0}, "num_cu"),
+        ({"problem": CONV, "arch": "cpu", "determinstic": True}, "determinstic"),
+    ]:
         response = api.get("/v1/find", params=query)
         assert (response.status_code, response.json()["errors"][0]["where"]) == (422, field)
 
@@ -107,6 +112,10 @@ def test_the_rows_of_an_operation_that_is_not_installed_are_listed(api):
     for query in ({}, {"q": "size"}, {"problem": "gone --size 7"}, {"problem": "gone-7"}):
         rows = api.get("/v1/find-db", params=query).json()["rows"]
         assert {(row["description"], row["stale"]) for row in rows} == {("gone, size 7", True)}
+    for form in ("csv", "bundle"):
+        assert "gone is not installed" in api.get("/v1/export", params={"format": form}).text
+    fill(api.store, BACKWARD, TARGETS["gfx942"])
+    assert api.get("/v1/export", params={"format": "csv"}).headers["Finfarm-Left-Out"] == "1"
 
 
 def test_solvers_that_decline_say_why(api):
