@@ -1,7 +1,8 @@
 """Fixtures that run a test twice: with kernels launched from Python, and from C++."""
 
 import ctypes
-from ctypes import CFUNCTYPE, c_int, c_size_t, c_ubyte, c_uint64
+from ctypes import CFUNCTYPE, c_int, c_size_t, c_ubyte, c_uint, c_uint64
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -44,6 +45,25 @@ def drive_as_cuda(cpu, monkeypatch):
     monkeypatch.setattr(type(cpu), "handles", handles)
 
 
+def drive_as_hip(cpu, monkeypatch):
+    """Put the CPU behind HIP's functions, which take a launch's shape as arguments. Gives the shapes launched."""
+    drive_as_cuda(cpu, monkeypatch)
+    shapes, with_config = [], type(cpu).handles
+
+    def launch(cooperative, number, *rest):
+        shapes.append((rest[:3], rest[3:6], rest[6], cooperative))
+        KEPT[number - 1](rest[8], 0)
+
+    types = (c_uint64, *[c_uint] * 7, c_uint64, c_uint64)
+    driver = cpu.driver._replace(
+        launch=address(CFUNCTYPE(c_int, *types, c_uint64), partial(launch, False)),
+        launch_cooperative=address(CFUNCTYPE(c_int, *types), partial(launch, True)),
+    )
+    monkeypatch.setattr(type(cpu), "driver", driver)
+    monkeypatch.setattr(type(cpu), "handles", lambda *arguments: (with_config(*arguments)[0], 0))
+    return shapes
+
+
 @pytest.fixture(params=["python", "c++"])
 def language(request, monkeypatch):
     pytest.importorskip("torch")
@@ -71,7 +91,7 @@ def launched(language, monkeypatch):
         if language == "python":
             return build(program, tensors, *rest)
         activate = address(ACTIVATE, lambda _: (calls.append(name), device.activate()))
-        spy = SimpleNamespace(driver=device.driver._replace(activate=activate))
+        spy = SimpleNamespace(info=device.info, driver=device.driver._replace(activate=activate))
         spy.handles, spy.encode, spy.activate = device.handles, device.encode, device.activate
         return build(SimpleNamespace(**vars(program) | {"device": spy}), tensors, *rest)
 

@@ -17,7 +17,7 @@ from finfarm.cli.quoting import Commands
 
 MODULES = (
     *("tune", "find", "problems", "solvers", "compile", "fin", "imports", "export", "campaigns", "diff"),
-    *("service", "jobs", "doctor", "qualify"),
+    *("service", "jobs", "doctor", "qualify", "exec"),
 )
 
 app = typer.Typer(

@@ -65,15 +65,15 @@ class Torch(Library):
         super().__init__(device)
         self._torch = torch = import_module("torch")
         self.array, self.address, self.from_dlpack = torch.Tensor, torch.Tensor.data_ptr, torch.from_dlpack
-        allocators = torch._C._dynamo.guards  # those of compiled graphs, which skip the dispatcher
+        internals = import_module("finfarm.runtime.internals")
         if device.startswith("cpu"):
-            self.place, self._empty = torch.device("cpu"), allocators._empty_strided_cpu
+            self.place = torch.device("cpu")
             self.stream = self.current = lambda: 0
         else:
             torch.cuda.init()
-            self.place, self._empty = torch.device("cuda", self.index), allocators._empty_strided_cuda
-            self.stream = partial(torch._C._cuda_getCurrentRawStream, self.index)
-            self.current = torch._C._cuda_getDevice
+            self.place = torch.device("cuda", self.index)
+            self.stream, self.current = internals.stream_getter(self.index), internals.device_getter()
+        self._empty = internals.allocator(self.place)
 
     def signature(self, array: Any) -> Signature:
         return array.shape, array.dtype, array.stride(), array.device

@@ -1,4 +1,6 @@
-"""Run a PyTorch model's convolutions and batch norms on finfarm's kernels.
+"""Run a PyTorch model's convolutions and norms on finfarm's kernels.
+
+Compiled, it takes one line: `torch.compile(model, backend="finfarm")`. In eager mode:
 
 with finfarm.torch.collect(model) as problems:
     step()
@@ -9,28 +11,30 @@ finfarm.torch.apply(model)
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from torch import nn
 
-from finfarm.core import RefusedError
-from finfarm.torch import winners
-from finfarm.torch.layers import BATCH_NORMS, CONVOLUTIONS
+from finfarm.torch import hooks, router, winners
+from finfarm.torch.coverage import Coverage, complain, ledger
 
-__all__ = ["apply", "collect", "remove"]
+__all__ = ["apply", "collect", "remove", "report"]
 
 
 @contextmanager
 def collect(model: nn.Module) -> Iterator[list[str]]:
     """A list that gets a driver command for each pass of each layer that runs inside the block."""
-    before, swapped = winners.table, _swap(model, CONVOLUTIONS | BATCH_NORMS)
-    winners.table = recorder = winners.Recorder()
+    routing = router.routing()
+    before, changed = routing.recording, hooks.add(model, norms=True, strict=False)
+    commands: list[str] = []
+    routing.recording = commands
+    routing.forget()
     try:
-        yield recorder.commands
+        yield commands
     finally:
-        winners.table = before
-        for layer, original in swapped:
-            layer.__class__ = original
+        routing.recording = before
+        routing.forget()
+        for module in changed:
+            hooks.remove(module)
 
 
 def apply(
@@ -39,25 +43,25 @@ def apply(
     db: str | os.PathLike[str] | None = None,
     bundle: str | os.PathLike[str] | None = None,
     batch_norm: bool = True,
+    strict: bool = False,
 ) -> None:
-    """Make the model's layers use the winners in a database or a bundle. Its parameters are not touched."""
-    if db is not None and bundle is not None:
-        raise RefusedError("give a database or a bundle, not both")
-    winners.table = winners.table.adding(
-        winners.Database(db) if bundle is None else winners.File(Path(bundle))
-    )
+    """Make the model use the winners in a database or a bundle. Its parameters are not touched.
+
+    `batch_norm=False` leaves all norms to PyTorch. `strict` raises RefusedError where there would be a warning.
+    """
+    router.use(winners.source(db, bundle))
+    ledger.coverage(clear=True)
     remove(model)
-    _swap(model, CONVOLUTIONS | BATCH_NORMS if batch_norm else CONVOLUTIONS)
+    if not hooks.add(model, batch_norm, strict):
+        complain("a TorchScript model takes no hooks, so no finfarm kernel will run", strict)
 
 
 def remove(model: nn.Module) -> None:
-    """Give the layers back to PyTorch."""
-    _swap(model, {ours: theirs for theirs, ours in (CONVOLUTIONS | BATCH_NORMS).items()})
+    """Give the model back to PyTorch."""
+    for module in model.modules():
+        hooks.remove(module)
 
 
-def _swap(model: nn.Module, classes: dict[type, type]) -> list[tuple[nn.Module, type]]:
-    """Subclasses are left alone, since they may compute something else."""
-    found = [(layer, type(layer)) for layer in model.modules() if type(layer) in classes]
-    for layer, original in found:
-        layer.__class__ = classes[original]
-    return list(found)
+def report(*, clear: bool = False) -> Coverage:
+    """Whose kernel has run each pass of each layer, since the last `apply` or `clear`."""
+    return ledger.coverage(clear)

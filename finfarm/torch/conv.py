@@ -1,27 +1,30 @@
-"""Convolution: its three passes, each on a winner or on PyTorch's kernel, and the operators over them."""
+"""Convolution: a call's problems, its routes, and the operators that compiled graphs use."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache, partial
+from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from finfarm.core import RefusedError
+from finfarm.core.tensor import by
 from finfarm.operations.conv.problem import Conv, Direction, output_size
-from finfarm.runtime import native
-from finfarm.torch import winners
-from finfarm.torch.winners import DTYPES, ROUTES, Pass, Table, Terms, declined, layout, must_repeat, outline
+from finfarm.operations.epilogue import NO_EPILOGUE, Activation, Epilogue
+from finfarm.runtime import internals
+from finfarm.torch import tensors
+from finfarm.torch.library import ACTIVATION, PLACE, define
+from finfarm.torch.route import Builder, Route, Slot
+from finfarm.torch.tensors import Sizes, aten
 
-Sizes = tuple[int, ...]
+FORWARD, DATA, WEIGHTS = "forward", "data gradient", "weight gradient"
 
-# A transposed convolution's passes are a plain one's, with the tensors in other parts.
-_PLAIN: list[tuple[Direction, dict[str, str]]] = [(direction, {}) for direction in Direction]
-_TRANSPOSED = [
-    (Direction.BACKWARD_DATA, {"x": "dy", "y": "dx"}),
-    (Direction.FORWARD, {"dy": "x", "dx": "y"}),
-    (Direction.BACKWARD_WEIGHTS, {"dy": "x", "x": "dy"}),
-]
+# Each pass's direction. A transposed convolution's passes are a plain one's, with the two images exchanged.
+_DIRECTIONS = {
+    FORWARD: (Direction.FORWARD, Direction.BACKWARD_DATA),
+    DATA: (Direction.BACKWARD_DATA, Direction.FORWARD),
+    WEIGHTS: (Direction.BACKWARD_WEIGHTS, Direction.BACKWARD_WEIGHTS),
+}
 
 
 class Window(NamedTuple):
@@ -35,8 +38,15 @@ class Window(NamedTuple):
     groups: int
 
     @staticmethod
-    def of(arguments: Sequence[Any]) -> "Window":
-        return Window._make(tuple(each) if isinstance(each, Sequence) else each for each in arguments)
+    def of(arguments: Sequence[Any], axes: int) -> "Window":
+        """PyTorch also takes one number for every axis."""
+
+        def spelled_out(sizes: int | Sequence[int]) -> Sizes:
+            listed = (sizes,) if isinstance(sizes, int) else tuple(sizes)
+            return listed * axes if len(listed) == 1 else listed
+
+        stride, padding, dilation, transposed, extra, groups = arguments
+        return Window(*map(spelled_out, (stride, padding, dilation)), transposed, spelled_out(extra), groups)  # type: ignore[call-arg, arg-type]
 
     def output_shape(self, x: Sequence[int], w: Sequence[int]) -> Sizes:
         axes = (x[2:], w[2:], self.padding, self.stride, self.dilation)
@@ -44,185 +54,199 @@ class Window(NamedTuple):
             return x[0], w[0], *map(output_size, *axes)
         sizes = (
             (size - 1) * stride - 2 * pad + dilation * (taps - 1) + extra + 1
-            for size, taps, pad, stride, dilation, extra in zip(*axes, self.output_padding, strict=True)
+            for size, taps, pad, stride, dilation, extra in zip(*axes, self.output_padding, strict=False)
         )
         return x[0], w[1] * self.groups, *sizes
 
 
-class Route:
-    """The passes of one layer on one shape of input. Every result is dense, in `layout`."""
+class ConvCall(NamedTuple):
+    """A convolution on one shape of input. All its tensors are channels-last if `last`."""
 
-    def __init__(
-        self, window: Window, layout: torch.memory_format, dtype: torch.dtype, passes: Sequence[Pass]
-    ) -> None:
-        self.window, self.layout, self._dtype = window, layout, dtype
-        self.tuned = any(each is not declined for each in passes)
-        self._forward, self._data, self._weights = passes
+    x: Sizes
+    w: Sizes
+    dtype: torch.dtype
+    window: Window
+    last: bool
+    tf32: bool
 
-    @cached_property
-    def eager(self) -> Callable[[Tensor, Tensor], Tensor]:
-        """From x and w, before any cast, to y with its gradient: in C++ where that can be."""
-        apply: Callable[[Tensor, Tensor], Tensor] = self._in_python
-        if passes := winners.launchers(self._forward, self._data, self._weights):
-            apply = native.module().Convolution(*passes, *self.window, self.layout, self._dtype).apply
-        return apply
+    @staticmethod
+    def of(x: Tensor, w: Tensor, window: Sequence[Any], last: bool) -> "ConvCall":
+        tf32 = uses_tf32(x.dtype, x.device)
+        return ConvCall(tuple(x.shape), tuple(w.shape), x.dtype, Window.of(window, w.ndim - 2), last, tf32)
 
-    def _in_python(self, x: Tensor, w: Tensor) -> Tensor:
-        y: Tensor = _Eager.apply(x.to(self._dtype), w.to(self._dtype), self)  # type: ignore[no-untyped-call]
-        return y
+    def __str__(self) -> str:
+        return f"convolution of {by(self.x)} by {by(self.w)}"
 
-    def forward(self, x: Tensor, w: Tensor) -> Tensor:
-        if found := self._forward(x=x, w=w):
-            return found["y"]
-        return torch.convolution(x, w, None, *self.window).contiguous(memory_format=self.layout)
+    @property
+    def flops(self) -> int:
+        pixels = self.x if self.window.transposed else self.window.output_shape(self.x, self.w)
+        return 2 * self.x[0] * prod(pixels[2:]) * prod(self.w)
 
-    def backward(self, dy: Tensor, x: Tensor, w: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-        dy = dy.contiguous(memory_format=self.layout)
-        data, weights = wanted[0] and self._data(dy=dy, w=w), wanted[1] and self._weights(x=x, dy=dy)
-        found = [data["dx"] if data else None, weights["dw"] if weights else None]
-        left = (wanted[0] and not data, wanted[1] and not weights)
-        if any(left):
-            for index, gradient in enumerate(_pytorch_backward(dy, x, w, self.window, left)):
-                if left[index]:
-                    found[index] = gradient.contiguous(memory_format=self.layout)
-        return found
-
-
-def route(x: Tensor, w: Tensor, window: Window, dtype: torch.dtype) -> Route:
-    """`dtype` is the one that x and w will have by the time of the call."""
-    tf32 = dtype is torch.float32 and x.is_cuda and _allows_tf32()
-    return _route(
-        winners.table, x.shape, x.stride(), w.shape, w.stride(), dtype, x.device, window, must_repeat(), tf32
-    )
+    def problem(self, part: str, epilogue: Epilogue) -> Conv:
+        """A 1D convolution is a 2D one over a single row."""
+        stride, pad, dilation, transposed, _, groups = self.window
+        y = self.window.output_shape(self.x, self.w)
+        (n, c, *image), (_, k, *out) = (y, self.x) if transposed else (self.x, y)
+        row = (1,) if len(image) == 1 else ()
+        shapes = ((*row, *image), (*row, *self.w[2:]), (*row, *out))
+        steps = ((0,) * len(row) + pad, row + stride, row + dilation)
+        direction, dtype = _DIRECTIONS[part][transposed], tensors.problem_type(self.dtype)
+        layouts = (self.last, self.last, self.last)
+        problem = Conv(direction, dtype, n, c, k, *shapes, *steps, groups, *layouts, epilogue, self.tf32)
+        if problem.w.shape[:2] != self.w[:2]:
+            raise RefusedError("the weights do not fit the input")
+        return problem
 
 
-def _allows_tf32() -> bool:
+def allows_tf32() -> bool:
     cudnn: Any = torch.backends.cudnn
     return not torch.version.hip and cudnn.conv.fp32_precision == "tf32"
 
 
-@lru_cache(ROUTES)
-def _route(
-    table: Table,
-    x: torch.Size,
-    x_strides: Sizes,
-    w: torch.Size,
-    w_strides: Sizes,
-    dtype: torch.dtype,
-    device: torch.device,
-    window: Window,
-    *terms: bool,
-) -> Route:
-    order = layout(outline(x, x_strides), outline(w, w_strides))
-    problems = _problems(tuple(x), tuple(w), dtype, window, order != torch.contiguous_format)
-    passes = [table.find(p, device, Terms(*terms), names) for p, names in problems]
-    return Route(window, order, dtype, passes or [declined] * 3)
+def uses_tf32(dtype: torch.dtype, device: torch.device) -> bool:
+    return dtype == torch.float32 and device.type == "cuda" and allows_tf32()
 
 
-def _problems(
-    x: Sizes, w: Sizes, dtype: torch.dtype, window: Window, last: bool
-) -> list[tuple[Conv, dict[str, str]]]:
-    """None for a call that is not one of finfarm's problems. If it is wrong, PyTorch says how."""
-    stride, pad, dilation, transposed, extra, groups = window
-    if dtype not in DTYPES or {len(x) - 2, len(w) - 2, *map(len, (stride, pad, dilation, extra))} != {
-        len(stride)
-    }:
-        return []
-    y = window.output_shape(x, w)
-    (n, c, *image), (_, k, *out) = (y, x) if transposed else (x, y)
-    sizes = (DTYPES[dtype], n, c, k, tuple(image), w[2:], tuple(out), pad, stride, dilation, groups)
-    try:
-        found = [
-            (Conv(way, *sizes, last, last, last), names)
-            for way, names in (_TRANSPOSED if transposed else _PLAIN)
-        ]
-    except RefusedError:
-        return []
-    return found if found[0][0].w.shape == w else []
+def same_padding(w: Sequence[int], dilation: Sizes) -> Sizes | None:
+    """What padding="same" comes to, or None if it pads the two ends unequally."""
+    reaches = [step * (taps - 1) for taps, step in zip(w[2:], dilation, strict=True)]
+    return None if any(reach % 2 for reach in reaches) else tuple(reach // 2 for reach in reaches)
 
 
-def _pytorch_backward(dy: Tensor, x: Tensor, w: Tensor, window: Window, wanted: Sequence[bool]) -> Any:
-    return torch.ops.aten.convolution_backward.default(dy, x, w, None, *window, (*wanted, False))[:2]
+# Routes
 
 
-def autocast(x: Tensor, w: Tensor, device_type: str) -> tuple[torch.dtype, torch.dtype]:
-    """The types that a convolution takes these tensors in."""
-    if not torch.is_autocast_enabled(device_type):
-        return x.dtype, w.dtype
-    cast = torch.get_autocast_dtype(device_type)
-    return cast if x.dtype in DTYPES else x.dtype, cast if w.dtype in DTYPES else w.dtype
+def _forward(route: Route, call: ConvCall, epilogue: Epilogue, given: dict[str, Any]) -> list[Slot] | None:
+    """A bias alone may also be added after the plain problem's winner."""
+    epilogues = [epilogue, NO_EPILOGUE] if epilogue == Epilogue(bias=True) else [epilogue]
+    if not (choice := route.choose(call, FORWARD, *epilogues[-1:] if call.window.transposed else epilogues)):
+        return None
+    [y] = route.launch(choice, len(call.x), {**given, "dy": given["x"]}).values()
+    if choice.epilogue != epilogue:
+        bias = route.call(aten.view.default, given["bias"], [-1] + [1] * (len(call.x) - 2))
+        route.call(aten.add_.Tensor, y, bias)
+    return [y]
 
 
-class _Eager(torch.autograd.Function):
-    """The operator without the dispatcher, whose trips through Python would cost more than the launch."""
+def _backward(
+    route: Route, call: ConvCall, dy: Tensor, x: Tensor, w: Tensor, wanted: Sequence[bool]
+) -> list[Slot | None] | None:
+    """dx and dw, each None if it is not wanted."""
+    choices = [want and route.choose(call, part) for want, part in zip(wanted, (DATA, WEIGHTS), strict=True)]
+    if not any(choices):
+        return None
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, route: Route) -> Tensor:
-        ctx.route = route
-        ctx.save_for_backward(x, w)
-        return route.forward(x, w)
+    def dense(tensor: Any) -> Any:
+        if x.ndim == 3 and call.last:
+            rows = route.call(aten.contiguous.default, route.call(aten.transpose.int, tensor, 1, 2))
+            return route.call(aten.transpose.int, rows, 1, 2)
+        return route.call(
+            aten.contiguous.default, tensor, memory_format=tensors.memory_format(x.ndim, call.last)
+        )
 
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        x, w = ctx.saved_tensors
-        if winners.needs_pytorch(dy):
-            return *_pytorch_backward(dy, x, w, ctx.route.window, ctx.needs_input_grad[:2]), None
-        return *ctx.route.backward(dy, x, w, ctx.needs_input_grad), None
+    dz = dy if dy.stride() == tensors.dense_strides(dy.shape, call.last) else dense(dy)
+    given = {"x": dz, "w": w, "dy": x} if call.window.transposed else {"x": x, "w": w, "dy": dz}
+    found = [next(iter(route.launch(each, x.ndim, given).values())) if each else None for each in choices]
+    left = [want and not choice for want, choice in zip(wanted, choices, strict=True)]
+    if any(left):
+        theirs = route.call(aten.convolution_backward.default, dz, x, w, None, *call.window, [*left, False])
+        found[left.index(True)] = dense(theirs[left.index(True)])
+    return found
 
 
-_WINDOW = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
+def _eager_call(x: Tensor, w: Tensor, window: Sequence[Any]) -> ConvCall:
+    """The results get the layout that PyTorch would give them."""
+    last = x.ndim > 3 and internals.convolution_format(x, w, window) != torch.contiguous_format
+    return ConvCall.of(x, w, window, last)
 
 
-@torch.library.custom_op(
-    "finfarm::convolution", mutates_args=(), schema=f"(Tensor x, Tensor w, {_WINDOW}) -> Tensor"
+def _is_well_formed(x: Tensor, w: Tensor, bias: Tensor | None, window: Sequence[Any]) -> bool:
+    """If a call is not, PyTorch says what is wrong."""
+    if not (x.ndim == w.ndim > 2 and x.dtype == w.dtype):
+        return False
+    stride, padding, dilation, transposed, extra, groups = Window.of(window, w.ndim - 2)
+    filters = w.shape[1] * groups if transposed else w.shape[0]
+    fits = bias is None or (bias.shape, bias.dtype) == ((filters,), x.dtype)
+    return fits and {*map(len, (stride, padding, dilation, extra))} == {w.ndim - 2} and min(stride) > 0
+
+
+def _convolution(route: Route, x: Tensor, w: Tensor, bias: Tensor | None, *window: Any) -> Any:
+    if not _is_well_formed(x, w, bias, window):
+        return None
+    given = {"x": x, "w": w, "bias": bias}
+    return _forward(route, _eager_call(x, w, window), Epilogue(bias=bias is not None), given)
+
+
+def _convolution_backward(route: Route, dy: Tensor, x: Tensor, w: Tensor, _: Any, *rest: Any) -> Any:
+    *window, wanted = rest
+    if dy.dtype != x.dtype or not _is_well_formed(x, w, None, window):
+        return None
+    if not (found := _backward(route, _eager_call(x, w, window), dy, x, w, wanted[:2])):
+        return None
+    return *found, route.call(aten.sum.dim_IntList, dy, tensors.all_but_channels(dy.ndim)) if wanted[
+        2
+    ] else None
+
+
+ATEN: dict[str, Builder] = {
+    "aten::convolution": _convolution,
+    "aten::convolution_backward": _convolution_backward,
+}
+
+# The operators of compiled graphs. They take their layout as an argument, and have no gradients of their own.
+
+WINDOW = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
+
+
+def _fused_route(route: Route, x: Tensor, w: Tensor, bias: Any, residual: Any, *rest: Any) -> Any:
+    *window, activation, slope, last, route.layer, route.strict = rest
+    if not _is_well_formed(x, w, bias, window):
+        return None
+    epilogue = Epilogue(
+        bias is not None, residual is not None, Activation(activation) if activation else None
+    )
+    given = {"x": x, "w": w, "bias": bias, "residual": residual, "negative_slope": slope}
+    return _forward(route, ConvCall.of(x, w, window, last), epilogue, given)
+
+
+def _fused_in_pytorch(x: Tensor, w: Tensor, bias: Any, residual: Any, *rest: Any) -> Tensor:
+    *window, activation, slope, last, _, _ = rest
+    y = tensors.finish(torch.convolution(x, w, bias, *window), residual, activation, slope)
+    return tensors.as_result(y, last)
+
+
+def _fused_fake(x: Tensor, w: Tensor, bias: Any, residual: Any, *rest: Any) -> Tensor:
+    *window, _, _, last, _, _ = rest
+    return tensors.empty(Window.of(window, w.ndim - 2).output_shape(x.shape, w.shape), x, last)
+
+
+def _gradients_route(route: Route, dy: Tensor, x: Tensor, w: Tensor, wanted: list[bool], *rest: Any) -> Any:
+    *window, last, route.layer, route.strict = rest
+    if dy.dtype != x.dtype or not _is_well_formed(x, w, None, window):
+        return None
+    found = _backward(route, ConvCall.of(x, w, window, last), dy, x, w, wanted)
+    return found and [[each for each in found if each]]
+
+
+def _gradients_in_pytorch(dy: Tensor, x: Tensor, w: Tensor, wanted: list[bool], *rest: Any) -> list[Tensor]:
+    *window, last, _, _ = rest
+    found = aten.convolution_backward.default(dy, x, w, None, *window, (*wanted, False))
+    return [tensors.as_result(each, last) for each, want in zip(found, wanted, strict=False) if want]
+
+
+def _gradients_fake(dy: Tensor, x: Tensor, w: Tensor, wanted: list[bool], *rest: Any) -> list[Tensor]:
+    *_, last, _, _ = rest
+    return [tensors.empty(each.shape, x, last) for each, want in zip((x, w), wanted, strict=True) if want]
+
+
+fused = define(
+    f"convolution(Tensor x, Tensor w, Tensor? bias, Tensor? residual, {WINDOW}, {ACTIVATION}, {PLACE}) -> Tensor",
+    _fused_in_pytorch,
+    _fused_fake,
 )
-def convolution(x: Tensor, w: Tensor, *window: Any) -> Tensor:
-    return route(x, w, Window.of(window), x.dtype).forward(x, w)
-
-
-@torch.library.custom_op(
-    "finfarm::convolution_backward",
-    mutates_args=(),
-    schema=f"(Tensor dy, Tensor x, Tensor w, bool[] wanted, {_WINDOW}) -> Tensor[]",
+gradients = define(
+    f"convolution_backward(Tensor dy, Tensor x, Tensor w, bool[] wanted, {WINDOW}, {PLACE}) -> Tensor[]",
+    _gradients_in_pytorch,
+    _gradients_fake,
 )
-def convolution_backward(dy: Tensor, x: Tensor, w: Tensor, wanted: list[bool], *window: Any) -> list[Tensor]:
-    """Those of dx and dw that are wanted."""
-    found = route(x, w, Window.of(window), x.dtype).backward(dy, x, w, wanted)
-    return [gradient for gradient in found if gradient is not None]
-
-
-def _empty(shape: Sequence[int], x: Tensor, w: Tensor) -> Tensor:
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout(x, w))
-
-
-@convolution.register_fake
-def _(x: Tensor, w: Tensor, *window: Any) -> Tensor:
-    return _empty(Window.of(window).output_shape(x.shape, w.shape), x, w)
-
-
-@convolution_backward.register_fake
-def _(dy: Tensor, x: Tensor, w: Tensor, wanted: list[bool], *window: Any) -> list[Tensor]:
-    return [_empty(tensor.shape, x, w) for tensor, needed in zip((x, w), wanted, strict=True) if needed]
-
-
-def _save(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.window = Window.of(inputs[2:])
-
-
-def _differentiate(ctx: Any, dy: Tensor) -> Any:
-    (x, w), wanted = ctx.saved_tensors, ctx.needs_input_grad[:2]
-    found = iter(convolution_backward(dy, x, w, wanted, *ctx.window))
-    return *(next(found) if needed else None for needed in wanted), *[None] * len(ctx.window)
-
-
-def _cast(device_type: str, x: Tensor, w: Tensor, *window: Any) -> Any:
-    x_type, w_type = autocast(x, w, device_type)
-    x, w = x.to(x_type), w.to(w_type)
-    with torch.autocast(device_type, enabled=False):
-        return convolution(x, w, *window)
-
-
-convolution.register_autograd(_differentiate, setup_context=_save)
-torch.library.impl("finfarm::convolution", "AutocastCPU", partial(_cast, "cpu"))
-torch.library.impl("finfarm::convolution", "AutocastCUDA", partial(_cast, "cuda"))
+COMPILED: dict[str, Builder] = {fused.name(): _fused_route, gradients.name(): _gradients_route}

@@ -1,130 +1,91 @@
-"""PyTorch's layers with another forward pass. They add no state, so a layer can change class and back."""
+"""PyTorch's layers as an applied model has them. They add no state, so a layer can change class and back.
+
+Compiled code runs no hooks, and so has no scopes. For every backend but finfarm's own, these layers put
+`torch.ops.finfarm` into the graph instead. Outside a compiler they are PyTorch's.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
-from torch._C._functorch import is_functorch_wrapped_tensor
-from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 
-from finfarm.core.plan import Plan
-from finfarm.torch import batchnorm, conv
-from finfarm.torch.conv import Window
-
-_PLAIN = (Tensor, nn.Parameter)
+from finfarm.runtime import internals
+from finfarm.torch import conv, operators
 
 
-def _is_plain(x: Tensor, weight: Tensor) -> bool:
-    """Whether these are real memory and nothing is watching: no tensor subclass, mode, transform or tracer."""
-    return (
-        type(x) in _PLAIN
-        and type(weight) in _PLAIN
-        and not _len_torch_dispatch_stack()
-        and not _are_functorch_transforms_active()
-        and not _is_tracing()
-        and forward_ad._current_level < 0
-        and not is_functorch_wrapped_tensor(x)  # one may outlive its transform
-        and not is_functorch_wrapped_tensor(weight)
+@internals.constant_while_tracing
+def _backend_finds_layers_itself() -> bool:
+    return internals.tracing_backend() == "finfarm"
+
+
+def _uses_operators() -> bool:
+    return torch.compiler.is_compiling() and not (
+        torch.compiler.is_dynamo_compiling() and _backend_finds_layers_itself()
     )
 
 
-def _can_update(statistic: Tensor | None) -> bool:
-    """Whether a kernel can write this where it lies. A slice of a flat buffer or a mapped file may not do."""
-    return statistic is None or (statistic.is_contiguous() and statistic.data_ptr() % Plan.alignment == 0)
-
-
-def _is_spelt_out(window: Window, axes: int) -> bool:
-    """PyTorch also takes a list, or one number for every axis, as in `layer.stride = 1`."""
-    stride, padding, dilation = window[:3]
-    tuples = type(stride) is type(padding) is type(dilation) is tuple
-    return tuples and len(stride) == len(padding) == len(dilation) == axes
-
-
-def _convolve(x: Tensor, w: Tensor, bias: Tensor | None, window: Window) -> Tensor | None:
-    """None if the whole layer is left to PyTorch."""
-    dtype, w_dtype = conv.autocast(x, w, "cuda" if x.is_cuda else "cpu")
-    if x.ndim != w.ndim or dtype != w_dtype or not _is_spelt_out(window, w.ndim - 2):
+def _convolve(layer: Any, x: Tensor) -> Any:
+    """None if the layer is left to the compiler."""
+    w, padding = layer.weight, layer.padding
+    dtype, w_dtype = operators.autocast(x, w, x.device.type)
+    if isinstance(padding, str):
+        padding = conv.same_padding(w.shape, layer.dilation) if padding == "same" else (0,) * (w.ndim - 2)
+    sizes = (layer.stride, padding, layer.dilation)
+    if x.ndim != w.ndim or dtype != w_dtype or not all(isinstance(each, tuple) for each in sizes):
         return None
+    if layer.padding_mode != "zeros":
+        x = nn.functional.pad(
+            x, [end for size in reversed(padding) for end in (size, size)], layer.padding_mode
+        )
+        sizes = (layer.stride, (0,) * len(padding), layer.dilation)
+    y: Tensor = torch.ops.finfarm.convolution(
+        x, w, *sizes, layer.transposed, layer.output_padding, layer.groups
+    )
+    return y if layer.bias is None else y + layer.bias.to(dtype).view(-1, *[1] * (w.ndim - 2))
+
+
+def _normalise(layer: Any, x: Tensor, ndim: int) -> Any:
+    """None if the layer is left to the compiler, which fuses one in evaluation mode into its neighbours."""
+    scale, bias, running = layer.weight, layer.bias, (layer.running_mean, layer.running_var)
+    if x.ndim != ndim or scale is None or bias is None or scale.dtype != torch.float32:
+        return None
+    if not layer.training and running[0] is not None:
+        return None
+    momentum = layer.momentum or 0.0
+    if not (layer.training and layer.track_running_stats):
+        running = (None, None)
+    elif layer.num_batches_tracked is not None:
+        layer.num_batches_tracked.add_(1)
+        if layer.momentum is None:  # all batches weigh alike
+            momentum = 1 / float(layer.num_batches_tracked)
     y: Tensor
-    if is_compiling():
-        y = torch.ops.finfarm.convolution(x, w, *window)
-    elif _is_plain(x, w) and (route := conv.route(x, w, window, dtype)).tuned:
-        y = route.eager(x, w)
-    else:
-        return None
-    return y if bias is None else y.add_(bias.to(dtype).view(-1, *[1] * len(window.stride)))
+    y, _, _, *updated = torch.ops.finfarm.batch_norm(x, scale, bias, *running, momentum, layer.eps)
+    for old, new in zip(running, updated, strict=True):
+        if old is not None:
+            old.copy_(new)
+    return y
 
 
-class _Conv(nn.modules.conv._ConvNd):
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        x, padding, ends = input, self.padding, self._reversed_padding_repeated_twice
-        if self.padding_mode != "zeros":
-            x, padding = nn.functional.pad(x, ends, self.padding_mode), (0,) * (weight.ndim - 2)
-        elif isinstance(padding, str):
-            if ends[0::2] != ends[1::2]:
-                return super()._conv_forward(input, weight, bias)
-            padding = tuple(ends[::-2])
-        window = Window(self.stride, padding, self.dilation, False, self.output_padding, self.groups)
-        if (y := _convolve(x, weight, bias, window)) is not None:
-            return y
-        plain = torch.conv2d if weight.ndim == 4 else torch.conv3d
-        return plain(x, weight, bias, self.stride, padding, self.dilation, self.groups)
+class _Conv(nn.Module):
+    def forward(self, input: Tensor) -> Any:
+        y = _convolve(self, input) if _uses_operators() else None
+        return super().forward(input) if y is None else y
 
 
-class _ConvTranspose(nn.modules.conv._ConvTransposeNd):
-    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
-        sizes: Any = (self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation)
-        extra = tuple(self._output_padding(input, output_size, *sizes))
-        window = Window(self.stride, sizes[1], self.dilation, True, extra, self.groups)
-        y = _convolve(input, self.weight, self.bias, window)
+class _ConvTranspose(nn.Module):
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Any:
+        y = _convolve(self, input) if output_size is None and _uses_operators() else None
         return super().forward(input, output_size) if y is None else y
 
 
-class _BatchNorm(nn.modules.batchnorm._BatchNorm):
-    def forward(self, input: Tensor) -> Tensor:
-        self._check_input_dim(input)  # type: ignore[no-untyped-call]
-        scale, bias, mean, var = self.weight, self.bias, self.running_mean, self.running_var
-        if scale is None or bias is None or scale.dtype != torch.float32:
-            return super().forward(input)
-        if not self.training and mean is not None:
-            return self._infer(input, scale, bias)
-        tracked = self.training and self.track_running_stats
-        running = (mean, var) if tracked else (None, None)
-        y: Tensor
-        if is_compiling():
-            y, _, _, *updated = torch.ops.finfarm.batch_norm(
-                input, scale, bias, *running, self._count_batch(tracked), self.eps
-            )
-            for old, new in zip(running, updated, strict=True):
-                if old is not None:
-                    old.copy_(new)
-        else:
-            usable = _is_plain(input, scale) and _can_update(mean) and _can_update(var)
-            eager = usable and batchnorm.route(input, scale, running[0] is not None).eager
-            if not eager:
-                return super().forward(input)
-            y = eager(input, scale, bias, *running, self._count_batch(tracked), self.eps)
-        return y
-
-    def _count_batch(self, tracked: bool) -> float:
-        """Gives this batch's weight in the running statistics. Without a momentum, all batches weigh alike."""
-        if tracked and (count := self.num_batches_tracked) is not None:
-            count.add_(1)
-            if self.momentum is None:
-                return 1 / float(count)
-        return self.momentum or 0.0
-
-    def _infer(self, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-        """The kernel has no gradient, and a compiler does better by fusing the layer into its neighbours."""
-        learns = torch.is_grad_enabled() and (x.requires_grad or scale.requires_grad or bias.requires_grad)
-        if not (learns or is_compiling()) and _is_plain(x, scale):
-            running = {"running_mean": self.running_mean, "running_var": self.running_var}
-            infer = batchnorm.route(x, scale, True).inference
-            if found := infer(x=x, scale=scale, bias=bias, epsilon=self.eps, **running):
-                return found["y"]
-        return super().forward(x)
+class _BatchNorm(nn.Module):
+    def forward(self, input: Tensor) -> Any:
+        y = (
+            _normalise(self, input, 4 if isinstance(self, nn.BatchNorm2d) else 5)
+            if _uses_operators()
+            else None
+        )
+        return super().forward(input) if y is None else y
 
 
 class Conv2d(_Conv, nn.Conv2d): ...

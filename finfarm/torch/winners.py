@@ -1,47 +1,31 @@
-"""Which kernel, if any, runs a problem. One table serves the process, as one set of operators does."""
+"""Which kernel, if any, runs a problem. One list of sources serves the process, as one set of operators does."""
 
 import os
-from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Protocol
 
 import torch
-from torch._prims_common import suggest_memory_format
 
 from finfarm.backends import open_device
 from finfarm.backends.base import DeviceInfo
-from finfarm.core import DType, Problem, RefusedError
-from finfarm.formats import command
+from finfarm.core import Problem, RefusedError
+from finfarm.core.signature import command
+from finfarm.operations.epilogue import NO_EPILOGUE, Epilogue
 from finfarm.runtime.bundle import Contents, Winner
-from finfarm.runtime.kernel import Kernel, native_launcher
+from finfarm.runtime.kernel import Kernel
 from finfarm.runtime.libraries import Torch
-
-DTYPES = {torch.float32: DType.FP32, torch.float16: DType.FP16, torch.bfloat16: DType.BF16}
-ROUTES = 4096  # the layer shapes whose passes are remembered
-
-Pass = Callable[..., dict[str, torch.Tensor] | None]
-"""Takes a problem's inputs by name. Gives its outputs, or None to leave this call to PyTorch."""
+from finfarm.torch.coverage import NOT_TUNED, Row
 
 Found = tuple[Winner, Contents] | None
-Names = Mapping[str, str] | None
-
-
-class Terms(NamedTuple):
-    """What PyTorch's settings say about a call."""
-
-    must_repeat: bool
-    tf32: bool = False  # PyTorch may round fp32 to TF32, and our true fp32 was never raced against that
-
-
-def declined(**_: Any) -> None:
-    """The pass of a problem that has no kernel."""
+Location = str | os.PathLike[str] | None
 
 
 class File:
-    def __init__(self, path: Path) -> None:
-        self.name, self._contents = str(path.resolve()), Contents.read(path)
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self.name, self._contents = name or str(path.resolve()), Contents.read(path)
         self._winners = {winner.problem.key: winner for winner in self._contents.manifest.winners}
 
     def find(self, problem: Problem, device: DeviceInfo) -> Found:
@@ -55,80 +39,121 @@ class File:
 
 
 class Database:
-    def __init__(self, location: str | os.PathLike[str] | None) -> None:
-        from finfarm.jobs.api import opened  # a bundle's user never loads the database's modules
+    def __init__(self, location: Location) -> None:
+        from finfarm.db.connection import locate  # a bundle's user never loads the database's modules
+        from finfarm.jobs.api import opened
 
-        self._store = opened(location)
-        self.name = str(self._store)
+        self._url = locate(location)
+        self.name = str(opened(self._url))
 
     def find(self, problem: Problem, device: DeviceInfo) -> Found:
+        from finfarm.jobs.api import opened
         from finfarm.jobs.exchange.bundling import pack
 
-        card = (device.target.arch, device.target.num_cu, device.name)
-        contents = pack(self._store, [each for each in self._store.served(problem) if each.card == card])
+        store, card = opened(self._url), (device.target.arch, device.target.num_cu, device.name)
+        contents = pack(store, [each for each in store.served(problem) if each.card == card])
         return (contents.manifest.winners[0], contents) if contents else None
 
 
-@dataclass(frozen=True, eq=False)
-class Table:
-    """The first source that knows a problem decides. A change makes a new table, so answers can be cached."""
+Source = File | Database
 
-    sources: tuple[File | Database, ...] = ()
+sources: list[Source] = []
+"""The first that knows a problem decides."""
 
-    def adding(self, source: File | Database) -> "Table":
-        return Table((source, *(other for other in self.sources if other.name != source.name)))
 
-    def find(self, problem: Problem, place: torch.device, terms: Terms, names: Names = None) -> Pass:
-        if terms.tf32 or place.type not in ("cpu", "cuda") or not self.sources:
-            return declined
-        device = "cpu" if place.type == "cpu" else f"{'amd' if torch.version.hip else 'nvidia'}:{place.index}"
+def source(db: Location, bundle: Location) -> Source:
+    if db is not None and bundle is not None:
+        raise RefusedError("give a database or a bundle, not both")
+    return Database(db) if bundle is None else File(Path(bundle))
+
+
+def add(new: Source) -> None:
+    """Put a source first, and look every problem up afresh."""
+    sources[:] = [new, *(other for other in sources if other.name != new.name)]
+    _find.cache_clear()
+
+
+def device_name(place: torch.device) -> str:
+    return "cpu" if place.type == "cpu" else f"{'amd' if torch.version.hip else 'nvidia'}:{place.index}"
+
+
+@cache
+def device_info(device: str) -> DeviceInfo:
+    with Torch(device).selected():
+        return open_device(device).info
+
+
+@lru_cache(4096)
+def _find(problem: Problem, device: str) -> Found:
+    return next(filter(None, (each.find(problem, device_info(device)) for each in sources)), None)
+
+
+class Call(Protocol):
+    """A layer on one shape of input."""
+
+    @property
+    def flops(self) -> int: ...
+
+    def problem(self, part: str, epilogue: Epilogue) -> Problem:
+        """That of one of its passes. Raises RefusedError, with the reason, if it has none."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Whose kernel runs one pass: finfarm's, unless there is a `reason`."""
+
+    what: str  # the problem's command, or else a description
+    flops: int
+    reason: str | None
+    problem: Problem | None = None
+    epilogue: Epilogue = NO_EPILOGUE
+    found: Found = None
+
+    def __bool__(self) -> bool:
+        return self.reason is None
+
+    def kernel(self, place: torch.device) -> Kernel:
+        assert self.found and self.problem
+        (winner, contents), device = self.found, device_name(place)
         with Torch(device).selected():
-            info = open_device(device).info
-            found = next(filter(None, (source.find(problem, info) for source in self.sources)), None)
-            if found is None or found[0].vendor_is_faster:
-                return declined
-            winner, contents = found
-            if terms.must_repeat and not winner.plan.deterministic:
-                return declined
-            return Kernel(device, problem, winner.plan, [contents.binaries[d] for d in winner.objects], names)
+            return Kernel(device, self.problem, winner.plan, [contents.binaries[d] for d in winner.objects])
+
+    def row(self, layer: str) -> Row:
+        if not self.found:
+            return Row(layer, self.what, self.flops, 0, None, self.reason, None, None)
+        winner = self.found[0]
+        solver = (winner.solver if winner.verified else f"{winner.solver} (unverified)") if self else None
+        return Row(layer, self.what, self.flops, 0, solver, self.reason, winner.time_ms, winner.vendor_ms)
 
 
-class Recorder(Table):
-    """Leaves every call to PyTorch, and notes its problem."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.commands: list[str] = []
-
-    def find(self, problem: Problem, place: torch.device, terms: Terms, names: Names = None) -> Pass:
-        return lambda **_: self.commands.append(command(problem))
+def choose(call: Call, part: str, place: torch.device, *epilogues: Epilogue) -> Choice:
+    """The winner under the first of these epilogues that has one, or else why the first has none."""
+    choices = (_choice(call, part, place, epilogue) for epilogue in epilogues or [NO_EPILOGUE])
+    first = next(choices)
+    return first or next(filter(None, choices), first)
 
 
-table = Table()
+def left(call: Call, part: str, reason: str) -> Choice:
+    return Choice(f"{call}, {part}", call.flops, reason)
+
+
+def _choice(call: Call, part: str, place: torch.device, epilogue: Epilogue) -> Choice:
+    if place.type not in ("cpu", "cuda"):
+        return left(call, part, f"there are no kernels for {place.type}")
+    try:
+        problem = call.problem(part, epilogue)
+    except RefusedError as error:
+        return left(call, part, str(error))
+    found, reason = _find(problem, device_name(place)), None
+    if found is None:
+        reason = NOT_TUNED
+    elif found[0].vendor_is_faster:
+        reason = "the vendor's kernel is faster"
+    elif must_repeat() and not found[0].plan.deterministic:
+        reason = "the winner is not deterministic"
+    return Choice(command(problem), problem.flops, reason, problem, epilogue, found)
 
 
 def must_repeat() -> bool:
     """Whether the user has asked PyTorch for the same bits in every run."""
-    return torch._C._get_deterministic_algorithms() or torch._C._get_cudnn_deterministic()
-
-
-def needs_pytorch(dy: torch.Tensor) -> bool:
-    """Whether a backward pass must have a second derivative, is watched, or gets a gradient with no memory."""
-    return torch.is_grad_enabled() or dy._is_zerotensor() or torch._C._dispatch_isTensorSubclassLike(dy)
-
-
-def launchers(*passes: Pass) -> list[Any] | None:
-    """The passes as C++ launches them, with None for one that is declined. None if it cannot run them all."""
-    found = [native_launcher(each) if isinstance(each, Kernel) else None for each in passes]
-    usable = all(launcher or each is declined for launcher, each in zip(found, passes, strict=True))
-    return found if usable and any(found) else None
-
-
-def layout(*tensors: torch.Tensor) -> torch.memory_format:
-    """PyTorch's rule: a layer works channels-last if any of these is."""
-    formats = (suggest_memory_format(tensor) for tensor in tensors)
-    return next((each for each in formats if each != torch.contiguous_format), torch.contiguous_format)
-
-
-def outline(shape: torch.Size, strides: tuple[int, ...]) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, device="meta")
+    return torch.are_deterministic_algorithms_enabled() or bool(torch.backends.cudnn.deterministic)

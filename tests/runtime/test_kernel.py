@@ -2,15 +2,19 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 import finfarm
+from finfarm.backends import open_device
+from finfarm.backends.base import block_shape
 from finfarm.core.registry import reference
 from finfarm.formats import parse_problem
 from finfarm.runtime import native
 from finfarm.runtime.program import Program
+from tests.launching import drive_as_hip
 
 GPU = os.environ.get("FINFARM_TEST_DEVICE", "cpu") != "cpu"
 DEVICE = "cuda" if GPU else "cpu"
@@ -121,12 +125,41 @@ def test_later_calls_on_tensors_need_no_python(torch, language, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(GPU, reason="the CPU stands in for an AMD GPU")
+@pytest.mark.parametrize("cooperative", [False, True])
+def test_the_launcher_calls_hip_with_each_launchs_shape(monkeypatch, cooperative):
+    torch = pytest.importorskip("torch")
+    shapes, (inputs, wanted) = drive_as_hip(open_device(), monkeypatch), sample(CONV)
+    kernel = finfarm.prepare(CONV)
+    plan = kernel._program.plan
+    steps = tuple(replace(launch, cooperative=cooperative) for launch in plan.launches)
+    monkeypatch.setattr(kernel._program, "plan", replace(plan, steps=steps))
+    for _ in range(2):
+        np.testing.assert_array_equal(kernel(**tensors(torch, inputs))["y"], wanted["y"])
+    assert shapes == [(each.grid, block_shape(each), each.shared_bytes, cooperative) for each in steps]
+
+
+@pytest.mark.slow
+def test_the_launcher_is_built_once_however_many_ask(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    compiler = tmp_path / "compiler.sh"
+    compiler.write_text(
+        f'echo >> {tmp_path}/builds; sleep 0.3; while [ "$1" != -o ]; do shift; done; echo > "$2"'
+    )
+    monkeypatch.setenv("FINFARM_CACHE", str(tmp_path))
+    monkeypatch.setenv("CXX", f"sh {compiler}")
+    with ThreadPoolExecutor(4) as threads:  # each opens the lock's file itself, as a process would
+        assert len(set(threads.map(lambda _: native._built(), range(4)))) == 1
+    assert (tmp_path / "builds").read_text() == "\n"
+
+
+@pytest.mark.slow
 def test_without_a_compiler_python_launches(tmp_path, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setenv("FINFARM_CACHE", str(tmp_path))
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
     with pytest.warns(UserWarning, match="slower without its C\\+\\+ launcher: .*absent"):
-        assert native.module.__wrapped__() is None
+        assert native._loaded.__wrapped__() is None
 
 
 @pytest.mark.slow
@@ -139,7 +172,7 @@ def test_a_damaged_launcher_is_built_again_and_a_useless_one_is_done_without(tmp
     native._built().write_text("no")
     assert native._built().read_text() == "no library\n"
     with pytest.warns(UserWarning, match="slower without its C\\+\\+ launcher"):
-        assert native.module.__wrapped__() is None
+        assert native._loaded.__wrapped__() is None
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 """Models on finfarm's kernels against the same models on PyTorch's, on the CPU or on FINFARM_TEST_DEVICE."""
 
-import os
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
@@ -12,55 +11,12 @@ import pytest
 
 import finfarm
 from finfarm.db import Store
-from finfarm.formats import read_inputs
 from finfarm.jobs.exchange.bundling import gather
 from finfarm.jobs.exchange.selection import Selection
-from finfarm.solvers import applicable, registry
-from finfarm.tuning.records import Baseline, Candidate, Measurement, Outcome, Verdict
+from finfarm.solvers import registry
+from tests.torch.support import DEVICE, assert_agree, on_gpu
 
-pytestmark = pytest.mark.slow
-
-DEVICE = "cpu" if os.environ.get("FINFARM_TEST_DEVICE", "cpu") == "cpu" else "cuda"
-on_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="FINFARM_TEST_DEVICE names no GPU")
-
-
-@pytest.fixture(autouse=True)
-def torch(monkeypatch):
-    torch = pytest.importorskip("torch")
-    from finfarm.torch import winners
-
-    monkeypatch.setattr(winners, "table", winners.Table())
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    torch.manual_seed(0)
-    return torch
-
-
-@pytest.fixture
-def stored(tmp_path, pool, evaluator):
-    """Stores each problem's first default as its winner at 1 ms, which is quicker than tuning."""
-
-    def add(commands, vendor_ms=lambda problem: 2.0):
-        target = evaluator.info.target
-        problems = [request.problem for request in read_inputs(commands).requests]
-        chosen = []
-        for problem in problems:
-            solver = max(
-                applicable(problem, target), key=lambda s: s.precedence if DEVICE == "cuda" else -s.precedence
-            )
-            params = solver.space(problem, target)[0]
-            chosen.append(Candidate(solver.name, params, plan := solver.plan(problem, target, params)))
-            for build in plan.builds:
-                pool.submit(build, target)
-        with Store(tmp_path / "finfarm.db") as store:
-            for problem, each in zip(problems, chosen, strict=True):
-                tuning = store.tuning(problem, evaluator.info)
-                store.record(
-                    tuning, Outcome(each, Measurement(Verdict.OK, 1.0), pool.compile(each.plan, target))
-                )
-                store.set_baseline(tuning, Baseline("a library", Measurement(Verdict.OK, vendor_ms(problem))))
-        return tmp_path / "finfarm.db"
-
-    return add
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:finfarm")]
 
 
 @pytest.fixture
@@ -98,12 +54,6 @@ def small(torch, channels=4):
     return nn.Sequential(
         nn.Conv2d(channels, 2 * channels, 3, padding=1, bias=False), nn.BatchNorm2d(2 * channels)
     )
-
-
-def assert_agree(found, wanted, half=False):
-    for a, b in zip(found, wanted, strict=True):
-        assert (a.dtype, a.shape) == (b.dtype, b.shape)
-        assert (a.double() - b.double()).norm() <= (1e-2 if half else 1e-4) * b.double().norm()
 
 
 def test_three_lines_train_as_pytorch_does(torch, tmp_path, launched):
@@ -144,7 +94,7 @@ def test_layouts_and_autocast(torch, pair, launched, last, half):
     ("kind", "arguments", "shape", "passes"),
     [
         ("Conv2d", {"kernel_size": (3, 1), "padding": "same", "dilation": 2, "groups": 2}, (2, 4, 6, 5), 3),
-        ("Conv2d", {"kernel_size": 2, "padding": "same"}, (2, 4, 6, 5), 0),
+        ("Conv2d", {"kernel_size": 2, "padding": "same"}, (2, 4, 6, 5), 3),
         ("Conv3d", {"kernel_size": 2, "padding": (0, 1, 2), "padding_mode": "reflect"}, (1, 4, 3, 4, 5), 3),
         (
             "ConvTranspose2d",
@@ -163,7 +113,7 @@ def test_convolutions_with_a_bias(torch, pair, launched, kind, arguments, shape,
 
 @pytest.mark.parametrize(
     ("arguments", "passes"),
-    [({"momentum": None, "eps": 0.1}, 2), ({"track_running_stats": False}, 2), ({"affine": False}, 0)],
+    [({"momentum": None, "eps": 0.1}, 2), ({"track_running_stats": False}, 2), ({"affine": False}, 2)],
 )
 def test_batch_norms_options(torch, pair, launched, arguments, passes):
     p = pair(torch.nn.BatchNorm2d(8, **arguments), (2, 8, 6, 6))
@@ -199,15 +149,17 @@ def test_the_vendor_keeps_the_passes_that_it_won(torch, pair, launched, lost, le
 
 def test_what_was_not_tuned_is_pytorchs_and_so_are_its_errors(torch, pair, launched):
     p = pair(small(torch), (2, 4, 6, 6))
-    assert torch.equal(p.ours(p.x[:1]), p.theirs(p.x[:1]))
+    with pytest.warns(UserWarning, match="-n 1 .* in the layer 0: not tuned"):
+        assert torch.equal(p.ours(p.x[:1]), p.theirs(p.x[:1]))
     assert torch.equal(p.ours[0](p.x[0]), p.theirs[0](p.x[0]))
     assert p.ours[0](p.x[:0]).shape == (0, 8, 6, 6)
     with pytest.raises(RuntimeError, match="channels"):
         p.ours(p.x[:, :3])
     with pytest.raises(ValueError, match="more than 1 value"):
         p.ours(p.x[:1, :, :1, :1])
-    torch.func.vmap(p.ours[0])(p.x[None])
     assert launched == []
+    assert_agree(*(torch.func.vmap(model[0])(p.x[None]) for model in (p.ours, p.theirs)))
+    assert launched == ["y"]
 
 
 def test_a_tensor_that_outlived_its_transform(torch, pair):
@@ -302,17 +254,23 @@ def test_a_kernel_that_does_not_repeat_yields_to_the_deterministic_setting(
 
 
 @on_gpu
-def test_fp32_convolutions_yield_to_tf32(torch, pair, launched, monkeypatch):
+def test_winners_in_true_fp32_yield_to_tf32(torch, pair, launched, monkeypatch):
     p = pair(small(torch), (2, 4, 6, 6))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     p.step(p.ours)
     assert launched == ["y", "dx"]
 
 
-def test_a_tuned_step_needs_no_python_for_its_gradients(torch, pair, language):
+def test_a_tuned_step_needs_no_python_for_its_gradients(torch, pair, language, monkeypatch):
+    from finfarm.torch.route import Route
+
     p = pair(small(torch), (2, 4, 6, 6))
-    names = [layer(x).grad_fn.name() for layer, x in zip(p.ours, (p.x, p.theirs[0](p.x)), strict=True)]
-    assert ["CppNode" in name for name in names] == 2 * [language == "c++"]
+    p.step(p.ours)
+    in_python, run = [], Route.__call__
+    monkeypatch.setattr(Route, "__call__", lambda *arguments: in_python.append(1) or run(*arguments))
+    p.step(p.ours)
+    assert len(in_python) == (0 if language == "c++" else 4)
+    assert [(row.calls, row.reason) for row in finfarm.torch.report().rows] == 5 * [(2, None)]
 
 
 @pytest.mark.parametrize(("last", "half"), [(False, False), (True, True)])

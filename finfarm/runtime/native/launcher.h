@@ -1,5 +1,7 @@
-// A plan that launches on PyTorch's tensors, straight through the CUDA driver.
+// A plan that launches on PyTorch's tensors, straight through the CUDA driver or the HIP runtime.
 // Nothing in it changes once it is built, so threads share it with no lock.
+
+#pragma once
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/Tensor.h>
@@ -9,19 +11,8 @@
 namespace finfarm {
 
 using at::Tensor;
-
-// A few values by name, with no heap. A name that is new gets an empty value.
-template <class Value> struct Named : c10::SmallVector<std::pair<std::string_view, Value>, 10> {
-    using Named::SmallVector::SmallVector;
-
-    Value& operator[](std::string_view name) {
-        for (auto& [known, value] : *this)
-            if (known == name) return value;
-        return this->emplace_back(name, Value()).second;
-    }
-};
-using Tensors = Named<Tensor>;
-using Settings = Named<float>;
+using Tensors = c10::SmallVector<Tensor, 12>;
+using Settings = c10::SmallVector<float, 4>;
 
 // CUlaunchConfig and CUtensorMap, so that building needs no CUDA toolkit.
 struct Config {
@@ -29,7 +20,7 @@ struct Config {
     void *stream, *attributes;
     unsigned attribute_count;
 };
-struct alignas(128) Slot {
+struct alignas(128) ArgumentBytes {
     char bytes[128];
 };
 
@@ -37,10 +28,17 @@ struct alignas(128) Slot {
 struct Driver {
     void* context;
     int (*activate)(void* context);
-    int (*launch)(const Config*, void* function, void** arguments, void** extra);
+    void* launch;  // a CudaLaunch or a HipLaunch
     int (*fill)(void* address, unsigned char byte, size_t nbytes, void* stream);
-    int (*retarget)(Slot* tensor_map, void* address);
+    int (*retarget)(ArgumentBytes* tensor_map, void* address);
+    void* launch_cooperative;  // a HipCooperativeLaunch
 };
+using CudaLaunch = int (*)(const Config*, void* function, void** arguments, void** extra);
+template <class... Extra>
+using HipCall = int (*)(void* function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+                        unsigned shared_bytes, void* stream, void** arguments, Extra...);
+using HipLaunch = HipCall<void**>;
+using HipCooperativeLaunch = HipCall<>;
 
 // One of the problem's tensors, under the caller's name for it.
 struct Operand {
@@ -51,23 +49,27 @@ struct Operand {
 };
 
 struct Argument {
-    std::string bytes;    // a scalar, a setting's default, or a tensor map that lacks only its address
-    int buffer;           // an operand's index, one more for the workspace, or -1
-    int64_t offset;       // into that buffer
-    std::string setting;  // its name, if it is one
+    std::string bytes;  // a scalar, or a tensor map that lacks only its address
+    int buffer;         // an operand's index, one more for the workspace, or -1
+    int64_t offset;     // into that buffer
+    int setting;        // a setting's index, or -1
 };
 
 // A launch, or with no function a clear of `nbytes` at its one argument.
 struct Step {
     std::vector<Argument> arguments;
-    uintptr_t function, config;
     size_t nbytes;
+    uintptr_t function, config;  // HIP has no configuration, and takes the fields below instead
+    std::array<unsigned, 3> grid, block;
+    unsigned shared_bytes;
+    bool cooperative;
 };
 
 struct Launcher {
     const Driver driver;
     const at::Device device;
     const std::vector<Operand> operands;
+    const std::vector<float> defaults;  // of the settings
     const std::vector<Step> steps;
     const size_t workspace, alignment;
     at::Allocator* const allocator = at::empty({0}, device).storage().allocator();
@@ -79,12 +81,12 @@ struct Launcher {
                (!operand.written || in_order(operand, given));
     }
 
-    // Enqueues the plan on the current stream, and gives the inputs with the outputs added.
-    Tensors operator()(Tensors tensors, const Settings& settings = {}) const {
+    // Enqueues the plan on the current stream. `tensors` has a place for each operand, and gets the outputs.
+    void operator()(Tensors& tensors, const Settings& settings) const {
         c10::DeviceGuard on(device);
-        c10::SmallVector<char*, 12> buffers;
+        c10::SmallVector<char*, 13> buffers;
         for (const Operand& operand : operands) {
-            Tensor& tensor = tensors[operand.name];
+            Tensor& tensor = tensors[buffers.size()];
             if (!operand.read) {
                 tensor = allocate(operand);
             } else {
@@ -102,11 +104,10 @@ struct Launcher {
         if (!device.is_cpu()) stream = c10::impl::getDeviceGuardImpl(device.type())->getStream(device).native_handle();
         check(driver.activate(driver.context));  // a new thread, such as autograd's, has no context yet
         for (const Step& step : steps) enqueue(step, buffers.data(), settings, stream);
-        return tensors;
     }
 
   private:
-    static void check(int status) { TORCH_CHECK(!status, "finfarm: the CUDA driver gave error ", status); }
+    static void check(int status) { TORCH_CHECK(!status, "finfarm: the GPU's driver gave error ", status); }
 
     bool in_order(const Operand& operand, const Tensor& given) const {
         at::IntArrayRef strides = given.strides();
@@ -124,24 +125,38 @@ struct Launcher {
         auto address = [&](const Argument& argument) { return buffers[argument.buffer] + argument.offset; };
         if (!step.function) return check(driver.fill(address(step.arguments[0]), 0, step.nbytes, stream));
 
-        thread_local std::vector<Slot> slots;
-        if (slots.size() < step.arguments.size()) slots.resize(step.arguments.size());
+        thread_local std::vector<ArgumentBytes> values;
+        if (values.size() < step.arguments.size()) values.resize(step.arguments.size());
         c10::SmallVector<void*, 32> pointers;
         for (const Argument& argument : step.arguments) {
-            Slot* slot = &slots[pointers.size()];
-            pointers.push_back(slot);
-            argument.bytes.copy(slot->bytes, sizeof(Slot));
+            ArgumentBytes* value = &values[pointers.size()];
+            pointers.push_back(value);
+            std::memset(value, 0, sizeof(void*));  // a null buffer
+            argument.bytes.copy(value->bytes, sizeof *value);
+            if (argument.setting >= 0) std::memcpy(value, &settings[argument.setting], sizeof(float));
             if (argument.buffer >= 0) {
                 char* at = address(argument);
-                if (argument.bytes.size() == sizeof(Slot)) check(driver.retarget(slot, at));
-                else std::memcpy(slot, &at, sizeof at);
+                if (argument.bytes.size() == sizeof *value) check(driver.retarget(value, at));
+                else std::memcpy(value, &at, sizeof at);
             }
-            for (auto& [name, value] : settings)
-                if (name == argument.setting) std::memcpy(slot, &value, sizeof value);
         }
-        Config config = *(const Config*)step.config;
-        config.stream = stream;
-        check(driver.launch(&config, (void*)step.function, pointers.data(), nullptr));
+        check(launch(step, pointers.data(), stream));
+    }
+
+    int launch(const Step& step, void** arguments, void* stream) const {
+        void* function = (void*)step.function;
+        if (step.config) {
+            Config config = *(const Config*)step.config;
+            config.stream = stream;
+            return CudaLaunch(driver.launch)(&config, function, arguments, nullptr);
+        }
+        auto on_hip = [&](auto call, auto... extra) {
+            const auto &grid = step.grid, &block = step.block;
+            return call(function, grid[0], grid[1], grid[2], block[0], block[1], block[2], step.shared_bytes, stream,
+                        arguments, extra...);
+        };
+        return step.cooperative ? on_hip(HipCooperativeLaunch(driver.launch_cooperative))
+                                : on_hip(HipLaunch(driver.launch), nullptr);
     }
 };
 

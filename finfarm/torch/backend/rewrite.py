@@ -1,0 +1,166 @@
+"""Puts the blocks that finfarm takes into a graph."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from finfarm.runtime import internals
+from finfarm.torch.backend import fused, nodes, parameters
+from finfarm.torch.backend.decisions import Decision
+from finfarm.torch.backend.nodes import Aliases, name, value
+from finfarm.torch.backend.parameters import Recipe
+from finfarm.torch.backend.patterns import Convolution
+
+_VIEWS = {"view": "reshape", "view_as": "reshape_as"}  # each with the form that takes any strides
+_RESHAPES = {*_VIEWS, *_VIEWS.values(), "flatten", "unflatten", "ravel"}  # views only if the strides allow
+_NEED_STRIDES = {"as_strided", "as_strided_", "view_as_complex", "stride", "is_contiguous", "resize_", "set_"}
+
+
+def rewrite(graph: Graph, decisions: Sequence[Decision], strict: bool) -> None:
+    """`decisions` are those of the graph's blocks that are taken."""
+    aliases, keep_strides = Aliases(graph), any(map(_changes_layout, decisions))
+    pinned = _pinned(graph, aliases, decisions) if keep_strides else []
+    prepared = _prepare_parameters(graph, aliases, decisions)
+    for decision in decisions:
+        _replace(graph, decision, prepared[decision.block.nodes[-1]], strict)
+    if keep_strides:
+        _restore_strides(graph, pinned)
+    _count_batches_together(graph)
+
+
+def _replace(graph: Graph, decision: Decision, weight_and_bias: Sequence[Any], strict: bool) -> None:
+    """The last node becomes the whole block, so whatever refers to it still can."""
+    block, head = decision.block, decision.block.head
+    *others, end = block.nodes
+    shared = (head.x, *weight_and_bias, block.residual)
+    activation, place = (block.activation, block.slope), (decision.last, decision.layer, strict)
+    end.op, end.kwargs = "call_function", {}
+    if isinstance(head, Convolution):
+        end.target, end.args = (
+            fused.convolution,
+            (*shared, tuple(head.window), activation, place, decision.forward),
+        )
+    else:
+        running, settings = (head.mean, head.var), (head.momentum, head.epsilon, head.groups)
+        end.target, end.args = fused.normalisation, (*shared, running, settings, activation, place)
+    for node in reversed(others):
+        graph.erase_node(node)
+
+
+# Parameters
+
+
+def _recipe(decision: Decision) -> Recipe:
+    block, head = decision.block, decision.block.head
+    if isinstance(head, Convolution):
+        return Recipe(head.w, head.bias, tuple(block.folded), block.result.dtype, decision.last)
+    return Recipe(head.scale, head.bias, (), torch.float32, False)
+
+
+def _prepare_parameters(
+    graph: Graph, aliases: Aliases, decisions: Sequence[Decision]
+) -> dict[Node, Sequence[Any]]:
+    """The weight and the bias of each block, by its last node."""
+    prepared: dict[Node, Sequence[Any]] = {}
+    groups: list[dict[Node, Recipe]] = []
+    shared: dict[Node, Recipe] = {}  # the group that is being filled
+    for decision in decisions:
+        end, recipe = decision.block.nodes[-1], _recipe(decision)
+        given = [value(each) for each in recipe[:2] if each]
+        if not recipe.steps and all(parameters.is_ready(each, recipe.dtype, recipe.last) for each in given):
+            prepared[end] = recipe[:2]
+        elif not _is_known_from_start(recipe):
+            groups.append({end: recipe})
+        else:
+            if not shared or _is_full(shared) or not aliases.can_delay((), next(iter(shared)), end, ()):
+                groups.append(shared := {})
+            shared[end] = recipe
+    for group in groups:
+        with graph.inserting_before(next(iter(group))):
+            results = graph.call_function(parameters.prepare, tuple(map(tuple, group.values())))
+            for index, end in enumerate(group):
+                prepared[end] = [
+                    graph.call_function(operator.getitem, (results, 2 * index + i)) for i in (0, 1)
+                ]
+    return prepared
+
+
+def _is_known_from_start(recipe: Recipe) -> bool:
+    """Whether it needs only inputs of the graph that nothing else uses, and so might change."""
+    operands: list[Node] = []
+    torch.fx.map_arg(tuple(recipe), operands.append)
+    return all(each.op == "placeholder" and len(each.users) == 1 for each in operands)
+
+
+def _is_full(group: dict[Node, Recipe]) -> bool:
+    sizes = (
+        (internals.size_hint(value(r.weight or r.bias).numel()) or 0) * r.dtype.itemsize
+        for r in group.values()
+    )
+    return sum(sizes) >= parameters.GROUP_BYTES
+
+
+def _count_batches_together(graph: Graph) -> None:
+    """Each batch norm adds 1 to its `num_batches_tracked`, which would be a kernel of its own."""
+    counts = [
+        node
+        for node in graph.nodes
+        if name(node) == "add_" and node.args[1:] == (1,) and not node.kwargs and not node.users
+        if (counter := node.args[0]).op == "placeholder" and len(counter.users) == 1
+        if value(counter) is not None and value(counter).dtype == torch.int64 and value(counter).ndim == 0
+    ]
+    if len(counts) > 1:
+        with graph.inserting_before(counts[-1]):
+            graph.call_function(internals.FOREACH_ADD_, ([node.args[0] for node in counts], 1))
+        for node in counts:
+            graph.erase_node(node)
+
+
+# Strides. A block's new layout spreads to all that is computed from it, which few calls can tell.
+
+
+def _changes_layout(decision: Decision) -> bool:
+    result = decision.block.result
+    return not parameters.is_ready(result, result.dtype, decision.last)
+
+
+def _pinned(graph: Graph, aliases: Aliases, decisions: Sequence[Decision]) -> list[Node]:
+    """The nodes that make memory whose strides must stay as the model had them."""
+    seen: set[int | None] = set()
+    for node in graph.nodes:
+        called, first = name(node), nodes.argument(node, 0, "input")
+        if node.op == "output" or nodes.is_opaque(node) or _reinterprets(node) or called in _NEED_STRIDES:
+            seen.update(map(nodes.storage, node.all_input_nodes))
+        elif called in _RESHAPES and value(first) is not None and aliases.is_written_after(first, node):
+            seen.add(nodes.storage(first))  # as a copy, it would miss the write
+    inner = {node for decision in decisions for node in decision.block.nodes[:-1]}
+    ends = {decision.block.nodes[-1] for decision in decisions}
+    return [
+        node
+        for node in graph.nodes
+        if value(node) is not None
+        and value(node).ndim > 2
+        and nodes.storage(node) in seen
+        and node not in inner
+        if node in ends or (aliases.of(node)[0] is node and node.op not in ("placeholder", "get_attr"))
+    ]
+
+
+def _restore_strides(graph: Graph, pinned: Sequence[Node]) -> None:
+    for node in pinned:
+        strides = [internals.size_hint(stride) or 0 for stride in value(node).stride()]
+        order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+        with graph.inserting_after(node):
+            restored = graph.call_function(fused.restrided, (node, order))
+        restored.meta = node.meta.copy()
+        node.replace_all_uses_with(restored, lambda user: user is not restored)  # noqa: B023
+    for node in graph.nodes:
+        if node.op == "call_method" and name(node) in _VIEWS and not node.kwargs and not _reinterprets(node):
+            node.target = _VIEWS[name(node)]
+
+
+def _reinterprets(node: Node) -> bool:
+    return name(node) == "view" and isinstance(nodes.argument(node, 1, "dtype"), torch.dtype)

@@ -1,0 +1,279 @@
+"""`torch.compile(backend="finfarm")`. Most tests run the rewritten graph without Inductor's code generation."""
+
+import tomllib
+from copy import deepcopy
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+
+import finfarm
+from finfarm.db import Store
+from finfarm.jobs.exchange.bundling import gather
+from finfarm.jobs.exchange.selection import Selection
+from tests.torch.support import DEVICE, assert_agree, assert_as_accurate, on_gpu, ran, step
+
+models = pytest.importorskip("tests.torch.models")
+nn, F = models.nn, models.F
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error:finfarm")]
+
+
+@pytest.fixture
+def compiled(torch, monkeypatch, request):
+    """Gives a compiled copy of a model, the model, and an input. On a GPU, Inductor always takes part."""
+    from finfarm.runtime import internals
+    from finfarm.torch.backend import backend
+
+    def without_inductor(graph, inputs, *_):
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    def make(model, shape=(2, 8, 6, 6), dtype=None, last=False, inductor=False, dynamic=None, **options):
+        if DEVICE == "cpu" and not inductor:
+            monkeypatch.setattr(internals, "compile_with_inductor", without_inductor)
+        order = torch.channels_last if last else torch.preserve_format
+        theirs = models.randomised(model).to(DEVICE, dtype, memory_format=order)
+        x = torch.randn(shape, device=DEVICE, dtype=dtype).to(memory_format=order)
+        options = {"budget": 0} | options
+        ours = torch.compile(
+            deepcopy(theirs), backend=backend, fullgraph=True, dynamic=dynamic, options=options
+        )
+        return ours, theirs, x
+
+    torch.compiler.reset()
+    return make
+
+
+def forward_passes():
+    return [each for each in ran() if each.split()[1] in ("F", "Trn", "Fwd")]
+
+
+def convs(function, count=1):
+    return models.Function(function, **{"abc"[i]: nn.Conv2d(8, 8, 3, padding=1) for i in range(count)})
+
+
+def test_the_entry_point_names_the_backend():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    target = project["entry-points"]["torch_dynamo_backends"]["finfarm"]
+    assert EntryPoint("finfarm", target, "").load().__name__ == "finfarm"
+
+
+@pytest.mark.parametrize("inductor", [False, True])
+def test_a_residual_block_in_training(compiled, all_tuned, inductor):
+    ours, theirs, x = compiled(models.Bottleneck(), last=True, inductor=inductor)
+    assert_as_accurate(ours, theirs, x, autocast=True)
+    assert sorted(ran()) == sorted(
+        [
+            *(f"{layer}: {way}" for layer in ("conv1", "conv2", "downsample.0") for way in "FBW"),
+            *("bn1: Trn relu", "bn2: Trn", "downsample.1: Trn add relu"),
+            *("bn1: Bwd relu", "bn2: Bwd", "downsample.1: Bwd"),
+        ]
+    )
+
+
+@pytest.mark.parametrize("inductor", [False, True])
+def test_folded_batch_norms_follow_every_change_of_the_weights(torch, compiled, all_tuned, inductor):
+    ours, theirs, x = compiled(models.Bottleneck(8, 8).eval(), dtype=torch.float16, inductor=inductor)
+    assert_as_accurate(ours, theirs, x, learn=False)
+    assert all("NHWC" in row.problem for row in finfarm.torch.report().rows)
+    assert ran() == ["conv1: F bias relu", "conv2: F bias add relu"]
+    for model in (ours, theirs):
+        model.conv1.weight.data.neg_()  # no version counter sees these
+        model.bn2.running_var.data.mul_(4)
+    assert_as_accurate(ours, theirs, x, learn=False)
+
+
+def test_a_frozen_batch_norm_is_folded_in_training(compiled, all_tuned):
+    assert_as_accurate(*compiled(models.Bottleneck(8, 8).eval()))
+    assert forward_passes() == ["conv1: F bias relu", "conv2: F bias add relu"]
+
+
+def test_an_inverted_residual_with_16_bit_parameters(torch, compiled, all_tuned):
+    assert_as_accurate(*compiled(models.InvertedResidual(), dtype=torch.float16))
+    assert forward_passes() == ["dw: F", "bn1: Trn silu", "gate: F bias", "pw: F", "bn2: Trn add"]
+
+
+@pytest.mark.parametrize("learn", [False, True])
+def test_a_decoders_block(torch, compiled, all_tuned, learn):
+    ours, theirs, x = compiled(models.ResnetBlock(), dtype=torch.float16)
+    assert_as_accurate(ours, theirs, x, learn=learn)
+    assert forward_passes() == ["norm1: Fwd silu", "conv1: F bias", "norm2: Fwd silu", "conv2: F bias add"]
+
+
+def test_1d_transposed_and_weight_norm(torch, compiled, all_tuned):
+    ours, theirs, x = compiled(models.AudioStem(), (2, 8, 12), force_layout_optimization=True)
+    assert_as_accurate(ours, theirs, x)
+    assert ran()[:3] == ["conv: F bias", "norm: Fwd leaky_relu", "up: B"]
+
+
+def test_each_activation_after_a_norm_and_a_residual(torch, compiled, all_tuned):
+    activations = [F.hardswish, F.gelu, nn.ReLU6(inplace=True), lambda z: F.leaky_relu(z, -0.3)]
+
+    def function(m, x):
+        for layer, activation in zip(m.norms, activations, strict=True):
+            x = activation(torch.add(x, layer(x * 3)))
+        return F.gelu(F.instance_norm(x), approximate="tanh")
+
+    assert_as_accurate(
+        *compiled(models.Function(function, norms=nn.ModuleList(nn.GroupNorm(2, 8) for _ in range(4))))
+    )
+    steps = [each.partition(": Fwd")[2].strip() for each in forward_passes()]
+    assert steps == ["add hardswish", "add gelu", "add relu6", "add leaky_relu", ""]
+
+
+def changes_the_input_first(m, x):
+    y = m.a(x := x * 2)
+    x.add_(1)
+    return (y + x).relu()
+
+
+def adds_into_what_is_read_again(m, x):
+    row = (x := x * 2)[0]
+    x += m.a(x.sin())
+    return x * row
+
+
+def writes_through_a_view(m, x):
+    y = m.b(m.a(x))
+    y.view(2, -1)[:, :5].zero_()
+    return y.cos()
+
+
+def drops_the_activations_result(m, x):
+    y = m.b(m.a(x))
+    y.relu_()
+    return y.view(2, -1) * 2
+
+
+def uses_it_twice(m, x):
+    return (y := m.a(x)).relu() + y
+
+
+@pytest.mark.parametrize(
+    ("function", "passes"),
+    [
+        (changes_the_input_first, ["a: F bias"]),
+        (adds_into_what_is_read_again, ["a: F bias"]),
+        (writes_through_a_view, ["a: F bias", "b: F bias"]),
+        (drops_the_activations_result, ["a: F bias", "b: F bias relu"]),
+        (uses_it_twice, ["a: F bias"]),
+    ],
+)
+def test_aliases_and_writes_keep_their_meaning(compiled, all_tuned, function, passes):
+    assert_as_accurate(*compiled(convs(function, 2), force_layout_optimization=True), learn=False)
+    assert ran() == passes
+
+
+def test_checkpointed_layers(torch, compiled, all_tuned):
+    from torch.utils.checkpoint import checkpoint
+
+    model = models.Function(
+        lambda m, x: checkpoint(m.block, x, use_reentrant=False), block=models.ResnetBlock()
+    )
+    assert_as_accurate(*compiled(model, force_layout_optimization=True))
+    assert len(ran()) == 10
+
+
+def test_what_has_no_winner_is_left_to_inductor(compiled, all_tuned):
+    all_tuned.wins = lambda p: not p.epilogue and "-B" not in p.key and getattr(p, "filter", None) != (1, 1)
+    with pytest.warns(UserWarning, match="only 4.% of the FLOPs|is not tuned"):
+        assert_as_accurate(*compiled(models.Bottleneck(8, 8)))
+    rows = finfarm.torch.report().rows
+    assert [(row.layer, row.calls) for row in rows if row.solver] == 2 * [("conv2", 1)]
+    assert len(rows) == 10
+
+
+def test_a_plain_winner_serves_where_the_fused_one_is_missing(compiled, all_tuned):
+    all_tuned.wins = lambda problem: not problem.epilogue
+    assert_as_accurate(*compiled(models.Bottleneck(8, 8).eval()), learn=False)
+    assert ran() == ["conv1: F", "conv2: F"]
+
+
+def test_shapes_that_change_keep_their_winners_and_miss_on_pytorch(torch, compiled, all_tuned):
+    all_tuned.wins = lambda problem: problem.n == 4
+    ours, theirs, x = compiled(nn.Sequential(models.Bottleneck(8, 8), models.ResnetBlock()), (4, 8, 6, 6))
+    assert_as_accurate(ours, theirs, x)
+    whole = ran()
+    with pytest.warns(UserWarning, match="-n 3 .*not tuned"):
+        assert_as_accurate(ours, theirs, x[:3])
+    assert ran() == []
+    assert_as_accurate(ours, theirs, x)
+    assert sorted(ran()) == sorted(whole)
+
+
+def test_strict_mode_and_wrong_options(torch, compiled, all_tuned):
+    all_tuned.wins = lambda problem: False
+    for options, message in [
+        ({"strict": True}, "none of the FLOPs"),
+        ({"bugdet": 1}, "bugdet is not an option"),
+        ({"budget": -1}, "budget must be 0 seconds or more"),
+        ({"db": "a", "bundle": "b"}, "at most one of"),
+    ]:
+        ours, _, x = compiled(nn.Conv2d(8, 8, 3), **options)
+        with pytest.raises(Exception, match=message):
+            ours(x)
+
+
+def test_an_applied_model_is_fused_all_the_same(compiled, all_tuned):
+    ours, theirs, x = compiled(models.Bottleneck(8, 8).eval())
+    finfarm.torch.apply(ours._orig_mod)
+    assert_as_accurate(ours, theirs, x, learn=False)
+    assert ran() == ["conv1: F bias relu", "conv2: F bias add relu"]
+
+
+def test_it_tunes_once_and_then_follows_the_winners(torch, compiled, stored, tmp_path, capfd):
+    model, db = nn.Sequential(nn.Conv2d(2, 2, 1), nn.ReLU()), tmp_path / "finfarm.db"
+    for _ in range(2):
+        torch.compiler.reset()
+        ours, theirs, x = compiled(model, (1, 2, 2, 2), db=db, budget=0.001, baseline=False, strict=True)
+        assert_as_accurate(ours, theirs, x, learn=False)
+    assert capfd.readouterr().err.count("tuning 1 problem") == 1
+    [row] = finfarm.torch.report().rows
+    assert (row.calls, row.solver) == (2, finfarm.find(row.problem, db=db).results[0].best.solver)
+
+    with Store(db) as store:
+        (bundle := tmp_path / "bundle").write_bytes(gather(store, Selection())[0].pack())
+    finfarm.torch.apply(nn.Identity(), db=stored([row.problem], vendor_ms=lambda _: 1e-9))
+    assert_as_accurate(ours, theirs, x, learn=False)  # the same compiled code
+    assert [row.reason for row in finfarm.torch.report(clear=True).rows] == ["the vendor's kernel is faster"]
+
+    assert_as_accurate(*compiled(model, (1, 2, 2, 2), bundle=bundle, strict=True), learn=False)
+    assert ran() == ["0: F bias relu"]
+
+
+@on_gpu
+def test_a_captured_graph_follows_its_weights(torch, compiled, all_tuned):
+    ours, theirs, x = compiled(models.Bottleneck(64, 64).eval(), (4, 64, 14, 14), torch.float16)
+    step(ours, x, learn=False)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()), torch.no_grad():
+        y = ours(x)
+    for model in (ours, theirs):
+        model.bn1.weight.data.neg_()
+    graph.replay()
+    assert_agree([y], step(theirs, x, learn=False)[:1], half=True)
+
+
+@on_gpu
+def test_inductors_own_cuda_graphs_and_group_norm_under_autocast(torch, compiled, all_tuned):
+    model = nn.Sequential(models.Bottleneck(8, 8), models.ResnetBlock())
+    ours, theirs, x = compiled(model, **{"triton.cudagraphs": True})
+    for _ in range(3):
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_as_accurate(ours, theirs, x, autocast=True)
+    assert "1.norm2: Fwd silu" in ran()
+
+
+@pytest.mark.full
+def test_a_pretrained_resnet50_gives_the_same_logits(torch, compiled, stored):
+    """On finfarm's own kernels, through Inductor."""
+    timm = pytest.importorskip("timm")
+    model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval().to(DEVICE)
+    x = F.interpolate(torch.randn(1, 3, 8, 8, device=DEVICE), 64, mode="bicubic")
+    backend = pytest.importorskip("finfarm.torch.backend").backend
+    with torch.no_grad():
+        with pytest.warns(UserWarning, match="not tuned"):
+            torch.compile(model, backend=backend, options={"budget": 0, "db": stored([])})(x)
+        db = stored(finfarm.torch.report(clear=True).missed)
+        torch.compiler.reset()
+        found = torch.compile(model, backend=backend, options={"budget": 0, "db": db, "strict": True})(x)
+        assert_agree([found], [model(x)])
+    assert len(ran()) == 53
