@@ -50,6 +50,7 @@ def apply(
     `batch_norm=False` leaves all norms to PyTorch. `strict` raises RefusedError where there would be a warning.
     """
     router.use(winners.source(db, bundle))
+    router.routing()  # a compiled model runs no hook that would start it
     ledger.coverage(clear=True)
     remove(model)
     if not hooks.add(model, batch_norm, strict):

@@ -222,5 +222,6 @@ def routing() -> Routing:
 def use(source: winners.Source) -> None:
     """Serve this source's winners first, from the next call on."""
     winners.add(source)
-    routing().forget()
+    if ledger.routes:
+        routing().forget()
     ledger.warned = False

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from finfarm.runtime import internals
-from finfarm.torch import coverage
+from finfarm.torch import coverage, router
 from finfarm.torch.backend import nodes, patterns
 from finfarm.torch.backend.decisions import Decision, channels_last_ranks, decide
 from finfarm.torch.backend.options import Options
@@ -77,6 +77,7 @@ def take_blocks(
     for graph in graphs:
         if taken := _in_order(graph, decisions):
             rewrite(graph, taken, options.strict)
+            router.routing()  # from now on, the graph's operators run winners
     for each in _with_checkpoints(module):
         each.recompile()
     return decisions
