@@ -21,6 +21,7 @@ constexpr int LINE = 128 / sizeof(T), VECTOR_ELEMENTS = 16 / sizeof(T);
 // wgmma cannot transpose 32-bit elements. It can take A from registers, so the consumers transpose A as they load it.
 #define A_IN_REGISTERS (TF32 && !A_ALONG_K)
 
+#include "dependent_launch.h"
 #include "hopper/PLATFORM.h"
 
 constexpr int PANEL = 8192, TILE_M = WARPGROUPS * STRIPS, STAGE = (TILE_M + TILE_N) * PANEL;
@@ -235,6 +236,7 @@ DEVICE void multiply_tiles(Shared& shared, const Operands& operands, int group, 
             previous = cursor.stage;
 #endif
         }
+        if (tile + gridDim.x >= Job::TILES) allow_next_launch();
         multiply_wait<0>();
         fence_sums();
 #if !A_IN_REGISTERS

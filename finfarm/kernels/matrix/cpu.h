@@ -18,9 +18,6 @@ template <class In, class Sum, int WORDS> DEVICE Sum dot_words(const u32* a, con
 }
 
 #if HAS_MMA
-// cvt.rna: to the nearest, with ties away from zero. Infinities and NaN stay as they are.
-DEVICE u32 round_to_tf32(u32 word) { return (word >> 23 & 0xff) == 0xff ? word : (word + 0x1000) & ~0x1fff; }
-
 // ldmatrix: lane l gets word l % 4 of row l / 4 of each matrix, or of its transpose.
 template <bool TRANSPOSED> DEVICE Fragment load_matrices(const void* row) {
     const auto* rows = wave_gather(load<8>((const unsigned short*)row));

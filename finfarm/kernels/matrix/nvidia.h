@@ -13,12 +13,6 @@ template <bool TRANSPOSED> DEVICE Fragment load_matrices(const void* row) {
     return f;
 }
 
-// mma.sync would truncate.
-DEVICE u32 round_to_tf32(u32 word) {
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
-    return word;
-}
-
 #define MULTIPLY(In, Sum, constraint, kind)                                                                     \
     DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& a, const Fragment& b) {                  \
         UNROLL for (int i = 0; i < 8; i += 4)                                                                   \

@@ -48,6 +48,10 @@ template <class In, class Sums> DEVICE void accumulate(In, Sums& sums, const Fra
 template <class In> struct SumOf { using type = float; };
 template <> struct SumOf<i8> { using type = int; };
 
+// mma.sync truncates a float to TF32, so adding half a unit first rounds it to nearest. This takes two instructions,
+// and unlike an integer addition it keeps every NaN.
+DEVICE u32 round_to_tf32(u32 word) { return bit_cast<u32>(bit_cast<float>(word & 0xff800000) * 0x1p-11f + bit_cast<float>(word)); }
+
 // One operand of the product: COUNT fragments, loaded from shared memory.
 //
 // `at(line, depth)` is an element's address. Sixteen bytes along the depth must be contiguous; or, if TRANSPOSED,

@@ -7,6 +7,7 @@
 // With SPLITS > 1, that many blocks share a tile's depth and leave partial sums, which are added in a fixed order:
 // by the same blocks if they form a cluster, else by a second kernel.
 
+#include "dependent_launch.h"
 #include "matrix/tile.h"
 #include "conv/implicit_gemm/gemm_view.h"
 #include "conv/partial_sums.h"
@@ -219,6 +220,7 @@ finfarm_conv_implicit_gemm(const In* a, const In* b, Out* out, Sum* partials EPI
 #endif
     Sums sums;
     multiply_tiles(sums, a, b, tile, split);
+    allow_next_launch();
 #if SPLITS == 1
     store_tile(out, sums, tile, epilogue);
 #else
