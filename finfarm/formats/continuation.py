@@ -28,7 +28,9 @@ def joined(lines: Iterable[str], holds_command: Callable[[str], bool]) -> Iterat
         marked = held[-1:] in "\\`^" and _ends_in_mark(held)
         if marked:
             held = held[:-1]
-        continues = (marked and not gap) or _is_wrapped(held, line, holds_command)
+        continues = (marked and not gap) or (
+            "Command [" not in line and _is_wrapped(held, line, holds_command)
+        )
         if continues and len(held) <= MAX_COMMAND:
             held = f"{held} {unquoted(line)}"
         else:
@@ -54,7 +56,7 @@ def _ends_in_mark(line: str) -> bool:
 def _is_wrapped(held: str, line: str, holds_command: Callable[[str], bool]) -> bool:
     """Whether a terminal or an editor broke a command between these two lines."""
     if held.endswith(("Driver", "Driver.exe")):
-        return "Command [" in held and "Command [" not in line
+        return "Command [" in held
     if _FLAGS.match(line):  # a word in front of the first flag must be a number, or the last flag's value
         return (not unquoted(line)[0].isalpha() or bool(_LAST_FLAG.search(held))) and holds_command(held)
     return line.isdecimal() and bool(_LAST_FLAG.search(held)) and holds_command(held)

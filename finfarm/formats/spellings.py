@@ -91,6 +91,13 @@ class Finder:
         """This runs for every line of a log, so string methods come first: they are far quicker than patterns."""
         if "\x1b" in line:
             line = _COLOUR.sub("", line)
+        prefix, _, logged_text = line.partition("Command [LogCmd")
+        if (
+            0 < len(logged_text) <= MAX_COMMAND
+            and "Driver" not in prefix
+            and (found := self._named_again(logged_text, "logged"))
+        ):
+            return found  # the usual line of a large log
         lower = line.replace("İ", "I").lower()  # the one letter whose lower case is longer
         logged = "command [" in lower
         if not logged and ("#" in line or "//" in line) and is_comment(line):

@@ -93,5 +93,6 @@ def test_rows_of_an_operation_that_is_not_installed_are_listed_or_reported(finfa
     (tmp_path / "gfx942130.txt").write_text(FDB)
     finfarm("import", "gfx942130.txt")
     finfarm("campaigns", "--serve", "may")
+    assert finfarm("find", CONV.replace("-n 2", "-n 4"), "--arch", "gfx942")[0] == 0
     status, out, err = finfarm("export", "--format", "fdb", "--out", "-")
     assert (status, out) == (1, FDB) and "not installed" in err

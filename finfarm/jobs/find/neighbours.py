@@ -11,6 +11,7 @@ from pathlib import Path
 
 from finfarm.core import Problem, Target
 from finfarm.core.registry import operation_of, parse_key
+from finfarm.core.signature import UnknownProblem
 from finfarm.db import Card, PerfRow, Store, Tuning
 from finfarm.jobs.staleness import is_fresh
 from finfarm.tuning.predict import NEIGHBOURS, Example, closest, similar_archs
@@ -27,7 +28,10 @@ def examples(
 ) -> list[Example]:
     """The nearest examples from the target's arch, or else from the most similar arch that has some."""
     for arch in _archs(store, target):
-        tunings = store.neighbours(problem, arch, target.num_cu, NEIGHBOURS)
+        near = store.neighbours(problem, arch, target.num_cu, NEIGHBOURS)
+        tunings = [
+            each for each in near if not isinstance(each.problem, UnknownProblem)
+        ]  # their sizes are lost
         found = list(map(example, tunings, store.leaders(tunings, max_workspace, deterministic)))
         if found := found + _shipped(SHIPPED).get((arch, operation_of(problem).family(problem)), []):
             return [each for _, each in closest(problem, found)]
