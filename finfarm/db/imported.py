@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Engine, Select, bindparam, func, literal, select, update
+from sqlalchemy import Connection, Engine, Select, bindparam, func, literal, select
 
 from finfarm.db.connection import insert, writing_alone
-from finfarm.db.schema import devices, imported, imported_names, tunings
+from finfarm.db.schema import imported, imported_names
 from finfarm.formats.chips import Chip, FileName, Kind, hip_count
 from finfarm.formats.dbtext import Line, join_values, split_values
 
@@ -99,12 +99,6 @@ def _merge(connection: Connection, kind: Kind, chip: Chip, values: dict[str, dic
         replacing = {"solvers": upsert.excluded.solvers}
         connection.execute(
             upsert.on_conflict_do_update(index_elements=imported.primary_key, set_=replacing), changed
-        )
-        cards = select(devices.c.id).filter_by(
-            **chip._asdict()
-        )  # their measured answers show imported rows too
-        connection.execute(
-            update(tunings).where(tunings.c.device_id.in_(cards)).values(revision=tunings.c.revision + 1)
         )
     return len(changed)
 

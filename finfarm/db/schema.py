@@ -89,7 +89,7 @@ tunings = Table(
     _required("budgets", JSON),  # for each solver, the budget of its finished search; null is exhaustive
     _required("seconds", Double),  # what those searches really took
     Column("floor_ms", Double),
-    _required("revision", BigInteger, server_default="0"),  # rises whenever `find`'s answer may change
+    _required("revision", BigInteger, server_default="0"),  # rises whenever its perf-db rows change
     Column("baseline", JSON),  # the vendor's library, kept apart from the kernels that can be served
     Column("claim", Text),  # keeps changing while some process is tuning
     UniqueConstraint("problem_id", "device_id", "campaign_id"),

@@ -45,11 +45,9 @@ def test_a_measured_answer_shows_the_imported_time_too(tuner):
     store, request = tuner.store, replace(conv(), target=TARGETS["gfx942"])
     tuner.tune(request, Options(1))
     assert find(store, request).imported is None
-    stamp = store.stamp(request.problem.key)
     load(store, FDB.replace(CONV_KEY, request.problem.key))
     answer = find(store, request)
     assert (answer.source, answer.imported.solver, answer.imported.time_ms) == ("measured", "Fast", 1.5)
-    assert store.stamp(request.problem.key) != stamp  # the service keeps an answer until this changes
 
 
 def test_tf32_rows_stay_apart_from_fp32_ones(store):
