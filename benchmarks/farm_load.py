@@ -1,10 +1,12 @@
 """How the service bears load, on loopback.
 
-    python -m benchmarks.farm_load find [--rows 1000000] [--rate 500] [--seconds 20]
+    python -m benchmarks.farm_load find [--rows 1000000] [--rate 500] [--seconds 10] [--keep FOLDER]
     python -m benchmarks.farm_load accept [--problems 10000]
     python -m benchmarks.farm_load schedule [--workers 16] [--task-seconds 2] [--problems 320]
 
 Each runs on a PostgreSQL of its own, or on the database that --db names, which it fills with made-up rows.
+`find` times measured answers alone, and then beside predictions and imports. With --keep, its PostgreSQL's files
+stay in that folder, and the next run only renews the rows that a changed kernel would make stale.
 `schedule` SIMULATES the devices: its workers are real, but they sleep where they would tune.
 """
 
@@ -14,45 +16,103 @@ import os
 import random
 import re
 import tempfile
+import threading
 import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from itertools import islice
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from itertools import count, islice
 from pathlib import Path
-from statistics import quantiles
+from statistics import median, quantiles
 from urllib.parse import urlencode, urlsplit
 
+import httpx
 import uvloop
-from sqlalchemy import func, select
 
 from benchmarks.farm import Farm, Node, until
-from benchmarks.find import ROWS_A_PROBLEM, commands, fill
+from benchmarks.farm_rows import prepare
+from benchmarks.find import ROWS_A_PROBLEM, commands
 from benchmarks.postgres import Postgres
 from finfarm import Client
 from finfarm.core import TARGETS
 from finfarm.db import Store
 from finfarm.db.farm import Tasks
-from finfarm.db.schema import perf_db
+from finfarm.formats import parse_problem
 
 ARCH = "gfx942"
+DEVICE = {"arch": ARCH, "num_cu": TARGETS[ARCH].num_cu}
 CONNECTIONS = 32
+IMPORT_LINES = 20_000
 
 
 def find(farm: Farm, options: argparse.Namespace) -> None:
-    stored = list(islice(commands(), options.rows // ROWS_A_PROBLEM))
+    source = commands()
+    stored = list(islice(source, options.rows // ROWS_A_PROBLEM))
+    began = time.perf_counter()
     with Store(farm.database) as store:
-        for command in [] if store.tunings() else stored:
-            fill(store, command, TARGETS[ARCH])
-        with store.write() as connection:
-            connection.exec_driver_sql("ANALYZE")
-            rows = connection.scalar(select(func.count()).select_from(perf_db))
+        rows = prepare(store, stored, TARGETS[ARCH])
+    print(
+        f"/v1/find over {rows:,} perf rows of {len(stored):,} problems, prepared in {time.perf_counter() - began:.0f} s"
+    )
+    files = _find_db_files(list(islice(source, IMPORT_LINES)))
     farm.serve("--no-worker")
-    uvloop.run(_ask(farm.url, [f"{command} -t 1" for command in stored[:20]], 20))  # the first imports
-    print(f"/v1/find over {rows:,} perf rows of {len(stored):,} problems")
+    uvloop.run(_ask(farm.url, [f"{command} -t 1" for command in stored[:20]], 20))  # loads the last modules
     random.Random(0).shuffle(stored)
     _time_finds(farm, "each asked for the first time", stored, options.rate)
     drawn = random.Random(1).choices(stored, k=int(options.rate * options.seconds))
     _time_finds(farm, "asked again at random", drawn, options.rate)
+
+    def predict(http: httpx.Client) -> None:
+        assert (
+            b'"source":"predicted"'
+            in http.get("/v1/find", params={"problem": next(source), **DEVICE}).content
+        )
+
+    def import_file(http: httpx.Client) -> None:
+        assert http.post("/v1/import", params=DEVICE, content=next(files)).json()["results"][0]["changed"]
+
+    def check_health(http: httpx.Client) -> None:
+        assert http.get("/healthz").is_success
+
+    with (
+        _repeating(farm, "predictions, back to back", predict),
+        _repeating(farm, f"imports of {IMPORT_LINES:,} lines for the same chip, back to back", import_file),
+        _repeating(farm, "health checks", check_health, pause=0.5),
+    ):
+        _time_finds(farm, "the same, beside the requests below", drawn, options.rate)
+
+
+def _find_db_files(problems: list[str]) -> Iterator[bytes]:
+    """Each has other times than the one before, so that every line is written."""
+    keys = [parse_problem(text)[0].problem.key for text in problems]
+    lines = "".join(f"{key}=Gemm:TIME,0,miopenConvolutionFwdAlgoGEMM\n" for key in keys).encode()
+    return (lines.replace(b"TIME", b"%f" % random.uniform(1, 9)) for _ in count())
+
+
+@contextmanager
+def _repeating(
+    farm: Farm, label: str, request: Callable[[httpx.Client], None], pause: float = 0
+) -> Iterator[None]:
+    """Repeat a request on a thread meanwhile, and then print how long it took."""
+    done, seconds = threading.Event(), list[float]()
+
+    def repeat() -> None:
+        with httpx.Client(base_url=farm.url, timeout=600) as http:
+            while not done.wait(pause):
+                began = time.perf_counter()
+                request(http)
+                seconds.append(time.perf_counter() - began)
+
+    with ThreadPoolExecutor(1) as pool:
+        repeated = pool.submit(repeat)
+        try:
+            yield
+        finally:
+            done.set()
+    repeated.result()
+    print(
+        f"    {len(seconds)} {label}: median {1000 * median(seconds):.0f} ms, at most {1000 * max(seconds):.0f} ms"
+    )
 
 
 def _time_finds(farm: Farm, label: str, problems: list[str], rate: float) -> None:
@@ -76,7 +136,7 @@ async def _ask(url: str, problems: list[str], rate: float) -> tuple[list[float],
     async def visit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         for moment, problem in due:
             await asyncio.sleep(moment - time.perf_counter())
-            query = urlencode({"problem": problem, "arch": ARCH, "num_cu": TARGETS[ARCH].num_cu})
+            query = urlencode({"problem": problem, **DEVICE})
             writer.write(f"GET /v1/find?{query} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
             head = await reader.readuntil(b"\r\n\r\n")
             body = await reader.readexactly(int(re.findall(rb"content-length: (\d+)", head)[0]))
@@ -125,8 +185,8 @@ def schedule(farm: Farm, options: argparse.Namespace) -> None:
     )
 
 
-def _simulate(farm: Farm, count: int) -> list[Node]:
-    nodes = [farm.python("-m", "benchmarks.farm_simulated", f"simulated-{n}", ARCH) for n in range(count)]
+def _simulate(farm: Farm, workers: int) -> list[Node]:
+    nodes = [farm.python("-m", "benchmarks.farm_simulated", f"simulated-{n}", ARCH) for n in range(workers)]
     for node in nodes:
         node.wait_for("worker started")
     return nodes
@@ -142,16 +202,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("run", choices=runs)
     parser.add_argument("--db", help="a path or a URL; `find` keeps its rows there for the next time")
+    parser.add_argument("--keep", type=Path, help="a folder to keep the PostgreSQL of `find` in")
     parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--rate", type=float, default=500)
-    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--problems", type=int)
     parser.add_argument("--workers", type=int, default=16)
     parser.add_argument("--task-seconds", type=float, default=2)
     options = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        farm = stack.enter_context(Farm(folder, options.db or stack.enter_context(Postgres()).url))
+        farm = stack.enter_context(
+            Farm(folder, options.db or stack.enter_context(Postgres(keep=options.keep)).url)
+        )
         runs[options.run](farm, options)
     print(f"{os.cpu_count()} cores, with a load of {os.getloadavg()[0]:.1f} over the last minute")
 

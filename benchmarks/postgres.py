@@ -25,17 +25,26 @@ def _signal_all(processes: list[int], number: int) -> None:
 
 
 class Postgres:
-    """The user and the database are both `finfarm`. With no password, anyone on this machine is let in."""
+    """The user and the database are both `finfarm`. With no password, anyone on this machine is let in.
 
-    def __init__(self, password: str | None = None) -> None:
-        self._password = password
+    Its files are temporary, unless `keep` names a folder to keep them in.
+    """
+
+    def __init__(self, password: str | None = None, keep: Path | None = None) -> None:
+        self._password, self._keep = password, keep
         self._user = "postgres" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
-        self._folder = Path(tempfile.mkdtemp(prefix="finfarm-postgres-", dir="/tmp" if self._user else None))
+        self._folder = keep or Path(
+            tempfile.mkdtemp(prefix="finfarm-postgres-", dir="/tmp" if self._user else None)
+        )
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.url = f"postgresql://finfarm@127.0.0.1:{self.port}/finfarm"
 
     def __enter__(self) -> Self:
+        if (self._folder / "data").exists():
+            self.start()
+            return self
+        self._folder.mkdir(exist_ok=True)
         (self._folder / "password").write_text(self._password or "unused")
         if self._user:
             shutil.chown(self._folder, self._user)
@@ -53,8 +62,9 @@ class Postgres:
 
     def __exit__(self, *_: object) -> None:
         if (self._folder / "data/postmaster.pid").exists():
-            self.crash()
-        shutil.rmtree(self._folder)
+            self._run("pg_ctl", "-D", "data", "-m", "fast" if self._keep else "immediate", "-w", "stop")
+        if not self._keep:
+            shutil.rmtree(self._folder)
 
     def start(self) -> None:
         options = f"-h 127.0.0.1 -p {self.port} -k '' -c max_connections=300"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Engine, Executable, bindparam, null, select, union_all
+from sqlalchemy import Engine, Executable, bindparam, event, null, select, union_all
 
 from finfarm.core import Problem
 from finfarm.core.registry import operation_of
@@ -27,6 +27,22 @@ class StampQuery:
         with engine.connect() as connection:
             rows = connection.execute(_statement(tuple(self.keys)), {"arch": self.arch, **self.keys})
             return frozenset(map(tuple, rows.all()))
+
+
+def prefer_indexes(engine: Engine) -> None:
+    """For an engine that only looks keys up.
+
+    PostgreSQL keeps the plan that it made while a table was empty, so during a first import every read would
+    scan all that has been imported so far.
+    """
+    if engine.name == "postgresql":
+
+        @event.listens_for(engine, "connect")
+        def configure(connection: Any, _: Any) -> None:
+            connection.execute(
+                "SET enable_seqscan = off; SET jit = off"
+            )  # a scan's high cost would start the JIT
+            connection.commit()
 
 
 @cache

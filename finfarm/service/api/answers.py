@@ -13,7 +13,7 @@ from sqlalchemy.exc import DBAPIError
 
 from finfarm.core import Target
 from finfarm.db import Store
-from finfarm.db.stamps import StampQuery
+from finfarm.db.stamps import StampQuery, prefer_indexes
 from finfarm.formats import Reading, Request, parse_problem
 from finfarm.jobs.batch import each
 from finfarm.jobs.find.lookup import Limits, find, recall
@@ -39,6 +39,7 @@ class _Entry:
 class Answers:
     def __init__(self, store: Store, subprocesses: Subprocesses) -> None:
         self._store = Store(store.url, reader=True)
+        prefer_indexes(self._store.engine)
         self._subprocesses = subprocesses
         self._threads = ThreadPoolExecutor(4, "find")
         self._entry = lru_cache(CACHE_SIZE)(_new_entry)
