@@ -1,10 +1,9 @@
 """Forward and backward-data convolution with wgmma and TMA."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 from math import gcd, prod
-from operator import mod
 
 from finfarm.core import Target
 from finfarm.core.plan import Argument, Buffer, Launch, Plan
@@ -16,84 +15,29 @@ from finfarm.solvers.conv.equivalent import as_equivalent_conv
 from finfarm.solvers.conv.estimate import shortlist
 from finfarm.solvers.conv.hopper.maps import (
     MAX_STEP,
-    Sizes,
-    Window,
     filters_map,
     plain_map,
     transposed_filters_map,
 )
+from finfarm.solvers.conv.hopper.phases import Phases
 from finfarm.solvers.conv.hopper.problem import (
+    alignment,
     copy_clocks,
+    fetch_factor,
     gather_runs,
     is_planar,
     line,
+    paddings,
     pixel_panels,
     why_not_hopper,
 )
-from finfarm.solvers.conv.hopper.tile import FETCH_CLOCKS, MEMORY_CLOCKS, PANEL, Operand, Tile
+from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL, Operand, Tile
 from finfarm.solvers.conv.layout import Staging
-from finfarm.solvers.conv.shape import comma_separated, in_3d, per_axis, source_and_target
+from finfarm.solvers.conv.shape import per_axis, source_and_target
 from finfarm.solvers.conv.splits import sum_splits
 
 MAX_TAPS = 1024
 MIN_SPLIT_CHUNKS = 4
-
-
-@dataclass(frozen=True)
-class Phases:
-    """A phase is the result's pixels `spacing` apart. `taps` maps its first pixel to (tap number, source shift)."""
-
-    window: Window
-    spacing: Sizes
-    taps: dict[Sizes, list[tuple[int, Sizes]]]
-    writes_zeros: bool = False  # see the kernel's WRITE_ZEROS
-
-    @staticmethod
-    def of(p: Conv) -> "Phases":
-        reaches = list(
-            enumerate(product(*(range(0, f * d, d) for f, d in zip(p.filter, p.dilation, strict=True))))
-        )
-        if p.direction is Direction.FORWARD:
-            return Phases(Window.forward(p), (1,) * p.dims, {(0,) * p.dims: reaches})
-        # dx[stride · i + first] takes dy[i + shift] where first + pad − reach = stride · shift.
-        found = {
-            number: [
-                divmod(reach - pad, stride) for reach, pad, stride in zip(at, p.pad, p.stride, strict=True)
-            ]
-            for number, at in reaches
-        }
-        shifts = [[-axes[axis][0] for axes in found.values()] for axis in range(p.dims)]
-        lower = tuple(map(min, shifts))
-        taps: dict[Sizes, list[tuple[int, Sizes]]] = {first: [] for first in product(*map(range, p.stride))}
-        for number, axes in found.items():
-            shift = tuple(-back - low for (back, _), low in zip(axes, lower, strict=True))
-            taps[tuple(first for _, first in axes)].append((number, shift))
-        pixel_grid = tuple(map(ceil_div, p.image, p.stride))
-        reach = tuple(max(axis) - min(axis) for axis in shifts)
-        window, origin = Window(p.out, pixel_grid, lower, (1,) * p.dims, reach), (0,) * p.dims
-        even = (
-            not any(map(mod, p.image, p.stride))
-            and p.stride[-1] * p.dtype.size in (4, 8, 16)
-            and p.stride[-1] > 1
-        )
-        if even and not p.x_last and len(taps[origin]) == len(reaches):
-            return Phases(window, p.stride, {origin: taps[origin]}, writes_zeros=True)
-        return Phases(window, p.stride, taps)
-
-    def macros(self) -> dict[str, int | str]:
-        phases, taps = [], list[Sizes]()
-        for first, own in self.taps.items():
-            phases.append((len(taps), len(own), *in_3d(first, 0)[::-1]))
-            taps += [(*in_3d(shift, 0)[::-1], number) for number, shift in own]
-        return {
-            "PHASE_TABLE": _table(phases),
-            "TAP_TABLE": _table(taps),
-            **per_axis(SPACING=(self.spacing, 1)),
-        }
-
-
-def _table(rows: list[Sizes]) -> str:
-    return ", ".join(f"{{{comma_separated(*row)}}}" for row in rows)
 
 
 class ConvHopperData(ConvSolver):
@@ -117,12 +61,11 @@ class ConvHopperData(ConvSolver):
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
         gemm = Product(as_equivalent_conv(problem), target)
-        estimates = [(gemm.clocks(tile, run), {**vars(tile), "gather": run}) for tile, run in gemm.choices()]
+        estimates = [(gemm.clocks(params), params) for params in gemm.choices()]
         return shortlist(estimates, ("groups", "strips", "width", "gather"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        gemm = Product(as_equivalent_conv(problem), target)
-        return gemm.plan(Tile.of(params), bool(params["gather"]), params.get("splits", 1))
+        return Product(as_equivalent_conv(problem), target).plan(params)
 
 
 class ConvHopperSplitK(ConvHopperData):
@@ -135,20 +78,19 @@ class ConvHopperSplitK(ConvHopperData):
             return reason
         if problem.direction is Direction.BACKWARD_DATA and max(as_equivalent_conv(problem).stride) > 1:
             return "it takes backward data only without a stride"
-        return (
-            None
-            if self.space(problem, target)
-            else "the tiles fill the chip, or the sums are too short to split"
-        )
+        if not self.space(problem, target):
+            return "the tiles fill the chip, or the sums are too short to split"
+        return None
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
         gemm = Product(as_equivalent_conv(problem), target)
-        estimates = [
-            (gemm.clocks(tile, run, splits), {**vars(tile), "gather": run, "splits": splits})
-            for tile, run in gemm.choices()
-            if tile.outgoing == problem.dtype.size // 2  # the fewest, since it needs no store buffers
-            for splits in gemm.split_counts(tile)
+        configurations = [
+            params | {"splits": splits}
+            for params in gemm.choices()
+            if params["outgoing"] == problem.dtype.size // 2  # the fewest, since it uses no store buffers
+            for splits in gemm.split_counts(Tile.of(params))
         ]
+        estimates = [(gemm.clocks(params), params) for params in configurations]
         return shortlist(estimates, ("groups", "strips", "width", "gather"))
 
 
@@ -161,19 +103,20 @@ class Product:
         self.channels, self.plane = self.result.shape[1], prod(self.result.shape[2:])
         self.dense = max(self.phases.spacing) == 1
         self.last = self.result.channels_last or self.plane == 1
-        self.chunks = (
-            prod(p.filter) * ceil_div(self.source.shape[1], line(p)) / len(self.phases.taps)
-        )  # per tile
+        chunks = prod(p.filter) * ceil_div(self.source.shape[1], line(p))
+        self.chunks = chunks / len(self.phases.taps)  # of an average tile
 
-    def choices(self) -> Iterator[tuple[Tile, int]]:
-        """Each tile, with each way to load the source."""
-        p = self.p
+    def choices(self) -> Iterator[Params]:
+        """Each tile, with each way to load the operands."""
+        p, a_in_registers = self.p, self.p.tf32 and is_planar(self.p)
         for run in gather_runs(p, self.source) if self.phases.window.pointwise else (0,):
-            for tile in Tile.every(self.target, run, p.dtype.size // 2):
+            for tile, padding in product(
+                Tile.every(self.target, run, p.dtype.size // 2), paddings(p, self.source, p.w)
+            ):
                 if tile.width <= ceil_div(self.channels, 64) and (
-                    tile.has_spare_registers or not (p.tf32 and is_planar(p))
+                    tile.has_spare_registers or not a_in_registers
                 ):
-                    yield tile, run
+                    yield {**vars(tile), "gather": run, **padding}
 
     def tiles(self, tile: Tile) -> int:
         rows = ceil_div(pixel_panels(self.p, self.phases.window.pixel_grid), tile.height)
@@ -185,26 +128,32 @@ class Product:
         counts = {min(count, int(self.chunks) // MIN_SPLIT_CHUNKS) for count in (filling, filling // 2)}
         return sorted(count for count in counts if count > 1)
 
-    def clocks(self, tile: Tile, run: int, splits: int = 1) -> float:
-        p, target, tiles = self.p, self.target, self.tiles(tile) * splits
-        panels = tile.height * tile.width * p.dtype.size // 2
+    def clocks(self, params: Params) -> float:
+        p, target, tile, run, splits = (
+            self.p,
+            self.target,
+            Tile.of(params),
+            params["gather"],
+            params.get("splits", 1),
+        )
+        tiles, panels = self.tiles(tile) * splits, tile.height * tile.width * p.dtype.size // 2
         stalls = 1.1 if tile.stages(target) < 4 else 1
-        products = self.chunks / splits * tile.chunk_clocks(run, tile.height) * stalls
+        products = self.chunks / splits * tile.chunk_clocks(run, tile.height, fetch_factor(params)) * stalls
         each = products + 60 * panels + 300 * (panels - tile.groups * tile.outgoing)
         memory = p.traffic / PANEL / tiles * MEMORY_CLOCKS
-        copying = 0 if run else copy_clocks(p, self.source, target)
-        partials = (
-            0 if splits == 1 else 2 * 4 * splits * self.result.size / PANEL * FETCH_CLOCKS / target.num_cu
-        )
+        copied = [self.source] * (not run) + [p.w] * params.get("padded", 0)
+        copying = sum(copy_clocks(p, tensor, target, alignment(params)) for tensor in copied)
+        partials = (splits > 1) * 2 * 4 * splits * self.result.size / PANEL * MEMORY_CLOCKS / target.num_cu
         return ceil_div(tiles, target.num_cu) * (max(each, memory) + 0.1 * each + 300) + copying + partials
 
-    def plan(self, tile: Tile, gather: bool, splits: int) -> Plan:
+    def plan(self, params: Params) -> Plan:
         p, phases, staging = self.p, self.phases, Staging()
-        window, pixels = phases.window.fetch(p, self.source, staging, gather)
-        transposes = p.tf32 and p.direction is Direction.BACKWARD_DATA  # wgmma cannot transpose a TF32 B
-        filters = (
-            transposed_filters_map(p, staging) if transposes else filters_map(p, staging.channels_last(p.w))
-        )
+        tile, gather, splits = Tile.of(params), bool(params["gather"]), params.get("splits", 1)
+        window, pixels = phases.window.fetch(p, self.source, staging, gather, alignment(params))
+        if transposes := p.tf32 and p.direction is Direction.BACKWARD_DATA:  # wgmma cannot transpose a TF32 B
+            filters = transposed_filters_map(p, staging, alignment(params))
+        else:
+            filters = filters_map(p, staging.channels_last(p.w, alignment=alignment(params)))
         macros: dict[str, int | str] = {
             **window.macros(p),
             **phases.macros(),

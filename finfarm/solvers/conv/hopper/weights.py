@@ -7,15 +7,18 @@ from math import prod
 from finfarm.core import Target
 from finfarm.core.plan import Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, ceil_div, kernel_build
+from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
 from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.equivalent import as_equivalent_conv
 from finfarm.solvers.conv.estimate import shortlist
 from finfarm.solvers.conv.hopper.maps import Window, filters_map, plain_map
 from finfarm.solvers.conv.hopper.problem import (
+    alignment,
     copy_clocks,
+    fetch_factor,
     gather_runs,
     is_planar,
+    paddings,
     pads_images,
     pixel_panels,
     why_not_hopper,
@@ -24,9 +27,7 @@ from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL, Tile
 from finfarm.solvers.conv.layout import Packed, Staging
 from finfarm.solvers.conv.shape import per_axis
 
-MAX_CHUNKS = (
-    512  # per split; matrix cores truncate as they add, and a longer sum's bias exceeds the error bound
-)
+MAX_CHUNKS = 512  # per split, for the reason of matrix_cores.MAX_SUM_LENGTH
 MIN_TF32_PLANE = 12
 REDUCE_THREADS = 256
 REDUCE_CLOCKS = 4000  # for starting the second kernel
@@ -48,10 +49,11 @@ class ConvHopperWeights(ConvSolver):
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
         p = as_equivalent_conv(problem)
+        swaps = (1,) if p.tf32 and not is_planar(p) else (0, 1)
         estimates = [
-            (clocks, {**vars(tile), "swapped": swapped, "splits": splits, "gather": run})
-            for run, swapped in product(gather_runs(p, p.y), (1,) if p.tf32 and not is_planar(p) else (0, 1))
-            for tile, splits, clocks in _estimates(p, target, run, swapped)
+            (clocks, {**vars(tile), "swapped": swapped, "splits": splits, "gather": run, **padding})
+            for run, swapped, padding in product(gather_runs(p, p.y), swaps, paddings(p, p.x, p.y))
+            for tile, splits, clocks in _estimates(p, target, run, swapped, padding)
         ]
         return shortlist(estimates, ("groups", "strips", "width", "gather"))
 
@@ -59,8 +61,8 @@ class ConvHopperWeights(ConvSolver):
         p, tile, staging = as_equivalent_conv(problem), Tile.of(params), Staging()
         swapped, splits, gather = params["swapped"], params["splits"], bool(params["gather"])
         planar = is_planar(p)
-        window, x = Window.forward(p).fetch(p, p.x, staging, gather and _gathers_x(p))
-        dy = Buffer("dy") if gather else plain_map(p, p.y, staging, pads_images(p))
+        window, x = Window.forward(p).fetch(p, p.x, staging, gather and _gathers_x(p), alignment(params))
+        dy = Buffer("dy") if gather else plain_map(p, p.y, staging, pads_images(p), alignment(params))
         a, b = (x, dy) if swapped else (dy, x)
         size = p.k * _panels(p)[1] * 64
         # Use enough threads to give every compute unit a few blocks, if there are enough splits.
@@ -68,7 +70,7 @@ class ConvHopperWeights(ConvSolver):
         threads_per_sum = 1 << max(wanted.bit_length() - 1, 0)
         macros = {
             **window.macros(p),
-            "TILE_COLUMNS": 64 * tile.width,
+            "TILE_COLUMNS": min(64 * tile.width, round_up(p.k, 32)) if swapped else 64 * tile.width,
             **per_axis(FILTER=(p.filter, 1), DILATION=(p.dilation, 1)),
             "CHANNELS": p.c,
             "FILTERS": p.k,
@@ -82,13 +84,8 @@ class ConvHopperWeights(ConvSolver):
         build, tiles = kernel_build("conv/hopper/weights.hip", macros), _tiles(p, tile, swapped) * splits
         if _uses_tma_store(p, splits):
             dw = filters_map(p, Packed(Buffer("dw"), p.c))
-            return Plan(
-                (
-                    *staging.steps(),
-                    tile.launch(build, "finfarm_conv_hopper_weights", tiles, (a, b, dw), target),
-                ),
-                staging.workspace,
-            )
+            multiply = tile.launch(build, "finfarm_conv_hopper_weights", tiles, (a, b, dw), target)
+            return Plan((*staging.steps(), multiply), staging.workspace)
         partials = staging.reserve(4 * splits * size)
         multiply = tile.launch(build, "finfarm_conv_hopper_weights", tiles, (a, b, partials), target)
         grid = (ceil_div(size // 4 * threads_per_sum, REDUCE_THREADS), 1, 1)
@@ -111,17 +108,19 @@ def _splits(chunks: int, tiles: int, units: int) -> list[int]:
     return sorted({min(max(count, fewest), chunks) for count in filling})
 
 
-def _estimates(p: Conv, target: Target, run: int, swapped: int) -> Iterator[tuple[Tile, int, float]]:
+def _estimates(
+    p: Conv, target: Target, run: int, swapped: int, padding: Params
+) -> Iterator[tuple[Tile, int, float]]:
     """The tiles and splits worth trying, with rough times."""
     units, chunks, panels = target.num_cu, pixel_panels(p, p.out), prod(_panels(p))
     both = _gathers_x(p)
     copied = (p.x, p.y) if not run else () if both else (p.x,)
-    copying = sum(copy_clocks(p, tensor, target) for tensor in copied)
+    copying = sum(copy_clocks(p, tensor, target, alignment(padding)) for tensor in copied)
     for tile in Tile.every(target, run):
         if tile.outgoing > 1 or (p.tf32 and not is_planar(p) and not tile.has_spare_registers):
             continue
         gathered = tile.height + tile.width if both else tile.width if swapped else tile.height
-        tiles, chunk = _tiles(p, tile, swapped), tile.chunk_clocks(run, gathered)
+        tiles, chunk = _tiles(p, tile, swapped), tile.chunk_clocks(run, gathered, fetch_factor(padding))
         for splits in _splits(chunks, tiles, units):
             work = ceil_div(tiles * splits, units) * (ceil_div(chunks, splits) * chunk + 1500)
             memory = p.traffic / PANEL * MEMORY_CLOCKS / min(tiles * splits / 0.7, units)
