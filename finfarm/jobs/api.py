@@ -10,7 +10,7 @@ from sqlalchemy import URL
 from finfarm.backends import default_device, open_device
 from finfarm.core import Problem
 from finfarm.db import UNLABELLED, Location, Store
-from finfarm.db.connection import locate
+from finfarm.db.connection import for_reading, locate
 from finfarm.formats import Reading, command, read_inputs
 from finfarm.jobs.batch import aim, each
 from finfarm.jobs.bundle import one_request
@@ -74,7 +74,7 @@ def find(
 
     `runnable` passes over imported rows, which finfarm cannot run.
     """
-    store, limits = opened(db), Limits(max_workspace, deterministic, runnable)
+    store, limits = opened(for_reading(db)), Limits(max_workspace, deterministic, runnable)
     return each(_read(inputs, arch, num_cu), lambda request: finding.find(store, request, limits))
 
 

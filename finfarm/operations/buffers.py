@@ -128,10 +128,16 @@ class DeviceBuffers:
         return address
 
     def plant(self, address: int, tensor: Tensor, index: Sequence[int], value: float) -> None:
-        """Set one element, such as to NaN. The index is logical, and may count from the end."""
+        """Set one element, such as to NaN. The index is logical, and may count from the end.
+
+        A negative NaN has every bit set, which careless rounding turns into a number.
+        """
         axes = zip(index, tensor.shape, tensor.strides, strict=True)
         offset = sum(int(at) % size * stride for at, size, stride in axes) * tensor.dtype.size
-        self.device.upload(address + offset, np.array(value).astype(tensor.dtype.numpy).tobytes())
+        if np.isnan(value) and np.signbit(value):
+            self.set(address + offset, POISON, tensor.dtype.size)
+        else:
+            self.device.upload(address + offset, np.array(value).astype(tensor.dtype.numpy).tobytes())
 
     def gather(self, address: int, type_code: int, tensor: Tensor, box: Sequence[slice] = ()) -> Array:
         """A part of a tensor, as float64 in its logical shape. Axes that `box` leaves out are whole."""
@@ -145,15 +151,18 @@ class DeviceBuffers:
         self.release(slots)
         return values.reshape(indices.shape)
 
-    def comparison(self, tensor: Tensor, expected: int, variance: int, mixed: float = 0.0) -> Check:
+    def comparison(
+        self, tensor: Tensor, expected: int, variance: int, mixed: float = 0.0, *, nearest: bool = False
+    ) -> Check:
         """Against float64 values, each with the float32 square of its slack; a negative one accepts any value.
 
         An algorithm with an error gain, such as Winograd, mixes neighbouring sums, so that an element with small
-        terms gets the errors of those with large ones. `mixed` is the slack of the latter.
+        terms gets the errors of those with large ones. `mixed` is the slack of the latter. `nearest` is for exact
+        arithmetic, after which a 16-bit result must be the nearest that its type has.
         """
 
         def check(report: int, output: int, gain: float) -> None:
-            bounds = (expected, variance, gain, float(max(gain - 1, 0) * mixed))
+            bounds = (expected, variance, gain, float(max(gain - 1, 0) * mixed), nearest)
             self.launch("compare", tensor.size, report, output, code(tensor.dtype), tensor.size, *bounds)
 
         return check

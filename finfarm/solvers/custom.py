@@ -44,7 +44,12 @@ class CustomSolver(Solver[CustomKernel]):
             problem.shared_bytes(params),
             block=block,
         )
-        return Plan((launch,), deterministic=problem.deterministic)
+        return Plan(
+            (launch,),
+            deterministic=problem.deterministic,
+            error_gain=problem.error_gain,
+            spreads_nan=problem.spreads_nan,
+        )
 
 
 def _macro(value: Value) -> int | str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial
 from math import ceil, inf, sqrt
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +11,7 @@ import numpy as np
 
 from finfarm.backends.base import DeviceError, DeviceInfo
 from finfarm.backends.cpu.device import CpuDevice
-from finfarm.core import Problem, Role, Tensor
+from finfarm.core import DType, Problem, Role, Tensor
 from finfarm.core.plan import MAX_ERROR_GAIN, WORKSPACE, Build, Plan
 from finfarm.core.registry import operation_of
 from finfarm.core.tensor import FLOATS, Array
@@ -125,20 +126,17 @@ class Verifier:
     def verify_hazards(self, launchable: Launchable) -> None:
         """Vary what the result must not depend on: earlier calls, the contents of memory, and addresses."""
         first, second = self._quick[0], self._quick[-1]
-        on_cpu = isinstance(self.device, CpuDevice)
-        with self.buffers.temporary():
-            earlier: dict[str, int] = {}
-            for byte in (0, POISON, LARGE):
-                self.verify_trial(launchable, first, Conditions(byte=byte, reverse=byte == LARGE and on_cpu))
-                if earlier:
-                    self._check_repeated(earlier)
-                elif launchable.plan.deterministic:
-                    earlier = self._clone(self._written)
-                if byte != LARGE:
-                    self.verify_trial(launchable, second, REUSED)
+        for byte in (0, POISON):
+            self.verify_trial(launchable, first, Conditions(byte=byte))
+            self.verify_trial(launchable, second, REUSED)
         self.verify_trial(launchable, second, Conditions(Placement.OFFSET, LARGE_NEGATIVE))
         self.verify_trial(launchable, first, Conditions(Placement.AT_END, SMALL))
         self.verify_trial(launchable, second, Conditions(Placement.AT_START))
+        backwards = Conditions(byte=LARGE, reverse=isinstance(self.device, CpuDevice))
+        self.verify_trial(launchable, first, backwards)
+        if launchable.plan.deterministic:
+            with self.buffers.temporary():
+                self._verify_repeatable(launchable)
 
     def full_trials(self) -> Iterator[Trial]:
         """Each is good until the next is asked for."""
@@ -277,11 +275,34 @@ class Verifier:
         )
         return not _fault(tensor, self._read_reports()[0])
 
-    def _check_repeated(self, earlier: Mapping[str, int]) -> None:
+    def _verify_repeatable(self, launchable: Launchable) -> None:
+        """After a run on the first trial. The same inputs must give the same bits, whatever ran before."""
+        first, second = self._quick[0], self._quick[-1]
+        earlier = self._clone(self._written)
+        for _ in range(2):
+            self._run(launchable, first, POISONED)
+            if self._differs(earlier):
+                raise WrongResultError("it claims to be deterministic, but its output changed between runs")
+
+        # A kernel that keeps something between calls may sample its inputs to see whether they are new.
+        read = [t for t in self.problem.tensors if t.role is Role.IN and t.dtype is not DType.INT32]
+        changed = replace(first, inputs={**first.inputs, **self._clone(read)})
+        for t in read:
+            offset = min(t.size * 5 // 8 | 1, t.size - 1) * t.dtype.size
+            self.device.copy(changed.inputs[t.name] + offset, second.inputs[t.name] + offset, t.dtype.size)
+        self._run(launchable, changed, REUSED)
+        earlier = self._clone(self._written)
+        self._run(launchable, second, POISONED)
+        self._run(launchable, changed, POISONED)
+        if self._differs(earlier):
+            raise WrongResultError(
+                "after a change to one element of each input, its output depends on earlier calls"
+            )
+
+    def _differs(self, outputs: Mapping[str, int]) -> bool:
         for report, t in zip(self._blank_reports(), self._written, strict=False):
-            self._differences(report, t, earlier[t.name])
-        if self._read_reports()["wrong"]["count"].any():
-            raise WrongResultError("it claims to be deterministic, but its output changed between runs")
+            self._differences(report, t, outputs[t.name])
+        return bool(self._read_reports()["wrong"]["count"].any())
 
     def _differences(self, report: int, tensor: Tensor, other: int) -> None:
         address = self._guarded[tensor.name].address

@@ -48,6 +48,7 @@ struct Report {
 // An element with a negative slack may hold anything.
 struct Judge {
     int type;
+    bool nearest = false;  // the arithmetic is exact, so no element may be past the nearest value of its type
     Report mine = {};
     float squares = 0, excess = 0;
 
@@ -59,12 +60,13 @@ struct Judge {
         }
         double unit = type == FP32 ? 0x1p-24 : type == FP16 ? 0x1p-11 : type == BF16 ? 0x1p-8 : 0;
         double least = type == FP16 ? 0x1p-25 : 1e-37, largest = type == FP16 ? 65504 : 3.38e38;
-        double rounding = unit * magnitude(expected) + least, bound = 2 * rounding + 8 * slack;
+        double rounding = unit * magnitude(expected) + least;
+        double half_ulp = unit * bit_cast<double>(bit_cast<u64>(expected) & 0x7FFull << 52) + least;
+        double bound = (nearest && type != FP32 ? half_ulp : 2 * rounding) + 8 * slack;
         double error = magnitude(found - expected);
         if (error <= bound && is_finite(found)) {
-            double power_of_two = bit_cast<double>(bit_cast<u64>(expected) & 0x7FFull << 52);
             float share = float(error) / float(rounding + slack);
-            float beyond = float(greater(error - unit * power_of_two - least, 0.0)) / float(rounding / 8 + slack);
+            float beyond = float(greater(error - half_ulp, 0.0)) / float(rounding / 8 + slack);
             squares += share * share;
             if (type == FP16 || type == BF16) excess += beyond * beyond;
         } else if (is_finite(found)) fault(i, found, expected);

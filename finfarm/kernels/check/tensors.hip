@@ -100,9 +100,9 @@ KERNEL BOUNDS(THREADS, 1) check_guards(Report* report, const i8* data, i64 bytes
 }
 
 // `variance` is the square of each element's slack at gain 1, or negative where any value will do.
-KERNEL BOUNDS(THREADS, 1) compare(Report* report, const void* data, i64 type, i64 count,
-                                  const double* expected, const float* variance, float gain, float extra) {
-    Judge judge{int(type)};
+KERNEL BOUNDS(THREADS, 1) compare(Report* report, const void* data, i64 type, i64 count, const double* expected,
+                                  const float* variance, float gain, float extra, i64 nearest) {
+    Judge judge{int(type), nearest != 0};
     FOR_EACH(i, count) {
         float slack = variance[i] < 0 ? -1 : gain * square_root(variance[i]) + extra;
         judge(i, read(data, type, i), expected[i], slack);

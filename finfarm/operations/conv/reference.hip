@@ -48,15 +48,13 @@ template <int ROWS> struct Sums {
 
     // The products of each strided vector of `a` with each of `b`. A null row of `a` adds nothing.
     DEVICE void add(const T* const* a, i64 a_stride, const T* const* b, i64 b_stride, int count) {
-        for (i64 i = 0; i < count; i++) {
-            float right[TILE];
+        _Pragma("unroll 1") for (i64 i = 0; i < count; i++) {
+            float left[ROWS], right[TILE];
+            FOR(r, ROWS) left[r] = a[r] ? float(a[r][i * a_stride]) : 0;
             FOR(c, TILE) right[c] = float(b[c][i * b_stride]);
-            FOR(r, ROWS) if (a[r]) {
-                float left = float(a[r][i * a_stride]);
-                FOR(c, TILE) {
-                    total[r][c] += double(left) * right[c];
-                    squares[r][c] += (left * right[c]) * (left * right[c]);
-                }
+            FOR(r, ROWS) if (a[r]) FOR(c, TILE) {
+                total[r][c] += double(left[r]) * right[c];
+                squares[r][c] += (left[r] * right[c]) * (left[r] * right[c]);
             }
         }
     }

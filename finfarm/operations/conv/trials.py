@@ -86,6 +86,7 @@ class Recipe:
     exact: bool = False  # the sums are so small that an error of a quarter is a wrong term
     stray_nan: StrayNan = StrayNan.NEVER
     coherent: bool = False  # partial sums may grow with the number of terms, not with its root
+    even: bool = False  # neighbouring sums have terms of one size
     addend: float | None = None  # planted in the bias and in the residual
 
 
@@ -108,7 +109,7 @@ class ConvTrials(Trials[Conv]):
         confirm_in_numpy(buffers, p)
         uniform, signs = Values(scale=128 if p.dtype is DType.INT8 else 1), Values(Noise.SIGNS, step=1)
         recipes = (
-            Recipe("random values", uniform, uniform),
+            Recipe("random values", uniform, uniform, even=True),
             Recipe("small integers", signs, signs, exact=True),
         )
         return [_trial(p, recipe, number, buffers) for number, recipe in enumerate(recipes)]
@@ -153,8 +154,8 @@ def _trial(p: Conv, recipe: Recipe, number: int, buffers: DeviceBuffers) -> Tria
         check = _exactly(buffers, result, expected.values)
     else:
         growth = slack(p, integers=True) * sqrt(terms(p)) if recipe.coherent else 0
-        uneven = number > 0  # in the first trial all sums have terms of one size
-        check = buffers.comparison(result, *expected, mixed=uneven * (slack(p) + growth) * typical)
+        mixed = 0 if recipe.even else (slack(p) + growth) * typical
+        check = buffers.comparison(result, *expected, mixed, nearest=step > 0 and not recipe.exact)
     scalars = dict.fromkeys(p.scalars, recipe.slope)
     return Trial(recipe.name, inputs, {result.name: check}, scalars, recipe.stray_nan)
 
@@ -185,7 +186,15 @@ def _realistic(p: Conv) -> Iterator[Recipe]:
     yield Recipe(
         "normal values with outliers", Values(Noise.OUTLIERS, 2), Values(Noise.OUTLIERS, 1 / 4), -0.5
     )
-    yield Recipe("an input of zeros", Values(scale=0), Values(), slope=0)
+    yield Recipe(f"zeros in {first.name}", Values(scale=0), Values(), slope=0)
+    yield Recipe(f"zeros in {second.name}", Values(), Values(scale=0))
+
+    def graded(tensor: Tensor, along: int) -> Values:
+        powers = np.linspace(*((2, -10) if p.dtype is DType.FP16 else (14, -14)), tensor.shape[along])
+        return Values(scale=2 ** np.random.default_rng(2).permutation(powers), axis=along)
+
+    unsummed = graded(first, int(p.direction is Direction.BACKWARD_WEIGHTS)), graded(second, axis)
+    yield Recipe("images and channels of very different sizes", *unsummed, even=True)
 
 
 def _integers(p: Conv) -> Iterator[Recipe]:
@@ -205,6 +214,12 @@ def _integers(p: Conv) -> Iterator[Recipe]:
     positive = Values(scale=step * large / 2, center=step * large / 2, step=step)
     if terms(p) <= EXACT_SUMS:
         yield Recipe("positive values", positive, positive, slope=0, coherent=True)
+        shown = np.arange(p.n) % 4 != 1
+        negative, constant = (
+            Values(Noise.UNIFORM, 1.4 * shown, -2 * shown, 1, 0),
+            Values(scale=0, center=1 / 8, step=1 / 8),
+        )
+        yield Recipe("negative values and blank images, with a constant", negative, constant, coherent=True)
 
 
 def _extremes(p: Conv) -> Iterator[Recipe]:
@@ -213,7 +228,7 @@ def _extremes(p: Conv) -> Iterator[Recipe]:
     def scaled(name: str, first: int, second: int) -> Recipe:
         return Recipe(name, Values(scale=2.0**first), Values(scale=2.0**second))
 
-    low, high, tiny, huge = (-16, 14, -9, 9) if p.dtype is DType.FP16 else (-80, 70, -15, 20)
+    low, high, tiny, huge = (-16, 14, -9, 9) if p.dtype is DType.FP16 else (-100, 110, -15, 20)
     names = [t.name for t in _operands(p)]
     yield scaled(f"tiny {names[0]} and huge {names[1]}", low, high)
     yield scaled(f"huge {names[0]} and tiny {names[1]}", high, low)
@@ -237,12 +252,13 @@ def _not_finite(p: Conv) -> Iterator[Recipe]:
     def planted(*elements: tuple[tuple[int, ...], float]) -> Values:
         return Values(planted=elements)
 
-    nans, infinities = planted((start, nan), (middle, nan)), planted((middle, inf), (end, -inf))
-    yield Recipe(f"NaN in {first.name}", nans, Values(), stray_nan=stray, addend=nan)
-    yield Recipe(f"infinities in {first.name}", infinities, Values(), stray_nan=stray, addend=inf)
+    sparse = Values(Noise.RUNS)  # 0·NaN is NaN too
+    nans, infinities = planted((start, nan), (middle, -nan), (end, nan)), planted((middle, inf), (end, -inf))
+    yield Recipe(f"NaN in {first.name}", nans, sparse, stray_nan=stray, addend=nan)
+    yield Recipe(f"infinities in {first.name}", infinities, sparse, stray_nan=stray, addend=inf)
     taps = [size // 2 for size in second.shape[2:]]
     both = planted(((0, 0, *taps), nan), ((-1, -1, *taps), inf))
-    yield Recipe(f"NaN and infinity in {second.name}", Values(), both, stray_nan=StrayNan.ALLOWED)
+    yield Recipe(f"NaN and infinity in {second.name}", sparse, both, stray_nan=StrayNan.ALLOWED)
 
 
 def _int8(p: Conv) -> Iterator[Recipe]:

@@ -8,6 +8,8 @@ from dataclasses import MISSING, dataclass, fields
 from math import isfinite, log2
 from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform, get_type_hints
 
+import numpy as np
+
 from finfarm.core import DType, Problem, RefusedError, Role, Target
 from finfarm.core.errors import shown
 from finfarm.core.operation import Operation, Shape
@@ -34,6 +36,8 @@ class CustomKernel(Problem):
     source: ClassVar[str]
     kernel: ClassVar[str | None] = None  # the function to launch; by default the class's name in snake case
     deterministic: ClassVar[bool] = True
+    error_gain: ClassVar[float] = 1.0  # as a Plan's
+    spreads_nan: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         register(CustomOperation(dataclass(frozen=True)(cls)))
@@ -66,6 +70,10 @@ class CustomKernel(Problem):
     def shared_bytes(self, params: dict[str, int]) -> int:
         """A block's dynamic shared memory."""
         return 0
+
+    def sample(self, random: np.random.Generator) -> Mapping[str, Array]:
+        """Random values for the inputs that must follow a rule, such as sorted offsets. The trials make the rest."""
+        return {}
 
     def vendor(self, *args: Any, **inputs: Any) -> Mapping[str, Any]:
         """The outputs as PyTorch computes them from its tensors, to time as the baseline. Optional."""
@@ -108,9 +116,9 @@ class CustomOperation(Operation[CustomKernel]):
         return problem.reference(**inputs, **scalars)
 
     def trials(self, problem: CustomKernel) -> "Trials[CustomKernel]":
-        from finfarm.operations.numpy_trials import NumpyTrials
+        from finfarm.operations.custom.trials import CustomTrials
 
-        return NumpyTrials(problem)
+        return CustomTrials(problem)
 
     def family(self, problem: CustomKernel) -> str:
         return "-".join(

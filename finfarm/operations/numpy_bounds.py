@@ -1,0 +1,109 @@
+"""What a NumPy reference gives for some inputs, and how far from that honest fp32 arithmetic may land."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from finfarm.core import DType, Problem, Role, Tensor
+from finfarm.core.registry import operation_of
+from finfarm.core.tensor import FLOATS, Array
+
+U = 2.0**-24  # fp32's unit roundoff
+NUDGE = 4  # how many roundings a probe moves the inputs by, so that it crosses any threshold that one might
+PROBES = ((0, 1), (0, -1), (1, 1), (2, 1))  # a seed and a direction
+JUMP = 2.0**-10  # a probe that moves an output by this share of the largest has crossed a threshold
+UNITS = {DType.FP16: 2.0**-11, DType.BF16: 2.0**-8}
+PARALLEL_ELEMENTS = 2**26  # the most that the probes may hold between them
+
+Arrays = Mapping[str, Array]
+
+
+class Case(NamedTuple):
+    """Float64 inputs that their tensors' types hold exactly, and every scalar."""
+
+    inputs: Arrays
+    scalars: Mapping[str, float]
+
+
+def outputs_of(problem: Problem) -> list[Tensor]:
+    return [t for t in problem.tensors if t.role is not Role.IN]
+
+
+def solve(problem: Problem, case: Case, precision: type = np.float64) -> dict[str, Array]:
+    """The reference's outputs as float64, computed from inputs of this precision."""
+    inputs: dict[str, Array] = {name: values.astype(precision) for name, values in case.inputs.items()}
+    with np.errstate(all="ignore"):
+        found = operation_of(problem).reference(problem, inputs, case.scalars)
+    return {t.name: np.asarray(found[t.name], np.float64).reshape(t.shape) for t in outputs_of(problem)}
+
+
+def changed(before: Array, after: Array) -> Array:
+    moved: Array = (before != after) & ~(np.isnan(before) & np.isnan(after))
+    return moved
+
+
+def sensitivity(problem: Problem, case: Case, expected: Arrays, *, exact: bool = False) -> dict[str, Array]:
+    """The square of what one rounding error in every input and scalar does to each output.
+
+    With `exact` inputs, ties and thresholds are meant, so the jumps at them are left out. Where the reference's own
+    formula cancels, as 1 + erf(x) does, the error that it has in float32 shows, and counts too.
+    """
+    floats = {t.name for t in problem.tensors if t.dtype in FLOATS}
+    if not floats & case.inputs.keys() and not case.scalars:
+        return {name: np.zeros_like(values) for name, values in expected.items()}
+
+    def probe(which: tuple[int, int] | None) -> dict[str, Array]:
+        if which is None:
+            return solve(problem, case, np.float32)
+        random = np.random.default_rng(which[0])
+
+        def nudged(values: Array) -> Array:
+            shares = random.uniform(0.5, 1.5, 8191) * random.choice([-1, 1], 8191) * which[1]
+            moved: Array = values * np.resize(1 + NUDGE * U * shares, values.shape)
+            return moved
+
+        inputs = {name: nudged(values) if name in floats else values for name, values in case.inputs.items()}
+        scalars = {
+            name: x if x.is_integer() else float(nudged(np.array(x))) for name, x in case.scalars.items()
+        }
+        return solve(problem, Case(inputs, scalars))
+
+    elements = sum(t.size for t in problem.tensors)
+    probes = [*PROBES, None]
+    squares = {name: np.zeros_like(values) for name, values in expected.items()}
+    with ThreadPoolExecutor(min(max(PARALLEL_ELEMENTS // elements, 1), len(probes))) as threads:
+        for which, found in zip(
+            probes, (threads.map if elements > 2**18 else map)(probe, probes), strict=True
+        ):
+            for name, values in expected.items():
+                move = np.nan_to_num(abs(found[name] - values), nan=0, posinf=0)
+                if which is None and not exact:  # its overflows excuse nothing
+                    move = np.fmin(move, 16 * U * (1 + abs(values)))
+                elif which and exact:
+                    move[move > JUMP * _largest(values)] = 0
+                squares[name] += np.square(move / NUDGE) / (len(PROBES) if which else 1)
+    return squares
+
+
+def variance(tensor: Tensor, expected: Array, squares: Array, roundings: float) -> Array:
+    """The square of each element's slack, after so many rounding errors. Negative where any value will do."""
+    if tensor.dtype not in FLOATS:
+        limits = np.iinfo(tensor.dtype.numpy)
+        return np.where((expected >= limits.min) & (expected <= limits.max), roundings**2 * squares, -1)
+    finite = np.where(np.isfinite(expected), expected, 0)
+    squares = squares + np.square(U * finite)
+    some = squares.ravel()[:: squares.size // 8191 + 1]
+    typical = np.median(some[some > 0]) if some.any() else 0
+    intermediate = (
+        UNITS.get(tensor.dtype, 0) / 4 * finite
+    )  # one more rounding to 16 bits is common, and allowed
+    total: Array = np.nan_to_num(
+        roundings**2 * (squares + typical) + np.square(intermediate) + 2e-38, nan=np.inf
+    )
+    return total
+
+
+def _largest(values: Array) -> float:
+    return float(np.abs(values).max(where=np.isfinite(values), initial=0))
