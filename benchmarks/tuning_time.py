@@ -2,7 +2,7 @@
 
     python -m benchmarks.tuning_time [least] [default] [large] [--every N] [--against WINNERS]
 
-Each case is one `finfarm tune --baseline` in a new process, with an empty database and an empty compile cache. Its
+Each case is one `finfarm tune` in a new process, with an empty database and empty compile caches. Its
 winners are then timed in turns with the winning configurations in WINNERS, for the problems that the file has.
 """
 
@@ -46,8 +46,12 @@ def resident_bytes(root: int) -> int:
 
 
 def tune(name: str, commands: Sequence[str], folder: Path, *flags: str) -> list[dict[str, Any]]:
-    line = [sys.executable, "-m", "finfarm", "tune", *commands, "--baseline", "--json", *flags]
-    environment = os.environ | {"FINFARM_CACHE": str(folder), "FINFARM_DB": str(folder / "finfarm.db")}
+    line = [sys.executable, "-m", "finfarm", "tune", *commands, "--json", *flags]
+    environment = os.environ | {
+        "CUDA_CACHE_PATH": str(folder / "cuda"),
+        "FINFARM_CACHE": str(folder),
+        "FINFARM_DB": str(folder / "finfarm.db"),
+    }
     began, peak = time.monotonic(), 0
     with (folder / "report.json").open("w") as out, (folder / "log").open("w") as log:
         process = subprocess.Popen(line, env=environment, stdout=out, stderr=log)
@@ -117,7 +121,11 @@ def main() -> None:
     options = parser.parse_args()
     model = [command(request.problem) for request in read_inputs([str(MODEL)]).requests][:: options.every]
     least = ("--budget", str(LEAST_BUDGET))
-    cases = {"large": ([LARGE], least), "least": (model, least), "default": (model, ())}
+    cases = {
+        "large": ([LARGE], least),
+        "least": (model, (*least, "--baseline")),
+        "default": (model, ("--baseline",)),
+    }
     if unknown := set(options.cases) - set(cases):
         parser.error(f"the cases are {', '.join(cases)}, not {', '.join(unknown)}")
     with tempfile.TemporaryDirectory() as root:

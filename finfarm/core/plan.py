@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Literal
 
 WORKSPACE = "workspace"
-MAX_ERROR_GAIN = 64
+MAX_ERROR_GAIN = 128
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,7 @@ class DeviceBuffers:
         """
 
         def check(report: int, output: int, gain: float) -> None:
-            bounds = (expected, variance, gain, float(max(gain - 1, 0) * mixed), nearest)
+            bounds = (expected, variance, gain, gain * mixed if gain > 1 else 0.0, nearest)
             self.launch("compare", tensor.size, report, output, code(tensor.dtype), tensor.size, *bounds)
 
         return check

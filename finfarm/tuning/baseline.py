@@ -1,10 +1,11 @@
 """The vendor's library as one more candidate. PyTorch is imported only in the evaluator's child."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 
-from finfarm.backends.base import DeviceError
+from finfarm.backends.base import Device, DeviceError
 from finfarm.core import Problem, RefusedError
 from finfarm.core.registry import operation_of
 from finfarm.tuning.evaluator import Evaluator
@@ -31,6 +32,22 @@ def measure(problem: Problem, evaluator: Evaluator) -> Baseline:
     if reason := operation_of(problem).why_no_baseline(problem):
         raise RefusedError(reason)
     return Baseline(library(), *evaluator.race(problem, [VendorEntry()]))
+
+
+def warm_up(problems: Sequence[Problem], evaluator: Evaluator) -> None:
+    """Have the library compile its kernels for these problems side by side, and not as each one's turn comes.
+
+    cuDNN takes most of a second for each, and keeps them. What it picks here, among rivals, is not what is timed.
+    """
+    problems = [each for each in problems if operation_of(each).why_no_baseline(each) is None]
+    if problems and evaluator.info.target.platform == "nvidia":
+        evaluator.run(partial(_call_each, problems), 60 + 2 * len(problems))
+
+
+def _call_each(problems: Sequence[Problem], device: Device) -> None:
+    from finfarm.tuning.vendor import call_each
+
+    call_each(problems, device)
 
 
 class VendorEntry:

@@ -3,12 +3,12 @@
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from math import inf
 from typing import Self, TypeVar
 
-from finfarm.backends.base import CodeObject, CompileError, DeviceError, DeviceInfo
+from finfarm.backends.base import CodeObject, CompileError, Device, DeviceError, DeviceInfo
 from finfarm.backends.child import Child, ChildDiedError, DeadlineError, InterruptedCallError
 from finfarm.core import Problem, RefusedError, Target
 from finfarm.core.plan import Build, Plan
@@ -133,6 +133,11 @@ class Evaluator:
         """Run the quick trials on finalists, and time them again, interleaved."""
         return self._together(evaluator_process.race, problem, entries)
 
+    def run(self, function: Callable[[Device], object], seconds: float) -> None:
+        """Call a function in the device's process, alone on the device. If it faults, the process is replaced."""
+        with self._turn, suppress(MemoryError, DeviceError, ChildDiedError):
+            self._call(evaluator_process.run, seconds, function)
+
     def interrupt(self) -> None:
         """From any thread: stop the running kernel. That call and all later ones raise InterruptedCallError."""
         self._interrupted = True
@@ -160,11 +165,10 @@ class Evaluator:
         return info
 
     def _compiled(self, builds: Sequence[Build]) -> list[CodeObject]:
-        with self._compiling:
-            if missing := [build for build in builds if build not in self._tools]:
-                with CompilePool(workers=len(missing)) as pool:
-                    jobs = {build: pool.submit(build, self.info.target) for build in missing}
-                    self._tools |= {build: job.result() for build, job in jobs.items()}
+        if any(build not in self._tools for build in builds):
+            with self._compiling, CompilePool(workers=len(builds)) as pool:
+                jobs = {build: pool.submit(build, self.info.target) for build in builds}
+                self._tools |= {build: job.result() for build, job in jobs.items()}
         return [self._tools[build] for build in builds]
 
     def _entry(self, plan: Plan, objects: Sequence[CodeObject]) -> Entry:

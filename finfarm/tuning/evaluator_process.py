@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Protocol
 
 from finfarm.backends import open_device
-from finfarm.backends.base import CodeObject, DeviceInfo
+from finfarm.backends.base import CodeObject, Device, DeviceInfo
 from finfarm.backends.child import deadline
 from finfarm.core import Problem
 from finfarm.core.plan import Plan
@@ -89,6 +89,12 @@ def bandwidth(name: str | None) -> float:
         source, destination = buffers.allocate(nbytes), buffers.allocate(nbytes)
         quickest = min(device.time(lambda: device.copy(destination, source, nbytes)) for _ in range(5))
     return 2e3 * nbytes / quickest
+
+
+def run(name: str | None, seconds: float, function: Callable[[Device], object]) -> None:
+    state = _state(name)
+    with state.alone(seconds):
+        function(state.device)
 
 
 def prepare(

@@ -1,6 +1,7 @@
 """The end of a search: race the fastest, and give every trial to whatever may be served."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
@@ -86,25 +87,32 @@ class Finals:
 
     def _verify(self, indices: list[int]) -> Iterator[Outcome]:
         failures = self._evaluator.verify_all(self._problem, [self._entry(index) for index in indices])
-        for index, failure in zip(indices, failures, strict=True):
-            if found := failure or self._verify_small(self._small[index]):
-                yield self._update(index, found)
-            else:
-                yield self._mark(index, Verified.FULL)
+        found = dict(zip(indices, failures, strict=True))
+        found |= self._verify_small({i: case for i in indices if not found[i] and (case := self._small[i])})
+        for index, failure in found.items():
+            yield self._update(index, failure) if failure else self._mark(index, Verified.FULL)
 
     def _small_case(self, candidate: Candidate) -> SmallCase | None:
         if not (found := small_plan(self._problem, self._target, candidate)):
             return None
         return SmallCase(*found, [self._pool.submit(build, self._target) for build in found[1].builds])
 
-    def _verify_small(self, case: SmallCase | None) -> Measurement | None:
-        if case is None:
-            return None
-        try:
-            failure = self._evaluator.verify(case.problem, case.plan, [job.result() for job in case.builds])
-        except CompileError as error:
-            failure = Measurement(Verdict.COMPILE_ERROR, evidence=str(error))
-        return failure and replace(failure, evidence=f"as `{command(case.problem)}`: {failure.evidence}")
+    def _verify_small(self, cases: Mapping[int, SmallCase]) -> dict[int, Measurement]:
+        """The failures, by position."""
+        failures: dict[int, Measurement | None] = {}
+        entries: dict[Problem, dict[int, Entry]] = defaultdict(dict)
+        for index, case in cases.items():
+            try:
+                entries[case.problem][index] = Entry(case.plan, [job.result() for job in case.builds])
+            except CompileError as error:
+                failures[index] = Measurement(Verdict.COMPILE_ERROR, evidence=str(error))
+        for small, group in entries.items():
+            failures.update(zip(group, self._evaluator.verify_all(small, list(group.values())), strict=True))
+        return {
+            index: replace(failure, evidence=f"as `{command(cases[index].problem)}`: {failure.evidence}")
+            for index, failure in failures.items()
+            if failure
+        }
 
     def _entry(self, index: int) -> Entry:
         outcome = self.outcomes[index]

@@ -1,7 +1,9 @@
 """A problem as PyTorch computes it: with cuDNN, MIOpen or its own kernels. Importing this imports torch."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -10,6 +12,7 @@ from finfarm.core import Problem, RefusedError, Role, Tensor
 from finfarm.core.plan import Plan
 from finfarm.core.registry import operation_of
 from finfarm.operations.vendor import Tensors
+from finfarm.runtime import internals
 from finfarm.runtime.libraries import torch_type
 
 
@@ -24,6 +27,28 @@ def compute(p: Problem, tensors: Tensors) -> dict[str, torch.Tensor]:
     """
     found = operation_of(p).vendor(p, tensors)
     return {t.name: found[t.name] for t in p.tensors if t.role is Role.OUT}
+
+
+def call_each(problems: Sequence[Problem], device: Device) -> None:
+    """On zeros, in new threads. PyTorch remembers its choice of algorithm by thread, so none of them lasts.
+
+    A failure shows later, when the problem is measured.
+    """
+
+    def call(problem: Problem) -> None:
+        with suppress(Exception):
+            compute(problem, {t.name: empty(t, place).zero_() for t in problem.tensors})
+
+    if not torch.version.cuda:
+        return
+    place = torch.device("cuda", torch.cuda.current_device())
+    torch.backends.cudnn.benchmark = True
+    largest = max(sum(t.nbytes for t in problem.tensors) for problem in problems)
+    count = min(len(os.sched_getaffinity(0)), 1 + device.info.memory // (8 * largest))
+    with ThreadPoolExecutor(count) as threads:
+        list(threads.map(call, problems))
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
 
 
 class Vendor:
@@ -74,7 +99,7 @@ class Vendor:
 
     def _views(self, addresses: Mapping[str, int]) -> Tensors:
         def view(t: Tensor) -> torch.Tensor:
-            memory = torch._C._construct_storage_from_data_pointer(addresses[t.name], self._place, t.nbytes)
+            memory = internals.storage_at(addresses[t.name], self._place, t.nbytes)
             blank = torch.empty(0, dtype=torch_type(t.dtype), device=self._place)
             return blank.set_(memory, 0, t.shape, t.strides)
 

@@ -117,7 +117,7 @@ class Verifier:
             self._check_claims(launchable.plan)
         quickest = inf
         for number, trial in enumerate(self._quick):
-            quickest = min(quickest, self._run(launchable, trial, POISONED))
+            quickest = min(quickest, self.device.time(self._prepared(launchable, trial, POISONED)))
             if quickest > limit_ms + (0 if number else 100):  # one late launch proves nothing
                 raise TooSlowError(f"a run took {quickest:.3g} ms, and the limit was {limit_ms:.3g} ms")
             self._check(launchable, trial, POISONED)
@@ -195,12 +195,16 @@ class Verifier:
             addresses[t.name], address = address, address + ceil(t.nbytes / BOUNDARY) * BOUNDARY
         return addresses
 
-    def _run(self, launchable: Launchable, trial: Trial, conditions: Conditions) -> float:
+    def _run(self, launchable: Launchable, trial: Trial, conditions: Conditions) -> None:
+        self._prepared(launchable, trial, conditions)()
+
+    def _prepared(self, launchable: Launchable, trial: Trial, conditions: Conditions) -> Callable[[], None]:
         self._set_up(launchable.plan, trial, conditions)
-        addresses = {name: buffer.address for name, buffer in self._guarded.items()}
         if isinstance(self.device, CpuDevice):
             self.device.reverse_order = conditions.reverse
-        return self.device.time(lambda: launchable(addresses, trial.scalars))
+        return partial(
+            launchable, {name: buffer.address for name, buffer in self._guarded.items()}, trial.scalars
+        )
 
     def _set_up(self, plan: Plan, trial: Trial, conditions: Conditions) -> None:
         workspace = self._guarded[WORKSPACE]

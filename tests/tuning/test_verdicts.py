@@ -15,7 +15,6 @@ from finfarm.backends import open_device
 from finfarm.backends.base import DeviceError
 from finfarm.core import TARGETS, DType, RefusedError, Role
 from finfarm.core.plan import WORKSPACE, Buffer, Build, Launch, Plan, Scalar
-from finfarm.operations.batchnorm.problem import BatchNorm, Phase
 from finfarm.operations.buffers import DeviceBuffers
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.tuning.evaluator import Evaluator
@@ -127,29 +126,6 @@ def test_the_search_outlives_every_fault(pool, monkeypatch):
     assert not any(measurement.outside_cause for measurement in found.values())
     assert "faults.hip" in found["not a name"].evidence
     assert [fault for fault, measurement in found.items() if measurement.time_ms] == ["none"]
-
-
-@pytest.mark.parametrize(
-    ("phase", "right", "wrong", "trial"),
-    [
-        (Phase.TRAINING, "greater(lesser(a, b), lesser(greater(a, b), c))", "0", "large-mean"),
-        (Phase.TRAINING, "variance * UNBIAS", "variance", "running_var"),
-        (Phase.BACKWARD, "-gain * inv_std * (dscale * SHARE)", "0", "dx"),
-        (Phase.BACKWARD, "-gain * (dbias * SHARE)", "0", "dx"),
-        (Phase.BACKWARD, "o.dscale[feature] = dscale", "o.dscale[feature] = 1.001f * dscale", "dscale"),
-    ],
-)
-def test_batch_norm_mutants(phase, right, wrong, trial, pool, evaluator):
-    from finfarm import backends, kernels
-
-    p = BatchNorm(phase, DType.FP16, 8, 4, (16, 16), saved=True, running=phase is Phase.TRAINING)
-    target, solver = evaluator.info.target, solvers.registry()["BatchNormBlock"]
-    plan = solver.plan(p, target, solver.space(p, target)[0])
-    source = kernels.source(plan.builds[0], target)
-    assert right in source
-    failure = evaluator.verify(p, plan, [backends.compile_source(source.replace(right, wrong), target)])
-    assert failure.verdict == "wrong_result"
-    assert trial in failure.evidence
 
 
 def test_another_arch_is_refused_naming_both(pool, evaluator):

@@ -11,7 +11,7 @@ from finfarm.core import RefusedError
 from finfarm.jobs.tune.tuner import Tuner
 from finfarm.tuning.evaluator import Evaluator
 
-CORES_PER_SEARCH = 4
+CORES_PER_SEARCH = 3
 
 
 def searches_per_device(tuner: Tuner, devices: int) -> int:

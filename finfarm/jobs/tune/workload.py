@@ -8,13 +8,14 @@ from time import monotonic
 from typing import cast
 
 from finfarm.backends.child import InterruptedCallError
-from finfarm.core import RefusedError
+from finfarm.core import Problem, RefusedError
 from finfarm.db import Card
 from finfarm.formats import Reading, Request
 from finfarm.jobs.batch import each
 from finfarm.jobs.results import Error, Report, Result
 from finfarm.jobs.tune.machine import searches_per_device
 from finfarm.jobs.tune.tuner import DEFAULT_BUDGET, Options, Tuner, Watch, check_budget
+from finfarm.tuning import baseline
 from finfarm.tuning.records import Outcome
 from finfarm.tuning.share import Share
 
@@ -44,8 +45,7 @@ class Workload:
 
     def renew(self, reading: Reading | None, budget: float | None) -> None:
         """Redo the stale rows of these problems, or of all on this device; by default in the old budget."""
-        options, info = replace(self.options, renew=True), self.tuner.evaluator.info
-        card = Card(info.target.arch, info.target.num_cu, info.name)
+        options, card = replace(self.options, renew=True), self._card
         stored = {t.problem: t for t in self.tuner.store.tunings(options.campaign) if t.card == card}
         if options.campaign and not stored:
             raise RefusedError(f"this device has no results in the campaign {options.campaign!r}")
@@ -103,11 +103,13 @@ class Workload:
             finally:
                 idle.put(tuner)
 
+        unmeasured = self._without_baseline(reading)
         jobs: dict[int, Future[Result | None]] = {}
         with ThreadPoolExecutor(len(seats), "tune") as threads:
             try:
                 for request in reading.requests:
                     jobs[id(request)] = threads.submit(work, request)
+                baseline.warm_up(unmeasured, self.tuner.evaluator)
                 wait(jobs.values())
             except BaseException as error:
                 share.stop(error)
@@ -140,6 +142,26 @@ class Workload:
             return partial if partial.candidates else None
         finally:
             self.finished()
+
+    def _without_baseline(self, reading: Reading) -> list[Problem]:
+        """Those whose baseline is worth warming up: a single one would gain nothing."""
+        if not self.options.baseline or len(reading.requests) < 2:
+            return []
+        card, campaign = self._card, self.options.campaign
+        _ = (
+            self.tuner.evaluator.bandwidth
+        )  # searches need it before they compile, and the device will be busy
+        done = {
+            t.key
+            for t in self.tuner.store.tunings(campaign)
+            if t.card == card and baseline.is_current(t.baseline)
+        }
+        return [request.problem for request in reading.requests if request.problem.key not in done]
+
+    @property
+    def _card(self) -> Card:
+        info = self.tuner.evaluator.info
+        return Card(info.target.arch, info.target.num_cu, info.name)
 
     def _stored(self, request: Request, options: Options) -> Result:
         return self.tuner.result(request, self.tuner.stored(request, options), options)

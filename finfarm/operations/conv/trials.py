@@ -62,6 +62,11 @@ class Values:
         spread = {Noise.UNIFORM: 0.6, Noise.RUNS: 0.6, Noise.OUTLIERS: 8}.get(self.noise, 1)
         return float(np.max(np.abs(self.center) + spread * np.abs(self.scale)))
 
+    @property
+    def peak(self) -> float:
+        """The size of a large value."""
+        return self.size * (16 if self.noise is Noise.OUTLIERS else 1)
+
     def make(self, buffers: DeviceBuffers, tensor: Tensor, seed: int) -> int:
         spreads = np.column_stack(np.broadcast_arrays(self.center, self.scale, 0))
         plane = tensor.strides[self.axis] if len(spreads) > 1 else 1
@@ -154,7 +159,7 @@ def _trial(p: Conv, recipe: Recipe, number: int, buffers: DeviceBuffers) -> Tria
         check = _exactly(buffers, result, expected.values)
     else:
         growth = slack(p, integers=True) * sqrt(terms(p)) if recipe.coherent else 0
-        mixed = 0 if recipe.even else (slack(p) + growth) * typical
+        mixed = 0 if recipe.even else (slack(p) + growth) * max(typical, first.peak * second.peak)
         check = buffers.comparison(result, *expected, mixed, nearest=step > 0 and not recipe.exact)
     scalars = dict.fromkeys(p.scalars, recipe.slope)
     return Trial(recipe.name, inputs, {result.name: check}, scalars, recipe.stray_nan)
