@@ -48,6 +48,23 @@ struct Coefficients {
     DEVICE float dx(float x, float dz) const { return of[GAIN] * dz + (of[PER_X] * x + of[CONSTANT]); }
 };
 
+// SiLU is bound by the unit that computes exponentials and reciprocals, so two values share one reciprocal.
+// The cap on the exponents keeps their product finite, and a NaN out of its neighbour.
+template <int N> DEVICE Vec<float, N> activate_all(Vec<float, N> z, float slope) {
+#if ACTIVATION_SILU
+    if constexpr (N % 2 == 0) {
+        auto denominator = [](float z) { return 1 + finfarm::fast_exp2(finfarm::minimum(-1.44269504f * z, 60)); };
+        UNROLL for (int e = 0; e < N; e += 2) {
+            float a = denominator(z[e]), b = denominator(z[e + 1]), both = finfarm::fast_reciprocal(a * b);
+            z[e] *= b * both, z[e + 1] *= a * both;
+        }
+        return z;
+    }
+#endif
+    UNROLL for (int e = 0; e < N; e++) z[e] = activate(z[e], slope);
+    return z;
+}
+
 DEVICE void accumulate(float* sums, float deviation, float dz) {
     if (MOMENTS) sums[0] += deviation, sums[1] += deviation * deviation;
     if (BACKWARD) sums[GRADIENTS] += dz, sums[GRADIENTS + 1] += dz * deviation;

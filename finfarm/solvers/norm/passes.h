@@ -165,9 +165,9 @@ struct SecondPass {
         UNROLL for (int e = 0; e < VECTOR; e++) {
             const Coefficients& own = coefficients[e % SETS];
             if (BACKWARD) dz[e] = EARLY_DZ ? float(item.dy[e]) : gradient(o, own, item, e);
-            out[e] = BACKWARD ? own.dx(item.x[e], dz[e]) : activate(own.z(item.x[e], item.residual[e]), o.slope);
+            out[e] = BACKWARD ? own.dx(item.x[e], dz[e]) : own.z(item.x[e], item.residual[e]);
         }
-        write(o.out, at, narrow<T>(out));
+        write(o.out, at, narrow<T>(BACKWARD ? out : activate_all(out, o.slope)));
         if (BACKWARD && ADD && !EARLY_DZ) write(o.dresidual, at, narrow<T>(dz));
     }
 };

@@ -3,18 +3,21 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from math import gcd, lcm, sqrt
+from math import gcd, lcm
 
 from finfarm.core import Target
 from finfarm.core.plan import WORKSPACE, Buffer, Build, Launch
+from finfarm.operations.epilogue import Activation
 from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
 from finfarm.solvers.norm.view import Norm
 
-MAX_STATIC_BYTES = 40 * 1024
+MAX_STATIC_BYTES = 46 * 1024
+MAX_PARTS_BYTES = 24 * 1024
 MAX_SPACE = 80  # configurations a solver offers: the ones estimated to be fastest
 MAX_COLUMNS = 256
 SMALL_TILE = 64  # channels; every block has a thread for each of so many
-BYTES_PER_US = 22_000  # what one compute unit moves when all are busy; only for putting guesses in order
+BYTES_PER_US = 27_000  # what one compute unit moves when all are busy
+REREAD_COST = 0.7  # of reading data a second time, when some of it is still in the cache
 BLOCK_SHAPES = ((256, 2), (512, 1), (256, 4), (512, 2), (1024, 1), (128, 8))  # threads, blocks a compute unit
 
 
@@ -101,18 +104,25 @@ class Tiling:
         return self.threads * self.vector * self.norm.dtype.size * self.norm.streams
 
     @cached_property
+    def _parts(self) -> int:
+        """The floats of shared memory that one sum takes in sum_by_channel."""
+        wave = self.target.wave
+        if not self.columns:
+            return self.threads // min(self.per_channel, wave)
+        stored = 2 if self.norm.plane > self.vector > 2 else self.vector
+        rows = self.threads // (self.columns if wave % self.columns else wave)
+        return stored * (round_up(rows * self.columns, 32) + 2)
+
+    @property
+    def sums_at_once(self) -> int:
+        return self.norm.sums if 4 * self.norm.sums * self._parts <= MAX_PARTS_BYTES else 1
+
+    @cached_property
     def static_bytes(self) -> int:
-        """TileState, and the arrays of FirstPass::reduce and sum_by_channel."""
-        norm, wave = self.norm, self.target.wave
-        if self.columns:
-            stored = 2 if norm.plane > self.vector > 2 else self.vector
-            parts = (
-                self.threads // (self.columns if wave % self.columns else wave) * (self.columns * stored + 1)
-            )
-        else:
-            parts = self.threads // min(self.per_channel, wave)
-        by_channel = self.tile * (norm.group > 1)
-        return 4 * (self.tile * (norm.coefficients + 1) + self.totals + norm.sums * (parts + by_channel))
+        """TileState, and the arrays of FirstPass::reduce, sum_by_channel and exchange_totals."""
+        norm = self.norm
+        per_channel = norm.coefficients + 1 + norm.sums * (norm.group > 1)
+        return 4 * (self.tile * per_channel + 2 * self.totals + self.sums_at_once * self._parts)
 
     def room(self, *, cooperative: bool = False) -> int:
         """The shared memory left for data in each block. The hardware reserves up to 2 KiB, alignment included.
@@ -155,24 +165,34 @@ class Tiling:
             )
         ]
 
-    def estimate_us(self, team: int, kept: int, pause_us: float, exchanged: int = 0) -> float:
+    def estimate_us(self, team: int, kept: int, pause_us: float, *, clustered: bool = False) -> float:
         """A rough time, if `kept` steps stay on chip and each block spends `pause_us` between its passes.
 
-        `exchanged` is how many partial totals a block then reads.
+        The constants were fitted to times on an H200. They only put a solver's configurations in order.
         """
         norm, steps, units = self.norm, self.steps(team), self.target.num_cu
-        blocks = self.slabs * self.tiles * team
-        rounds, size = ceil_div(blocks, self.resident), norm.dtype.size
-        moved = self.step_bytes * (steps * norm.transfers / norm.streams - kept)
-        busiest = max(ceil_div(blocks, units) * 0.7, blocks / units)
-        narrow = 1 + 4 / (self.vector * size) ** 2
+        blocks, resident, usable = self.slabs * self.tiles * team, self.resident, units
+        if (
+            clustered and team >= 4
+        ):  # a cluster stays within one group of compute units, so some are left over
+            fit = self.target.shared_per_cu // (self.static_bytes + 2048 + kept * self.step_bytes)
+            usable = ceil_div(9 * units, 10)
+            resident = usable * max(self.per_cu, min(fit, 1280 // self.threads))
+        rounds = ceil_div(blocks, resident)
+        moved = self.step_bytes * (steps * (norm.transfers / norm.streams - 1) + REREAD_COST * (steps - kept))
+        busiest = max(ceil_div(blocks, usable) * 0.75, blocks / units)
+        narrow = 1 + 5 / (self.vector * norm.dtype.size) ** 2
         streaming = moved * busiest * self._scatter(rounds > 1 and pause_us > 0) * narrow / BYTES_PER_US
         if not pause_us:
             return streaming
+        if norm.epilogue.activation in (
+            Activation.SILU,
+            Activation.GELU,
+        ):  # their latency needs threads to hide it
+            streaming *= 1 + 48 / (self.threads * min(self.per_cu, ceil_div(blocks, units)))
+        overlap = min(self.per_cu, 4) ** 0.4 if rounds > 1 else 1
+        total: float = streaming + rounds * (pause_us + team / 150 + self.tile / 256) / overlap
         short_of_registers = self.columns and self.vector > 4 and self.few_registers
-        exchange = team / 150 + exchanged * self.per_cu / 10_000
-        pauses = rounds * (pause_us + exchange) / (sqrt(min(self.per_cu, 4)) if rounds > 1 else 1)
-        total = streaming * (1.1 if short_of_registers or self.threads < 256 else 1) + pauses
         loops_over_slabs = kept and rounds > 1
         spills = short_of_registers and norm.backward and (loops_over_slabs or norm.through_activation)
         return total * 1.5 if spills else total
@@ -186,7 +206,7 @@ class Tiling:
             return 1
         run = (self.columns * self.vector or norm.plane) * size
         splits_sectors = norm.plane == 1 and run % 32
-        return 1 + ((56 if in_rounds else 20) / run) ** 2 + (32 if splits_sectors else 8) / run
+        return 1 + ((32 if in_rounds else 16) / run) ** 2 + (24 if splits_sectors else 8) / run
 
     def build(self, folder: str, team: int, **more: int | str) -> Build:
         norm = self.norm
@@ -198,6 +218,7 @@ class Tiling:
             "THREADS": self.threads,
             "PER_CU": self.per_cu,
             "TEAM": team,
+            "SUMS_AT_ONCE": "SUMS" if self.sums_at_once > 1 else 1,
             "UNROLLED": max((4 if self.few_registers else 8) // norm.reads, 2),
             **({"TERM_LANES": lanes_for(norm.images * team)} if self.terms_bytes(team) else {}),
         }
@@ -240,12 +261,14 @@ def _in_columns(norm: Norm) -> Iterator[tuple[int, int]]:
     if norm.group_norm and norm.plane > 1:
         return
     widest, width = 16 // norm.dtype.size, norm.channels * norm.plane
-    vector = gcd(width, widest)
-    narrowest, whole = lcm(norm.group * norm.plane, vector) // vector, width // vector
-    choices = {narrowest << doublings for doublings in range(7)} | {whole}
-    choices |= {whole // parts for parts in range(2, 9) if whole % (parts * narrowest) == 0}
-    yield from ((columns, vector) for columns in sorted(choices) if columns <= min(whole, MAX_COLUMNS))
-    if norm.group_norm and narrowest * vector > SMALL_TILE:
+    longest = gcd(width, widest)
+    # Each element of a vector takes six registers for its coefficients and sums behind an activation.
+    for vector in (longest, 4) if norm.through_activation and longest > 4 else (longest,):
+        narrowest, whole = lcm(norm.group * norm.plane, vector) // vector, width // vector
+        choices = {narrowest << doublings for doublings in range(7)} | {whole}
+        choices |= {whole // parts for parts in range(2, 9) if whole % (parts * narrowest) == 0}
+        yield from ((columns, vector) for columns in sorted(choices) if columns <= min(whole, MAX_COLUMNS))
+    if norm.group_norm and lcm(norm.group, longest) > SMALL_TILE:
         vector = gcd(norm.group, widest)
         yield min(norm.group, SMALL_TILE) // vector, vector
 

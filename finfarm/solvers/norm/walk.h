@@ -12,8 +12,8 @@ DEVICE u32 thread() {
     u32 number = threadIdx.x;
 #if defined(__AMDGCN__) && defined(TEAMS)
     asm volatile("" : "+v"(number));
-    __builtin_assume(number < THREADS);
 #endif
+    __builtin_assume(number < THREADS);
     return number;
 }
 

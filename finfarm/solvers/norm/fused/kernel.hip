@@ -15,17 +15,36 @@ DEVICE Values* slot(int step, Slot tensor) {
     return (Values*)dynamic_shared() + (step * (BACKWARD ? 2 : 1) + tensor) * THREADS + thread();
 }
 
-// The kept steps come in four stages, so that one can be summed while the next is still in flight.
-constexpr int STAGE = ceil_div(KEPT, 4);
+// Asynchronous copies come in four stages, so that one can be summed while the next is still in flight.
+#if HAS_ASYNC_COPY
+constexpr int STAGES = 4;
+#else
+constexpr int STAGES = 1;
+#endif
+constexpr int STAGE = ceil_div(KEPT, STAGES);
 DEVICE constexpr int stage_size(int stage) { return lesser(KEPT - stage * STAGE, STAGE); }
-#define FOR_STAGES(stage) _Pragma("unroll 1") for (int stage = 0; stage < 4; stage++)
+#define FOR_STAGES(stage) _Pragma("unroll 1") for (int stage = 0; stage < STAGES; stage++)
+
+// What is kept is not read again, so it should leave the cache before the data that is.
+DEVICE void keep(Values* to, const T* from) {
+#if defined(__CUDA_ARCH__) && HAS_ASYNC_COPY
+    if constexpr (sizeof(Values) == 16) {
+        u64 policy;
+        asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+                     ::"r"(u32(__cvta_generic_to_shared(to))), "l"(from), "l"(policy) : "memory");
+        return;
+    }
+#endif
+    copy_async(to, (const Values*)from);
+}
 
 DEVICE void fetch_stage(const Operands& o, const OwnPart& part, int stage) {
 #if HAS_ASYNC_COPY
     _Pragma("unroll 2") for (int step = stage * STAGE; step < stage * STAGE + stage_size(stage); step++)
         if (Position at = part.at(step); at.live) {
-            copy_async(slot(step, X), (const Values*)(o.x + at.offset));
-            if (BACKWARD) copy_async(slot(step, DY), (const Values*)(o.dy + at.offset));
+            keep(slot(step, X), o.x + at.offset);
+            if (BACKWARD) keep(slot(step, DY), o.dy + at.offset);
         }
 #else  // the copies go through registers, several at a time
     in_batches<BACKWARD ? 2 : 4, 1>(
@@ -59,16 +78,14 @@ KERNEL BOUNDS(THREADS, PER_CU) NAME(OPERANDS, u32* counters, float* partials, fl
 
     await_earlier();
     OwnChannel own(o, OwnPart(blockIdx.x / TEAM, member));
-    WorkspaceClear clear(counters);
     FOR_STAGES(stage) fetch_stage(o, OwnPart(blockIdx.x / TEAM, member), stage);
-    clear.wait();
     for (Index slab = blockIdx.x / TEAM;; slab += TEAMS) {
         const OwnPart part(slab, member), next(slab + TEAMS, member);
         own.prepare_first_pass(state);
         FirstPass first(o, state);
         stream<FIRST>(o, part, KEPT, first);
         FOR_STAGES(stage) {
-            if (stage == 0) copy_wait<3>();
+            if (stage == 0) copy_wait<STAGES - 1>();
             if (stage == 1) copy_wait<2>();
             if (stage == 2) copy_wait<1>();
             if (stage == 3) copy_wait<0>();
@@ -90,6 +107,6 @@ KERNEL BOUNDS(THREADS, PER_CU) NAME(OPERANDS, u32* counters, float* partials, fl
             visit_stage<SECOND>(o, part, stage, [&](Position at, const Item& item, int) { second(at, item); });
             if (more) fetch_stage(o, next, stage);
         }
-        if (!more) return;
+        if (!more) return leave_team();
     }
 }

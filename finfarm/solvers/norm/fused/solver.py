@@ -13,6 +13,7 @@ from finfarm.solvers.norm.tiling import Tiling, fastest, tilings
 from finfarm.solvers.norm.view import BatchNormSolver, GroupNormSolver, Norm, NormSolver
 
 MAX_STEPS = 2048  # for a thread; a longer sum is slow, and its rounding errors add up
+WORDS_PER_US = 5000  # of partial totals, that the blocks of one compute unit wait for and add up
 
 
 def _fewest_teams(slabs: int, most: int) -> Iterator[int]:
@@ -50,19 +51,19 @@ class Fused(NormSolver[P]):
         return None
 
     def space(self, problem: P, target: Target) -> list[Params]:
-        return fastest(
-            [
-                (
-                    tiling.estimate_us(
-                        team, self._kept(tiling, team), self.pause_us, 0 if atomic else team * tiling.totals
-                    ),
-                    tiling.params(team=team, atomic=atomic),
-                )
-                for tiling in self._tilings(self.view(problem), target)
-                for team in self.teams(tiling)
-                for atomic in self._exchanges(tiling, team)
-            ]
-        )
+        estimates = []
+        for tiling in self._tilings(self.view(problem), target):
+            for team in self.teams(tiling):
+                for atomic in self._exchanges(tiling, team):
+                    words_read = (
+                        team * tiling.totals * tiling.per_cu if self.cooperative and not atomic else 0
+                    )
+                    pause_us = self.pause_us + words_read / WORDS_PER_US
+                    time = tiling.estimate_us(
+                        team, self._kept(tiling, team), pause_us, clustered=self.clustered
+                    )
+                    estimates.append((time, tiling.params(team=team, atomic=atomic)))
+        return fastest(estimates)
 
     def _tilings(self, norm: Norm, target: Target) -> list[Tiling]:
         whole_groups = (tiling for tiling in tilings(norm, target) if tiling.tiles == 1)
@@ -73,7 +74,7 @@ class Fused(NormSolver[P]):
 
     def _exchanges(self, tiling: Tiling, team: int) -> tuple[int, ...]:
         """The values of `atomic` worth trying: it pays where each thread would add up many partial totals."""
-        many = team > 4 and team * tiling.totals >= 8 * tiling.threads
+        many = team > 4 and team * tiling.totals >= 4 * tiling.threads
         return (0, 1) if many and not self.clustered else (0,)
 
     def plan(self, problem: P, target: Target, params: Params) -> Plan:
@@ -82,11 +83,11 @@ class Fused(NormSolver[P]):
         kept, name = self._kept(tiling, team), f"{norm.prefix}_{self.kernel}"
         teams = tiling.slabs if self.clustered else min(tiling.slabs, tiling.resident // team)
 
-        counters = round_up(4 * tiling.slabs, 256) if self.cooperative else 0
-        partials = tiling.partials_bytes(1 if atomic else team) if team > 1 else 0
-        terms, zeros = tiling.terms_bytes(team), counters + atomic * partials
+        counters = round_up(4 * tiling.slabs, 256) if atomic else 0
+        through_workspace = self.cooperative or (self.clustered and target.platform == "cpu")
+        partials = tiling.partials_bytes(1 if atomic else team) if through_workspace else 0
+        terms = tiling.terms_bytes(team)
         offsets = ((counters, 0), (partials, counters), (terms, counters + partials))
-        clears_itself = target.platform == "nvidia"
 
         build = tiling.build(
             "fused",
@@ -96,7 +97,6 @@ class Fused(NormSolver[P]):
             KEPT=kept,
             CLUSTERED=self.clustered,
             ATOMIC=atomic,
-            CLEARED_WORDS=zeros // 4 if clears_itself else 0,
         )
         launch = Launch(
             build,
@@ -109,7 +109,7 @@ class Fused(NormSolver[P]):
             cooperative=self.cooperative,
             early=not self.cooperative,
         )
-        clears = [Clear(Buffer(WORKSPACE), zeros)] if zeros and not clears_itself else []
+        clears = [Clear(Buffer(WORKSPACE), counters + partials)] if self.cooperative else []
         trailing = tiling.parameter_gradients(build, team, counters + partials)
         return Plan((*clears, launch, *trailing), counters + partials + terms, deterministic=not atomic)
 
@@ -125,7 +125,7 @@ class Block(Fused[P]):
 
 class Cluster(Fused[P]):
     kernel = "cluster"
-    pause_us = 3.0
+    pause_us = 2.2
     wrong_size = "few or too many for a cluster"
     clustered = True
 
@@ -135,7 +135,7 @@ class Cluster(Fused[P]):
 
 class Team(Fused[P]):
     kernel = "team"
-    pause_us = 5.0
+    pause_us = 4.5
     wrong_size = "few to share among blocks"
     cooperative = True
 

@@ -1,67 +1,90 @@
-// How the blocks of a team add up their totals: through the workspace, at a barrier.
+// How the blocks of a team add up their totals. `partials` lies in the workspace.
 //
-// `partials` is [SLABS][TEAM][TOTALS]. For a large team it is quicker to add them up in place, in no fixed order:
-// with ATOMIC it is [SLABS][TOTALS], and starts as zeros. Unless the team is a cluster, its barrier is a counter
-// for each slab, which starts as zero too.
+// exchange_totals turns a block's state.totals into its team's, and every thread calls leave_team before it returns.
 
-constexpr int PARTIALS = ATOMIC ? 1 : TEAM;
+#if CLUSTERED && defined(__CUDA_ARCH__)
+// The blocks of a cluster read each other's shared memory, so none may exit before all have done so.
+DEVICE void exchange_totals(TileState& state, float*, u32*, Index, int) {
+    __shared__ float own[TOTALS];
+    for_each<TOTALS>([&](int i) { own[i] = state.totals[i]; });
+    // Unlike cluster_sync, this does not wait for writes to global memory.
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;\n"
+                 "barrier.cluster.arrive.relaxed;\n"
+                 "barrier.cluster.wait;" ::: "memory");
+    add_up<TOTALS, TEAM>(state.totals, [&](int i, int member) {
+        const float* theirs;
+        asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(own + i), "r"(member));
+        return *theirs;
+    });
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+DEVICE void leave_team() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-DEVICE void team_barrier(u32* counter) {
-#if CLUSTERED
+#elif CLUSTERED
+// The CPU's imitation of a cluster shares no memory. `partials` is [SLABS][TEAM][TOTALS].
+DEVICE void exchange_totals(TileState& state, float* partials, u32*, Index slab, int member) {
+    partials += i64(slab) * TEAM * TOTALS;
+    for_each<TOTALS>([&](int i) { partials[member * TOTALS + i] = state.totals[i]; });
     cluster_sync();
-#else
+    add_up<TOTALS, TEAM>(state.totals, [&](int i, int other) { return partials[other * TOTALS + i]; });
+}
+DEVICE void leave_team() {}
+
+#elif ATOMIC
+// A large team adds its totals up in place, in no fixed order, and then waits at a counter.
+// `partials` is [SLABS][TOTALS]. It and the counters start as zeros.
+DEVICE void exchange_totals(TileState& state, float* partials, u32* counters, Index slab, int) {
+    partials += i64(slab) * TOTALS;
+    for_each<TOTALS>([&](int i) { atomic_add(partials + i, state.totals[i]); });
     __syncthreads();
     if (thread() == 0) {
         __threadfence();
-        atomic_add(counter, 1u);
-        wait_for(counter, TEAM);
+        atomic_add(counters + slab, 1u);
+        wait_for(counters + slab, TEAM);
     }
     __syncthreads();
-#endif
+    for_each<TOTALS>([&](int i) { state.totals[i] = partials[i]; });
+    __syncthreads();
 }
+DEVICE void leave_team() {}
 
-DEVICE void exchange_totals(TileState& state, float* partials, u32* counters, Index slab, int member) {
-    partials += i64(slab) * PARTIALS * TOTALS;
-    for (int i = thread(); i < TOTALS; i += THREADS)
-        if (ATOMIC) atomic_add(partials + i, state.totals[i]);
-        else partials[member * TOTALS + i] = state.totals[i];
-    team_barrier(counters + slab);
-    add_up<TOTALS, PARTIALS>(state.totals, [&](int i, int other) { return partials[other * TOTALS + i]; });
-}
-
-// Zeroes the workspace's first CLEARED_WORDS while the first loads are in flight, which saves a memset before the
-// launch. It needs a barrier that is ready without one: NVIDIA's driver gives every cooperative launch a counter,
-// whose top bit flips when all blocks have arrived.
-struct WorkspaceClear {
-#if CLEARED_WORDS
-    static constexpr u32 TOP_BIT = 0x80000000;
-    u32 on_arrival;
-
-    static DEVICE u32* counter() {
-        u32 high, low;
-        asm("mov.u32 %0, %%envreg1;" : "=r"(high));
-        asm("mov.u32 %0, %%envreg2;" : "=r"(low));
-        return (u32*)(u64(high) << 32 | low) + 1;
-    }
-
-    DEVICE WorkspaceClear(u32* words) {
-        if (blockIdx.x == 0) {
-            for (int i = threadIdx.x; i < CLEARED_WORDS; i += THREADS) words[i] = 0;
-            __syncthreads();
-            if (threadIdx.x == 0) __threadfence();
-        }
-        if (threadIdx.x == 0) on_arrival = atomic_add(counter(), blockIdx.x == 0 ? TOP_BIT - (gridDim.x - 1) : 1);
-    }
-
-    // The zeros are there for the whole block after its next __syncthreads.
-    DEVICE void wait() const {
-        if (threadIdx.x != 0) return;
-        u32 now;
-        do asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(now) : "l"(counter()) : "memory");
-        while (((now ^ on_arrival) & TOP_BIT) == 0);
-    }
 #else
-    DEVICE WorkspaceClear(u32*) {}
-    DEVICE void wait() const {}
+// Relaxed, device-wide accesses.
+#ifdef __CUDA_ARCH__
+DEVICE void post(u32* to, u32 word) { asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(word)); }
+DEVICE u32 peek(const u32* from) {
+    u32 word;
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(from));
+    return word;
+}
+#else
+DEVICE void post(u32* to, u32 word) { __atomic_store_n(to, word, __ATOMIC_RELAXED); }
+DEVICE u32 peek(const u32* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
 #endif
-};
+
+// `partials` is [SLABS][TEAM][TOTALS], and starts as zeros. A total of 0 is written as -0, so each word shows by
+// itself that it has arrived. That saves the two round trips to memory of a fence and a counter.
+DEVICE void exchange_totals(TileState& state, float* partials, u32*, Index slab, int member) {
+    constexpr u32 NEGATIVE_ZERO = 0x80000000;
+    u32* words = (u32*)partials + i64(slab) * TEAM * TOTALS;
+    for_each<TOTALS>([&](int i) {
+        post(words + member * TOTALS + i, state.totals[i] == 0 ? NEGATIVE_ZERO : bit_cast<u32>(state.totals[i]));
+    });
+    __syncthreads();
+    add_up_parts<TOTALS, TEAM>(state.totals, [&](int i, int first, int step) {
+        for (;;) {
+            float sum = 0;
+            u32 least = 1;
+            _Pragma("unroll 16") for (int j = 0; j < TEAM; j += step) {
+                u32 word = first + j < TEAM ? peek(words + (first + j) * TOTALS + i) : NEGATIVE_ZERO;
+                sum += bit_cast<float>(word), least = lesser(least, word);
+            }
+            if (least) return sum;
+#if ON_CPU
+            fiber_yield();
+#endif
+        }
+    });
+}
+DEVICE void leave_team() {}
+#endif

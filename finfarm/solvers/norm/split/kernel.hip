@@ -21,7 +21,7 @@ KERNEL BOUNDS(THREADS, PER_CU) NAMED(split_sums)(OPERANDS, float* partials, floa
     FirstPass pass(o, state);
     stream<FIRST>(o, part, 0, pass);
     pass.reduce(state, part, own, terms);
-    for (int i = thread(); i < TOTALS; i += THREADS) partials[(i64(slab) * MEMBERS + member) * TOTALS + i] = state.totals[i];
+    for_each<TOTALS>([&](int i) { partials[(i64(slab) * MEMBERS + member) * TOTALS + i] = state.totals[i]; });
 }
 
 // GROUP_LANES lanes add up a group's partial totals, and then share out its channels.
