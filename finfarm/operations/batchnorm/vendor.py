@@ -6,6 +6,7 @@ import torch
 
 from finfarm.operations.batchnorm.problem import SCALARS, BatchNorm, Phase
 from finfarm.operations.vendor import Tensors, activation_backward, add_and_activate
+from finfarm.runtime import internals
 
 NATIVE = "Native"
 BATCH_NORM = {
@@ -47,7 +48,7 @@ def batch_norm_backend(x: torch.Tensor, scale: torch.Tensor, training: bool) -> 
     """What `torch.nn.functional.batch_norm` would choose: a key of BATCH_NORM."""
     if not x.is_cuda:
         return NATIVE
-    return str(torch._C._select_batch_norm_backend(x, *[scale] * 4, training, SCALARS["epsilon"]).name)
+    return internals.batch_norm_backend(x, scale, training, SCALARS["epsilon"])
 
 
 def batch_norm_backward(

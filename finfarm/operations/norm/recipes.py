@@ -18,12 +18,13 @@ SMALL_SPREAD = {DType.FP32: 0.1 * sqrt(3), DType.FP16: 4.0, DType.BF16: 32.0}  #
 
 @dataclass(frozen=True)
 class Values:
-    """center + spread · noise, for each cell. dy also gets `along_x` times the normalised x."""
+    """center + spread · noise ± `alternating`, for each cell. dy also gets `along_x` times the normalised x."""
 
     noise: Noise = Noise.UNIFORM
     center: Array | float = 0.0
     spread: Array | float = 1.0
     along_x: Array | float = 0.0
+    alternating: Array | float = 0.0
 
 
 @dataclass(frozen=True)
@@ -71,13 +72,14 @@ class Recipes:
         )
 
     def cancelling(self, constant_first: int = 1) -> Recipe:
-        """Every other group is constant. In the rest, a variance from plain sums of x and x² is wrong."""
-        constant, center = (
-            self._every(self._cells.per_group, 2, constant_first),
-            self._each(self._cells.per_group, -2, 2),
-        )
+        """Every other group is constant. In the rest, a variance from plain sums of x and x² is wrong.
+
+        The constants have few digits, so that a plain sum gives their mean exactly.
+        """
+        constant = self._every(self._cells.per_group, 2, constant_first)
+        center = self._each(self._cells.per_group, -2, 2)
         x = Values(
-            center=np.where(constant, center, LARGE_MEAN * np.sign(center)),
+            center=np.where(constant, np.round(8 * center) / 8, LARGE_MEAN * np.sign(center)),
             spread=np.where(constant, 0, SMALL_SPREAD[self._dtype]),
         )
         return replace(self.ordinary("constant and large-mean channels"), x=x)
@@ -138,6 +140,17 @@ class Recipes:
         recipe = self.ordinary(f"{name} full of zeros", momentum=0.5)
         return replace(recipe, x=Values(spread=0)) if name == "x" else replace(recipe, dy=Values(spread=0))
 
+    def balanced(self, name: str) -> Recipe:
+        """As the gradient from a later norm has, or its output."""
+        recipe = self.ordinary(f"{name} with sums of zero")
+        pairs = Values(spread=0, alternating=np.round(self._each(self._cells.shape, 4, 16)) / 8)
+        return replace(recipe, x=pairs) if name == "x" else replace(recipe, dy=pairs)
+
+    def overflowing(self) -> Recipe:
+        """Loss scaling relies on fp16 results that become infinite."""
+        recipe = self.ordinary("results past the end of fp16's range")
+        return replace(recipe, parameters={name: 2.0**16 * each for name, each in recipe.parameters.items()})
+
     def tiny(self) -> Recipe:
         """fp16's subnormal range, or far under it. So small an epsilon leaves the variance to decide."""
         x, dy, y = (2.0**-16, 2.0**-16, 2.0**-16) if self._dtype is DType.FP16 else (1e-8, 1e-9, 1e-8)
@@ -155,9 +168,9 @@ class Recipes:
             "dy": {0: nan, 0.2: nan, 0.4: nan},
             "residual": {0.3: nan, 0.6: inf, 0.9: -inf},
             "scale": {0.2: nan},
-            "bias": {0.4: nan, 0.6: inf},
+            "bias": {0.6: inf, 0.4: nan},
             "running_mean": {0.8: nan},
-            "running_var": {0.5: nan, 0.99: inf},
+            "running_var": {0.99: inf, 0.5: nan},
             "saved_mean": {0.8: nan},
             "saved_inv_std": {0.99: nan},
         }
@@ -182,7 +195,7 @@ Choice = Callable[[Recipes], Recipe]
 QUICK: tuple[Choice, ...] = (Recipes.ordinary, Recipes.cancelling)
 
 
-def full(cells: Cells, read: Sequence[str]) -> Iterator[Choice]:
+def full(cells: Cells, dtype: DType, read: Sequence[str]) -> Iterator[Choice]:
     """`read` has the names of the problem's inputs. With few channels, each takes a turn at being special."""
     if cells.images * cells.groups == 1:
         yield partial(Recipes.cancelling, constant_first=0)
@@ -193,5 +206,10 @@ def full(cells: Cells, read: Sequence[str]) -> Iterator[Choice]:
         yield partial(Recipes.zeros, name=name)
         yield partial(Recipes.not_finite, names=[name])
         yield partial(Recipes.infinite, name=name)
-    if others := [name for name in read if name not in summed]:
-        yield partial(Recipes.not_finite, names=others)
+    yield partial(Recipes.balanced, name=summed[-1])
+    if dtype is DType.FP16:
+        yield Recipes.overflowing
+    others = [name for name in read if name not in summed]
+    # Among few groups, one tensor's NaN would hide another's.
+    for names in filter(None, [others] if cells.groups >= 16 else [[name] for name in others]):
+        yield partial(Recipes.not_finite, names=names)

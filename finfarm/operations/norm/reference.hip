@@ -88,14 +88,16 @@ struct Element {
     DEVICE Bounded output(int which, i64 i) const { return which == 0 ? y(i) : which == 1 ? dx(i) : dz(i); }
 };
 
-// Turn noise into center + spread · noise.
+// Turns noise into center + spread · noise ± alternating. `place` counts the elements of a cell.
 struct Spread {
-    double center, spread, per_d;
+    double center, spread, alternating, per_d;
+    DEVICE double shape(double noise, i64 place) const { return center + spread * noise + (place % 2 ? -alternating : alternating); }
 };
+
 KERNEL BOUNDS(THREADS, 1) norm_shape(void* data, const Spread* spreads, SIZES) {
     FOR_EACH_CELL(cell) {
         Spread own = spreads[cell];
-        FOR_EACH_ELEMENT(i) write(data, type, i, own.center + own.spread * read(data, type, i));
+        FOR_EACH_ELEMENT(i) write(data, type, i, own.shape(read(data, type, i), row * plane + i - start));
     }
 }
 
@@ -106,7 +108,8 @@ KERNEL BOUNDS(THREADS, 1) norm_shape_dy(const Spread* spreads, float margin, INP
         Spread own = spreads[cell];
         Element element = GATHER_INPUTS(cell);
         FOR_EACH_ELEMENT(i) {
-            double d = element.d(i), value = own.center + own.spread * read(dy, type, i) + (is_finite(d) ? own.per_d * d : 0);
+            double d = element.d(i), value = own.shape(read(dy, type, i), row * plane + i - start);
+            if (is_finite(d)) value += own.per_d * d;
             Bounded z = element.z(i);
             double normalised = element.form.bias + element.form.gain * d;
             if (element.has_kink(z.value, 16 * z.slack + margin * (magnitude(normalised) + magnitude(z.value)))) value = 0;

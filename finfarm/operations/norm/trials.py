@@ -65,7 +65,9 @@ class NormTrials(Trials[P]):
 
     def full(self) -> Iterator[TrialMaker]:
         read = [t.name for t in self.problem.tensors if t.role is not Role.OUT]
-        for number, choice in enumerate(recipes.full(self.cells, read), len(recipes.QUICK)):
+        for number, choice in enumerate(
+            recipes.full(self.cells, self.problem.tensors[0].dtype, read), len(recipes.QUICK)
+        ):
             yield partial(self._trial, choice, number)
 
     def smaller(self) -> Iterator[P]:
@@ -175,7 +177,7 @@ class _Maker(Generic[P]):
 
     def _make_data(self, name: str, values: Values) -> int:
         """Returns the table of spreads."""
-        spreads = self._buffers.upload(self._cells.table(values.center, values.spread, 0))
+        spreads = self._buffers.upload(self._cells.table(values.center, values.spread, values.alternating, 0))
         self._launch("norm_shape", self._make_noise(name, values), spreads)
         return spreads
 
@@ -184,7 +186,7 @@ class _Maker(Generic[P]):
         self._make_noise("dy", dy)
         self._plant("dy")
         per_d = dy.along_x * np.nan_to_num(expected.inv_std)
-        spreads = self._buffers.upload(self._cells.table(dy.center, dy.spread, per_d))
+        spreads = self._buffers.upload(self._cells.table(dy.center, dy.spread, dy.alternating, per_d))
         self._launch("norm_shape_dy", spreads, float(kink_margin), *self._arguments)
 
     def _plant(self, name: str) -> Mapping[float, float]:
