@@ -31,8 +31,8 @@ PATHS = {
     ),
     "atomic totals, added up one sum at a time": (
         "BatchNormTeam",
-        f"bnormbfp16 -n 8 -c 1024 -H 3 -W 5 {BACKWARD} --layout NHWC",
-        {"columns": 64, "threads": 256, "per_cu": 1, "team": 4, "atomic": 1},
+        f"bnormbfp16 -n 8 -c 384 -H 3 -W 5 {BACKWARD} --layout NHWC",
+        {"columns": 24, "threads": 256, "per_cu": 1, "team": 4, "atomic": 1},
     ),
     "instance norm with a last slab that is not full": (
         "GroupNormTeam",
