@@ -38,7 +38,7 @@ DEVICE float activation_derivative(float z, float slope) { return z > 0 ? 1 : sl
 DEVICE float activate(float z, float = 0) { return z * finfarm::sigmoid(z); }
 DEVICE float activation_derivative(float z, float = 0) {
     float gate = finfarm::sigmoid(z);
-    return gate + gate * z * (1 - gate);
+    return gate + gate * (z - z * gate);
 }
 
 #elif ACTIVATION_GELU

@@ -6,10 +6,11 @@ Neither kind is ever served as a measurement, so stale rows count here: they are
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from finfarm.core import Problem, Target
+from finfarm.core import TARGETS, Problem, Target
 from finfarm.core.registry import operation_of, parse_key
 from finfarm.core.signature import UnknownProblem
 from finfarm.db import Card, PerfRow, Store, Tuning
@@ -34,8 +35,15 @@ def examples(
         ]  # their sizes are lost
         found = list(map(example, tunings, store.leaders(tunings, max_workspace, deterministic)))
         if found := found + _shipped(SHIPPED).get((arch, operation_of(problem).family(problem)), []):
-            return [each for _, each in closest(problem, found)]
+            nearest = [each for _, each in closest(problem, found)]
+            same_make = arch == target.arch or TARGETS[arch].platform == target.platform
+            return nearest if same_make else list(map(_without_params, nearest))
     return []
+
+
+def _without_params(found: Example) -> Example:
+    """Which solver wins carries over to the other make of GPU. Its tiles do not, so its default is the better guess."""
+    return replace(found, ranking=[(solver, {}, time_ms) for solver, _, time_ms in found.ranking])
 
 
 def example(tuning: Tuning, leaders: Sequence[PerfRow]) -> Example:

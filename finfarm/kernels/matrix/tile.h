@@ -95,6 +95,13 @@ template <class In, int COUNT, bool TRANSPOSED, bool IS_B> struct Fragments {
                     auto words = load<INTERLEAVE>((const u32*)at(16 * f + line * INTERLEAVE, depth + word));
                     UNROLL for (int i = 0; i < INTERLEAVE; i++) of[f + i][word] = words[i];
                 }
+        } else if constexpr (TRANSPOSED && INTERLEAVE > 1) {
+            UNROLL for (int f = 0; f < COUNT; f += INTERLEAVE)
+                UNROLL for (int word = 0; word < FRAGMENT_WORDS; word++) {
+                    auto low = load<INTERLEAVE / 2>((const u32*)at(16 * f + line * INTERLEAVE, depth + 2 * word));
+                    auto high = load<INTERLEAVE / 2>((const u32*)at(16 * f + line * INTERLEAVE, depth + 2 * word + 1));
+                    UNROLL for (int i = 0; i < INTERLEAVE; i++) of[f + i][word] = join_halves(low[i / 2], high[i / 2], i % 2);
+                }
         } else if constexpr (TRANSPOSED) {
             UNROLL for (int f = 0; f < COUNT; f += INTERLEAVE)
                 UNROLL for (int word = 0; word < FRAGMENT_WORDS; word++) {
@@ -141,6 +148,10 @@ template <class In, int DOWN, int ACROSS, bool TRANSPOSED_A, bool TRANSPOSED_B> 
     DEVICE void add(const A& a, const B& b) {
         UNROLL for (int i = 0; i < DOWN; i++)
             UNROLL for (int j = 0; j < ACROSS; j++) accumulate(In(), sums[i][j], a.of[i], b.of[j]);
+#if (HAS_WMMA_GFX11 || HAS_WMMA_GFX12) && !ON_CPU
+        // LLVM would read the fragments of many steps ahead, and spill. Only VALU, SALU and global accesses may pass.
+        __builtin_amdgcn_sched_barrier(0x76);
+#endif
     }
 
     // Calls visit(row, column, values) for each RUN neighbouring sums of this lane.

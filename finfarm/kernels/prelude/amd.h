@@ -92,5 +92,10 @@ template <class V> DEVICE void copy_async(V* to, const V* from, bool valid = tru
     using Words = typename Native<sizeof(V)>::type;
     *(Words*)to = *(valid ? (const Words*)from : (const Words*)&zero_words);
 }
-DEVICE void copy_commit() {}
+// Keeps the loads above it in flight during the code below it. Otherwise LLVM merges a loop's prefetch with the one
+// before the loop, or schedules it just before its use.
+DEVICE void copy_commit() {
+    asm volatile("" ::: "memory");
+    __builtin_amdgcn_sched_barrier(0);
+}
 template <int N> DEVICE void copy_wait() {}

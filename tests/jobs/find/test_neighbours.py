@@ -16,6 +16,13 @@ def test_a_solver_with_no_row_within_the_limits_counts_as_beaten(tuner):
     assert (example.ranking, example.beaten) == ([("Plain", {"tile": 8}, 3)], {"Atomic", "Scratch"})
 
 
+def test_another_make_lends_its_solvers_ranking_but_not_its_tiles(tuner):
+    tuner.tune(conv(), Options(inf))
+    for arch, params in (("gfx90a", {"tile": 8}), ("sm_90", {})):
+        [example] = neighbours.examples(tuner.store, conv().problem, TARGETS[arch])
+        assert example.ranking[0][:2] == ("Atomic", params)
+
+
 def test_shipped_winners_are_hints_and_never_measurements(tuner, store, tmp_path, monkeypatch):
     request = replace(conv(), target=TARGET)
     tuner.tune(request, Options(inf))

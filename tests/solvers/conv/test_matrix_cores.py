@@ -40,6 +40,7 @@ QUICK = [
     (GEMM, "sm_90", conv(f"{EVEN} -u 2 -v 2 -F 2", last=True), tiling(stages=3, splits=3)),
     (GEMM, "gfx942", conv(f"{ODD} -F 4"), tiling(64, 64, splits=2, staged=1)),
     (GEMM, "gfx1100", conv(f"convint8 {EVEN} -F 1", last=True), tiling(depth=64)),
+    (GEMM, "gfx950", conv(f"{EVEN} -F 2", last=True), tiling(stages=1)),  # one stage
     (PATCH, "gfx1201", conv(f"{STEM} -F 4"), box(features=32)),
     (PATCH, "sm_80", conv(f"{VOLUME} -F 2"), box(depth=3)),
 ]
@@ -53,6 +54,7 @@ BRANCHES = [
     (PATCH, conv(f"{STEM} -F 2", last=True), box()),
     (PATCH, conv(f"convint8 {STEM} -F 1"), box(chunks=1)),
     (PATCH, conv(f"{EVEN} -l 2 -F 1", last=True), box(2, features=32, chunks=4)),
+    (PATCH, conv(f"{EVEN} -F 2", last=True), box()),  # several rounds, which AMD prefetches
     (PATCH, conv(f"{VOLUME} -F 4", last=True), box(depth=2, height=3, width=7)),
 ]
 LAYOUTS = ("sm_80", "gfx942", "gfx1100", "gfx1201")

@@ -2,12 +2,14 @@
 //
 // The rows, columns and depth are gemm_view.h's three axes in some order, which makes the three directions one kernel.
 // A block computes TILE_ROWS × TILE_COLUMNS of the output. It loops over the depth in steps of TILE_DEPTH, and while
-// it multiplies one step's tiles of a and b, the next STAGES − 1 steps load into shared memory.
+// it multiplies one step's tiles of a and b, the next STAGES − 1 steps load into shared memory. With one stage, the
+// next step waits in registers, which leaves room for a second block on a compute unit.
 //
 // With SPLITS > 1, that many blocks share a tile's depth and leave partial sums, which are added in a fixed order:
 // by the same blocks if they form a cluster, else by a second kernel.
 
 #include "dependent_launch.h"
+#include "block_order.h"
 #include "matrix/tile.h"
 #include "conv/implicit_gemm/gemm_view.h"
 #include "conv/partial_sums.h"
@@ -141,6 +143,16 @@ DEVICE void multiply_tiles(Sums& sums, const In* a, const In* b, const OutTile& 
     };
     auto store_shared = [&](In* stage) { loader_a.store_shared(stage), loader_b.store_shared(stage + LoaderA::SIZE); };
 
+#if STAGES == 1
+    fetch(stages, begin);
+    _Pragma("unroll 1") for (Count first = begin; first < end; first += TILE_DEPTH) {
+        __syncthreads();  // the one stage needs a second barrier, before it is overwritten
+        store_shared(stages);
+        __syncthreads();
+        fetch(stages, first + TILE_DEPTH);
+        multiply_stage(sums, stages);
+    }
+#else
     _Pragma("unroll 1") for (int s = 0; s < STAGES - 1; s++) {
         fetch(stages + s * STAGE_SIZE, begin + s * TILE_DEPTH);
         if (s < STAGES - 2) store_shared(stages + s * STAGE_SIZE);
@@ -157,6 +169,7 @@ DEVICE void multiply_tiles(Sums& sums, const In* a, const In* b, const OutTile& 
         reading = next(reading);
     }
     copy_wait<0>();
+#endif
 }
 
 // The sums pass through shared memory, so that the stores are whole vectors and whole cache lines. They are rounded
@@ -212,7 +225,8 @@ KERNEL BOUNDS(THREADS, BLOCKS_PER_CU)
 finfarm_conv_implicit_gemm(const In* a, const In* b, Out* out, Sum* partials EPILOGUE_PARAMETERS) {
     const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     await_earlier();
-    u32 index = blockIdx.x / SPLITS, split = blockIdx.x % SPLITS;
+    const u32 block = block_in_cache_order();
+    u32 index = block / SPLITS, split = block % SPLITS;
     OutTile tile(index);
 #if FUSED
     epilogue.prefetch_bias();
@@ -224,7 +238,7 @@ finfarm_conv_implicit_gemm(const In* a, const In* b, Out* out, Sum* partials EPI
 #if SPLITS == 1
     store_tile(out, sums, tile, epilogue);
 #else
-    Sum* mine = partials + u64(blockIdx.x) * TILE_SIZE + wave_row() * TILE_COLUMNS + wave_column();
+    Sum* mine = partials + u64(block) * TILE_SIZE + wave_row() * TILE_COLUMNS + wave_column();
     sums.each_run([&](u32 r, u32 c, const Vec<Sum, Sums::RUN>& values) { store(mine + r * TILE_COLUMNS + c, values); });
 #endif
 #if CLUSTERED

@@ -72,6 +72,8 @@ class Product:
         fragments = (rows + columns) * cores.fragment_words(self.target) // 16
         total = 40 + rows * columns // self.target.wave + fragments
         address = 2 if self.target.has("mma") and self.view.macros["OFFSET"] == "int" else 4
+        transposed = all(side.inner is not self.view.depth_axis for side in self.view.operands[:2])
+        total += 8 * (transposed and not self.target.has("mma"))  # both are read first, and then rearranged
         for copies, held in self.copies:
             total += copies * (held + address)
         return total
@@ -96,7 +98,9 @@ class Product:
         """The stage counts that fit, if any. Only asynchronous copies can use more than two."""
         if min(self.wave_tile) < 16 or max(self.wave_tile) > 64 or self.registers > cores.MAX_REGISTERS:
             return []
-        counts = (2,) if all(held for _, held in self.copies) else (2, 3, 4)
+        counts: tuple[int, ...] = (2,) if all(held for _, held in self.copies) else (2, 3, 4)
+        if not self.target.has("async_copy"):
+            counts = (1, 2)
         return [count for count in counts if self.shared_bytes(count, 1) <= self.target.shared_per_block]
 
     def _step_clocks(self) -> float:
@@ -120,8 +124,8 @@ class Product:
         for stages in choices:
             if stages > self.steps + 1:
                 return
-            ahead = 1 if synchronous else stages - 1
-            step_latency = hypot(step * max(4 / self.tiling.waves, 1) + 120, LATENCY / 1.5 / ahead)
+            ahead, barriers = 1 if synchronous else stages - 1, 2 if stages == 1 else 1
+            step_latency = hypot(step * max(4 / self.tiling.waves, 1) + 120 * barriers, LATENCY / 1.5 / ahead)
             whole = self.resident(stages, 1)
             split = whole if stages * self.stage_bytes >= self.result_bytes else self.resident(stages, 2)
             for splits in _splits(self.tiles, self.steps, self.tiling.depth, whole, units):

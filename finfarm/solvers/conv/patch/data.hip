@@ -118,6 +118,20 @@ DEVICE void store_tile(Out* out, const Sums& sums, const OutTile& tile, const Ep
 #endif
 }
 
+// A thread's share of one round's filters, on its way to shared memory.
+struct HeldFilters {
+    Chunk held[ceil_div(FILTER_CHUNKS, THREADS)];
+
+    DEVICE void fetch(const Chunk* from) {
+        UNROLL for (u32 first = 0; first < FILTER_CHUNKS; first += THREADS)
+            held[first / THREADS] = load<4>(from[lesser(first + threadIdx.x % THREADS, FILTER_CHUNKS - 1)].at);
+    }
+    DEVICE void store_shared(Chunk* to) const {
+        UNROLL for (u32 first = 0; first < FILTER_CHUNKS; first += THREADS)
+            if (u32 i = first + threadIdx.x % THREADS; i < FILTER_CHUNKS) store(to[i].at, held[first / THREADS]);
+    }
+};
+
 KERNEL BOUNDS(THREADS, BLOCKS_PER_CU)
 finfarm_conv_patch_data(const In* source, const Chunk* packed, Out* out EPILOGUE_PARAMETERS) {
     const Epilogue epilogue{EPILOGUE_ARGUMENTS};
@@ -130,15 +144,30 @@ finfarm_conv_patch_data(const In* source, const Chunk* packed, Out* out EPILOGUE
     Chunk* filters = (Chunk*)dynamic_shared();
     Patch patch = {filters + FILTER_CHUNKS};
     Sums sums;
+    HeldFilters held_filters;
+    Patch::Held held_patch;
+    auto fetch = [&](u32 round) {
+        held_filters.fetch(packed + u64(piece * ROUNDS + round) * FILTER_CHUNKS);
+        patch.fetch(held_patch, source, group, tile, round * CHUNKS * CHUNK);
+    };
+    constexpr bool PREFETCH = ROUNDS > 1 && Patch::WHOLE_CHUNKS && prefetches<Sums>(sizeof(held_filters) + sizeof(held_patch));
+    if constexpr (PREFETCH) fetch(0), copy_commit();
     _Pragma("unroll 1") for (u32 round = 0; round < ROUNDS; round++) {
-        const Chunk* from = packed + u64(piece * ROUNDS + round) * FILTER_CHUNKS + threadIdx.x;
-        _Pragma("unroll 8") for (u32 i = 0; i < FILTER_CHUNKS; i += THREADS)
-            if (FILTER_CHUNKS % THREADS == 0 || i + threadIdx.x < FILTER_CHUNKS)
-                copy_async(filters + threadIdx.x + i, from + i);
-        patch.fill(source, group, tile, round * CHUNKS * CHUNK);
-        copy_commit();
-        copy_wait<0>();
-        __syncthreads();
+        if constexpr (PREFETCH) {
+            held_filters.store_shared(filters), patch.store_shared(held_patch);
+            __syncthreads();
+            if (round + 1 < ROUNDS) fetch(round + 1);
+            copy_commit();
+        } else {
+            const Chunk* from = packed + u64(piece * ROUNDS + round) * FILTER_CHUNKS + threadIdx.x;
+            _Pragma("unroll 8") for (u32 i = 0; i < FILTER_CHUNKS; i += THREADS)
+                if (FILTER_CHUNKS % THREADS == 0 || i + threadIdx.x < FILTER_CHUNKS)
+                    copy_async(filters + threadIdx.x + i, from + i);
+            patch.fill(source, group, tile, round * CHUNKS * CHUNK);
+            copy_commit();
+            copy_wait<0>();
+            __syncthreads();
+        }
         _Pragma("unroll 1") for (u32 first = 0; first < STEPS; first += UNROLLED)
             multiply_steps(sums, patch, filters, first);
         __syncthreads();

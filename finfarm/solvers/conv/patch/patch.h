@@ -127,6 +127,16 @@ template <int BITS> struct Word { using type = u32; };
 template <> struct Word<16> { using type = unsigned short; };
 template <> struct Word<8> { using type = unsigned char; };
 
+// Without asynchronous copies, the next loads wait in registers during a multiplication, if there is room for them
+// and their addresses beside the sums and the fragments.
+template <class Sums> DEVICE constexpr bool prefetches(int held_bytes) {
+#if HAS_ASYNC_COPY
+    return false;
+#else
+    return (sizeof(Sums) + 2 * (sizeof(typename Sums::A) + sizeof(typename Sums::B)) + 2 * held_bytes) / 4 <= 240;
+#endif
+}
+
 // COUNT chunks of a tile or a patch of `Tensor`, with room for SLOTS pixels. Padding is zero.
 template <class Tensor, bool PATCH, int COUNT, u32 SLOTS> struct Box {
     static constexpr u32 PIXELS = PATCH ? PATCH_PIXELS : TILE_PIXELS;
@@ -139,8 +149,26 @@ template <class Tensor, bool PATCH, int COUNT, u32 SLOTS> struct Box {
     }
 
     DEVICE void fill(const In* tensor, u32 group, u32 tile, u32 first_channel) const {
-        if constexpr (Tensor::LAST && Tensor::RUN == CHUNK) copy(tensor, group, tile, first_channel);
+        if constexpr (WHOLE_CHUNKS) copy(tensor, group, tile, first_channel);
         else gather(tensor, group, tile, first_channel);
+    }
+
+    // `fill` in two halves, with the chunks in registers between them.
+    static constexpr bool WHOLE_CHUNKS = Tensor::LAST && Tensor::RUN == CHUNK;
+    using Held = Vec<Chunk, ceil_div(SLOTS * COUNT, THREADS)>;
+
+    DEVICE void fetch(Held& held, const In* tensor, u32 group, u32 tile, u32 first_channel) const {
+        UNROLL for (u32 first = 0; first < SLOTS * COUNT; first += THREADS) {
+            u32 i = first + threadIdx.x % THREADS;
+            Location location = locate(group, tile, i / COUNT).template channel<COUNT * CHUNK>(first_channel + i % COUNT * CHUNK);
+            held[first / THREADS] = load_or_zero((const Chunk*)(tensor + location.offset), location.valid && i < SLOTS * COUNT);
+        }
+    }
+
+    DEVICE void store_shared(const Held& held) const {
+        UNROLL for (u32 first = 0; first < SLOTS * COUNT; first += THREADS)
+            if (u32 i = first + threadIdx.x % THREADS; i < SLOTS * COUNT)
+                store(chunks[i % COUNT * PITCH + i / COUNT].at, held[first / THREADS]);
     }
 
   private:

@@ -54,12 +54,29 @@ finfarm_conv_patch_weights(const In* x, const In* dy, float* partials) {
     Tile tile = {(Chunk*)dynamic_shared()};
     Patch patch = {tile.chunks + Tile::SIZE};
     Sums sums;
-    _Pragma("unroll 1") for (u32 t = split; t < TILES; t += SPLITS) {
-        tile.fill(dy, piece.group, t, piece.feature);
-        patch.fill(x, piece.group, t, piece.channel);
+    Tile::Held held_tile;
+    Patch::Held held_patch;
+    auto fetch = [&](u32 t) {
+        if (t < TILES) {
+            tile.fetch(held_tile, dy, piece.group, t, piece.feature);
+            patch.fetch(held_patch, x, piece.group, t, piece.channel);
+        }
         copy_commit();
-        copy_wait<0>();
-        __syncthreads();
+    };
+    constexpr bool PREFETCH = Tile::WHOLE_CHUNKS && Patch::WHOLE_CHUNKS && prefetches<Sums>(sizeof(held_tile) + sizeof(held_patch));
+    if constexpr (PREFETCH) fetch(split);
+    _Pragma("unroll 1") for (u32 t = split; t < TILES; t += SPLITS) {
+        if constexpr (PREFETCH) {
+            tile.store_shared(held_tile), patch.store_shared(held_patch);
+            __syncthreads();
+            fetch(t + SPLITS);
+        } else {
+            tile.fill(dy, piece.group, t, piece.feature);
+            patch.fill(x, piece.group, t, piece.channel);
+            copy_commit();
+            copy_wait<0>();
+            __syncthreads();
+        }
         multiply_patch(sums, tile, patch);
         __syncthreads();
     }

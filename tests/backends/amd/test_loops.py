@@ -1,0 +1,67 @@
+"""A sample of benchmarks/amd_loops.py's checks, so that a new compiler or a change to a kernel cannot undo them."""
+
+import pytest
+
+from benchmarks import amd_loops
+from finfarm.core import TARGETS
+from finfarm.formats import parse_problem
+from finfarm.solvers import configurations, registry
+from tests.solvers.spelling import LAST
+
+LAYER = f"convfp16 -n 128 -c 128 -H 28 -W 28 -k 128 -y 3 -x 3 -p 1 -q 1 {LAST}"
+ASSEMBLY = """
+\tglobal_load_dword v1, v[2:3], off
+.LBB0_1:                                ; =>This Loop Header: Depth=1
+\tv_mfma_f32_16x16x16_f16 v[0:3], v[0:1], v[0:1], v[0:3]
+\ts_waitcnt vmcnt(0) lgkmcnt(0)
+\tv_mfma_f32_16x16x16_f16 v[0:3], v[0:1], v[0:1], v[0:3]
+\tglobal_load_dword v1, v[2:3], off
+\tglobal_store_dword v[2:3], v1, off
+.LBB0_2:                                ;   Parent Loop BB0_1 Depth=1
+                                        ; =>  This Inner Loop Header: Depth=2
+\ts_waitcnt vmcnt(1)
+\tv_mfma_f32_16x16x16_f16 v[0:3], v[0:1], v[0:1], v[0:3]
+; %bb.3:                                ;   in Loop: Header=BB0_1 Depth=1
+\tglobal_load_dword v1, v[2:3], off
+; %bb.4:
+\ts_endpgm"""
+
+
+def test_the_analysis_follows_loops_and_waits():
+    whole, outer, inner = amd_loops.bodies(ASSEMBLY)
+    assert (len(whole), len(outer), len(inner)) == (10, 8, 2)
+    assert amd_loops.follow_loads(outer, TARGETS["gfx942"], turns=2) == (1, 1)  # the store counts in vmcnt
+    assert amd_loops.follow_loads(outer, TARGETS["gfx1100"], turns=2) == (2, 2)
+
+
+def default_loop(name, command, arch):
+    solver, problem, target = registry()[name], parse_problem(command)[0].problem, TARGETS[arch]
+    return amd_loops.main_loop(
+        solver.plan(problem, target, configurations(solver, problem, target)[0]), target
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "direction", "arch", "valu"),
+    [
+        ("ConvImplicitGemm", 1, "gfx942", 2),
+        ("ConvImplicitGemm", 2, "gfx942", 2),
+        ("ConvImplicitGemm", 1, "gfx1100", 6),
+        ("ConvImplicitGemm", 2, "gfx1201", 6),
+        ("ConvPatchGemm", 1, "gfx942", 2),
+    ],
+)
+def test_a_main_loop_multiplies_while_it_loads(name, direction, arch, valu):
+    loop = default_loop(name, f"{LAYER} -F {direction}", arch)
+    assert loop.is_loop and loop.overlapped >= 0.8 * loop.matrix > 0
+    assert loop.valu <= valu * loop.matrix
+    assert not loop.spill_bytes and loop.waves_per_simd >= 2
+
+
+@pytest.mark.slow
+def test_a_norm_keeps_several_loads_in_flight():
+    assert (
+        default_loop("BatchNormSplit", "bnormfp16 -n 256 -c 64 -H 56 -W 56 -m 1 --forw 1", "gfx942").in_flight
+        >= 4
+    )
