@@ -13,6 +13,13 @@
 using Values = Vec<T, VECTOR>;
 using Floats = Vec<float, VECTOR>;
 
+// The upper bfloat16 of a word takes only a mask, where the compiler would first move it down.
+template <class V> DEVICE float element(const Vec<V, VECTOR>& values, int e) { return values[e]; }
+DEVICE float element(const Vec<bfloat16, VECTOR>& values, int e) {
+    if (e % 2 == 0) return values[e];
+    return bit_cast<float>(((const u32*)values.at)[e / 2] & 0xFFFF0000);
+}
+
 // The same vector of each tensor that a pass reads.
 struct Item {
     Values x, dy, residual;
@@ -105,13 +112,13 @@ struct OwnChannel {
 };
 
 DEVICE float gradient(const Operands& o, const Coefficients& coefficients, const Item& item, int e) {
-    if (!ACTIVATED) return item.dy[e];
-    return float(item.dy[e]) * activation_derivative(coefficients.z(item.x[e], item.residual[e]), o.slope);
+    float dy = element(item.dy, e), z = coefficients.z(element(item.x, e), element(item.residual, e));
+    return ACTIVATED ? dy * activation_derivative(z, o.slope) : dy;
 }
 
 struct FirstPass {
     const Operands& o;
-    Coefficients coefficients[SETS];
+    Coefficients coefficients[SETS] = {};
     float centers[SETS], sums[SETS][SUMS] = {};
 
     DEVICE FirstPass(const Operands& o, const TileState& state) : o(o) {
@@ -125,7 +132,7 @@ struct FirstPass {
         Floats dz = {};
         UNROLL for (int e = 0; e < VECTOR; e++) {
             if (BACKWARD) dz[e] = gradient(o, coefficients[e % SETS], item, e);
-            if (at.has(e)) accumulate(sums[e % SETS], float(item.x[e]) - centers[e % SETS], dz[e]);
+            if (at.has(e)) accumulate(sums[e % SETS], element(item.x, e) - centers[e % SETS], dz[e]);
         }
         if (EARLY_DZ) write<READ_AGAIN>(o.dresidual, at, item.dy = narrow<T>(dz));
     }
@@ -164,8 +171,9 @@ struct SecondPass {
         Floats out, dz;
         UNROLL for (int e = 0; e < VECTOR; e++) {
             const Coefficients& own = coefficients[e % SETS];
-            if (BACKWARD) dz[e] = EARLY_DZ ? float(item.dy[e]) : gradient(o, own, item, e);
-            out[e] = BACKWARD ? own.dx(item.x[e], dz[e]) : own.z(item.x[e], item.residual[e]);
+            if (BACKWARD) dz[e] = EARLY_DZ ? element(item.dy, e) : gradient(o, own, item, e);
+            float x = element(item.x, e);
+            out[e] = BACKWARD ? own.dx(x, dz[e]) : own.z(x, element(item.residual, e));
         }
         write(o.out, at, narrow<T>(BACKWARD ? out : activate_all(out, o.slope)));
         if (BACKWARD && ADD && !EARLY_DZ) write(o.dresidual, at, narrow<T>(dz));
