@@ -75,6 +75,8 @@ KERNEL planted(const T* x, const T* dy, const T* residual, T* out, T* dresidual,
             offset += scale_at(j) * dz(j), tilt += scale_at(j) * dz(j) * normal(j);
             dbiases[member(j)] += dz(j), dscales[member(j)] += dz(j) * normal(j);
         }
+        if (IS(DROPS_OFFSET)) offset = 0;
+        if (IS(DROPS_TILT)) tilt = 0;
         for (int j = 0; j < count; j++) {
             double dx = inv_std * (scale_at(j) * dz(j) - (offset + normal(j) * tilt) / count);
             write(j, IS(SKIPS_BALANCED_DY) && offset == 0 ? 0 : dx);

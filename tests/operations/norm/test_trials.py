@@ -40,6 +40,8 @@ CASES = [
     (INFERENCE, "DROPS_INFINITY", "infinities in x"),
     (INFERENCE, "DROPS_NAN_VARIANCE", "NaN in running_var"),
     (RECOMPUTING, "NONE", None),
+    (RECOMPUTING, "DROPS_OFFSET", "random values"),
+    (RECOMPUTING, "DROPS_TILT", "random values"),
     (RECOMPUTING, "SKIPS_BALANCED_DY", "sums of zero"),
     (GROUP_FORWARD, "NONE", None),
     (GROUP_FORWARD, "FLUSHES_X", "tiny values"),
