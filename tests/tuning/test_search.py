@@ -10,7 +10,7 @@ import pytest
 from finfarm.backends.base import CompileError, Resources
 from finfarm.tuning import share
 from finfarm.tuning.records import Measurement, Verdict
-from finfarm.tuning.search import SPILL_LIMIT, search
+from finfarm.tuning.search import PATIENCE, SPILL_LIMIT, search
 from tests.simulation import GLANCE, Card, Pool, conv
 
 PROBLEM = conv(c=128).problem  # 8 tiles for each of 3 solvers; Atomic with a tile of 64 is the fastest
@@ -166,3 +166,25 @@ def test_a_fallback_waits_for_a_time_and_is_skipped_if_it_cannot_come_near(pool,
     found = final(search(PROBLEM, pool, card, budget=GLANCE))
     assert found["Plain", 1].verdict == Verdict.PRUNED
     assert "fallback" in found["Plain", 1].evidence
+
+
+def test_a_search_ends_early_when_nothing_improves(pool, toys):
+    card = Card()
+    hints = [("Atomic", {"tile": 64})]
+    assert winner(search(PROBLEM, pool, card, budget=4, hints=hints)) == ("Atomic", 64)
+    assert len(card.tried) == 4 + 4 * PATIENCE
+
+
+def test_a_kernel_at_the_floor_ends_the_search(pool, toys):
+    card = Card()
+    card.floor_ms = lambda problem: 1.0
+    list(search(PROBLEM, pool, card, budget=100, hints=[("Atomic", {"tile": 64})]))
+    assert len(card.tried) == 4
+
+
+def test_searches_that_share_the_machine_each_get_their_whole_budget(card):
+    shared = share.Share()
+    with shared.joined(), shared.joined():
+        card.tried += [None] * 6
+    card.tried += [None]
+    assert shared.seconds() == 4

@@ -5,8 +5,10 @@ FINFARM_TEST_DEVICE=nvidia:0 (or amd:0) runs these on a GPU.
 
 import os
 import signal
+import time
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,6 +19,7 @@ from finfarm.core import TARGETS, DType, RefusedError, Role
 from finfarm.core.plan import WORKSPACE, Buffer, Build, Launch, Plan, Scalar
 from finfarm.operations.buffers import DeviceBuffers
 from finfarm.operations.conv.problem import Conv, Direction
+from finfarm.tuning import evaluator_process
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.evaluator_process import Entry
 from finfarm.tuning.search import search
@@ -160,3 +163,17 @@ def test_a_killed_process_and_a_full_device_are_outside_causes(evaluator, entran
 def test_a_workspace_that_can_never_fit_is_the_candidates_own_fault(pool, evaluator):
     found = evaluate(DATA, replace(planted(DATA, "none"), workspace=2**60), pool, evaluator)
     assert (found.verdict, found.outside_cause) == ("pruned", False)
+
+
+def test_a_driver_that_hangs_is_given_up_on(monkeypatch):
+    def describe(name, seconds):
+        evaluator_process.open_device = lambda name: time.sleep(600)
+        return opened(name, seconds)
+
+    opened = evaluator_process.describe
+    monkeypatch.setattr("finfarm.tuning.evaluator.evaluator_process", SimpleNamespace(describe=describe))
+    with (
+        Evaluator(patience=0.05) as hanging,
+        pytest.raises(RefusedError, match="did not answer within"),
+    ):
+        _ = hanging.info

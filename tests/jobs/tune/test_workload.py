@@ -1,17 +1,18 @@
 from dataclasses import replace
 from math import inf
+from threading import Barrier
 from types import SimpleNamespace
 
 import pytest
 
 from finfarm.core import Target
 from finfarm.formats import Reading
+from finfarm.jobs.tune import machine, workload
 from finfarm.jobs.tune import tuner as tune
-from finfarm.jobs.tune import workload
 from finfarm.jobs.tune.tuner import Options
 from finfarm.jobs.tune.workload import Workload
 from finfarm.tuning import share
-from tests.simulation import conv
+from tests.simulation import Card, conv
 
 BOTH = Reading([conv(16), conv(32)])
 
@@ -84,3 +85,24 @@ def test_a_total_budget_goes_where_calls_times_excess_is_largest(tuner, monkeypa
     assert given == {}
     Workload(tuner, Options(budget=35)).tune(reading, 80)
     assert given == pytest.approx({16: 25, 32: 5}, abs=0.01)
+
+
+def test_problems_are_tuned_side_by_side_on_every_gpu_and_reported_in_order(tuner):
+    other, together = replace(tuner, evaluator=Card()), Barrier(2, timeout=60)
+
+    def watch(request):
+        together.wait()
+        return lambda outcome: None
+
+    work = Workload(tuner, Options(inf), watch, others=[other])
+    work.tune(BOTH)
+    assert [result.key for result in work.report.results] == [each.problem.key for each in BOTH.requests]
+    assert sorted(len(each.evaluator.tried) for each in (tuner, other)) == [15, 18]
+
+
+def test_only_gpus_of_the_first_ones_model_are_used(tuner, monkeypatch):
+    cards = {"amd:0": tuner.evaluator, "amd:1": Card(name="Another"), "amd:2": Card()}
+    monkeypatch.setattr(machine, "device_names", lambda: list(cards))
+    monkeypatch.setattr(machine, "Evaluator", cards.get)
+    with machine.other_gpus(tuner, None) as others, machine.other_gpus(tuner, 1) as none:
+        assert ([each.evaluator for each in others], none) == ([cards["amd:2"]], [])
