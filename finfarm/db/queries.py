@@ -22,12 +22,6 @@ RANKED_ANSWERS = (
     .order_by(find_db.c.rank)
 )
 
-STAMP = (
-    select(tunings.c.id, tunings.c.revision, tunings.c.floor_ms, campaigns.c.precedence)
-    .select_from(tunings.join(problems).join(campaigns))
-    .where(problems.c.key == bindparam("key"))
-    .order_by(tunings.c.id)
-)
 ROWS = PERF_ROWS.where(perf_db.c.tuning_id == bindparam("tuning")).order_by(
     perf_db.c.time_ms.nulls_last(), perf_db.c.id
 )

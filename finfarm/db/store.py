@@ -188,11 +188,6 @@ class Store:
                 found[row[0]][1].append(PerfRow.read(leader))
         return list(found.values())
 
-    def stamp(self, key: str) -> tuple[object, ...]:
-        """A value that changes whenever the measured answers for a problem might."""
-        with self.engine.connect() as connection:
-            return tuple(map(tuple, connection.execute(queries.STAMP, {"key": key})))
-
     def archs(self) -> set[str]:
         with self.engine.connect() as connection:
             return set(connection.scalars(queries.ARCHS))

@@ -127,7 +127,8 @@ def verify_all(
     verifier = state.verifiers[problem.key]
     with state.alone(seconds), ExitStack() as stack:
         group = _Group([stack.enter_context(entry.open(verifier)) for entry in entries], seconds)
-        group.test(verifier.verify_quick)
+        if not full:
+            group.test(verifier.verify_quick)
         tests = stack.enter_context(closing(_full_tests(verifier)))
         while full and group.passing and (test := next(tests, None)):
             group.test(test)

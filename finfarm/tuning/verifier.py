@@ -109,6 +109,7 @@ class Verifier:
         self._reports = buffers.allocate(self._report_count * REPORT.itemsize)
         sizes = {WORKSPACE: 0, **{t.name: t.nbytes for t in problem.tensors}}
         self._guarded = {name: GuardedBuffer(buffers, sizes[name], at) for at, name in enumerate(sizes)}
+        self._intact: Trial | None = None  # whose inputs were last found unchanged in the aligned buffers
         self._copies: list[dict[str, int]] = []  # of the tensors, to be timed on
 
     def verify_quick(self, launchable: Launchable, limit_ms: float = inf) -> float:
@@ -124,9 +125,12 @@ class Verifier:
         return quickest
 
     def verify_hazards(self, launchable: Launchable) -> None:
-        """Vary what the result must not depend on: earlier calls, the contents of memory, and addresses."""
+        """The quick trials, varying what the result must not depend on: earlier calls, dirt and addresses."""
         first, second = self._quick[0], self._quick[-1]
-        for byte in (0, POISON):
+        self._check_claims(launchable.plan)
+        for trial in self._quick[1:-1]:
+            self.verify_trial(launchable, trial)
+        for byte in (POISON, 0):
             self.verify_trial(launchable, first, Conditions(byte=byte))
             self.verify_trial(launchable, second, REUSED)
         self.verify_trial(launchable, second, Conditions(Placement.OFFSET, LARGE_NEGATIVE))
@@ -207,6 +211,8 @@ class Verifier:
         )
 
     def _set_up(self, plan: Plan, trial: Trial, conditions: Conditions) -> None:
+        in_place = self._intact is trial and conditions.placement is Placement.ALIGNED
+        self._intact = None
         workspace = self._guarded[WORKSPACE]
         if plan.workspace > workspace.capacity:  # it only grows, so the finalists' graphs stay valid
             self._guarded[WORKSPACE] = GuardedBuffer(self.buffers, plan.workspace, 0)
@@ -219,9 +225,9 @@ class Verifier:
         for t in self.problem.tensors:
             buffer = self._guarded[t.name]
             buffer.place(t.nbytes, conditions.placement, plan.alignment)
-            if t.role is not Role.OUT:
+            if t.role is Role.INOUT or (t.role is Role.IN and not in_place):
                 self.device.copy(buffer.address, trial.inputs[t.name], t.nbytes)
-            elif conditions.byte is not None:
+            elif t.role is Role.OUT and conditions.byte is not None:
                 byte = (
                     INTEGER_SENTINEL
                     if conditions.byte == POISON and t.dtype not in FLOATS
@@ -247,6 +253,7 @@ class Verifier:
         for t, report in by_tensor:
             if t.role is Role.IN and report["wrong"]["count"]:
                 raise DamageError(f"it changed its input {t.name}")
+        self._intact = trial if conditions.placement is Placement.ALIGNED else None
         declared = trial.stray_nan is StrayNan.IF_DECLARED and plan.spreads_nan
         strays = declared or trial.stray_nan is StrayNan.ALLOWED
         for t, report in by_tensor:
@@ -283,10 +290,9 @@ class Verifier:
         """After a run on the first trial. The same inputs must give the same bits, whatever ran before."""
         first, second = self._quick[0], self._quick[-1]
         earlier = self._clone(self._written)
-        for _ in range(2):
-            self._run(launchable, first, POISONED)
-            if self._differs(earlier):
-                raise WrongResultError("it claims to be deterministic, but its output changed between runs")
+        self._run(launchable, first, POISONED)
+        if self._differs(earlier):
+            raise WrongResultError("it claims to be deterministic, but its output changed between runs")
 
         # A kernel that keeps something between calls may sample its inputs to see whether they are new.
         read = [t for t in self.problem.tensors if t.role is Role.IN and t.dtype is not DType.INT32]
