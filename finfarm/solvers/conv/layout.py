@@ -11,8 +11,6 @@ from finfarm.solvers.conv.shape import comma_separated, in_3d
 THREADS = 256
 MAX_PIXELS = 2**31
 
-Sizes = tuple[int, ...]
-
 
 @dataclass(frozen=True)
 class Packed:
@@ -22,7 +20,7 @@ class Packed:
     pitch: int
 
 
-Copy = tuple[Tensor, Sizes, Sizes, Packed]  # the source, the size, the step and the copy
+Copy = tuple[Tensor, tuple[int, ...], tuple[int, ...], Packed]  # the source, the size, the step and the copy
 
 
 @dataclass
@@ -38,15 +36,12 @@ class Staging:
         return Buffer(WORKSPACE, start)
 
     def channels_last(
-        self, tensor: Tensor, size: Sizes | None = None, step: Sizes | None = None, alignment: int = 16
+        self, tensor: Tensor, size: tuple[int, ...] | None = None, step: tuple[int, ...] | None = None
     ) -> Packed:
-        """The tensor if it is channels-last with pixels that are multiples of `alignment` bytes, else such a copy.
-
-        Given `size` and `step`, the copy has only those pixels.
-        """
+        """The tensor if it is already packed, else a copy. Given `size` and `step`, the copy has only those pixels."""
         items, channels, *whole = tensor.shape
         size, step = size or tuple(whole), step or (1,) * len(whole)
-        pitch = round_up(channels, alignment // tensor.dtype.size)
+        pitch = round_up(channels, 16 // tensor.dtype.size)
         if (tensor.channels_last or prod(whole) == 1) and pitch == channels and size == tuple(whole):
             return Packed(Buffer(tensor.name), pitch)
         packed = Packed(self.reserve(items * prod(size) * pitch * tensor.dtype.size), pitch)
@@ -69,7 +64,7 @@ def _launch(copies: list[Copy]) -> Launch:
     return Launch(build, "finfarm_conv_to_channels_last", (blocks, 1, 1), THREADS, tuple(args), early=True)
 
 
-def _copy(tensor: Tensor, size: Sizes, step: Sizes, pitch: int) -> tuple[str, int]:
+def _copy(tensor: Tensor, size: tuple[int, ...], step: tuple[int, ...], pitch: int) -> tuple[str, int]:
     """The arguments of the kernel's Copy template, and its BLOCKS."""
     pack, (items, channels, *whole) = 16 // tensor.dtype.size, tensor.shape
     strides = tuple(stride * by for stride, by in zip(tensor.strides[2:], step, strict=True))

@@ -28,13 +28,12 @@ def test_the_residual_follows_its_tile_through_the_stages(command, params, trans
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize(("kind", "padded"), [("convfp16", 0), ("convfp16", 1), ("conv --tf32 1", 1)])
-def test_channels_that_end_within_a_panel(kind, padded, direction, verify):
-    command = f"{kind} -n 2 -c 88 -k 72 -H 5 -W 5 -y 2 -x 2 {LAST} {direction}"
+def test_channels_that_end_within_a_panel(direction, verify):
+    command = f"convfp16 -n 2 -c 88 -k 72 -H 5 -W 5 -y 2 -x 2 {LAST} {direction}"
     if direction == "-F 4":
-        verify("ConvHopperWeights", command, padded=padded, swapped=1, groups=2, strips=1, width=2)
+        verify("ConvHopperWeights", command, swapped=1, groups=2, strips=1, width=2)
     else:
-        verify("ConvHopperData", command, padded=padded, groups=2, strips=1, width=2, outgoing=1)
+        verify("ConvHopperData", command, groups=2, strips=1, width=2, outgoing=1)
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
 from math import gcd, prod
 
 from finfarm.core import Target
@@ -21,17 +20,14 @@ from finfarm.solvers.conv.hopper.maps import (
 )
 from finfarm.solvers.conv.hopper.phases import Phases
 from finfarm.solvers.conv.hopper.problem import (
-    alignment,
     copy_clocks,
-    fetch_factor,
     gather_runs,
     is_planar,
     line,
-    paddings,
     pixel_panels,
     why_not_hopper,
 )
-from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL, Operand, Tile
+from finfarm.solvers.conv.hopper.tile import FETCH_CLOCKS, MEMORY_CLOCKS, PANEL, Operand, Tile
 from finfarm.solvers.conv.layout import Staging
 from finfarm.solvers.conv.shape import per_axis, source_and_target
 from finfarm.solvers.conv.splits import sum_splits
@@ -102,21 +98,20 @@ class Product:
         self.source, self.result = source_and_target(p)
         self.channels, self.plane = self.result.shape[1], prod(self.result.shape[2:])
         self.dense = max(self.phases.spacing) == 1
+        self.a_in_registers = p.tf32 and is_planar(p)
         self.last = self.result.channels_last or self.plane == 1
         chunks = prod(p.filter) * ceil_div(self.source.shape[1], line(p))
         self.chunks = chunks / len(self.phases.taps)  # of an average tile
 
     def choices(self) -> Iterator[Params]:
         """Each tile, with each way to load the operands."""
-        p, a_in_registers = self.p, self.p.tf32 and is_planar(self.p)
+        p = self.p
         for run in gather_runs(p, self.source) if self.phases.window.pointwise else (0,):
-            for tile, padding in product(
-                Tile.every(self.target, run, p.dtype.size // 2), paddings(p, self.source, p.w)
-            ):
+            for tile in Tile.every(self.target, run, p.dtype.size // 2):
                 if tile.width <= ceil_div(self.channels, 64) and (
-                    tile.has_spare_registers or not a_in_registers
+                    tile.has_spare_registers or not self.a_in_registers
                 ):
-                    yield {**vars(tile), "gather": run, **padding}
+                    yield {**vars(tile), "gather": run}
 
     def tiles(self, tile: Tile) -> int:
         rows = ceil_div(pixel_panels(self.p, self.phases.window.pixel_grid), tile.height)
@@ -138,22 +133,24 @@ class Product:
         )
         tiles, panels = self.tiles(tile) * splits, tile.height * tile.width * p.dtype.size // 2
         stalls = 1.1 if tile.stages(target) < 4 else 1
-        products = self.chunks / splits * tile.chunk_clocks(run, tile.height, fetch_factor(params)) * stalls
+        chunk = tile.chunk_clocks(run, tile.height)
+        if self.a_in_registers:  # which makes A's panels cost twice as much, and so narrow tiles slow
+            chunk = max(chunk, FETCH_CLOCKS * (2 * tile.height + tile.width))
+        products = self.chunks / splits * chunk * stalls
         each = products + 60 * panels + 300 * (panels - tile.groups * tile.outgoing)
         memory = p.traffic / PANEL / tiles * MEMORY_CLOCKS
-        copied = [self.source] * (not run) + [p.w] * params.get("padded", 0)
-        copying = sum(copy_clocks(p, tensor, target, alignment(params)) for tensor in copied)
+        copying = 0 if run else copy_clocks(p, self.source, target)
         partials = (splits > 1) * 2 * 4 * splits * self.result.size / PANEL * MEMORY_CLOCKS / target.num_cu
         return ceil_div(tiles, target.num_cu) * (max(each, memory) + 0.1 * each + 300) + copying + partials
 
     def plan(self, params: Params) -> Plan:
         p, phases, staging = self.p, self.phases, Staging()
         tile, gather, splits = Tile.of(params), bool(params["gather"]), params.get("splits", 1)
-        window, pixels = phases.window.fetch(p, self.source, staging, gather, alignment(params))
+        window, pixels = phases.window.fetch(p, self.source, staging, gather)
         if transposes := p.tf32 and p.direction is Direction.BACKWARD_DATA:  # wgmma cannot transpose a TF32 B
-            filters = transposed_filters_map(p, staging, alignment(params))
+            filters = transposed_filters_map(p, staging)
         else:
-            filters = filters_map(p, staging.channels_last(p.w, alignment=alignment(params)))
+            filters = filters_map(p, staging.channels_last(p.w))
         macros: dict[str, int | str] = {
             **window.macros(p),
             **phases.macros(),

@@ -10,10 +10,12 @@ from finfarm.core.plan import Buffer, TensorMap
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.conv.hopper.problem import is_planar, line, pads_images, panel_pixels
 from finfarm.solvers.conv.hopper.tile import Operand
-from finfarm.solvers.conv.layout import Packed, Sizes, Staging
+from finfarm.solvers.conv.layout import Packed, Staging
 from finfarm.solvers.conv.shape import per_axis
 
 MAX_STEP = 8
+
+Sizes = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -57,20 +59,16 @@ class Window:
             return "the padding, the filter's extent or the stride is too large for an im2col descriptor"
         return None
 
-    def fetch(
-        self, p: Conv, tensor: Tensor, staging: Staging, gather: bool, alignment: int
-    ) -> tuple["Window", Operand]:
+    def fetch(self, p: Conv, tensor: Tensor, staging: Staging, gather: bool) -> tuple["Window", Operand]:
         """What `load_window` reads. If a copy is needed anyway, it has only the pixels that are read."""
         if self.pointwise:
-            return self, Buffer(tensor.name) if gather else plain_map(
-                p, tensor, staging, is_planar(p), alignment
-            )
+            return self, Buffer(tensor.name) if gather else plain_map(p, tensor, staging, is_planar(p))
         if self.samples and not tensor.channels_last:
-            packed = staging.channels_last(tensor, self.pixel_grid, self.step, alignment)
+            packed = staging.channels_last(tensor, self.pixel_grid, self.step)
             window = replace(self, source=self.pixel_grid, step=(1,) * len(self.step))
-            return window, _pixels_map(p, packed, tensor.shape[0] * prod(self.pixel_grid))
-        packed, size = staging.channels_last(tensor, alignment=alignment), p.dtype.size
-        shape = (packed.pitch, *self.source[::-1], tensor.shape[0])
+            return window, _pixels_map(p, packed, tensor.shape[1], tensor.shape[0] * prod(self.pixel_grid))
+        packed, size = staging.channels_last(tensor), p.dtype.size
+        shape = (tensor.shape[1], *self.source[::-1], tensor.shape[0])
         strides = tuple(accumulate(self.source[::-1], mul, initial=size * packed.pitch))
         box, steps = (line(p), panel_pixels(p)), (1, *self.step[::-1], 1)
         corners = (self.lower[::-1], self.upper[::-1])
@@ -91,41 +89,37 @@ class Window:
         }
 
 
-def _box_map(p: Conv, packed: Packed, outer: Sizes, rows: Sizes) -> TensorMap:
-    """A 3D map of `outer` rows, padding included. Its box is one line times `rows`. With TF32 it rounds."""
-    size, shape, box = p.dtype.size, (packed.pitch, *outer), (line(p), *rows)
+def _box_map(p: Conv, packed: Packed, shape: Sizes, rows: Sizes) -> TensorMap:
+    """A 3D map whose box is one line times `rows`. It rounds to TF32 if the problem allows that."""
+    size, box = p.dtype.size, (line(p), *rows)
     strides = (size * packed.pitch, size * packed.pitch * shape[1])
     return TensorMap(packed.buffer, size, shape, strides, box, (1, 1, 1), 128, tf32=p.tf32)
 
 
-def _pixels_map(p: Conv, packed: Packed, pixels: int) -> TensorMap:
-    return _box_map(p, packed, (pixels, 1), (panel_pixels(p), 1))
+def _pixels_map(p: Conv, packed: Packed, channels: int, pixels: int) -> TensorMap:
+    return _box_map(p, packed, (channels, pixels, 1), (panel_pixels(p), 1))
 
 
 def filters_map(p: Conv, packed: Packed) -> TensorMap:
     """[k][tap][c]"""
-    return _box_map(p, packed, (prod(p.filter), p.k), (1, 64))
+    return _box_map(p, packed, (p.c, prod(p.filter), p.k), (1, 64))
 
 
-def transposed_filters_map(p: Conv, staging: Staging, alignment: int) -> TensorMap:
+def transposed_filters_map(p: Conv, staging: Staging) -> TensorMap:
     """[c][tap][k], in a copy that has k innermost and the other two axes in w's order."""
     taps = prod(p.filter)
-    packed = staging.channels_last(
-        Tensor(p.w.name, p.dtype, (1, p.k, p.c * taps), Role.IN), alignment=alignment
-    )
-    found = _box_map(p, packed, (taps, p.c), (1, 64))
+    packed = staging.channels_last(Tensor(p.w.name, p.dtype, (1, p.k, p.c * taps), Role.IN))
+    found = _box_map(p, packed, (p.k, taps, p.c), (1, 64))
     pitch = found.strides[0]
     return replace(found, strides=(pitch * p.c, pitch)) if p.w_last and taps > 1 else found
 
 
-def plain_map(
-    p: Conv, tensor: Tensor, staging: Staging, channels_first: bool, alignment: int = 16
-) -> TensorMap:
+def plain_map(p: Conv, tensor: Tensor, staging: Staging, channels_first: bool) -> TensorMap:
     """The map for `load_plain`, of the tensor or of a copy in the wanted layout."""
     images, channels, plane = *tensor.shape[:2], prod(tensor.shape[2:])
     if not channels_first:
-        return _pixels_map(p, staging.channels_last(tensor, alignment=alignment), images * plane)
+        return _pixels_map(p, staging.channels_last(tensor), channels, images * plane)
     # Treating the pixels as channels makes the copy put them innermost, and pad each plane to whole vectors.
     as_channels = replace(tensor, shape=(images, plane, channels), channels_last=not tensor.channels_last)
     panel_channels = 64 * line(p) // panel_pixels(p)
-    return _box_map(p, staging.channels_last(as_channels), (channels, images), (panel_channels, 1))
+    return _box_map(p, staging.channels_last(as_channels), (plane, channels, images), (panel_channels, 1))

@@ -6,8 +6,7 @@ from operator import mod
 
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div
-from finfarm.solvers.conv.hopper.maps import Window
-from finfarm.solvers.conv.layout import Sizes
+from finfarm.solvers.conv.hopper.maps import Sizes, Window
 from finfarm.solvers.conv.shape import comma_separated, in_3d, per_axis
 
 

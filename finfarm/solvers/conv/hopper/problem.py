@@ -4,8 +4,8 @@ from math import gcd, prod
 
 from finfarm.core import DType, Target, Tensor
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, ceil_div, round_up
-from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL, RAGGED_FETCH
+from finfarm.solvers.base import ceil_div, round_up
+from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL
 from finfarm.solvers.conv.layout import MAX_PIXELS
 from finfarm.solvers.conv.shape import is_pointwise
 
@@ -49,30 +49,10 @@ def gather_runs(p: Conv, tensor: Tensor) -> tuple[int, ...]:
     return (0,) if tensor.channels_last or run < 4 or is_planar(p) or p.tf32 else (run, 0)
 
 
-def paddings(p: Conv, *tensors: Tensor) -> list[Params]:
-    """The choices for the parameter `padded`, which exists only where it would change one of these operands.
-
-    TMA takes nearly twice as long over rows that are not whole cache lines, so a padded copy can be worth its time.
-    """
-    ragged = not is_planar(p) and any(tensor.shape[1] % line(p) for tensor in tensors)
-    return [{"padded": 0}, {"padded": 1}] if ragged else [{}]
-
-
-def alignment(params: Params) -> int:
-    """Of the operands' pixels, in bytes."""
-    return 128 if params.get("padded") else 16
-
-
-def fetch_factor(params: Params) -> float:
-    return RAGGED_FETCH if params.get("padded") == 0 else 1
-
-
-def copy_clocks(p: Conv, tensor: Tensor, target: Target, alignment: int) -> float:
+def copy_clocks(p: Conv, tensor: Tensor, target: Target) -> float:
     """The time to copy a tensor to a layout that TMA can read."""
-    pixel = tensor.shape[1] * p.dtype.size
-    if is_planar(p) or (tensor.channels_last and pixel % alignment == 0):
-        return 0
-    return tensor.nbytes * (1 + round_up(pixel, alignment) / pixel) / PANEL * MEMORY_CLOCKS / target.num_cu
+    copied = not (tensor.channels_last or is_planar(p))
+    return copied * 2 * tensor.nbytes / PANEL * MEMORY_CLOCKS / target.num_cu
 
 
 def pixel_panels(p: Conv, pixel_grid: tuple[int, ...]) -> int:

@@ -14,7 +14,6 @@ MAX_STAGES = 8
 # For ranking configurations, in clocks of one compute unit.
 PRODUCT_CLOCKS = 128  # a panel times a panel
 FETCH_CLOCKS = 145  # a panel from the cache
-RAGGED_FETCH = 1.8  # how much longer it takes if the panel's rows are not whole cache lines
 GATHER_CLOCKS = {4: 400, 8: 220}  # the same without TMA, by the elements in a copy
 MEMORY_CLOCKS = 620  # a panel to or from memory
 
@@ -56,12 +55,11 @@ class Tile:
     def height(self) -> int:
         return self.groups * self.strips
 
-    def chunk_clocks(self, run: int, gathered: int, fetch_factor: float) -> float:
+    def chunk_clocks(self, run: int, gathered: int) -> float:
         """A narrow product is bound by reading shared memory, and a small tile by fetching its panels."""
         products = PRODUCT_CLOCKS * self.height * max(self.width, 1.25)
         gathering = GATHER_CLOCKS.get(run, 0) * gathered * (1 - self.spare / 50)
-        fetching = FETCH_CLOCKS * fetch_factor * (self.height + self.width)
-        return max(products + gathering / 10, fetching, gathering)
+        return max(products + gathering / 10, FETCH_CLOCKS * (self.height + self.width), gathering)
 
     def stages(self, target: Target) -> int:
         room = target.shared_per_block // PANEL - self.groups * self.outgoing - self.spare

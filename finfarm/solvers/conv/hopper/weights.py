@@ -13,12 +13,9 @@ from finfarm.solvers.conv.equivalent import as_equivalent_conv
 from finfarm.solvers.conv.estimate import shortlist
 from finfarm.solvers.conv.hopper.maps import Window, filters_map, plain_map
 from finfarm.solvers.conv.hopper.problem import (
-    alignment,
     copy_clocks,
-    fetch_factor,
     gather_runs,
     is_planar,
-    paddings,
     pads_images,
     pixel_panels,
     why_not_hopper,
@@ -49,11 +46,10 @@ class ConvHopperWeights(ConvSolver):
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
         p = as_equivalent_conv(problem)
-        swaps = (1,) if p.tf32 and not is_planar(p) else (0, 1)
         estimates = [
-            (clocks, {**vars(tile), "swapped": swapped, "splits": splits, "gather": run, **padding})
-            for run, swapped, padding in product(gather_runs(p, p.y), swaps, paddings(p, p.x, p.y))
-            for tile, splits, clocks in _estimates(p, target, run, swapped, padding)
+            (clocks, {**vars(tile), "swapped": swapped, "splits": splits, "gather": run})
+            for run, swapped in product(gather_runs(p, p.y), (1,) if p.tf32 and not is_planar(p) else (0, 1))
+            for tile, splits, clocks in _estimates(p, target, run, swapped)
         ]
         return shortlist(estimates, ("groups", "strips", "width", "gather"))
 
@@ -61,8 +57,8 @@ class ConvHopperWeights(ConvSolver):
         p, tile, staging = as_equivalent_conv(problem), Tile.of(params), Staging()
         swapped, splits, gather = params["swapped"], params["splits"], bool(params["gather"])
         planar = is_planar(p)
-        window, x = Window.forward(p).fetch(p, p.x, staging, gather and _gathers_x(p), alignment(params))
-        dy = Buffer("dy") if gather else plain_map(p, p.y, staging, pads_images(p), alignment(params))
+        window, x = Window.forward(p).fetch(p, p.x, staging, gather and _gathers_x(p))
+        dy = Buffer("dy") if gather else plain_map(p, p.y, staging, pads_images(p))
         a, b = (x, dy) if swapped else (dy, x)
         size = p.k * _panels(p)[1] * 64
         # Use enough threads to give every compute unit a few blocks, if there are enough splits.
@@ -108,19 +104,17 @@ def _splits(chunks: int, tiles: int, units: int) -> list[int]:
     return sorted({min(max(count, fewest), chunks) for count in filling})
 
 
-def _estimates(
-    p: Conv, target: Target, run: int, swapped: int, padding: Params
-) -> Iterator[tuple[Tile, int, float]]:
+def _estimates(p: Conv, target: Target, run: int, swapped: int) -> Iterator[tuple[Tile, int, float]]:
     """The tiles and splits worth trying, with rough times."""
     units, chunks, panels = target.num_cu, pixel_panels(p, p.out), prod(_panels(p))
     both = _gathers_x(p)
     copied = (p.x, p.y) if not run else () if both else (p.x,)
-    copying = sum(copy_clocks(p, tensor, target, alignment(padding)) for tensor in copied)
+    copying = sum(copy_clocks(p, tensor, target) for tensor in copied)
     for tile in Tile.every(target, run):
         if tile.outgoing > 1 or (p.tf32 and not is_planar(p) and not tile.has_spare_registers):
             continue
         gathered = tile.height + tile.width if both else tile.width if swapped else tile.height
-        tiles, chunk = _tiles(p, tile, swapped), tile.chunk_clocks(run, gathered, fetch_factor(padding))
+        tiles, chunk = _tiles(p, tile, swapped), tile.chunk_clocks(run, gathered)
         for splits in _splits(chunks, tiles, units):
             work = ceil_div(tiles * splits, units) * (ceil_div(chunks, splits) * chunk + 1500)
             memory = p.traffic / PANEL * MEMORY_CLOCKS / min(tiles * splits / 0.7, units)
