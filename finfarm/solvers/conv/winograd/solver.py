@@ -127,7 +127,8 @@ class Tiles:
         growth = float(max((first.sum(axis=1) * second.sum(axis=1)) @ result))
         length, terms = Product(self.products).terms, Product(problem).terms
         ours = (TRANSFORM_ROUNDING + sqrt(length)) * growth * sqrt(length)
-        return max(1.0, ours / ((2 + sqrt(terms)) * sqrt(_fewest_terms(problem))))
+        # A gain above 1 also tells the trials that an element's error depends on its whole tile.
+        return max(1.01, ours / ((2 + sqrt(terms)) * sqrt(_fewest_terms(problem))))
 
     def transform(self, tensor: Tensor, points: Tensor, buffer: Buffer, splits: int) -> Launch:
         problem, to_points = self.problem, tensor.role is Role.IN
