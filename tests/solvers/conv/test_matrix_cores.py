@@ -113,6 +113,25 @@ def test_tf32(arch, layout, direction, verify):
     verify("ConvImplicitGemm", f"conv --tf32 1 {EVEN} {direction} {layout}", arch, **tiling(64, 32, 16))
 
 
+@SLOW
+@pytest.mark.parametrize(("arch", "flags"), [("sm_80", f"{STEM} -F 1"), ("gfx942", f"{EVEN} -F 2 {LAST}")])
+def test_tf32_patches(arch, flags, verify):
+    verify("ConvPatchGemm", f"conv --tf32 1 {flags}", arch)
+
+
+@SLOW
+@pytest.mark.parametrize(
+    ("arch", "flags", "params"),
+    [
+        ("sm_80", f"-c 40 -k 40 -F 1 {LAST}", box(features=48, chunks=5)),
+        ("gfx942", f"-c 96 -k 48 -y 1 -F 2 {LAST}", box(features=96, chunks=6)),
+        ("gfx1100", "-c 48 -k 48 -g 2 -F 1", box(features=32, chunks=3)),
+    ],
+)
+def test_patches_of_the_exact_channel_counts(arch, flags, params, verify):
+    verify("ConvPatchGemm", f"convfp16 -n 2 -H 6 -W 8 -p 1 -q 1 {flags}", arch, **params)
+
+
 @pytest.mark.parametrize(
     ("name", "flags"),
     [

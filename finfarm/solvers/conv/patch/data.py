@@ -48,8 +48,8 @@ class DataBlock(Block):
     def unrolled(self) -> int:
         """The steps of the whole filter, or of a plane, a row or a tap of it: the largest within MAX_UNROLLED."""
         taps = [span.taps for span in self.tiling.folded.spans]
-        shortest = self.chunks * 16 // self.rates.depth
-        choices = [shortest * prod(taps[first:]) for first in range(1, 5)] if shortest else [self.steps, 1]
+        shortest, spans_taps = divmod(self.chunks * 16, self.rates.depth)
+        choices = [self.steps, 1] if spans_taps else [shortest * prod(taps[first:]) for first in range(1, 5)]
         return next((steps for steps in choices if steps * self.products <= MAX_UNROLLED), choices[-1])
 
     def plan(self) -> Plan:

@@ -207,7 +207,7 @@ template <class Tensor, bool PATCH, int COUNT, u32 SLOTS> struct Box {
                     UNROLL for (u32 i = 0; i < CHUNKS_PER_PASS * RUN; i++) {
                         Chunk chunk = {};
                         UNROLL for (u32 c = 0; c < CHUNK; c++) {
-                            u32 value = (held[b][i / RUN * CHUNK + c] >> i % RUN * BITS) % (1 << BITS);
+                            u32 value = (held[b][i / RUN * CHUNK + c] >> i % RUN * BITS) & ~0u >> (32 - BITS);
                             chunk[c * BITS / 32] |= value << c * BITS % 32;
                         }
                         u32 run = first + b * THREADS;

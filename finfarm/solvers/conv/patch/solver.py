@@ -8,7 +8,7 @@ from math import prod
 from finfarm.core import Target
 from finfarm.core.plan import Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params
+from finfarm.solvers.base import Params, ceil_div, round_up
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.estimate import shortlist
@@ -27,16 +27,30 @@ def _kind(problem: Conv) -> type[DataBlock | WeightsBlock]:
     return WeightsBlock if problem.direction is Direction.BACKWARD_WEIGHTS else DataBlock
 
 
+def _widths_and_depths(folded: Folded) -> tuple[list[int], list[int]]:
+    """The values of `features` and of `chunks`: powers of two, and for y and dx also others that pad less."""
+    (patched, tiled), size = folded.widths, folded.problem.dtype.size
+    widths = [count for count in (16, 32, 64, 128) if count < 2 * tiled or count == 16]
+    depths = [count for count in (1, 2, 4, 8) if 8 * count < patched * size or count == 1]
+    if folded.problem.direction is not Direction.BACKWARD_WEIGHTS:
+        widths += [
+            count for count in (48, 96) if round_up(tiled, count) < round_up(tiled, 64) and tiled > count - 16
+        ]
+        exact, source = ceil_div(patched * size, 16), folded.sides[0]
+        copied = source.channels_last and source.shape[1] // folded.problem.groups * size % 16 == 0
+        if (
+            exact < 8 and exact not in depths and (copied or exact <= 2 * size)
+        ):  # a gather takes 32 channels at once
+            depths.append(exact)
+    return widths, depths
+
+
 def _blocks(problem: Conv, target: Target) -> Iterator[tuple[Params, Block]]:
     folded = _folded(problem)
-    (patched, tiled), kind, rates = folded.widths, _kind(problem), TargetRates(folded, target)
-    widths = [count for count in (16, 32, 64, 128) if count < 2 * tiled or count == 16]
-    depths = [count for count in (1, 2, 4, 8) if 8 * count < patched * problem.dtype.size or count == 1]
+    (widths, depths), kind, rates = _widths_and_depths(folded), _kind(problem), TargetRates(folded, target)
     for box in folded.boxes():
-        tiling, tile = (
-            Tiling(folded, box),
-            dict(zip(("images", "depth", "height", "width"), box, strict=True)),
-        )
+        tiling = Tiling(folded, box)
+        tile = dict(zip(("images", "depth", "height", "width"), box, strict=True))
         for features, chunks, waves in product(widths, depths, (4, 8)):
             if (block := kind(tiling, rates, features, chunks, waves)).fits:
                 yield {**tile, "features": features, "chunks": chunks, "waves": waves}, block
@@ -48,10 +62,11 @@ class ConvPatchGemm(ConvSolver):
     algorithm = "ImplicitGEMM"
 
     def why_not(self, problem: Conv, target: Target) -> str | None:
-        if reason := cores.why_not(problem, target) or defer_to_small_groups(problem, target):
+        tf32 = problem.direction is not Direction.BACKWARD_WEIGHTS
+        if reason := cores.why_not(problem, target, tf32=tf32) or defer_to_small_groups(problem, target):
             return reason
-        wide = problem.groups == 1 and min(problem.c, problem.k) >= 128 and problem.dtype.size == 2
-        if wide and problem.channels_last and target.has("wgmma"):
+        wide = problem.groups == 1 and min(problem.c, problem.k) >= 128 and problem.dtype.size > 1
+        if wide and (problem.channels_last or problem.tf32) and target.has("wgmma"):
             return "wgmma is over twice as fast on this many channels"
         folded = _folded(problem)
         if any(span.stride > 1 and span.dilation > 1 for span in folded.spans):

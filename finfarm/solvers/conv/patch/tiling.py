@@ -131,7 +131,8 @@ class Tiling:
         if side.channels_last:
             run = gcd(side.shape[1] // self.folded.problem.groups, whole)
             return run if written or run == whole else 1
-        return 1 if self.folded.fold(side) > 1 else gcd(side.shape[-1], self.tile[3], whole if written else 2)
+        widest = whole if written else min(2, 4 // side.dtype.size)  # a gathered run is at most one word
+        return 1 if self.folded.fold(side) > 1 else gcd(side.shape[-1], self.tile[3], widest)
 
     def is_copied(self, side: Tensor) -> bool:
         """Whether it is read in whole chunks, or else gathered."""
