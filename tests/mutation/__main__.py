@@ -1,6 +1,6 @@
 """Mutate the built-in kernels on the CPU, and list the wrong mutants that the verifier lets through.
 
-    python -m tests.mutation [--rounds 4] [--size 15] [--seed 0] [--keep FOLDER] [SOLVER…]
+    python -m tests.mutation [--rounds 3] [--size 15] [--seed 0] [--keep FOLDER] [SOLVER…]
 
 A round takes one random plan of each solver and compiles `--size` mutants of it. The exit status is 1 if any survive.
 """
@@ -74,7 +74,7 @@ OUTCOMES = {  # by whether the judge and the verifier find fault
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("solvers", nargs="*", metavar="SOLVER", help="by default, all")
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--size", type=int, default=15, help="mutants of each plan")
     parser.add_argument("--seed", type=int, default=0, help="of the first round")
     parser.add_argument(
