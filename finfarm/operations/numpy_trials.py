@@ -24,6 +24,7 @@ OUT_OF_DOMAIN = (
     ValueError,
 )  # how a reference refuses its inputs
 FUNCTION_ROUNDINGS = 8  # of a short formula with calls to the maths library
+MAX_SINGLED_OUT = 8  # inputs that get trials of their own
 SMALL_SPREAD = {DType.FP32: 0.1, DType.FP16: 2.0, DType.BF16: 16.0}  # about a mean of 1000
 DOMAINS: dict[str, Draw] = {  # tried in this order, until the reference is finite
     "any": lambda t, random: random.standard_normal(t.shape),
@@ -67,6 +68,7 @@ VALUES: dict[str, Draw] = {
     "a large mean with a small spread": _normal(SMALL_SPREAD.__getitem__, 1000),
     "large negative values": _normal(lambda _: 256, -30000),
     "large positive values": _normal(lambda _: 256, 30000),
+    "values near fp16's largest": lambda t, random: random.uniform(-65504, 65504, t.shape),
     "small values": _normal(lambda _: 2**-7),
     "tiny values": _normal(lambda dtype: 2**-15 if dtype is DType.FP16 else 2**-30),
     "large values": _normal(lambda _: 2**7),
@@ -109,14 +111,14 @@ class NumpyTrials(Trials[P]):
     def _makers(self) -> Iterator[TrialMaker]:
         for seed, (name, draw) in enumerate(VALUES.items() if self._floats else (), 2):
             yield partial(self._values, name, seed, draw)
-        for t in self._floats[:4] if len(self._floats) > 1 else ():
+        for t in self._floats[:MAX_SINGLED_OUT] if len(self._floats) > 1 else ():
             yield partial(self._values, f"zeros in {t.name}", 0, VALUES["zeros"], only=t)
         for name, default in self.problem.scalars.items():
             other = 100 * default if 0 < abs(default) < 1e-3 else 0.1 * default or 0.37
-            for value in dict.fromkeys((other, 0.0, -1.7 * default or -1.0)):
+            for value in dict.fromkeys((other, 0.0, -1.7 * default or -1.0, max(3 * abs(default), 1.5))):
                 yield partial(self._scalar, name, value, small=False)
             yield partial(self._scalar, name, other, small=True)
-        for t in self._floats[:4]:
+        for t in self._floats[:MAX_SINGLED_OUT]:
             yield partial(self._not_finite, t, f"NaN in {t.name}", (nan, -nan, nan))
             yield partial(self._not_finite, t, f"infinities in {t.name}", (inf, inf, -inf))
         if not self._floats:
