@@ -47,8 +47,3 @@ MULTIPLY(i8, int, mfma_i32_16x16x16i8(a, b, c, 0, 0, 0), int)
 #endif
 #endif
 #undef MULTIPLY
-
-// The lower or the upper halves of two words, with that of `first` in the lower half.
-DEVICE u32 join_halves(u32 first, u32 second, bool upper) {
-    return __builtin_amdgcn_perm(second, first, upper ? 0x07060302 : 0x05040100);
-}

@@ -61,7 +61,3 @@ DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& rows, const F
     }
 }
 #endif
-
-DEVICE u32 join_halves(u32 first, u32 second, bool upper) {
-    return upper ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
-}

@@ -35,12 +35,3 @@ template <bool IS_B, class Word> DEVICE Fragment gather_fragment(Word word) {
         UNROLL for (u32 j = 0; j < LINE_WORDS; j++) fragment[word_index(IS_B, h, j)] = word(h, j);
     return fragment;
 }
-
-// One word from the low halves of two, or from their high halves.
-DEVICE u32 join_halves(u32 first, u32 second, bool high) {
-#if HAS_MMA && !ON_CPU
-    return __byte_perm(first, second, high ? 0x7632 : 0x5410);
-#else
-    return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
-#endif
-}

@@ -45,6 +45,17 @@ template <class In, class Sums> DEVICE void accumulate(In, Sums& sums, const Fra
 }
 #endif
 
+// One word from the low halves of two, or from their high halves.
+DEVICE u32 join_halves(u32 first, u32 second, bool high) {
+#if ON_CPU
+    return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
+#elif HAS_MMA
+    return __byte_perm(first, second, high ? 0x7632 : 0x5410);
+#else
+    return __builtin_amdgcn_perm(second, first, high ? 0x07060302 : 0x05040100);
+#endif
+}
+
 template <class In> struct SumOf { using type = float; };
 template <> struct SumOf<i8> { using type = int; };
 
