@@ -3,7 +3,7 @@
 Dynamo and Inductor take seconds to load, so they are imported where they are used.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any, TypeVar
@@ -129,6 +129,12 @@ def compile_with_inductor(
     patches = {**inductor.list_mode_options(mode or "default"), **options}
     compiled: Callable[..., Any] = inductor.compile(graph, inputs, patches)
     return compiled
+
+
+def share_inputs(operators: Iterable[Any]) -> None:
+    """Have Inductor store an input of these once, and not compute it again for each of its users."""
+    for op in operators:
+        import_module("torch._inductor.lowering").add_needs_realized_inputs(op)
 
 
 def reset_cuda_graphs() -> None:

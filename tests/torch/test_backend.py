@@ -57,7 +57,7 @@ def test_the_entry_point_names_the_backend():
     assert EntryPoint("finfarm", target, "").load().__name__ == "finfarm"
 
 
-@pytest.mark.parametrize("inductor", [False, True])
+@pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_residual_block_in_training(compiled, all_tuned, inductor):
     ours, theirs, x = compiled(models.Bottleneck(), last=True, inductor=inductor)
     assert_as_accurate(ours, theirs, x, autocast=True)

@@ -15,7 +15,7 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from finfarm.runtime import internals
-from finfarm.torch import coverage, router
+from finfarm.torch import conv, coverage, norm, router
 from finfarm.torch.backend import nodes, patterns
 from finfarm.torch.backend.decisions import Decision, channels_last_ranks, decide
 from finfarm.torch.backend.options import Options
@@ -44,6 +44,7 @@ class Backend:
             theirs["layout_optimization"] = settings["layout_optimization"] and all(
                 each.last for each in taken
             )
+            internals.share_inputs([conv.fused, conv.gradients, norm.fused, norm.gradients])
         compiled = internals.compile_with_inductor(module, inputs, mode, theirs)
         return _counted(compiled, [choice.row(each.layer) for each in decisions for choice in each.left])
 
