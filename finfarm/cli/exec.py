@@ -32,6 +32,7 @@ def execute(
     import shlex
     import sys
 
+    from finfarm.backends import default_device
     from finfarm.core import RefusedError
 
     if db is not None and bundle is not None:
@@ -52,7 +53,8 @@ def execute(
         if missed.is_file() and not text:
             missed.unlink()
     if count := len(set(text[earlier:].splitlines())):
-        tune = shlex.join(["finfarm", "tune", "--baseline", *["--db", db or ""] * bool(db), str(missed)])
+        flags = ["--baseline"] * (default_device() != "cpu") + ["--db", db or ""] * bool(db)
+        tune = shlex.join(["finfarm", "tune", *flags, str(missed)])
         problems = "1 problem" if count == 1 else f"{count} problems"
         print(f"finfarm: {problems} had no winner. For a faster next run: {tune}", file=sys.stderr)
     sys.exit(status)

@@ -64,7 +64,7 @@ def test_a_childs_misses_are_recorded_and_its_winners_run(tmp_path, stored):
 
     assert (done.returncode, done.stdout) == (7, "144\n"), done.stderr
     assert "ran 2 of 4 calls" in done.stderr
-    assert done.stderr.endswith("finfarm tune --baseline --db finfarm.db finfarm-missed.txt\n")
+    assert done.stderr.endswith(" --db finfarm.db finfarm-missed.txt\n")
     assert (
         read_inputs([str(tmp_path / "finfarm-missed.txt")]).requests[0].problem
         == parse_problem(weights)[0].problem
