@@ -216,7 +216,7 @@ def _fused_fake(x: Tensor, *rest: Any) -> Any:
 def _gradients_in_pytorch(dy: Tensor, x: Tensor, scale: Any, bias: Any, *rest: Any) -> list[Tensor]:
     mean, inv_std, residual, groups, activation, slope, last, _, _ = rest
     if activation:
-        z = _normalised(x, scale, bias, mean, inv_std, groups)
+        z = normalised(x, scale, bias, mean, inv_std, groups)
         dy = tensors.activation_gradient(dy.float(), tensors.finish(z, residual, "", 0), activation, slope)
     wanted = [True, scale is not None, scale is not None]
     if groups:
@@ -234,7 +234,8 @@ def _gradients_in_pytorch(dy: Tensor, x: Tensor, scale: Any, bias: Any, *rest: A
     return [dx, *found * wanted[1], *dresidual]
 
 
-def _normalised(x: Tensor, scale: Any, bias: Any, mean: Tensor, inv_std: Tensor, groups: int) -> Tensor:
+def normalised(x: Tensor, scale: Any, bias: Any, mean: Tensor, inv_std: Tensor, groups: int) -> Tensor:
+    """A norm's result in fp32, from its saved statistics."""
     if groups:
         mean, inv_std = (each.repeat_interleave(x.shape[1] // groups, 1) for each in (mean, inv_std))
     gain = inv_std if scale is None else inv_std * scale

@@ -95,8 +95,9 @@ class Route:
         outputs = {t.name: self._slot() for t in tensors if t.role is Role.OUT}
         self._steps.append(_Step(choice.kernel(self.device), slots, list(arguments), dict(outputs)))
 
-        updated = [t.name for t in copied if t.role is Role.INOUT]
-        self._copy([given[name] for name in updated], [inputs[name] for name in updated])
+        for t in copied:
+            if t.role is Role.INOUT:  # not by a foreach, which on a GPU marks what autograd saved as changed
+                self.call(aten.copy_.default, given[t.name], inputs[t.name])
         for name in filter(outputs.__contains__, images):
             outputs[name] = self.call(aten.squeeze.dim, outputs[name], 2)
         return outputs

@@ -33,7 +33,12 @@ from finfarm.torch.backend import backend
 rank, folder, device = int(sys.argv[1]), sys.argv[2], sys.argv[3]
 distributed.init_process_group("gloo", f"file://{folder}/rendezvous", rank=rank, world_size=2)
 torch.backends.cudnn.allow_tf32 = False
-layer = torch.nn.Conv2d(2, 2, 1, bias=False).to(device)
+
+class Layer(torch.nn.Conv2d):  # under DDP, Dynamo passes over a model that is all PyTorch's own classes
+    def forward(self, x):
+        return torch.conv2d(x, self.weight)
+
+layer = Layer(2, 2, 1, bias=False).to(device)
 options = {"db": f"{folder}/finfarm.db", "budget": 0.001, "baseline": False, "strict": True}
 model = torch.compile(torch.nn.parallel.DistributedDataParallel(layer), backend=backend, options=options)
 model(torch.full((1, 2, 2, 2), 1.0 + rank, device=device)).sum().backward()

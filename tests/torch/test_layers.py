@@ -91,24 +91,23 @@ def test_layouts_and_autocast(torch, pair, launched, last, half):
 
 
 @pytest.mark.parametrize(
-    ("kind", "arguments", "shape", "passes"),
+    ("kind", "arguments", "shape"),
     [
-        ("Conv2d", {"kernel_size": (3, 1), "padding": "same", "dilation": 2, "groups": 2}, (2, 4, 6, 5), 3),
-        ("Conv2d", {"kernel_size": 2, "padding": "same"}, (2, 4, 6, 5), 3),
-        ("Conv3d", {"kernel_size": 2, "padding": (0, 1, 2), "padding_mode": "reflect"}, (1, 4, 3, 4, 5), 3),
+        ("Conv2d", {"kernel_size": (3, 1), "padding": "same", "dilation": 2, "groups": 2}, (2, 4, 6, 5)),
+        ("Conv2d", {"kernel_size": 2, "padding": "same"}, (2, 4, 6, 5)),
+        ("Conv3d", {"kernel_size": 2, "padding": (0, 1, 2), "padding_mode": "reflect"}, (1, 4, 3, 4, 5)),
         (
             "ConvTranspose2d",
             {"kernel_size": 3, "stride": 2, "output_padding": 1, "groups": 2},
             (2, 4, 3, 4),
-            3,
         ),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_convolutions_with_a_bias(torch, pair, launched, kind, arguments, shape, passes):
+def test_convolutions_with_a_bias(torch, pair, launched, kind, arguments, shape):
     p = pair(getattr(torch.nn, kind)(4, 6, **arguments), shape)
     assert_agree(p.step(p.ours), p.step(p.theirs))
-    assert launched == ["y", "dx", "dw"][:passes]
+    assert sorted(launched) == ["dw", "dx", "y"]
 
 
 @pytest.mark.parametrize(
@@ -198,7 +197,9 @@ def test_gradients_with_no_memory_of_their_own(torch, pair, language, last):
         ]
 
     for ours, theirs, x in zip(p.ours, p.theirs, inputs, strict=True):
-        assert_agree(slopes(ours, x), slopes(theirs, x))
+        # PyTorch's own gradient of cuDNN's channels-last batch norm cannot be batched.
+        with torch.backends.cudnn.flags(enabled=not last or ours is p.ours[0], allow_tf32=False):
+            assert_agree(slopes(ours, x), slopes(theirs, x))
 
 
 def test_running_statistics_that_are_not_aligned(torch, pair, language):

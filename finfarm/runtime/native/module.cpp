@@ -92,6 +92,7 @@ class Callback {
   public:
     explicit Callback(py::object function)
         : function(function.release().ptr(), [](PyObject* object) {
+              if (!Py_IsInitialized()) return;  // taking the lock while Python shuts down is fatal
               py::gil_scoped_acquire lock;
               Py_DECREF(object);
           }) {}

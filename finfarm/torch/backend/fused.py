@@ -63,14 +63,20 @@ def normalisation(
     settings: tuple[float, float, int],
     activation: tuple[str, float],
     place: tuple[bool, str, bool],
+    recompute: bool,
 ) -> Tensor:
-    """`settings` are the momentum, epsilon and the groups."""
+    """`settings` are the momentum, epsilon and the groups.
+
+    With `recompute` the result is an expression in x, so the backward pass of its users need not keep it.
+    """
     if not settings[2] or scale is not None or bias is not None:
         scale = x.new_ones(x.shape[1], dtype=torch.float32) if scale is None else scale
         bias = torch.zeros_like(scale) if bias is None else bias
     residual = None if residual is None else dense(residual, place[0])
     wide = [None if each is None else each.float() for each in running]
-    y: Tensor = _Norm.apply(dense(x, place[0]), scale, bias, residual, wide, settings, activation, place)  # type: ignore[no-untyped-call]
+    y: Tensor = _Norm.apply(
+        dense(x, place[0]), scale, bias, residual, wide, settings, activation, place, recompute
+    )  # type: ignore[no-untyped-call]
     with torch.no_grad():
         for statistic, updated in zip(running, wide, strict=True):
             if statistic is not None and updated is not None and updated is not statistic:
@@ -90,7 +96,7 @@ def backward_takes_activation(adds: bool, activation: str, slope: float) -> bool
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, scale: Any, bias: Any, residual: Any, running: Any, *rest: Any) -> Any:
-        settings, ctx.activation, ctx.place = rest
+        settings, ctx.activation, ctx.place, recompute = rest
         y, *saved = norm.fused(x, scale, bias, *running, residual, *settings, *ctx.activation, *ctx.place)
         ctx.groups, ctx.in_kernel = (
             settings[2],
@@ -98,6 +104,9 @@ class _Norm(torch.autograd.Function):
         )
         extras = (bias, residual, None) if ctx.in_kernel else (None, None, y if ctx.activation[0] else None)
         ctx.save_for_backward(x, scale, *saved, *extras)
+        if recompute:
+            z = norm.normalised(x, scale, bias, saved[0], saved[1], ctx.groups)
+            return tensors.finish(z, residual, *ctx.activation).to(y.dtype)
         return y
 
     @staticmethod
@@ -110,7 +119,7 @@ class _Norm(torch.autograd.Function):
         )
         dscale, dbias = (None, None) if scale is None else rest[:2]
         dresidual = (dz if residual is None else rest[-1]) if ctx.needs_input_grad[3] else None
-        return dx, dscale, dbias, dresidual, None, None, None, None
+        return dx, dscale, dbias, dresidual, None, None, None, None, None
 
 
 def restrided(tensor: Tensor, order: list[int]) -> Tensor:

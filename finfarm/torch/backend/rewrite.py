@@ -12,10 +12,11 @@ from finfarm.torch.backend import fused, nodes, parameters
 from finfarm.torch.backend.decisions import Decision
 from finfarm.torch.backend.nodes import Aliases, name, value
 from finfarm.torch.backend.parameters import Recipe
-from finfarm.torch.backend.patterns import Convolution
+from finfarm.torch.backend.patterns import Block, Convolution
 
 _VIEWS = {"view": "reshape", "view_as": "reshape_as"}  # each with the form that takes any strides
 _RESHAPES = {*_VIEWS, *_VIEWS.values(), "flatten", "unflatten", "ravel"}  # views only if the strides allow
+_SQUEEZES = {"mean", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"}
 _NEED_STRIDES = {"as_strided", "as_strided_", "view_as_complex", "stride", "is_contiguous", "resize_", "set_"}
 
 
@@ -45,9 +46,18 @@ def _replace(graph: Graph, decision: Decision, weight_and_bias: Sequence[Any], s
         )
     else:
         running, settings = (head.mean, head.var), (head.momentum, head.epsilon, head.groups)
-        end.target, end.args = fused.normalisation, (*shared, running, settings, activation, place)
+        end.target, end.args = (
+            fused.normalisation,
+            (*shared, running, settings, activation, place, _is_gated(block)),
+        )
     for node in reversed(others):
         graph.erase_node(node)
+
+
+def _is_gated(block: Block) -> bool:
+    """Whether it learns and feeds only a squeeze-and-excitation gate, whose product would keep the result."""
+    users = {name(user) for user in block.nodes[-1].users}
+    return block.result.requires_grad and not block.residual and users - _SQUEEZES == {"mul"}
 
 
 # Parameters
