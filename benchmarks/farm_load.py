@@ -154,15 +154,14 @@ def accept(farm: Farm, options: argparse.Namespace) -> None:
     _simulate(farm, 1)[0].kill()  # so that the farm knows the device
     text = "\n".join(islice(commands(), problems))
     with Client(farm.url) as client, Store(farm.database) as store:
-        began, before = time.perf_counter(), _cpu_seconds(farm.nodes[0])
+        began = time.perf_counter()
         job = client.submit(text)
-        accepted, cpu = time.perf_counter() - began, _cpu_seconds(farm.nodes[0]) - before
+        accepted = time.perf_counter() - began
         assert (job.progress.total, job.errors) == (problems, [])
         until(lambda: not Tasks(store.engine).any_undispatched(), 600, 0.5)
         queued = time.perf_counter() - began
     print(
-        f"{problems:,} problems accepted in {accepted:.2f} s ({cpu:.2f} s of the server's CPU); "
-        f"the last was on its queue after {queued:.0f} s"
+        f"{problems:,} problems accepted in {accepted:.2f} s; the last was on its queue after {queued:.0f} s"
     )
 
 
