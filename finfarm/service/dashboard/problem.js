@@ -109,7 +109,7 @@ function tuning(rows, answer = {}) {
   ];
 }
 
-function winner(rows, leaders, { floor_ms: floor, baseline, imported, flops, bytes, candidates }) {
+function winner(rows, leaders, { floor_ms: floor, baseline, imported, flops, bytes, candidates, notes = [] }) {
   const [{ campaign, device: where }] = rows;
   const place = `${device(where)}${campaign && ` in ${campaign}`}`;
   const [best, second] = candidates ?? leaders.filter((each) => !each.stale);
@@ -130,7 +130,7 @@ function winner(rows, leaders, { floor_ms: floor, baseline, imported, flops, byt
       floor && [percent(floor / best.time_ms), "of the speed at the floor"],
     ]),
     tied && note("The lead over the runner-up is within the spread of the timings."),
-    best.verified === "old" && note("It has passed only the weaker trials of release 0.1.0."),
+    notes.map((text) => small(text)),
     !second && note("No other solver has a verified kernel."),
     floor && note(
       `The floor, ${time(floor)}, is the time to move ${amount(bytes, "B")} at the device's measured copy rate`,
