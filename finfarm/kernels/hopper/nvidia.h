@@ -37,7 +37,7 @@ DEVICE bool elect_one() {
     return elected;
 }
 
-// Make this thread's writes to shared memory visible to TMA and wgmma.
+// Order this thread's accesses to shared memory before later ones by TMA and wgmma. A Barrier alone does not.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void warpgroup_sync(int group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
 

@@ -154,6 +154,7 @@ DEVICE void add_residual(Shared& shared, Cursor& cursor, Strip (&sums)[STRIPS], 
                     UNROLL for (int j = 0; j < RUN; j++) sums[strip][PANEL_SUMS * which + i + j] += values[j];
                 }
             }
+        fence_async();  // or TMA could refill the stage while these loads are still queued
         wave_sync();
         if (threadIdx.x % 32 == 0) shared.empty[cursor.stage].arrive();
     }
