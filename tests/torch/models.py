@@ -1,5 +1,7 @@
 """Small layers, written as the libraries that they are named after write them. Importing this imports torch."""
 
+from collections import OrderedDict
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -25,6 +27,36 @@ class Bottleneck(nn.Module):
             identity = self.downsample(x)
         out += identity
         return self.relu(out)
+
+
+class _ResNetBlock(nn.Module):
+    def __init__(self, channels, width, stride):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(channels, width, 1, bias=False), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = nn.Conv2d(width, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width)
+        self.conv3, self.bn3 = nn.Conv2d(width, 4 * width, 1, bias=False), nn.BatchNorm2d(4 * width)
+        self.downsample = nn.Sequential()
+        if channels != 4 * width:
+            self.downsample += nn.Sequential(
+                nn.Conv2d(channels, 4 * width, 1, stride, bias=False), nn.BatchNorm2d(4 * width)
+            )
+
+    def forward(self, x):
+        h = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())).relu()
+        return (self.bn3(self.conv3(h)) + self.downsample(x)).relu()
+
+
+def resnet50():
+    """With timm's names for the weights. timm itself needs torchvision, which PyTorch's CPU build may lack."""
+    layers = {"conv1": nn.Conv2d(3, 64, 7, 2, 3, bias=False), "bn1": nn.BatchNorm2d(64), "act": nn.ReLU()}
+    layers["maxpool"], channels = nn.MaxPool2d(3, 2, 1), 64
+    for level, count in enumerate((3, 4, 6, 3)):
+        width = 64 << level
+        rest = (_ResNetBlock(4 * width, width, 1) for _ in range(count - 1))
+        layers[f"layer{level + 1}"] = nn.Sequential(_ResNetBlock(channels, width, 1 + (level > 0)), *rest)
+        channels = 4 * width
+    layers |= {"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "fc": nn.Linear(2048, 1000)}
+    return nn.Sequential(OrderedDict(layers))
 
 
 class BatchNormAct2d(nn.BatchNorm2d):

@@ -1,5 +1,6 @@
 """`torch.compile(backend="finfarm")`. Most tests run the rewritten graph without Inductor's code generation."""
 
+import re
 import tomllib
 from copy import deepcopy
 from importlib.metadata import EntryPoint
@@ -55,6 +56,14 @@ def test_the_entry_point_names_the_backend():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     target = project["entry-points"]["torch_dynamo_backends"]["finfarm"]
     assert EntryPoint("finfarm", target, "").load().__name__ == "finfarm"
+
+
+def test_pytorchs_private_names_are_in_one_module():
+    package = Path(finfarm.__file__).parent
+    private = re.compile(r"\b(torch|aten)(\.\w+)*\._[a-zA-Z]|from torch\S* import .*\b_[a-z]")
+    assert [each.name for each in package.rglob("*.py") if private.search(each.read_text())] == [
+        "internals.py"
+    ]
 
 
 @pytest.mark.parametrize("inductor", [False, pytest.param(True, marks=pytest.mark.full)])
@@ -264,16 +273,19 @@ def test_inductors_own_cuda_graphs_and_group_norm_under_autocast(torch, compiled
 
 @pytest.mark.full
 def test_a_pretrained_resnet50_gives_the_same_logits(torch, compiled, stored):
-    """On finfarm's own kernels, through Inductor."""
-    timm = pytest.importorskip("timm")
-    model = timm.create_model("resnet50.a1_in1k", pretrained=True).eval().to(DEVICE)
+    """On finfarm's own kernels, with every batch norm folded."""
+    hub, safetensors = pytest.importorskip("huggingface_hub"), pytest.importorskip("safetensors.torch")
+    weights = safetensors.load_file(hub.hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors"))
     x = F.interpolate(torch.randn(1, 3, 8, 8, device=DEVICE), 64, mode="bicubic")
-    backend = pytest.importorskip("finfarm.torch.backend").backend
-    with torch.no_grad():
-        with pytest.warns(UserWarning, match="not tuned"):
-            torch.compile(model, backend=backend, options={"budget": 0, "db": stored([])})(x)
-        db = stored(finfarm.torch.report(clear=True).missed)
+
+    def logits(**options):
         torch.compiler.reset()
-        found = torch.compile(model, backend=backend, options={"budget": 0, "db": db, "strict": True})(x)
-        assert_agree([found], [model(x)])
-    assert len(ran()) == 53
+        ours, theirs, _ = compiled(models.resnet50().eval(), **options)
+        for model in (ours._orig_mod, theirs):
+            model.load_state_dict(weights)
+        return [step(model, x, learn=False)[:1] for model in (ours, theirs)]
+
+    with pytest.warns(UserWarning, match="not tuned"):
+        logits(db=stored([]))
+    assert_agree(*logits(db=stored(finfarm.torch.report(clear=True).missed), strict=True))
+    assert sum(" F bias" in each for each in ran()) == 53
