@@ -12,7 +12,8 @@
                       image = item / (lanes * channels * slices), cell = image * channels + channel; true)
 #define FOR_EACH_ELEMENT(i)                                                                                      \
     for (i64 row = slice; row < rows; row += slices)                                                             \
-        for (i64 start = ((image * rows + row) * channels + channel) * plane, i = start + item % lanes; i < start + plane; i += lanes)
+        for (i64 start = ((image * rows + row) * channels + channel) * plane, i = start + item % lanes;              \
+             i < start + plane; i += lanes)
 
 constexpr double UNIT = 0x1p-24;  // fp32's unit roundoff
 
@@ -27,8 +28,8 @@ struct Bounded {
     double value, slack;
 };
 
-// With d = x − mean, the activation's input is z = bias + gain · d + residual, and dx = gain · dz + constant + per_d · d.
-// Their slacks are affine in |d| and |dz|.
+// With d = x − mean, the activation's input is z = bias + gain · d + residual,
+// and dx = gain · dz + constant + per_d · d. Their slacks are affine in |d| and |dz|.
 struct Form {
     double mean, bias, gain, z_slack, z_slack_per_d;
     double constant, per_d, dx_slack, dx_slack_per_d, dx_slack_per_dz;
@@ -76,7 +77,8 @@ struct Element {
         if (activation == IDENTITY) return {given, 0};
         Bounded in = z(i);
         double value = given * derivative(activation, in.value, slope);
-        return {value, is_curved() ? magnitude(given) * (in.slack + 8 * UNIT) : activation == LEAKY_RELU ? UNIT * magnitude(value) : 0};
+        if (is_curved()) return {value, magnitude(given) * (in.slack + 8 * UNIT)};
+        return {value, activation == LEAKY_RELU ? UNIT * magnitude(value) : 0};
     }
 
     DEVICE Bounded dx(i64 i) const {
@@ -91,7 +93,9 @@ struct Element {
 // Turns noise into center + spread · noise ± alternating. `place` counts the elements of a cell.
 struct Spread {
     double center, spread, alternating, per_d;
-    DEVICE double shape(double noise, i64 place) const { return center + spread * noise + (place % 2 ? -alternating : alternating); }
+    DEVICE double shape(double noise, i64 place) const {
+        return center + spread * noise + (place % 2 ? -alternating : alternating);
+    }
 };
 
 KERNEL BOUNDS(THREADS, 1) norm_shape(void* data, const Spread* spreads, SIZES) {
@@ -112,7 +116,8 @@ KERNEL BOUNDS(THREADS, 1) norm_shape_dy(const Spread* spreads, float margin, INP
             if (is_finite(d)) value += own.per_d * d;
             Bounded z = element.z(i);
             double normalised = element.form.bias + element.form.gain * d;
-            if (element.has_kink(z.value, 16 * z.slack + margin * (magnitude(normalised) + magnitude(z.value)))) value = 0;
+            double doubt = 16 * z.slack + margin * (magnitude(normalised) + magnitude(z.value));
+            if (element.has_kink(z.value, doubt)) value = 0;
             if (!is_finite(value) && derivative(activation, z.value, slope) == 0) value = 0;
             write(dy, type, i, value);
         }
@@ -167,7 +172,8 @@ KERNEL BOUNDS(THREADS, 1) norm_values(double* values, i64 which, INPUTS, SIZES) 
 }
 
 // For the fp32 outputs that the host works out.
-KERNEL BOUNDS(THREADS, 1) norm_compare_bounded(Report* report, const float* data, float gain, const Bounded* expected, i64 count) {
+KERNEL BOUNDS(THREADS, 1)
+norm_compare_bounded(Report* report, const float* data, float gain, const Bounded* expected, i64 count) {
     Judge judge{FP32};
     FOR_EACH(i, count) judge(i, data[i], expected[i].value, gain * expected[i].slack);
     judge.add_to(report);

@@ -77,7 +77,8 @@ struct Channel {
     float scale, bias, mean, inv_std, running_mean, running_var;
 
     Channel() = default;
-    DEVICE Channel(const Operands& o, Index image, Index channel) : index(channel), group(image * GROUPS + channel / GROUP) {
+    DEVICE Channel(const Operands& o, Index image, Index channel)
+        : index(channel), group(image * GROUPS + channel / GROUP) {
         if (MOMENTS) UNROLL for (int i = 0; i < 3; i++) {
             Index row = image * ROWS + Index(i64(ROWS) * (2 * i + 1) / 6), column = i64(PLANE) * (7 - 3 * i) / 10;
             Index sampled = channel / GROUP * GROUP + Index(i64(GROUP) * (2 * i + 1) / 6);

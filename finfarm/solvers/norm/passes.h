@@ -148,14 +148,15 @@ struct FirstPass {
             if (own.live) {
                 float* mine = by_channel + 2 * thread();
                 i64 row = i64(part.image) * TEAM + part.turn;
-                store(terms + 2 * (row * CHANNELS + own.channel.index), Vec<float, 2>{{mine[0], mine[1] * own.channel.inv_std}});
+                Vec<float, 2> term = {{mine[0], mine[1] * own.channel.inv_std}};
+                store(terms + 2 * (row * CHANNELS + own.channel.index), term);
                 mine[0] *= own.channel.scale, mine[1] *= own.channel.scale;
             }
             __syncthreads();
         }
         constexpr int MEMBERS = lesser<i64>(GROUP, TILE);
-        if (GROUP > 1)
-            add_up<TOTALS, MEMBERS>(state.totals, [&](u32 i, u32 j) { return by_channel[(i / SUMS * MEMBERS + j) * SUMS + i % SUMS]; });
+        auto member_sum = [&](u32 i, u32 j) { return by_channel[(i / SUMS * MEMBERS + j) * SUMS + i % SUMS]; };
+        if (GROUP > 1) add_up<TOTALS, MEMBERS>(state.totals, member_sum);
     }
 };
 

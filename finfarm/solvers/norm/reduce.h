@@ -77,7 +77,8 @@ DEVICE void sum_by_channel(float* channel_sums, const float (&sums)[SETS][SUMS])
 #endif
 
 // totals[s] = Σ terms[j · stride + s] for j < TERMS, in each of LANES neighbouring lanes. Zeros unless `live`.
-template <int LANES, i64 TERMS> DEVICE void add_up_strided(float (&totals)[SUMS], const float* terms, i64 stride, bool live) {
+template <int LANES, i64 TERMS>
+DEVICE void add_up_strided(float (&totals)[SUMS], const float* terms, i64 stride, bool live) {
     UNROLL for (float& total : totals) total = 0;
     if (live) _Pragma("unroll 16") for (i64 j = thread() % LANES; j < TERMS; j += LANES) {
         auto term = load<SUMS>(terms + j * stride);

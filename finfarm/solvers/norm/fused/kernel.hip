@@ -59,7 +59,8 @@ DEVICE void fetch_stage(const Operands& o, const OwnPart& part, int stage) {
 }
 
 // The residual is never kept, since most problems read it in only one pass.
-template <Pass PASS, class Visit> DEVICE void visit_stage(const Operands& o, const OwnPart& part, int stage, Visit visit) {
+template <Pass PASS, class Visit>
+DEVICE void visit_stage(const Operands& o, const OwnPart& part, int stage, Visit visit) {
     in_batches<READS_RESIDUAL<PASS> ? 4 : 2, 1>(
         part, stage * STAGE, stage_size(stage),
         [&](Position at, int) { return READS_RESIDUAL<PASS> ? Item{{}, {}, read(o.residual, at)} : Item{}; },

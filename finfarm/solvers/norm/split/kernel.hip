@@ -35,7 +35,8 @@ KERNEL BOUNDS(THREADS, 1) NAMED(split_coefficients)(OPERANDS, const float* parti
     await_earlier();
     Channel channel = index < end ? Channel(o, image, index) : Channel{};
     float totals[SUMS];
-    add_up_strided<GROUP_LANES, MEMBERS>(totals, partials + i64(slab) * MEMBERS * TOTALS + first % SLAB / GROUP * SUMS, TOTALS, live);
+    partials += i64(slab) * MEMBERS * TOTALS + first % SLAB / GROUP * SUMS;
+    add_up_strided<GROUP_LANES, MEMBERS>(totals, partials, TOTALS, live);
     while (index < end) {
         Coefficients found = channel.finish(o, totals, true);
         UNROLL for (int k = 0; k < COEFFICIENTS; k++) table[table_index(k, image, index)] = found.of[k];
@@ -51,7 +52,8 @@ KERNEL BOUNDS(THREADS, APPLY_PER_CU) NAMED(split_apply)(OPERANDS, const float* t
     await_earlier();
     Coefficients own = {};
     if (thread() < part.channels)
-        UNROLL for (int k = 0; k < COEFFICIENTS; k++) own.of[k] = table[table_index(k, part.image, part.first_channel + thread())];
+        UNROLL for (int k = 0; k < COEFFICIENTS; k++)
+            own.of[k] = table[table_index(k, part.image, part.first_channel + thread())];
     short_second_pass(o, part, [&](TileState& state) {
         if (thread() < TILE) state.set(own);
         __syncthreads();
