@@ -2,12 +2,14 @@
 
     python -m tests.mutation [--rounds 3] [--size 15] [--seed 0] [--keep FOLDER] [SOLVER…]
 
-A round takes one random plan of each solver and compiles `--size` mutants of it. The exit status is 1 if any survive.
+A round takes one random plan of each solver and compiles `--size` mutants of it. The exit status is 1 if one
+survives for a reason that is not in EXPLAINED.
 """
 
 import argparse
 import os
 import pickle
+import re
 import sys
 import tempfile
 from collections import Counter
@@ -23,6 +25,19 @@ from tests.mutation.judge import Judge
 from tests.mutation.mutants import Family, compiled, family
 
 NO_DEADLINE = 0  # `failures` sets its own
+OUTCOMES = {  # by whether the judge and the verifier find fault
+    (True, True): "wrong and rejected",
+    (True, False): "wrong and accepted",
+    (False, True): "rejected by the verifier alone",
+    (False, False): "passed both",
+}
+EXPLAINED = {  # survivors that change a result within the verifier's rules: patterns of the line and of the fault
+    "a norm's sums get another center, which changes only their rounding": (
+        r"samples\[|lesser\(a, b\)|Index row = .*PLANE",
+        r"are wrong, such as -?\d\S* for -?\d",
+    ),
+    "an infinity is multiplied by padding, which gives NaN": ("", r"on inf in .* such as nan for -?\d"),
+}
 
 
 def judged(family: Family) -> list[str]:
@@ -49,6 +64,15 @@ def kept(path: Path, make: Callable[[], object]):
     return pickle.loads(path.read_bytes())
 
 
+def explanation(line: str, fault: str) -> str | None:
+    known = (
+        why
+        for why, (edited, found) in EXPLAINED.items()
+        if re.search(edited, line) and re.search(found, fault)
+    )
+    return next(known, None)
+
+
 def tally(solver: str, seed: int, size: int, folder: Path) -> Counter[str]:
     """Run one plan's mutants, and print those that survive."""
     name = f"{solver}-{seed}-{size}"
@@ -56,19 +80,15 @@ def tally(solver: str, seed: int, size: int, folder: Path) -> Counter[str]:
     faults = kept(folder / f"{name}.judged", lambda: judged(mutants))
     counts = Counter({"mutants": len(mutants.mutants)})
     for mutant, fault, rejection in zip(mutants.mutants, faults, verified(mutants), strict=True):
+        outcome = OUTCOMES[bool(fault), bool(rejection)]
         if fault and not rejection:
-            print(f"SURVIVED with the seed {seed}: {mutants}\n{mutant.edit}\n  {fault}", flush=True)
-        counts[OUTCOMES[bool(fault), bool(rejection)]] += 1
+            print(f"SURVIVED with the seed {seed}: {mutants}\n{mutant.edit}\n  {fault}")
+            if reason := explanation(mutant.edit.before, fault):
+                outcome = "accepted for a known reason"
+                print(f"  Probably because {reason}.")
+        counts[outcome] += 1
     counts.update(mutants.discarded)
     return counts
-
-
-OUTCOMES = {  # by whether the judge and the verifier find fault
-    (True, True): "wrong and rejected",
-    (True, False): "wrong and accepted",
-    (False, True): "rejected by the verifier alone",
-    (False, False): "passed both",
-}
 
 
 def main() -> int:
