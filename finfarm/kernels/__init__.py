@@ -57,13 +57,13 @@ def _without_comments(text: str) -> str:
 
 def _library(build: Build, target: Target) -> str:
     values = " ".join([value for _, value in build.defines if isinstance(value, str)])
-    return _library_for(_kernel(build, target), values, target.platform)
+    return _library_for(_kernel(build, target), library.names_in(values), target.platform)
 
 
 @lru_cache(maxsize=1024)
-def _library_for(kernel: str, macro_values: str, platform: Platform) -> str:
+def _library_for(kernel: str, in_macros: frozenset[str], platform: Platform) -> str:
     """Where the kernel defines one of the library's names, the library's version is renamed."""
-    headers, own = library.needs(_without_comments(kernel), macro_values, platform)
+    headers, own = library.needs(_without_comments(kernel), in_macros, platform)
     if not headers:
         return ""
     return "".join(

@@ -183,6 +183,16 @@ def test_a_kernel_gets_only_the_headers_that_it_uses():
     assert headers("KERNEL k(V* x) {}", V="float4") == {"vectors"}
 
 
+def test_a_kernel_is_scanned_once_for_all_its_builds(monkeypatch):
+    scans, needs = [], kernels.library.needs
+    monkeypatch.setattr(kernels.library, "needs", lambda *args: scans.append(1) or needs(*args))
+    for size in range(3):
+        kernels.source(
+            Build("k.hip", (("SPAN", f"{size}, 1u"),), source="KERNEL once() {}"), Target.parse("cpu")
+        )
+    assert len(scans) == 1
+
+
 @pytest.mark.parametrize("arch", ["cpu", "gfx942", "sm_90"])
 @pytest.mark.parametrize("header", ["<cub/cub.cuh>", '"absent.h"'])
 def test_a_missing_header_is_a_compile_error_that_names_it(arch, header):

@@ -16,6 +16,7 @@ from finfarm.core.target import Platform
 _COMMON = ("constants.h", "integers.h", "reductions.h", "fp16.h", "std.h")
 _ON_NVIDIA = ("hip.h", *_COMMON)  # NVRTC has the rest built in
 _ELSEWHERE = ("qualifiers.h", "math.h", "vectors.h", "intrinsics.h", "warp.h", *_COMMON)
+_SHORT_FLOATS = frozenset(("half", "bfloat16"))
 
 REPLACED_HEADERS = frozenset(
     (
@@ -45,21 +46,29 @@ _CALL = r"\b{name} \s* \("
 _FUNCTION_OF_INTEGER = _CALL + r"\s* (?:const\s+)? (?:int|unsigned|long|u32|i64|u64) [\s&]+ \w"
 
 
-def needs(code: str, macro_values: str, platform: Platform) -> tuple[list[str], list[str]]:
+def names_in(text: str) -> frozenset[str]:
+    """The words of a text that `needs` looks for. Few macro values have any, so builds share one answer."""
+    return _all_names().intersection(re.findall(r"[A-Za-z_]\w*", text))
+
+
+def needs(code: str, in_macros: frozenset[str], platform: Platform) -> tuple[list[str], list[str]]:
     """The headers that `code`, which has no comments, uses; and the library's names that it defines itself."""
     headers = _ON_NVIDIA if platform == "nvidia" else _ELSEWHERE
-    words = set(re.findall(r"\w+", f"{code} {macro_values}"))
+    words = names_in(code) | in_macros
     used = {name: kind for header in headers for name, kind in _names(header).items() if name in words}
     own = {name for name, kind in used.items() if _defines(code, name, kind)}
     wanted = used.keys() - own
     if "std" in wanted:  # its header refers to the others' names
         wanted |= {"exp", "uint32_t"}
-    if "__global__" in words and words & {
-        "half",
-        "bfloat16",
-    }:  # CUDA's style, in which a half has += and the like
+    # In CUDA's style a half has += and the like.
+    if "__global__" in words and words & _SHORT_FLOATS:
         wanted.add("__half")
     return [f"library/{header}" for header in headers if _names(header).keys() & wanted], sorted(own)
+
+
+@cache
+def _all_names() -> frozenset[str]:
+    return _SHORT_FLOATS.union(["__global__"], *map(_names, (*_ON_NVIDIA, *_ELSEWHERE)))
 
 
 @cache
