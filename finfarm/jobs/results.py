@@ -119,6 +119,8 @@ class Result(Entry):
         if self.best or self.source != "measured":
             return None
         verdicts = Counter(candidate.verdict for candidate in self.candidates)
+        if verdicts[Verdict.OK]:
+            return "no kernel has had every trial yet: `tune` goes on from here"
         tally = ", ".join(f"{number} {verdict}" for verdict, number in verdicts.items())
         return f"no kernel passed verification ({tally or 'none was tried'})"
 

@@ -21,7 +21,7 @@ from finfarm.tuning import timing
 from finfarm.tuning.records import Measurement, Verdict, Verified
 from finfarm.tuning.verifier import DamageError, Launchable, TooSlowError, Verifier, WrongResultError
 
-HOPELESS = 8  # a candidate this many times slower than the best is not worth checking
+PRUNE_FACTOR = 8  # a candidate this many times slower than the best is not worth checking
 LAUNCH_MS = 0.1  # what a launch outside a graph may add
 TRIAL_SECONDS = 600  # to make a trial, which may run a user's NumPy reference several times
 
@@ -140,7 +140,7 @@ def evaluate(name: str | None, seconds: float, problem: Problem, entry: Entry, b
     verifier = state.verifiers[problem.key]
     with state.alone(seconds), entry.open(verifier) as launchable:
         try:
-            rough_ms = verifier.verify_quick(launchable, HOPELESS * best_ms + LAUNCH_MS)
+            rough_ms = verifier.verify_quick(launchable, PRUNE_FACTOR * best_ms + LAUNCH_MS)
         except TooSlowError as error:
             return Measurement(Verdict.PRUNED, evidence=str(error))
         with verifier.timer(launchable, rough_ms) as timer:

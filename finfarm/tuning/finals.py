@@ -18,7 +18,7 @@ from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.evaluator_process import Entry
 from finfarm.tuning.predict import gap
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict, Verified
-from finfarm.tuning.timing import CONTENDER
+from finfarm.tuning.timing import CLOSE_FACTOR
 
 FINALISTS = 4
 
@@ -67,7 +67,7 @@ class Finals:
                 if index not in self._small:  # it compiles while the device is busy
                     self._small[index] = self._small_case(self.outcomes[index].candidate)
             if ranked[0] not in raced:
-                limit_ms = CONTENDER * self.outcomes[ranked[0]].ms
+                limit_ms = CLOSE_FACTOR * self.outcomes[ranked[0]].ms
                 close = [index for index in ranked[:FINALISTS] if self.outcomes[index].ms < limit_ms]
                 yield from self._race(close)
                 raced.update(close)

@@ -12,7 +12,7 @@ from finfarm.core import Problem, Target
 from finfarm.solvers import Params, Solver, applicable, configurations, registry
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
-from finfarm.tuning.evaluator_process import HOPELESS
+from finfarm.tuning.evaluator_process import PRUNE_FACTOR
 from finfarm.tuning.finals import Finals, unverified
 from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict, Verified
 from finfarm.tuning.share import Share
@@ -127,7 +127,7 @@ class _Search:
         self._latency = (
             0.0  # from proposal to verdict; proposals stop early enough for their compiles to be used
         )
-        self._fruitless = 0  # proposals tried since the last progress
+        self._without_progress = 0  # proposals tried since the last progress
         self.outcomes: dict[tuple[str, frozenset[tuple[str, int]]], Outcome] = {}
         self.tries = 0
 
@@ -158,7 +158,9 @@ class _Search:
             self.tries += 1
             if job.builds:
                 self._latency = self._share.seconds() - job.started
-                self._fruitless = 0 if outcome.ms < PROGRESS * best_ms else self._fruitless + (not job.opener)
+                self._without_progress = (
+                    0 if outcome.ms < PROGRESS * best_ms else self._without_progress + (not job.opener)
+                )
             yield outcome
 
     def _propose(self) -> bool:
@@ -169,7 +171,7 @@ class _Search:
         if not found:
             self._fill(room if in_time or not self._pending else 0)
         elif in_time:
-            self._fill(min(room, self._patience() - self._fruitless))
+            self._fill(min(room, self._patience() - self._without_progress))
         elif now > self._end + min(self._latency, self._budget) / 2:
             self._pending = {point: job for point, job in self._pending.items() if job.opener}
         return bool(self._pending)
@@ -208,7 +210,7 @@ def _why_skip(problem: Problem, evaluator: Evaluator, candidate: Candidate, best
             return reason
     if best_ms == inf:
         return None
-    info, limit_ms = evaluator.info, HOPELESS * best_ms
+    info, limit_ms = evaluator.info, PRUNE_FACTOR * best_ms
     units = info.target.num_cu
     blocks = max((prod(launch.grid) for launch in candidate.plan.launches), default=units)
     if blocks < units and evaluator.floor_ms(problem) * units / blocks > limit_ms:
@@ -224,8 +226,8 @@ def _is_fallback(candidate: Candidate) -> bool:
 
 
 def _try(problem: Problem, evaluator: Evaluator, job: Pending, best_ms: float) -> Outcome:
-    spared = job.opener and not _is_fallback(job.candidate)
-    if evidence := _why_skip(problem, evaluator, job.candidate, inf if spared else best_ms):
+    exempt = job.opener and not _is_fallback(job.candidate)
+    if evidence := _why_skip(problem, evaluator, job.candidate, inf if exempt else best_ms):
         return Outcome(job.candidate, Measurement(Verdict.PRUNED, evidence=evidence))
     try:
         objects = tuple(build.result() for build in job.builds)

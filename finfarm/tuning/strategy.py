@@ -1,4 +1,4 @@
-"""Which configuration to try next. A strategy proposes and is told; it touches no device and no compiler."""
+"""Which configuration to try next, given the times so far. A strategy uses no device and no compiler."""
 
 from collections.abc import Collection, Mapping, Sequence
 from math import log
@@ -13,9 +13,9 @@ Point = tuple[str, int]
 
 DEVIATION = 0.3  # of the log time among a solver's configurations, before any is measured
 NOISE = 0.02
-OPTIMISM = 1.0  # deviations by which an untried configuration gets the benefit of the doubt
+OPTIMISM = 1.0  # deviations that are taken off an untried configuration's estimate
 PRIOR_SLOPE = 0.16  # how much slower, in log time, a configuration is expected for each e-fold down the list
-CEILING = 0.7  # how slow is beside the point, beyond this much above a solver's best
+CEILING = 0.7  # log times are clipped to this much above a solver's best
 
 
 class Model:
@@ -41,25 +41,25 @@ class Model:
     def _solve(self, chosen: Sequence[int], right: Array) -> Array:
         return np.linalg.solve(self._covariance(chosen)[list(chosen)] + NOISE**2 * np.eye(len(chosen)), right)
 
-    def promise(self, fallback: float) -> Array:
+    def optimistic_times(self, fallback: float) -> Array:
         """An optimistic log time for each configuration; `fallback` stands in until one has a time."""
-        hope = fallback + self._prior
+        estimate = fallback + self._prior
         if good := [log(time) for time in self.times.values() if time]:
             tried, cap = list(self.times), min(good) + CEILING
             logs = np.array([min(log(time), cap) if time else cap for time in self.times.values()])
             residuals = logs - self._prior[tried]
-            hope = (
+            estimate = (
                 self._prior
                 + residuals.mean()
                 + self._covariance(tried) @ self._solve(tried, residuals - residuals.mean())
             )
-        known = np.zeros_like(hope)
+        known = np.zeros_like(estimate)
         if self.proposed:  # those still being compiled count as explored too, which spreads a batch out
             near = self._covariance(self.proposed)
             known = (near * self._solve(self.proposed, near.T).T).sum(axis=1)
-        hope = hope - OPTIMISM * np.sqrt(np.maximum(DEVIATION**2 - known, 0))
-        hope[self.proposed] = np.inf
-        return hope
+        estimate = estimate - OPTIMISM * np.sqrt(np.maximum(DEVIATION**2 - known, 0))
+        estimate[self.proposed] = np.inf
+        return estimate
 
 
 def handicaps(precedences: Mapping[str, int], hinted: Collection[str]) -> dict[str, float]:
@@ -72,7 +72,7 @@ def handicaps(precedences: Mapping[str, int], hinted: Collection[str]) -> dict[s
 
 
 class Strategy:
-    """Races the solvers under one budget: the next try goes to whichever holds the most promise."""
+    """Shares one budget among the solvers: the next try goes to the lowest optimistic estimate."""
 
     def __init__(self, spaces: Mapping[str, Sequence[Params]], handicaps: Mapping[str, float]) -> None:
         """A handicap is how much slower than the best, in log time, a solver is expected until it has a time."""
@@ -94,9 +94,11 @@ class Strategy:
         """The next point, or None when all have been proposed."""
         times = [time for model in self._models.values() for time in model.times.values() if time]
         best = log(min(times, default=1))
-        promises = {name: model.promise(best + self._handicaps[name]) for name, model in self._models.items()}
-        name = min(promises, key=lambda name: promises[name].min())
-        point = name, int(promises[name].argmin())
+        estimates = {
+            name: model.optimistic_times(best + self._handicaps[name]) for name, model in self._models.items()
+        }
+        name = min(estimates, key=lambda name: estimates[name].min())
+        point = name, int(estimates[name].argmin())
         return point if self.claim(point) else None
 
     def tell(self, point: Point, time_ms: float | None) -> None:

@@ -9,7 +9,7 @@ from finfarm.tuning.records import Measurement, Verdict
 
 Sampler = Callable[[], float]
 
-CONTENDER = 1.15  # within this factor of the best, a candidate earns more samples
+CLOSE_FACTOR = 1.15  # within this factor of the best, a candidate earns more samples
 FINAL_ROUNDS = 9
 SLOW_MS = 50  # beyond this, more samples cost more than they tell
 
@@ -25,7 +25,7 @@ def summarise(samples: Sequence[float]) -> Measurement:
 def measure(sample: Sampler, best_ms: float = inf) -> Measurement:
     """Three samples, so that one outlier changes nothing, and two more for a contender."""
     samples = [sample() for _ in range(3)]
-    if min(samples) < min(CONTENDER * best_ms, SLOW_MS):
+    if min(samples) < min(CLOSE_FACTOR * best_ms, SLOW_MS):
         samples += [sample() for _ in range(2)]
     return summarise(samples)
 

@@ -5,6 +5,7 @@ from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column
 
 from finfarm.formats import Request
 from finfarm.jobs.tune.tuner import Watch
@@ -18,9 +19,9 @@ class TuningProgress:
         self._console = Console(stderr=True, markup=False, highlight=False)
         live = self._console.is_terminal or self._console.is_jupyter
         self._total, self._log = total, log and not live
-        text = TextColumn("{task.description}", markup=False)
-        columns = (BarColumn(20), MofNCompleteColumn(), TimeElapsedColumn(), text)
-        self._bar = Progress(*columns, console=self._console, transient=True, disable=not live)
+        text = TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True))
+        columns = (BarColumn(12), MofNCompleteColumn(), TimeElapsedColumn(), text)
+        self._bar = Progress(*columns, console=self._console, transient=True, expand=True, disable=not live)
         self._task = self._bar.add_task("", total=total)
         self._numbers: dict[str, int] = {}
 
@@ -50,7 +51,7 @@ class TuningProgress:
             if outcome:
                 times[f"{outcome.candidate.solver}{outcome.candidate.params}"] = outcome.ms
                 best = min(times.values())
-                detail = f": {len(times)} tried" + (f", best {1000 * best:,.1f} µs" if best < inf else "")
-            self._bar.update(self._task, description=f"{state} {key}{detail}")
+                detail = f"{len(times)} tried" + (f", best {1000 * best:,.1f} µs: " if best < inf else ": ")
+            self._bar.update(self._task, description=f"{detail}{state} {key}")
 
         return watch

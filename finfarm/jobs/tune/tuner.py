@@ -85,7 +85,7 @@ class StoredRows:
             return [solver for solver in solvers if self.spent(solver.name) < budget]
         return [solver for solver in solvers if self.spent(solver.name) < inf or self._untried(solver)]
 
-    def unsettled(self, solvers: list[Solver[Any]], retry: bool) -> list[PerfRow]:
+    def to_retry(self, solvers: list[Solver[Any]], retry: bool) -> list[PerfRow]:
         """Failures to try again: those that had an outside cause, or with `retry` all. Also damaged kernels."""
         names = {solver.name for solver in solvers}
         return [
@@ -139,7 +139,7 @@ class Tuner:
     share: Share = field(default_factory=Share)
 
     def tune(self, request: Request, options: Options, watch: Watch = lambda _: None) -> Result:
-        """Search until every solver has had the budget. If all have, only unsettled failures are tried."""
+        """Search until every solver has had the budget. If all have, only failures that are due a retry are tried."""
         target = self.evaluator.info.target
         self.evaluator.admit(request.problem, request.target or target)
         solvers = usable(request.problem, target, options.solvers)
@@ -149,7 +149,7 @@ class Tuner:
     def _tune(self, request: Request, options: Options, solvers: list[Solver[Any]], watch: Watch) -> Result:
         def due(stored: StoredRows) -> list[Solver[Any]]:
             """What is tried or verified again must race against every solver."""
-            again = stored.unsettled(solvers, options.retry) or stored.unverified(solvers, options.renew)
+            again = stored.to_retry(solvers, options.retry) or stored.unverified(solvers, options.renew)
             return solvers if again else stored.behind(solvers, options.budget)
 
         stored = self.stored(request, options)
@@ -157,7 +157,7 @@ class Tuner:
             with self.store.claim(stored.tuning, lambda: watch(None)):
                 stored = self.stored(request, options)  # whoever held the claim may have done the work
                 if searched := due(stored):
-                    again = stored.unsettled(solvers, options.retry)
+                    again = stored.to_retry(solvers, options.retry)
                     self._search(stored, searched, again, options.budget, watch)
             stored = self.stored(request, options)
         if options.renew and not options.solvers:
@@ -196,8 +196,8 @@ class Tuner:
         toolchain = compiler(self.evaluator.info.target.platform).toolchain
         if rows and rows[0].toolchain not in (None, toolchain):
             notes.append(f"built by {rows[0].toolchain}; `finfarm tune --stale` rebuilds with {toolchain}")
-        if unlucky := sum(row.measurement.outside_cause for row in rows):
-            notes.append(f"{unlucky} of the candidates failed for an outside cause; `tune` tries them again")
+        if outside := sum(row.measurement.outside_cause for row in rows):
+            notes.append(f"{outside} of the candidates failed for an outside cause; `tune` tries them again")
         if (vendor := stored.tuning.baseline) and vendor.measurement.verdict is not Verdict.OK:
             notes.append(f"{vendor.library} failed, so it has no time: {vendor.measurement.evidence}")
         served = next((t for t in self.store.served(request.problem) if t.card == card), None)

@@ -9,6 +9,7 @@ from finfarm.core import Target
 from finfarm.formats import Reading
 from finfarm.jobs.tune import machine, workload
 from finfarm.jobs.tune import tuner as tune
+from finfarm.jobs.tune.progress import TuningProgress
 from finfarm.jobs.tune.tuner import Options
 from finfarm.jobs.tune.workload import Workload
 from finfarm.tuning import share
@@ -106,3 +107,13 @@ def test_only_gpus_of_the_first_ones_model_are_used(tuner, monkeypatch):
     monkeypatch.setattr(machine, "Evaluator", cards.get)
     with machine.other_gpus(tuner, None) as others, machine.other_gpus(tuner, 1) as none:
         assert ([each.evaluator for each in others], none) == ([cards["amd:2"]], [])
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_progress_shows_on_a_terminal_only(tuner, terminal, monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
+    monkeypatch.setenv("TERM", "xterm")
+    with TuningProgress(2) as progress:
+        Workload(tuner, Options(inf), progress, finished=progress.advance).tune(BOTH)
+    shown = capsys.readouterr().err
+    assert "2/2" in shown if terminal else not shown.strip()

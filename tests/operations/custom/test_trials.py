@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 EVIDENCE = {
     "softmax_overflows": "on outliers",
     "fixed_epsilon": "on epsilon 0.001",
@@ -14,6 +16,7 @@ EVIDENCE = {
 }
 
 
+@pytest.mark.slow
 def test_right_kernels_pass_and_wrong_ones_do_not(tmp_path, monkeypatch):
     monkeypatch.setenv("FINFARM_DB", str(tmp_path / "finfarm.db"))
     found = json.loads(subprocess.check_output([sys.executable, Path(__file__).with_name("planted.py")]))
