@@ -154,7 +154,7 @@ def test_gfx90a_keeps_subnormal_gradients(name, flags, verify):
 
 def test_the_imitation_of_gfx90a_flushes_subnormals(verify, monkeypatch):
     monkeypatch.setattr(matrix_cores, "subnormal_macros", lambda *_: {})
-    with pytest.raises(AssertionError, match="tiny dy"):
+    with pytest.raises(AssertionError, match="elements are wrong"):
         verify("ConvImplicitGemm", f"convfp16 {ODD} -F 2", "gfx90a", full=True)
 
 
