@@ -15,7 +15,7 @@ NUDGE = 4  # how many roundings a probe moves the inputs by, so that it crosses 
 PROBES = ((0, 1), (0, -1), (1, 1), (2, 1))  # a seed and a direction
 JUMP = 2.0**-10  # a probe that moves an output by this share of the largest has crossed a threshold
 UNITS = {DType.FP16: 2.0**-11, DType.BF16: 2.0**-8}
-PARALLEL_ELEMENTS = 2**26  # the most that the probes may hold between them
+PARALLEL_ELEMENTS = 2**27  # the most that the probes may hold between them
 
 Arrays = Mapping[str, Array]
 
@@ -61,7 +61,8 @@ def sensitivity(problem: Problem, case: Case, expected: Arrays, *, exact: bool =
 
         def nudged(values: Array) -> Array:
             shares = random.uniform(0.5, 1.5, 8191) * random.choice([-1, 1], 8191) * which[1]
-            moved: Array = values * np.resize(1 + NUDGE * U * shares, values.shape)
+            moved = np.resize(1 + NUDGE * U * shares, values.shape)
+            moved *= values
             return moved
 
         inputs = {name: nudged(values) if name in floats else values for name, values in case.inputs.items()}
@@ -70,20 +71,28 @@ def sensitivity(problem: Problem, case: Case, expected: Arrays, *, exact: bool =
         }
         return solve(problem, Case(inputs, scalars))
 
-    elements = sum(t.size for t in problem.tensors)
-    probes = [*PROBES, None]
-    squares = {name: np.zeros_like(values) for name, values in expected.items()}
-    with ThreadPoolExecutor(min(max(PARALLEL_ELEMENTS // elements, 1), len(probes))) as threads:
-        for which, found in zip(
-            probes, (threads.map if elements > 2**18 else map)(probe, probes), strict=True
-        ):
-            for name, values in expected.items():
-                move = np.nan_to_num(abs(found[name] - values), nan=0, posinf=0)
+    def squared_moves(which: tuple[int, int] | None) -> dict[str, Array]:
+        """In place, since the arrays may be large."""
+        moves = {}
+        for name, found in probe(which).items():
+            with np.errstate(all="ignore"):
+                move = moves[name] = np.atleast_1d(found - expected[name])
+                np.abs(move, out=move)
+                move[~np.isfinite(move)] = 0
                 if which is None and not exact:  # its overflows excuse nothing
-                    move = np.fmin(move, 16 * U * (1 + abs(values)))
+                    np.fmin(move, 16 * U * (1 + abs(expected[name])), out=move)
                 elif which and exact:
-                    move[move > JUMP * _largest(values)] = 0
-                squares[name] += np.square(move / NUDGE) / (len(PROBES) if which else 1)
+                    move[move > JUMP * _largest(expected[name])] = 0
+                move *= move
+                move /= NUDGE**2 * (len(PROBES) if which else 1)
+        return moves
+
+    elements, probes = sum(t.size for t in problem.tensors), [*PROBES, None]
+    squares = {name: np.zeros(values.shape) for name, values in expected.items()}
+    with ThreadPoolExecutor(min(max(PARALLEL_ELEMENTS // elements, 1), len(probes))) as threads:
+        for moves in (threads.map if elements > 2**18 else map)(squared_moves, probes):
+            for name, move in moves.items():
+                squares[name] += move.reshape(squares[name].shape)
     return squares
 
 
@@ -92,17 +101,15 @@ def variance(tensor: Tensor, expected: Array, squares: Array, roundings: float) 
     if tensor.dtype not in FLOATS:
         limits = np.iinfo(tensor.dtype.numpy)
         return np.where((expected >= limits.min) & (expected <= limits.max), roundings**2 * squares, -1)
-    finite = np.where(np.isfinite(expected), expected, 0)
-    squares = squares + np.square(U * finite)
+    own = np.square(np.where(np.isfinite(expected), expected, 0))
+    squares = squares + U * U * own
     some = squares.ravel()[:: squares.size // 8191 + 1]
     typical = np.median(some[some > 0]) if some.any() else 0
-    intermediate = (
-        UNITS.get(tensor.dtype, 0) / 4 * finite
-    )  # one more rounding to 16 bits is common, and allowed
-    total: Array = np.nan_to_num(
-        roundings**2 * (squares + typical) + np.square(intermediate) + 2e-38, nan=np.inf
-    )
-    return total
+    squares += typical + 2e-38 / roundings**2
+    squares *= roundings**2
+    if tensor.dtype in UNITS:  # one more rounding to 16 bits is common, and allowed
+        squares += (UNITS[tensor.dtype] / 4) ** 2 * own
+    return squares
 
 
 def _largest(values: Array) -> float:
