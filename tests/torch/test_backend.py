@@ -249,6 +249,17 @@ def test_it_tunes_once_and_then_follows_the_winners(torch, compiled, stored, tmp
     assert ran() == ["0: F bias relu"]
 
 
+@pytest.mark.full
+def test_a_farm_tunes_what_is_missing(compiled, tmp_path):
+    from benchmarks.farm import Farm
+
+    with Farm(tmp_path) as farm:
+        farm.serve().wait_for("worker started")
+        options = {"server": farm.url, "budget": 0.001, "baseline": False, "strict": True}
+        assert_as_accurate(*compiled(nn.Conv2d(2, 2, 1), (1, 2, 2, 2), **options), learn=False)
+    assert ran() == ["Conv2d: F bias"]
+
+
 @on_gpu
 def test_a_captured_graph_follows_its_weights(torch, compiled, all_tuned):
     ours, theirs, x = compiled(models.Bottleneck(64, 64).eval(), (4, 64, 14, 14), torch.float16)
