@@ -57,7 +57,10 @@ def plain(value: object, names: dict[Build, list[str]]) -> object:
     given = [f.name for f in fields(value) if f.default is MISSING or getattr(value, f.name) != f.default]
     found = {name: plain(getattr(value, name), names) for name in given}
     if isinstance(value, Launch):
-        found |= {"build": list(names).index(value.build), "kernel": names[value.build].index(value.kernel)}
+        numbers = {
+            name: number for number, name in enumerate(names[value.build])
+        }  # a macro may name a kernel
+        found |= {"build": list(names).index(value.build), "kernel": numbers.get(value.kernel, value.kernel)}
     return found
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from finfarm.cli.options import Arch, Db, Inputs, Json, NumCu, Solvers, Strict
+from finfarm.cli.options import Arch, Db, Dynamic, Inputs, Json, NumCu, Solvers, Strict
 
 app = typer.Typer()
 
@@ -20,6 +20,7 @@ def compile(
         typer.Option(metavar="DIR", file_okay=False, help="Write the code objects to this folder."),
     ] = None,
     solver: Solvers = None,
+    dynamic: Dynamic = False,
     server: Annotated[
         str | None,
         typer.Option("--server", metavar="URL", help="Compile on this farm. FINFARM_TOKEN is its token."),
@@ -44,6 +45,8 @@ def compile(
 
     if server is not None and db:
         raise RefusedError("--server takes no --db")
+    if dynamic:
+        solver = list(solver_names(solver or (), dynamic))
     if server is None:
         reading, names = read(inputs, strict=strict, arch=arch, num_cu=num_cu), solver_names(solver or ())
     else:  # the server has its own solvers, and takes a missing arch from its workers

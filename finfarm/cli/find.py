@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from finfarm.cli.options import Arch, Db, Inputs, Json, NumCu, Strict
+from finfarm.cli.options import Arch, Db, Dynamic, Inputs, Json, NumCu, Strict
 
 app = typer.Typer()
 
@@ -21,6 +21,7 @@ def find(
     runnable: Annotated[
         bool, typer.Option("--runnable", help="Pass over imported rows, which finfarm cannot run.")
     ] = False,
+    dynamic: Dynamic = False,
     arch: Arch = None,
     num_cu: NumCu = None,
     db: Db = None,
@@ -34,7 +35,7 @@ def find(
     from finfarm.jobs.find.lookup import Limits, find
 
     reading = read(inputs, strict=strict, arch=arch, num_cu=num_cu)
-    limits = Limits(max_workspace, deterministic, runnable)
+    limits = Limits(max_workspace, deterministic, runnable, dynamic)
     with open_existing(db) as store:
         found = each(reading, lambda request: find(store, request, limits))
     report.finish(found, as_json, tables.found)

@@ -53,6 +53,9 @@ NumCu = Annotated[
 Solvers = Annotated[
     list[str] | None, Option("--solver", metavar="NAME", help="Use only this solver. May be repeated.")
 ]
+Dynamic = Annotated[
+    bool, Option("--dynamic", help="Only kernels that take the batch and the image's sizes at run time.")
+]
 Server = Annotated[
     str | None,
     Option("--server", metavar="URL", help="By default FINFARM_SERVER, else http://127.0.0.1:8000."),

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from finfarm.cli.options import Arch, Db, Json, NumCu, OptionalInputs, Solvers, Strict
+from finfarm.cli.options import Arch, Db, Dynamic, Json, NumCu, OptionalInputs, Solvers, Strict
 
 app = typer.Typer()
 
@@ -33,6 +33,7 @@ def tune(
         bool, Option("--baseline", help="Verify and time the vendor's library too. Needs PyTorch.")
     ] = False,
     solver: Solvers = None,
+    dynamic: Dynamic = False,
     campaign: Annotated[str, Option(metavar="LABEL", help="Measure afresh, under this label.")] = "",
     server: Annotated[
         str | None, Option("--server", metavar="URL", help="Tune on this farm. FINFARM_TOKEN is its token.")
@@ -65,6 +66,8 @@ def tune(
 
     if not inputs and not stale:
         raise RefusedError("give an INPUT to tune, or --stale")
+    if dynamic:
+        solver = list(solver_names(solver or (), dynamic))
     if server is not None:
         if exhaustive or stale or retry or campaign or db or total_budget is not None:
             raise RefusedError(

@@ -85,6 +85,13 @@ class Operation(ABC, Generic[P]):
         """A problem for a sweep, small enough for the CPU at scale 1. None if the operation has no sweep."""
         return None
 
+    def edge_sizes(self, problem: P) -> Sequence[P]:
+        """The problem with other batches and images, on which a dynamic kernel is verified too.
+
+        They are small, and the same for any two problems that differ only in batch and image.
+        """
+        return ()
+
     # Prediction
 
     @abstractmethod

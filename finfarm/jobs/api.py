@@ -38,6 +38,7 @@ def tune(
     campaign: str | None = None,
     baseline: bool = False,
     retry: bool = False,
+    dynamic: bool = False,
     device: str | None = None,
     db: Location = None,
 ) -> Report[Result]:
@@ -46,10 +47,13 @@ def tune(
     Unless `device` names one, every GPU of the first one's model is used. A terminal shows the progress.
     `budget` is in seconds a problem, and `math.inf` tries everything. `total_budget` is for all together.
     `baseline` also verifies and times the vendor's library, through PyTorch. `retry` tries the candidates that
-    failed again. A problem that is refused or fails raises nothing: it is listed in the report's `errors`.
+    failed again. `dynamic` tunes the kernels that take the batch and the image's sizes at run time.
+    A problem that is refused or fails raises nothing: it is listed in the report's `errors`.
     """
     seconds = problem_budget(budget, total_budget)
-    options = Options(seconds, solver_names(solvers), campaign or UNLABELLED, baseline=baseline, retry=retry)
+    options = Options(
+        seconds, solver_names(solvers, dynamic), campaign or UNLABELLED, baseline=baseline, retry=retry
+    )
     reading = _read(inputs)
     count = len(reading.requests)
     with CompilePool() as pool, Evaluator(device) as evaluator:
@@ -68,13 +72,15 @@ def find(
     max_workspace: int | None = None,
     deterministic: bool = False,
     runnable: bool = False,
+    dynamic: bool = False,
     db: Location = None,
 ) -> Report[Result]:
     """The best known kernel for each problem, measured or predicted. Compiles and launches nothing.
 
-    `runnable` passes over imported rows, which finfarm cannot run.
+    `runnable` passes over imported rows, which finfarm cannot run. `dynamic` gives only kernels that take the
+    batch and the image's sizes at run time.
     """
-    store, limits = opened(for_reading(db)), Limits(max_workspace, deterministic, runnable)
+    store, limits = opened(for_reading(db)), Limits(max_workspace, deterministic, runnable, dynamic)
     return each(_read(inputs, arch, num_cu), lambda request: finding.find(store, request, limits))
 
 

@@ -11,6 +11,7 @@ from finfarm.jobs import results
 from finfarm.jobs.batch import target_of
 from finfarm.jobs.find.neighbours import examples
 from finfarm.jobs.solvers import usable
+from finfarm.solvers import is_dynamic
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.predict import predict
 
@@ -39,6 +40,7 @@ class Builder:
                 params=candidate.params,
                 workspace=candidate.plan.workspace,
                 deterministic=candidate.plan.deterministic,
+                dynamic=is_dynamic(candidate.solver),
             )
             kernels.append(kernel)
             try:

@@ -13,6 +13,8 @@ from finfarm.tuning.records import Verdict, Verified
 Printable = Annotated[str, AfterValidator(lambda text: text.encode(errors="replace").decode())]
 """Text that may quote a file's name or an argument, which need not be UTF-8 as JSON must."""
 
+_DYNAMIC = "Whether the batch and the image's sizes are given at run time"
+
 
 class Error(BaseModel):
     """Something in a request that was refused or failed."""
@@ -77,6 +79,7 @@ class Kernel(BaseModel):
     spreads_nan: bool | None = Field(
         default=None, description="Whether a NaN or an infinity may reach outputs that do not depend on it"
     )
+    dynamic: bool | None = Field(default=None, description=_DYNAMIC)
 
 
 class Candidate(Kernel):
@@ -130,6 +133,7 @@ class SolverInfo(BaseModel):
     operation: Literal["convolution", "batch_norm"] | str = Field(description="Or another operation's name")
     algorithm: str
     summary: str
+    dynamic: bool = Field(default=False, description=_DYNAMIC)
 
 
 class Applicability(BaseModel):

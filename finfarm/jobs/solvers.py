@@ -9,25 +9,30 @@ from finfarm.core.registry import operation_for
 from finfarm.formats import Request
 from finfarm.jobs import results
 from finfarm.jobs.batch import target_of
-from finfarm.solvers import Solver, configurations, registry, survey
+from finfarm.solvers import Solver, configurations, is_dynamic, registry, survey, why_not
 
 
-def solver_names(names: Collection[str]) -> tuple[str, ...]:
-    """The registered spelling of each name that a user typed."""
+def solver_names(names: Collection[str], dynamic: bool = False) -> tuple[str, ...]:
+    """The registered spelling of each name that a user typed. With `dynamic`, none means every dynamic solver."""
     names = [names] if isinstance(names, str) else names
     known = {name.lower(): name for name in registry()}
+    dynamic_names = tuple(filter(is_dynamic, registry()))
     for name in names:
         if name.lower() not in known:
             raise RefusedError(f"unknown solver {name[:80]!r}; the solvers are {', '.join(registry())}")
-    return tuple(known[name.lower()] for name in names)
+        if dynamic and known[name.lower()] not in dynamic_names:
+            raise RefusedError(f"{name} is not dynamic; the dynamic solvers are {', '.join(dynamic_names)}")
+    return tuple(known[name.lower()] for name in names) or (dynamic_names if dynamic else ())
 
 
 def usable(problem: Problem, target: Target, only: Collection[str] = ()) -> list[Solver[Any]]:
-    """The solvers that apply, out of `only` if it names any. If there is none, a refusal says why."""
-    reasons = {name: reason for name, reason in survey(problem, target).items() if not only or name in only}
+    """The solvers that apply, out of `only` or else the static ones. If there is none, a refusal says why."""
+    chosen = [each for name, each in registry().items() if (name in only if only else not each.dynamic)]
+    reasons = {each.name: why_not(each, problem, target) for each in chosen if isinstance(problem, each.kind)}
     if None not in reasons.values():
+        which = "no dynamic solver" if only and all(map(is_dynamic, only)) else "no solver"
         causes = [f"{name}: {reason}" for name, reason in reasons.items()]
-        raise RefusedError("; ".join(["no solver applies", *(causes or ["none is for this operation"])]))
+        raise RefusedError("; ".join([f"{which} applies", *(causes or ["none is for this operation"])]))
     return [registry()[name] for name, reason in reasons.items() if reason is None]
 
 
@@ -37,6 +42,7 @@ def catalogue() -> list[results.SolverInfo]:
             name=name,
             operation=operation_for(solver.kind).name,
             algorithm=solver.algorithm,
+            dynamic=solver.dynamic,
             summary=(type(solver).__doc__ or sys.modules[solver.__module__].__doc__ or "")
             .strip()
             .split("\n")[0],

@@ -14,7 +14,7 @@ from finfarm.operations.custom.operation import CustomKernel
 from finfarm.solvers.base import Params, Solver
 from finfarm.solvers.custom import CustomSolver
 
-__all__ = ["Params", "Solver", "applicable", "configurations", "registry", "survey", "why_not"]
+__all__ = ["Params", "Solver", "applicable", "configurations", "is_dynamic", "registry", "survey", "why_not"]
 
 ENTRY_POINT = "finfarm.solvers"
 
@@ -77,4 +77,12 @@ def survey(problem: Problem, target: Target) -> dict[str, str | None]:
 
 
 def applicable(problem: Problem, target: Target) -> list[Solver[Any]]:
-    return [registry()[name] for name, reason in survey(problem, target).items() if reason is None]
+    """The static solvers that apply. Dynamic ones are used only where they are asked for."""
+    return [
+        each for each in registry().values() if not each.dynamic and why_not(each, problem, target) is None
+    ]
+
+
+def is_dynamic(name: str) -> bool:
+    """False too for a solver that is not installed."""
+    return name in registry() and registry()[name].dynamic

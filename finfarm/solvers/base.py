@@ -19,6 +19,7 @@ class Solver(ABC, Generic[P]):
     algorithm: ClassVar[Literal["Direct", "ImplicitGEMM", "Winograd"]] = "Direct"
     precedence: ClassVar[int] = 0  # where nothing similar was measured, the highest is predicted to win
     supports: ClassVar[frozenset[str]] = frozenset()  # the problem's `additions` that it honours
+    dynamic: ClassVar[bool] = False  # it takes the batch and the image's sizes at run time; see `plan`
 
     @property
     def name(self) -> str:
@@ -33,7 +34,11 @@ class Solver(ABC, Generic[P]):
         """Every configuration that is valid here, the most promising first. The first is the default."""
 
     @abstractmethod
-    def plan(self, problem: P, target: Target, params: Params) -> Plan: ...
+    def plan(self, problem: P, target: Target, params: Params) -> Plan:
+        """A dynamic solver must also take the parameters of a problem that differs only in batch and image.
+
+        The plan then has the same builds, unless the problem is too large for them.
+        """
 
 
 def kernel_build(file: str, defines: Mapping[str, int | str]) -> Build:

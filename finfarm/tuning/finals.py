@@ -89,6 +89,8 @@ class Finals:
         failures = self._evaluator.verify_all(self._problem, [self._entry(index) for index in indices])
         found = dict(zip(indices, failures, strict=True))
         found |= self._verify_small({i: case for i in indices if not found[i] and (case := self._small[i])})
+        for edge in operation_of(self._problem).edge_sizes(self._problem):
+            found |= self._verify_edge(edge, [index for index in indices if not found[index]])
         for index, failure in found.items():
             yield self._update(index, failure) if failure else self._mark(index, Verified.FULL)
 
@@ -110,6 +112,31 @@ class Finals:
             failures.update(zip(group, self._evaluator.verify_all(small, list(group.values())), strict=True))
         return {
             index: replace(failure, evidence=f"as `{command(cases[index].problem)}`: {failure.evidence}")
+            for index, failure in failures.items()
+            if failure
+        }
+
+    def _verify_edge(self, edge: Problem, indices: list[int]) -> dict[int, Measurement]:
+        """The failures of the dynamic candidates, when their own code objects run another size."""
+        failures: dict[int, Measurement | None] = {}
+        entries: dict[int, Entry] = {}
+        for index in indices:
+            candidate = self.outcomes[index].candidate
+            solver = registry()[candidate.solver]
+            if not solver.dynamic or why_not(solver, edge, self._target):
+                continue
+            plan = solver.plan(edge, self._target, candidate.params)
+            if plan.builds == candidate.plan.builds:
+                entries[index] = Entry(plan, self.outcomes[index].objects)
+            else:
+                evidence = "it claims to be dynamic, but its builds depend on the size"
+                failures[index] = Measurement(Verdict.WRONG_RESULT, evidence=evidence)
+        if entries:
+            failures.update(
+                zip(entries, self._evaluator.verify_all(edge, list(entries.values())), strict=True)
+            )
+        return {
+            index: replace(failure, evidence=f"as `{command(edge)}`: {failure.evidence}")
             for index, failure in failures.items()
             if failure
         }

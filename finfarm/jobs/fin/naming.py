@@ -16,6 +16,7 @@ _BUILT_IN = (
     *("ConvFewChannels", "ConvThinPointwise", "ConvDepthwise", "ConvDepthwiseToeplitz", "ConvSmallGroups"),
     *("ConvHopperData", "ConvHopperWeights", "BatchNormBlock", "BatchNormCluster", "BatchNormTeam"),
     *("BatchNormSplit", "BatchNormInference", "ConvHopperSplitK"),
+    *("ConvDirectDynamic", "ConvRegisterTiledDynamic", "ConvImplicitGemmDynamic"),
 )
 PLUG_IN_IDS = range(500, 1000)
 

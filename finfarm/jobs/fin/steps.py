@@ -19,7 +19,7 @@ from finfarm.formats.records import Json
 from finfarm.jobs.fin.evaluate import CandidateRunner, Offer, offers_from
 from finfarm.jobs.fin.naming import algorithm, params_text, solver_id, solver_ids
 from finfarm.jobs.find.neighbours import examples
-from finfarm.solvers import Solver, applicable, configurations, registry, why_not
+from finfarm.solvers import Solver, configurations, is_dynamic, registry, survey, why_not
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.predict import predict
@@ -77,7 +77,6 @@ class Fin:
 
 
 def all_solvers(notes: list[str]) -> list[dict[str, str]]:
-    """No solver is dynamic: each compiles a problem's sizes into its kernels."""
     operations = {name: operation_for(solver.kind) for name, solver in registry().items()}
     ids = solver_ids(name for name, operation in operations.items() if operation.in_fin)
     notes += [
@@ -86,7 +85,13 @@ def all_solvers(notes: list[str]) -> list[dict[str, str]]:
         if number != solver_id(name)
     ]
     return [
-        {"id": str(ids[name]), "name": name, "tunable": "1", "dynamic": "0", "type": operations[name].name}
+        {
+            "id": str(ids[name]),
+            "name": name,
+            "tunable": "1",
+            "dynamic": str(int(is_dynamic(name))),
+            "type": operations[name].name,
+        }
         for name in sorted(ids, key=ids.__getitem__)
     ]
 
@@ -123,7 +128,7 @@ class _Steps:
         return operation_of(self.problem).fin_terms(self.problem)
 
     def _applicable(self) -> list[str]:
-        return [solver.name for solver in applicable(self.problem, self.target)]
+        return [name for name, reason in survey(self.problem, self.target).items() if reason is None]
 
     def _runner(self) -> CandidateRunner:
         """Refuses a job for another device before anything is compiled."""
@@ -154,12 +159,9 @@ class _Steps:
         item["algorithm"] = algorithm(solver, self.problem)
         if reason := why_not(solver, self.problem, target):
             return item | {"reason": "Not Applicable", "note": reason}, None
-        if self.job.dynamic_only and self._terms.obeys_dynamic_only:
-            note = (
-                "finfarm has no dynamic solvers, since each compiles for one shape; "
-                "run without dynamic_only (--dynamic_solvers_only in Tuna)"
-            )
-            self.notes.append(note)
+        if self.job.dynamic_only and self._terms.obeys_dynamic_only and not solver.dynamic:
+            instead = ", ".join(filter(is_dynamic, self._applicable())) or "none"
+            note = f"it compiles for one size; the dynamic solvers that apply here are: {instead}"
             return item | {"reason": "Not Dynamic", "note": note}, None
         return item, solver
 

@@ -11,8 +11,9 @@ from finfarm.formats import Request
 from finfarm.jobs import results
 from finfarm.jobs.find.imported import imported
 from finfarm.jobs.find.neighbours import examples
-from finfarm.jobs.solvers import usable
+from finfarm.jobs.solvers import solver_names, usable
 from finfarm.jobs.staleness import candidate_if_fresh, is_fresh
+from finfarm.solvers import is_dynamic
 from finfarm.tuning.predict import expected_slowdowns, predict
 from finfarm.tuning.records import Candidate, Verified
 
@@ -25,6 +26,7 @@ class Limits:
     max_workspace: int | None = None
     deterministic: bool = False
     runnable: bool = False  # pass over imported rows
+    dynamic: bool = False
 
     def allow(self, kernel: Plan | PerfRow) -> bool:
         fits = self.max_workspace is None or kernel.workspace <= self.max_workspace
@@ -73,6 +75,7 @@ def measured(request: Request, tuning: Tuning, rows: Iterable[PerfRow], *notes: 
             workspace=row.workspace,
             deterministic=row.deterministic,
             spreads_nan=row.spreads_nan,
+            dynamic=is_dynamic(row.solver),
             verdict=row.measurement.verdict,
             time_ms=row.measurement.time_ms,
             spread_ms=row.measurement.spread_ms,
@@ -128,7 +131,7 @@ class _Lookup:
                 [rows] = self.store.leaders([tuning], self.limits.max_workspace, self.limits.deterministic)
             if not all(map(self.is_fresh, rows)):
                 rows = self._fresh_leaders(tuning)
-            if rows:
+            if rows := [row for row in rows if is_dynamic(row.solver) or not self.limits.dynamic]:
                 yield tuning, rows
 
     def _fresh_leaders(self, tuning: Tuning) -> list[PerfRow]:
@@ -149,7 +152,7 @@ class _Lookup:
             same = (row for row in failed if (row.solver, row.params) == (candidate.solver, candidate.params))
             return limits.allow(candidate.plan) and not any(map(self.is_fresh, same))
 
-        solvers = usable(problem, target)
+        solvers = usable(problem, target, solver_names((), limits.dynamic))
         near = examples(self.store, problem, target, limits.max_workspace, limits.deterministic)
         passed_over = []
         for best in predict(problem, target, near, allowed, solvers):
@@ -188,9 +191,10 @@ def _recalled(lookup: _Lookup, request: Request) -> results.Result | None:
 
 
 def _imported(lookup: _Lookup, request: Request) -> results.Result | None:
-    if lookup.limits.runnable or lookup.limits.deterministic:  # the files do not say what is deterministic
+    limits = lookup.limits
+    if limits.runnable or limits.deterministic or limits.dynamic:  # the files do not say which rows are
         return None
-    return imported(lookup.store, request, lookup.target, lookup.limits.max_workspace)
+    return imported(lookup.store, request, lookup.target, limits.max_workspace)
 
 
 def _predicted(lookup: _Lookup, request: Request) -> results.Result:
@@ -201,6 +205,7 @@ def _predicted(lookup: _Lookup, request: Request) -> results.Result:
         workspace=best.plan.workspace,
         deterministic=best.plan.deterministic,
         spreads_nan=best.plan.spreads_nan,
+        dynamic=is_dynamic(best.solver),
     )
     return results.Result(
         **results.entry(request, *notes, *_caveats(candidate)),

@@ -16,7 +16,7 @@ from finfarm.jobs.find.neighbours import examples
 from finfarm.jobs.results import Result
 from finfarm.jobs.solvers import usable
 from finfarm.jobs.staleness import candidate_if_fresh
-from finfarm.solvers import Params, Solver, configurations
+from finfarm.solvers import Params, Solver, configurations, is_dynamic, registry, why_not
 from finfarm.tuning import baseline
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
@@ -46,7 +46,7 @@ def check_budget(seconds: float, name: str = "budget") -> None:
 @dataclass(frozen=True)
 class Options:
     budget: float = DEFAULT_BUDGET  # seconds a problem, earlier searches included; infinity is exhaustive
-    solvers: tuple[str, ...] = ()  # all, if empty
+    solvers: tuple[str, ...] = ()  # all the static ones, if empty
     campaign: str = UNLABELLED
     renew: bool = (
         False  # redo the rows of another toolchain or verifier, and drop those of solvers that are gone
@@ -143,6 +143,11 @@ class Tuner:
         target = self.evaluator.info.target
         self.evaluator.admit(request.problem, request.target or target)
         solvers = usable(request.problem, target, options.solvers)
+        if options.renew and not options.solvers:  # the dynamic solvers that were asked for before
+            tuned = map(
+                registry().__getitem__, filter(is_dynamic, self.stored(request, options).tuning.budgets)
+            )
+            solvers += [solver for solver in tuned if why_not(solver, request.problem, target) is None]
         with self.evaluator.holding(request.problem), self.share.joined():
             return self._tune(request, options, solvers, watch)
 

@@ -11,6 +11,7 @@ from finfarm.core.registry import register
 from finfarm.core.request import Request
 from finfarm.core.tensor import Array, by, layout_name
 from finfarm.operations.conv import driver, fin, fusion, keys, test_programs
+from finfarm.operations.conv.edges import edge_sizes
 from finfarm.operations.conv.fields import COMMANDS
 from finfarm.operations.conv.problem import Conv, output_size
 from finfarm.operations.conv.reference import reference
@@ -77,6 +78,9 @@ class ConvOperation(Operation[Conv]):
 
     def random_problem(self, random: Random, scale: int) -> Conv:
         return random_conv(random, scale)
+
+    def edge_sizes(self, problem: Conv) -> list[Conv]:
+        return edge_sizes(problem)
 
     def family(self, problem: Conv) -> str:
         layout = "last" if problem.channels_last else "first" if problem.channels_first else "mixed"

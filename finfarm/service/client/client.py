@@ -143,6 +143,7 @@ class Client:
         max_workspace: int | None = None,
         deterministic: bool = False,
         runnable: bool = False,
+        dynamic: bool = False,
     ) -> Report[Result]:
         """As `finfarm.find`, from the farm's results."""
         reading = read_inputs([os.fspath(name) for name in inputs])
@@ -151,6 +152,7 @@ class Client:
             "max_workspace": max_workspace,
             "deterministic": deterministic,
             "runnable": runnable or None,
+            "dynamic": dynamic or None,
         }
         for request, own in zip(reading.requests, aims(reading.requests, arch, num_cu), strict=True):
             query = {"problem": command(request.problem), "arch": own[0], "num_cu": own[1], **limits}

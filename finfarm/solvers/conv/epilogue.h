@@ -12,7 +12,11 @@
 
 #if FUSED
 #define EPILOGUE_PARAMETERS , const Y_ELEMENT* bias, const Y_ELEMENT* residual, float negative_slope
+#ifdef Y_PLANE  // a dynamic form with the channels first: the channel stride is one of its sizes
+#define EPILOGUE_ARGUMENTS bias, residual, negative_slope, Y_PLANE
+#else
 #define EPILOGUE_ARGUMENTS bias, residual, negative_slope
+#endif
 #else
 #define EPILOGUE_PARAMETERS
 #define EPILOGUE_ARGUMENTS
@@ -40,6 +44,9 @@ struct Epilogue {
     const Element* bias;
     const Element* residual;
     float negative_slope;
+#ifdef Y_PLANE
+    Divisor plane;
+#endif
 
     // The inputs for COUNT adjacent elements of y. Those are COUNT channels, or pixels of one channel.
     template <int COUNT> struct Inputs {
@@ -63,7 +70,11 @@ struct Epilogue {
     }
 
     template <int COUNT> DEVICE Inputs<COUNT> load_inputs(Y_OFFSET offset) const {
+#ifdef Y_PLANE
+        const u32 channel = offset / plane % Y_CHANNELS;
+#else
         const u32 channel = offset / Y_OFFSET(Y_CHANNEL_STRIDE) % Y_CHANNELS;
+#endif
         return {load_bias<Inputs<COUNT>::BIASES>(channel), load_residual<COUNT>(offset)};
     }
 

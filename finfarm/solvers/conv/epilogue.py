@@ -2,12 +2,13 @@
 
 from finfarm.core.plan import Argument, Buffer, Scalar, Setting
 from finfarm.operations.conv.problem import Conv
+from finfarm.solvers.sizes import Divisor
 
 
-def epilogue_macros(p: Conv) -> dict[str, int | str]:
+def epilogue_macros(p: Conv, dynamic: bool = False) -> dict[str, int | str]:
     if not p.epilogue:
         return {}
-    return {
+    macros: dict[str, int | str] = {
         **p.epilogue.macros,
         "FUSED": 1,
         "Y_ELEMENT": p.dtype.ctype,
@@ -15,6 +16,9 @@ def epilogue_macros(p: Conv) -> dict[str, int | str]:
         "Y_CHANNELS": p.k,
         "Y_CHANNEL_STRIDE": p.y.strides[1],
     }
+    if dynamic and not p.y_last:
+        macros |= {"Y_CHANNEL_STRIDE": 0, "Y_PLANE": Divisor(p.y.strides[1])}
+    return macros
 
 
 def epilogue_arguments(p: Conv) -> tuple[Argument, ...]:

@@ -4,28 +4,41 @@
 // transposition happens in its registers. LANES adjacent lanes take adjacent channel vectors, and the other lanes
 // take adjacent runs, so that loads and stores both cover whole sectors.
 
+#include "sizes.h"
+
+#ifndef SECOND
+#define SECOND_SOURCE
+#endif
+
 using T = ELEMENT;
 constexpr int PACK = 16 / sizeof(T);
 
-// The source has these strides, in elements. The copy is [pixel of (n, D, H, W)][PADDED].
-template <int RUN, int LANES, i64 PIXELS, int CHANNELS, int PADDED, int D, int H, int W, i64 N_STRIDE, i64 C_STRIDE,
-          i64 D_STRIDE, i64 H_STRIDE, i64 W_STRIDE>
-struct Copy {
+// The pixels to copy, (n, d, h, w), and the source's strides in elements. `plane` is d · h · w.
+struct Source {
+    i64 pixels;
+    Divisor plane;
+    int d, h;
+    Divisor w;
+    i64 n_stride, c_stride, d_stride, h_stride, w_stride;
+};
+
+// The copy is [pixel][PADDED].
+template <bool IS_FIRST, int RUN, int LANES, int CHANNELS, int PADDED> struct Copy {
     static constexpr int CHANNEL_VECTORS = lesser(PADDED / PACK, 8);  // channel vectors per block; LANES divides it
     static constexpr int RUNS = THREADS / CHANNEL_VECTORS, COLUMNS = ceil_div(PADDED, CHANNEL_VECTORS * PACK);
-    static constexpr u32 BLOCKS = ceil_div(PIXELS, RUNS * RUN) * COLUMNS;
 
-    static DEVICE void run(u32 block, const T* from, T* to) {
+    static DEVICE void run(Sizes sizes, u32 block, const T* from, T* to) {
+        SIZED Source s = IS_FIRST ? Source{FIRST_SOURCE} : Source{SECOND_SOURCE};
         int vector = threadIdx.x / (LANES * RUNS) * LANES + threadIdx.x % LANES;
         int channel = (block % COLUMNS * CHANNEL_VECTORS + vector) * PACK;
         u32 pixel = (block / COLUMNS * RUNS + threadIdx.x / LANES % RUNS) * RUN;
-        if (vector >= CHANNEL_VECTORS || channel >= PADDED || pixel >= PIXELS) return;
+        if (vector >= CHANNEL_VECTORS || channel >= PADDED || pixel >= s.pixels) return;
 
-        from += pixel / (D * H * W) * N_STRIDE + pixel / (H * W) % D * D_STRIDE + pixel / W % H * H_STRIDE +
-                pixel % W * W_STRIDE + channel * C_STRIDE;
+        from += pixel / s.plane * s.n_stride + pixel / (s.h * s.w) % s.d * s.d_stride + pixel / s.w % s.h * s.h_stride +
+                pixel % s.w * s.w_stride + channel * s.c_stride;
         Vec<T, RUN> runs[PACK] = {};
         UNROLL for (int c = 0; c < PACK; c++)
-            if (CHANNELS == PADDED || channel + c < CHANNELS) runs[c] = load<RUN>(from + c * C_STRIDE);
+            if (CHANNELS == PADDED || channel + c < CHANNELS) runs[c] = load<RUN>(from + c * s.c_stride);
         UNROLL for (int i = 0; i < RUN; i++) {
             Vec<T, PACK> channels;
             UNROLL for (int c = 0; c < PACK; c++) channels[c] = runs[c][i];
@@ -36,11 +49,12 @@ struct Copy {
 
 // Blocks run in reverse order, so the start of the first tensor's copy is still cached when the next kernel reads it.
 KERNEL BOUNDS(THREADS, 4)
-finfarm_conv_to_channels_last(const T* first, T* first_copy, const T* second, T* second_copy) {
+finfarm_conv_to_channels_last(const T* first, T* first_copy, const T* second, T* second_copy SIZE_PARAMETERS) {
+    const Sizes sizes{SIZE_ARGUMENTS};
     await_earlier();
     u32 block = gridDim.x - 1 - blockIdx.x;
-    if (block < Copy<FIRST>::BLOCKS) Copy<FIRST>::run(block, first, first_copy);
+    if (block < FIRST_BLOCKS) Copy<true, FIRST>::run(sizes, block, first, first_copy);
 #ifdef SECOND
-    else Copy<SECOND>::run(block - Copy<FIRST>::BLOCKS, second, second_copy);
+    else Copy<false, SECOND>::run(sizes, block - FIRST_BLOCKS, second, second_copy);
 #endif
 }

@@ -6,7 +6,8 @@ from math import gcd, prod
 from finfarm.core import Tensor
 from finfarm.core.plan import WORKSPACE, Buffer, Launch
 from finfarm.solvers.base import ceil_div, kernel_build, round_up
-from finfarm.solvers.conv.shape import comma_separated, in_3d
+from finfarm.solvers.conv.shape import in_3d
+from finfarm.solvers.sizes import Divisor, Macros, Size, bind
 
 THREADS = 256
 MAX_PIXELS = 2**31
@@ -28,6 +29,7 @@ class Staging:
     """Allocates the workspace, and collects the layout copies that must run first."""
 
     workspace: int = 0
+    dynamic: bool = False  # the copies take the tensors' sizes at run time
     _copies: list[Copy] = field(default_factory=list)
 
     def reserve(self, nbytes: int) -> Buffer:
@@ -42,7 +44,8 @@ class Staging:
         items, channels, *whole = tensor.shape
         size, step = size or tuple(whole), step or (1,) * len(whole)
         pitch = round_up(channels, 16 // tensor.dtype.size)
-        if (tensor.channels_last or prod(whole) == 1) and pitch == channels and size == tuple(whole):
+        single_pixel = prod(whole) == 1 and not self.dynamic
+        if (tensor.channels_last or single_pixel) and pitch == channels and size == tuple(whole):
             return Packed(Buffer(tensor.name), pitch)
         packed = Packed(self.reserve(items * prod(size) * pitch * tensor.dtype.size), pitch)
         self._copies.append((tensor, size, step, packed))
@@ -50,30 +53,40 @@ class Staging:
 
     def steps(self) -> tuple[Launch, ...]:
         """The launches that make the copies, two in each."""
-        return tuple(_launch(self._copies[first : first + 2]) for first in range(0, len(self._copies), 2))
+        pairs = (self._copies[first : first + 2] for first in range(0, len(self._copies), 2))
+        return tuple(_launch(pair, self.dynamic) for pair in pairs)
 
 
-def _launch(copies: list[Copy]) -> Launch:
-    macros: dict[str, int | str] = {"ELEMENT": copies[0][0].dtype.ctype, "THREADS": THREADS}
-    args, blocks = [Buffer(None)] * 4, 0
+def _launch(copies: list[Copy], dynamic: bool) -> Launch:
+    macros: Macros = {"ELEMENT": copies[0][0].dtype.ctype, "THREADS": THREADS}
+    args, blocks = [Buffer(None)] * 4, []
     for index, (tensor, size, step, packed) in enumerate(copies):
-        macros[("FIRST", "SECOND")[index]], count = _copy(tensor, size, step, packed.pitch)
+        name = ("FIRST", "SECOND")[index]
+        macros[name], macros[f"{name}_SOURCE"], count = _copy(tensor, size, step, packed.pitch, dynamic)
         args[2 * index : 2 * index + 2] = Buffer(tensor.name), packed.buffer
-        blocks += count
-    build = kernel_build("conv/layout.hip", macros)
-    return Launch(build, "finfarm_conv_to_channels_last", (blocks, 1, 1), THREADS, tuple(args), early=True)
+        blocks.append(count)
+    defines, sizes = bind(macros | {"FIRST_BLOCKS": Size(blocks[0])}, dynamic)
+    build, grid = kernel_build("conv/layout.hip", defines), (sum(blocks), 1, 1)
+    return Launch(build, "finfarm_conv_to_channels_last", grid, THREADS, (*args, *sizes), early=True)
 
 
-def _copy(tensor: Tensor, size: tuple[int, ...], step: tuple[int, ...], pitch: int) -> tuple[str, int]:
-    """The arguments of the kernel's Copy template, and its BLOCKS."""
+def _copy(
+    tensor: Tensor, size: tuple[int, ...], step: tuple[int, ...], pitch: int, dynamic: bool
+) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    """The arguments of the kernel's Copy template, the fields of its Source, and the number of blocks."""
     pack, (items, channels, *whole) = 16 // tensor.dtype.size, tensor.shape
     strides = tuple(stride * by for stride, by in zip(tensor.strides[2:], step, strict=True))
     run = 1
     if size == tuple(whole):  # the pixels are evenly spaced, so one axis describes them
         size, strides = (1, prod(size)), (0, tensor.strides[-1])
-        run = 1 if tensor.channels_last else gcd(size[1], pack, 8)
+        run = 1 if tensor.channels_last or dynamic else gcd(size[1], pack, 8)
     lanes = min(gcd(pitch // pack, 8), 2 if run < 4 else 4)
     across, pixels = min(pitch // pack, 8), items * prod(size)
     blocks = ceil_div(pixels, THREADS // across * run) * ceil_div(pitch, across * pack)
-    numbers = (run, lanes, pixels, channels, pitch, *in_3d(size, 1), *tensor.strides[:2], *in_3d(strides, 0))
-    return comma_separated(*numbers), blocks
+    depth, height, width = in_3d(size, 1)
+    extents = (Size(pixels), Divisor(prod(size)), depth, height, Divisor(width))
+    return (
+        (run, lanes, channels, pitch),
+        (*extents, *map(Size, tensor.strides[:2]), *in_3d(strides, 0)),
+        blocks,
+    )

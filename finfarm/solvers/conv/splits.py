@@ -9,41 +9,47 @@ from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div, kernel_build
 from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
 from finfarm.solvers.conv.shape import inputs_and_result, source_and_target
+from finfarm.solvers.sizes import Size, bind
 
 THREADS = 256
 
 
-def sum_splits(problem: Conv, partials: Buffer, splits: int, target: Target) -> Launch:
+def sum_splits(problem: Conv, partials: Buffer, splits: int, target: Target, dynamic: bool = False) -> Launch:
     """Add `splits` consecutive copies of the result, in 4-byte elements, then apply the epilogue and round."""
     out = inputs_and_result(problem)[2]
     # With an epilogue, a vector must stay within one pixel or within one channel.
     vec = gcd((problem.k if out.strides[1] == 1 else out.strides[1]) if problem.epilogue else out.size, 4)
+    dynamic &= problem.direction is not Direction.BACKWARD_WEIGHTS  # dw has the same size for any image
+    if dynamic:
+        vec = 1 if problem.epilogue and not out.channels_last else gcd(out.shape[1], 4)
     vectors = out.size // vec
     threads_per_sum = 1
     while (
-        threads_per_sum < 32
+        not dynamic
+        and threads_per_sum < 32
         and 4 * threads_per_sum <= splits
         and vectors * threads_per_sum < 2 * THREADS * target.num_cu
     ):
         threads_per_sum *= 2
     lanes = THREADS // threads_per_sum
-    defines: dict[str, int | str] = {
-        **epilogue_macros(problem),
+    macros: dict[str, int | str] = {
+        **epilogue_macros(problem, dynamic),
         "Sum": "int" if out.dtype is DType.INT32 else "float",
         "Out": out.dtype.ctype,
-        "SIZE": out.size,
+        "SIZE": Size(out.size),
         "SPLITS": splits,
         "VEC": vec,
         "LANES": lanes,
         "THREADS_PER_SUM": threads_per_sum,
     }
+    defines, sizes = bind(macros, dynamic)
     build = kernel_build("conv/sum_splits.hip", defines)
     return Launch(
         build,
         "finfarm_conv_split_k_sum",
         (ceil_div(vectors, lanes), 1, 1),
         THREADS,
-        (partials, Buffer(out.name), *epilogue_arguments(problem)),
+        (partials, Buffer(out.name), *epilogue_arguments(problem), *sizes),
         early=True,
     )
 

@@ -3,10 +3,12 @@
 // It finishes any kernel that leaves unrounded sums in the result's layout. A block is LANES threads along i, with
 // VEC elements each, times THREADS_PER_SUM along the splits.
 
+#include "sizes.h"
 #include "conv/epilogue.h"
 
 KERNEL BOUNDS(LANES * THREADS_PER_SUM, 1)
-finfarm_conv_split_k_sum(const Sum* partials, Out* out EPILOGUE_PARAMETERS) {
+finfarm_conv_split_k_sum(const Sum* partials, Out* out EPILOGUE_PARAMETERS SIZE_PARAMETERS) {
+    const Sizes sizes{SIZE_ARGUMENTS};
     const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     __shared__ Vec<Sum, VEC> totals[THREADS_PER_SUM][LANES];
     const int lane = threadIdx.x % LANES, rank = threadIdx.x / LANES;

@@ -130,13 +130,26 @@ def test_the_old_find_step_compiles_and_times(fin):
 
 @pytest.mark.parametrize(
     ("changes", "reason"),
-    [({"solvers": ["ConvAsm1x1U"]}, "Empty Solver"), ({"dynamic_only": True}, "Not Dynamic")],
+    [
+        ({"solvers": ["ConvAsm1x1U"]}, "Empty Solver"),
+        ({"solvers": ["ConvDirect"], "dynamic_only": True}, "Not Dynamic"),
+    ],
 )
 def test_a_job_that_no_solver_serves_fails_with_a_note(fin, changes, reason):
     output = run(fin, "miopen_find_compile", **changes)
     assert reason in {item["reason"] for item in output["miopen_find_compile_result"]}
     assert "no solver succeeded" in output["error"]
-    assert (some_solver().name if "solvers" in changes else "dynamic_only") in output["notes"][0]
+    assert "ConvDirectDynamic" in output["miopen_find_compile_result"][0]["note"]
+
+
+def test_dynamic_only_compiles_the_solvers_that_are_listed_as_dynamic(fin):
+    output = run(fin, "get_solvers", "miopen_find_compile", dynamic_only=True)
+    listed = {each["name"] for each in output["all_solvers"] if each["dynamic"] == "1"}
+    compiled = {
+        item["solver_name"] for item in output["miopen_find_compile_result"] if item["kernel_objects"]
+    }
+    assert {"ConvDirectDynamic", "ConvRegisterTiledDynamic"} <= compiled <= listed
+    assert "ConvDirect" not in listed and "error" not in output
 
 
 def test_timing_for_another_arch_is_refused_before_compiling(fin):

@@ -53,7 +53,7 @@ def test_a_failed_job_has_an_item_whose_reason_is_safe_in_tunas_sql(fin, step, f
 
 def test_dynamic_only_says_what_to_do(fin):
     status, [output] = fin(job("miopen_find_compile", dynamic_only=True, solvers=["ConvDirect"]))
-    assert status == 0 and "--dynamic_solvers_only" in output["miopen_find_compile_result"][0]["reason"]
+    assert status == 0 and "ConvDirectDynamic" in output["miopen_find_compile_result"][0]["reason"]
 
 
 def test_a_missing_input_has_fins_status(tmp_path):

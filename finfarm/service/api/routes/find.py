@@ -20,6 +20,7 @@ class FindQuery(BaseModel, extra="forbid"):
     max_workspace: Annotated[int | None, Query(ge=0, le=MAX_INTEGER, description="In bytes")] = None
     deterministic: bool = False
     runnable: Annotated[bool, Query(description="Pass over imported rows, which finfarm cannot run")] = False
+    dynamic: Annotated[bool, Query(description="Only kernels that take their sizes at run time")] = False
 
 
 class _DirectRoute(APIRoute):
@@ -44,5 +45,5 @@ router = APIRouter(prefix="/v1", tags=["results"], route_class=_DirectRoute)
 @router.get("/find", response_model=Report[Result])
 async def find_best(farm: TheFarm, query: Annotated[FindQuery, Query()]) -> Response:
     """The best known kernel for each direction of a problem, at once: measured, or else predicted."""
-    limits = Limits(query.max_workspace, query.deterministic, query.runnable)
+    limits = Limits(query.max_workspace, query.deterministic, query.runnable, query.dynamic)
     return json_reply(await farm.answers.find(query.problem, query.arch, query.num_cu, limits))

@@ -12,6 +12,7 @@ from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div, round_up
 from finfarm.solvers.conv.equivalent import as_equivalent_conv
 from finfarm.solvers.conv.shape import comma_separated, source_and_target
+from finfarm.solvers.sizes import DIVISOR_ONE, Bits, Divisor, Macros, Size
 
 
 class Axis(IntEnum):
@@ -45,11 +46,12 @@ class Matrix(NamedTuple):
     vector: int
 
 
-def simplified(p: Conv) -> Conv:
-    """The equivalent convolution on the same memory that has the widest vectors."""
-    p = as_equivalent_conv(p)
+def simplified(p: Conv, dynamic: bool = False) -> Conv:
+    """The equivalent convolution on the same memory that has the widest vectors; if `dynamic`, at any size."""
+    p = p if dynamic else as_equivalent_conv(p)
     ones = (1,) * p.dims
-    x_last, y_last = p.x_last or p.image == ones, p.y_last or p.out == ones
+    x_last = p.x_last or (p.image == ones and not dynamic)
+    y_last = p.y_last or (p.out == ones and not dynamic)
     w_last = p.w_last or p.filter == ones or p.c == p.groups
     if (x_last, w_last, y_last) == (p.x_last, p.w_last, p.y_last):
         return p
@@ -58,10 +60,14 @@ def simplified(p: Conv) -> Conv:
 
 @dataclass(frozen=True)
 class GemmView:
-    """With `staged`, the inputs are copies as layout.py makes them: channels last, in whole vectors."""
+    """With `staged`, the inputs are copies as layout.py makes them: channels last, in whole vectors.
+
+    A `dynamic` view assumes nothing about the batch or the image, so no vector runs along the pixels.
+    """
 
     problem: Conv
     staged: bool = False
+    dynamic: bool = False
 
     @cached_property
     def backward_data(self) -> bool:
@@ -156,8 +162,8 @@ class GemmView:
             self.dest, Axis.FEATURES, Axis.PIXELS, 1 if self.phases > 1 else prod(self.dest.shape[2:])
         )
 
-    @staticmethod
-    def _matrix(tensor: Tensor, outer: Axis, inner: Axis, run: int) -> Matrix:
+    def _matrix(self, tensor: Tensor, outer: Axis, inner: Axis, run: int) -> Matrix:
+        run = 1 if self.dynamic and inner is Axis.PIXELS else run
         return Matrix(tensor, outer, inner, gcd(run, 16 // tensor.dtype.size))
 
     @cached_property
@@ -185,36 +191,59 @@ class GemmView:
                 )
             else:
                 low, high = -span.pad, (span.pixels - 1) * span.stride + reach - span.pad
-            leaves = low < 0 or high >= span.source
+            leaves = not span.pointwise if self.dynamic else low < 0 or high >= span.source
             widths.append(max(span.source - min(low, 0), high).bit_length() + 1 if leaves else 0)
         return tuple(widths)
 
     @cached_property
-    def macros(self) -> dict[str, int | str]:
-        p = self.problem
-        macros: dict[str, int | str] = {}
+    def wide(self) -> bool:
+        """Whether offsets need 64 bits."""
+        return (
+            max(*self.lengths, *(tensor.size for tensor in (self.source, self.filters, self.dest))) >= 2**30
+        )
+
+    def _evenly_spaced(self, tensor: Tensor, plane: int) -> bool:
+        """Whether the distance from one pixel to the next is the same between images as within them."""
+        return tensor.channels_last if self.dynamic else tensor.strides[0] == plane * tensor.strides[-1]
+
+    @cached_property
+    def macros(self) -> Macros:
+        p, plane = self.problem, prod(span.pixels for span in self.spans)
+        macros: Macros = {}
         shift = guards = limits = 0
         for axis, (span, bits) in enumerate(zip(self.spans, self.field_bits, strict=True)):
-            unit = 1 << shift if bits else 0
-            macros[f"SPAN_{axis}"] = comma_separated(*span, gcd(span.stride, span.dilation), unit)
+            unit = 0 if not bits else Bits(1 << shift) if shift else 1
+            sizes: tuple[int | str, ...] = (
+                Divisor(span.pixels),
+                span.taps,
+                Size(span.source),
+                Size(span.dest),
+            )
+            if axis < 3 - p.dims:
+                sizes = (DIVISOR_ONE, 1, 1, 1)
+            steps = (span.stride, span.pad, span.dilation, gcd(span.stride, span.dilation))
+            macros[f"SPAN_{axis}"] = (*sizes, *steps, unit)
             guards, limits, shift = guards + (unit << bits) // 2, limits + unit * span.source, shift + bits
         outer, channel, *_, position = self.filters.strides
         filter_strides = (channel, outer) if self.backward_data else (outer, channel)
-        wide = (
-            max(*self.lengths, *(tensor.size for tensor in (self.source, self.filters, self.dest))) >= 2**30
-        )
         return macros | {
             "ELEMENT": p.dtype.ctype,
             "RESULT": p.y.dtype.ctype,
-            "OFFSET": "i64" if wide else "int",
-            "UNSIGNED_OFFSET": "u64" if wide else "u32",
+            "OFFSET": "i64" if self.wide else "int",
+            "UNSIGNED_OFFSET": "u64" if self.wide else "u32",
             "PACKED": "u64" if shift > 32 else "u32",
-            "GUARDS": f"{guards}ull",
-            "LIMITS": f"{limits}ull",
+            "GUARDS": Bits(guards) if self.dynamic and guards else f"{guards}ull",
+            "LIMITS": Bits(limits) if self.dynamic and guards else f"{limits}ull",
             "BACKWARD_DATA": self.backward_data,
             "POINTWISE": all(span.pointwise for span in self.spans),
             "TAP_MAJOR": self.tap_major,
-            "IMAGES": p.n,
+            "PLANE": Divisor(plane),
+            "PIXEL_COUNT": Size(p.n * plane),
+            "MAX_PIXELS": 2**31 - 1 if self.dynamic else p.n * plane,
+            "EVEN_SOURCE": self._evenly_spaced(self.source, plane),
+            "EVEN_DEST": self._evenly_spaced(self.dest, plane),
+            "FILTER_SIZE": f"Count({prod(p.filter)})",
+            "PHASES": f"Count({self.phases})",
             "GROUPS": p.groups,
             "CHANNELS": self.channels,
             "FILTER_CHANNELS": self.real_channels if self.backward_data else self.filters.shape[1],
@@ -225,6 +254,8 @@ class GemmView:
         }
 
 
-def _image_strides(tensor: Tensor, group_channels: int) -> str:
+def _image_strides(tensor: Tensor, group_channels: int) -> tuple[int, ...]:
     image, channel, *_, position = tensor.strides
-    return comma_separated(group_channels * channel, image, channel, position)
+    if tensor.channels_last:
+        return group_channels, Size(image), channel, position
+    return Size(group_channels * channel), Size(image), Size(channel), position

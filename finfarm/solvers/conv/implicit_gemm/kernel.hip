@@ -11,13 +11,14 @@
 #include "dependent_launch.h"
 #include "block_order.h"
 #include "matrix/tile.h"
+#include "sizes.h"
 #include "conv/implicit_gemm/gemm_view.h"
 #include "conv/partial_sums.h"
 #include "conv/epilogue.h"
 
 constexpr int THREADS = WAVES_DOWN * WAVES_ACROSS * WAVE;
-constexpr Count ROW_TILES = ceil_div(length(ROW_AXIS), TILE_ROWS);
-constexpr Count COLUMN_TILES = ceil_div(length(COLUMN_AXIS), TILE_COLUMNS);
+constexpr Count ROW_TILES = ceil_div(max_length(ROW_AXIS), TILE_ROWS);
+constexpr Count COLUMN_TILES = ceil_div(max_length(COLUMN_AXIS), TILE_COLUMNS);
 
 // How the threads cover an array of OUTER × INNER in vectors of VECTOR, with neighbours along the inner axis.
 template <int OUTER, int INNER, int VECTOR> struct ThreadLayout {
@@ -52,21 +53,21 @@ template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct TileLoader {
     // Lines past the end repeat the first; their sums are never stored.
     DEVICE TileLoader(const In* tensor, const View& view, Count first) : tensor(tensor) {
         UNROLL for (int i = 0; i < LINES; i++) {
-            bool exists = length(AXIS) % TILE == 0 || first + line(i) < length(AXIS);
+            bool exists = max_length(AXIS) % TILE == 0 || first + line(i) < length(view.sizes, AXIS);
             lines[i] = view.locate<AXIS, DEPTH_AXIS, TILE>(first, exists ? line(i) : 0);
         }
     }
 
     // Starts loading the tile at depth `first`, with zeros from `end` on.
     DEVICE void fetch(In* tile, const View& view, Count first, Count end) {
-        constexpr bool whole = (DEPTH_AXIS == TAPS && PHASES > 1 ? CHANNELS : length(DEPTH_AXIS)) % TILE_DEPTH == 0;
+        constexpr bool whole = (DEPTH_AXIS == TAPS && PHASES > 1 ? CHANNELS : max_length(DEPTH_AXIS)) % TILE_DEPTH == 0;
         if (!Threads::active()) return;
         UNROLL for (int d = 0; d < DEPTHS; d++) {
             Location term = view.locate<DEPTH_AXIS, AXIS, TILE_DEPTH>(first, depth(d));
             bool exists = term.valid & (first + (whole ? 0 : depth(d)) < end);
             UNROLL for (int i = 0; i < LINES; i++) {
                 const Words* from = (const Words*)(tensor + (lines[i].offset + term.offset));
-                bool valid = exists & inside(lines[i].at + term.at);
+                bool valid = exists & inside(view.sizes, lines[i].at + term.at);
                 if constexpr (ASYNC) copy_async((Words*)(tile + slot(line(i), depth(d))), from, valid);
                 else held[d][i] = load_or_zero(from, valid);
             }
@@ -93,19 +94,19 @@ DEVICE u32 wave_column() { return threadIdx.x / WAVE % WAVES_ACROSS * WAVE_COLUM
 
 // A tile of the output. The longer axis varies slowest, so the tiles that read the same part of it run together.
 struct OutTile {
-    static constexpr bool TALL = length(ROW_AXIS) >= length(COLUMN_AXIS);
+    static constexpr bool TALL = max_length(ROW_AXIS) >= max_length(COLUMN_AXIS);
     static constexpr u32 SHORT = TALL ? COLUMN_TILES : ROW_TILES;
     View view;
     Count row, column;
 
-    DEVICE OutTile(u32 index) : view(index / SHORT % GROUPS, index / (SHORT * GROUPS) % PHASES) {
+    DEVICE OutTile(Sizes sizes, u32 index) : view(sizes, index / SHORT % GROUPS, index / (SHORT * GROUPS) % PHASES) {
         Count slow = index / (SHORT * GROUPS * PHASES), fast = index % SHORT;
         row = (TALL ? slow : fast) * TILE_ROWS, column = (TALL ? fast : slow) * TILE_COLUMNS;
     }
 
     DEVICE bool contains(u32 r, u32 c) const {
-        return (length(ROW_AXIS) % TILE_ROWS == 0 || row + r < length(ROW_AXIS)) &&
-               (length(COLUMN_AXIS) % TILE_COLUMNS == 0 || column + c < length(COLUMN_AXIS));
+        return (max_length(ROW_AXIS) % TILE_ROWS == 0 || row + r < length(view.sizes, ROW_AXIS)) &&
+               (max_length(COLUMN_AXIS) % TILE_COLUMNS == 0 || column + c < length(view.sizes, COLUMN_AXIS));
     }
 
     DEVICE Location locate(u32 r, u32 c) const {
@@ -129,7 +130,9 @@ DEVICE void multiply_stage(Sums& sums, const In* stage) {
 
 // One barrier a step is enough: the stage that a step refills is the one that the step before it read.
 DEVICE void multiply_tiles(Sums& sums, const In* a, const In* b, const OutTile& tile, u32 split) {
-    Count depth = DEPTH_AXIS == TAPS ? tile.view.taps : length(DEPTH_AXIS);
+    Count depth = DEPTH_AXIS == TAPS ? tile.view.taps
+                  : DYNAMIC          ? length(tile.view.sizes, DEPTH_AXIS)
+                                     : max_length(DEPTH_AXIS);
     Count steps = (depth + TILE_DEPTH - 1) / TILE_DEPTH;
     Count begin = u64(steps) * split / SPLITS * TILE_DEPTH;
     Count end = lesser<Count>(u64(steps) * (split + 1) / SPLITS * TILE_DEPTH, depth);
@@ -222,12 +225,13 @@ DEVICE void store_total(Out* out, const OutTile& tile, u32 at, const Vec<Sum, 4>
 }
 
 KERNEL BOUNDS(THREADS, BLOCKS_PER_CU)
-finfarm_conv_implicit_gemm(const In* a, const In* b, Out* out, Sum* partials EPILOGUE_PARAMETERS) {
+finfarm_conv_implicit_gemm(const In* a, const In* b, Out* out, Sum* partials EPILOGUE_PARAMETERS SIZE_PARAMETERS) {
+    const Sizes sizes{SIZE_ARGUMENTS};
     const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     await_earlier();
     const u32 block = block_in_cache_order();
     u32 index = block / SPLITS, split = block % SPLITS;
-    OutTile tile(index);
+    OutTile tile(sizes, index);
 #if FUSED
     epilogue.prefetch_bias();
     if (split == 0) epilogue.prefetch_residual<OUT_VECTORS>([&](u32 i) { return staged_vector(tile, i); });
@@ -250,11 +254,12 @@ finfarm_conv_implicit_gemm(const In* a, const In* b, Out* out, Sum* partials EPI
 
 #if SPLITS > 1 && !CLUSTERED
 KERNEL BOUNDS(REDUCE_THREADS, 1)
-finfarm_conv_implicit_gemm_sum(Out* out, const Sum* partials EPILOGUE_PARAMETERS) {
+finfarm_conv_implicit_gemm_sum(Out* out, const Sum* partials EPILOGUE_PARAMETERS SIZE_PARAMETERS) {
+    const Sizes sizes{SIZE_ARGUMENTS};
     const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     await_earlier();
     add_partial_sums<TILE_SIZE>(partials, [&](u32 index, u32 at, const Vec<Sum, 4>& total) {
-        store_total(out, OutTile(index), at, total, epilogue);
+        store_total(out, OutTile(sizes, index), at, total, epilogue);
     });
 }
 #endif

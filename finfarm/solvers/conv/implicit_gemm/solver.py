@@ -19,6 +19,7 @@ from finfarm.solvers.conv.implicit_gemm.gemm_view import GemmView, Matrix, simpl
 from finfarm.solvers.conv.layout import MAX_PIXELS, Staging
 from finfarm.solvers.conv.shape import inputs_and_result
 from finfarm.solvers.conv.small_groups.solver import defer_to_small_groups
+from finfarm.solvers.sizes import Macros, bind
 
 TILE_SIZES = (16, 32, 64, 128, 256)
 MAX_CLUSTER = 8
@@ -70,8 +71,8 @@ class Product:
         """An estimate of a thread's: sums, fragments, and each copy's address and data."""
         rows, columns = self.wave_tile
         fragments = (rows + columns) * cores.fragment_words(self.target) // 16
-        total = 40 + rows * columns // self.target.wave + fragments
-        address = 2 if self.target.has("mma") and self.view.macros["OFFSET"] == "int" else 4
+        total = 40 + 8 * self.view.dynamic + rows * columns // self.target.wave + fragments
+        address = 2 if self.target.has("mma") and not self.view.wide else 4
         transposed = all(side.inner is not self.view.depth_axis for side in self.view.operands[:2])
         total += 8 * (transposed and not self.target.has("mma"))  # both are read first, and then rearranged
         for copies, held in self.copies:
@@ -80,7 +81,8 @@ class Product:
 
     def clustered(self, splits: int, resident: int) -> bool:
         """A cluster saves a launch, but large clusters cannot occupy the whole chip."""
-        packs = splits == 2 or 4 * self.tiles * splits <= 3 * resident * self.target.num_cu
+        few = not self.view.dynamic and 4 * self.tiles * splits <= 3 * resident * self.target.num_cu
+        packs = splits == 2 or few
         return packs and 1 < splits <= MAX_CLUSTER and self.target.has("cluster")
 
     def shared_bytes(self, stages: int, splits: int) -> int:
@@ -148,9 +150,9 @@ class Product:
         t, view, resident = self.tiling, self.view, self.resident(stages, splits)
         clustered = self.clustered(splits, resident)
         a, b, out = view.operands
-        defines: dict[str, int | str] = {
+        macros: Macros = {
             **view.macros,
-            **epilogue_macros(view.problem),
+            **epilogue_macros(view.problem, view.dynamic),
             **cores.subnormal_macros(view.problem, self.target, "B" if b.tensor.name == "dy" else "A"),
             "ROW_AXIS": out.outer.name,
             "COLUMN_AXIS": out.inner.name,
@@ -172,9 +174,10 @@ class Product:
             "ASYNC_COPIES": self.target.has("async_copy"),
             "BLOCKS_PER_CU": cores.min_blocks_per_cu(self.target, resident),
         }
+        defines, sizes = bind(macros, view.dynamic)
         build = kernel_build("conv/implicit_gemm/kernel.hip", defines)
         partials = staging.reserve(self.workspace(splits)) if splits > 1 else Buffer(None)
-        results = (Buffer(out.tensor.name), partials, *epilogue_arguments(view.problem))
+        results = (Buffer(out.tensor.name), partials, *epilogue_arguments(view.problem), *sizes)
         args = (inputs[a.tensor.name], inputs[b.tensor.name], *results)
         grid, cluster = (self.tiles * splits, 1, 1), splits if clustered else 1
         shared = self.shared_bytes(stages, splits)
@@ -212,22 +215,22 @@ def _products(view: GemmView, target: Target) -> Iterator[Product]:
 
 
 @lru_cache
-def _view(problem: Conv) -> GemmView:
-    return GemmView(simplified(problem))
+def _view(problem: Conv, dynamic: bool) -> GemmView:
+    return GemmView(simplified(problem, dynamic), dynamic=dynamic)
 
 
-def _prepare(problem: Conv, staged: bool) -> tuple[GemmView, dict[str, Buffer], Staging]:
+def _prepare(problem: Conv, staged: bool, dynamic: bool) -> tuple[GemmView, dict[str, Buffer], Staging]:
     """The view that the kernel takes, where its inputs are, and the copies that put them there."""
-    p, staging = _view(problem).problem, Staging()
+    p, staging = _view(problem, dynamic).problem, Staging(dynamic=dynamic)
     tensors = list(inputs_and_result(p)[:2])
     if not staged:
-        return _view(problem), {tensor.name: Buffer(tensor.name) for tensor in tensors}, staging
+        return _view(problem, dynamic), {tensor.name: Buffer(tensor.name) for tensor in tensors}, staging
     inputs = {}
-    if _only_samples(p):
+    if _only_samples(p) and not dynamic:
         inputs["x"] = staging.channels_last(tensors.pop(0), p.out, p.stride).buffer
         p = replace(p, image=p.out, stride=(1,) * p.dims)
     inputs |= {tensor.name: staging.channels_last(tensor).buffer for tensor in tensors}
-    return GemmView(p, staged=True), inputs, staging
+    return GemmView(p, staged=True, dynamic=dynamic), inputs, staging
 
 
 def _only_samples(p: Conv) -> bool:
@@ -252,7 +255,7 @@ class ConvImplicitGemm(ConvSolver):
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if reason := cores.why_not(problem, target, tf32=True) or defer_to_small_groups(problem, target):
             return reason
-        view = _view(problem)
+        view = _view(problem, self.dynamic)
         if sum(view.field_bits) > 64 or max(view.field_bits) > 31:
             return "the padded image is too large"
         return None
@@ -260,10 +263,12 @@ class ConvImplicitGemm(ConvSolver):
     def space(self, problem: Conv, target: Target) -> Sequence[Params]:
         estimates: list[tuple[float, Params]] = []
         for staged in (0, 1):
-            view, _, staging = _prepare(problem, bool(staged))
+            view, _, staging = _prepare(problem, bool(staged), self.dynamic)
             if staged and (
                 not staging.workspace or problem.n * max(prod(problem.image), prod(problem.out)) >= MAX_PIXELS
             ):
+                continue
+            if self.dynamic and view.wide:
                 continue
             copying = staged * LAUNCH_CLOCKS + 2.5 * staging.workspace / (BYTES_PER_CLOCK * target.num_cu)
             for tiled in _products(view, target):
@@ -275,7 +280,30 @@ class ConvImplicitGemm(ConvSolver):
         return shortlist(estimates, ("rows", "columns", "staged"))
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        view, inputs, staging = _prepare(problem, bool(params["staged"]))
+        view, inputs, staging = _prepare(problem, bool(params["staged"]), self.dynamic)
         tiled = Product(view, target, Tiling(*(params[name] for name in Tiling._fields)))
         launches = tiled.launches(params["stages"], params["splits"], inputs, staging)
         return Plan((*staging.steps(), *launches), staging.workspace)
+
+
+class ConvImplicitGemmDynamic(ConvImplicitGemm):
+    """ConvImplicitGemm with the batch and the image's sizes as arguments."""
+
+    dynamic = True
+
+    def why_not(self, problem: Conv, target: Target) -> str | None:
+        if reason := cores.why_not(problem, target, tf32=True):
+            return reason
+        view = _view(problem, self.dynamic)
+        if view.wide or sum(view.field_bits) > 32 or max(view.field_bits) > 31:
+            return "its dynamic form has 32-bit offsets and positions"
+        return None
+
+    def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
+        """Parameters from a smaller size may not do here. The plan then has builds of its own."""
+        staged = bool(params["staged"]) and not _prepare(problem, True, self.dynamic)[0].wide
+        view = _prepare(problem, staged, self.dynamic)[0]
+        fewest = ceil_div(view.lengths[view.depth_axis], view.phases * cores.MAX_SUM_LENGTH)
+        return super().plan(
+            problem, target, params | {"staged": staged, "splits": max(params["splits"], fewest)}
+        )

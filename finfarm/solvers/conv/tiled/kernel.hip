@@ -4,6 +4,7 @@
 // sum advances DEPTH terms a step. While one step is multiplied from shared memory, the next is loaded into
 // registers. It is then converted and transposed into the other buffer, where a term's values are contiguous.
 
+#include "sizes.h"
 #include "conv/epilogue.h"
 #include "conv/tiled/operands.h"
 
@@ -18,6 +19,7 @@ template <class Operand, int EXTENT, bool DEEP, int WIDTH, int LANES, bool INTER
     static constexpr int FIXED = DEEP ? OUTER / LINES : INNER / LANES, MOVING = DEEP ? INNER / LANES : OUTER / LINES;
     static constexpr int POSITION_GAP = DEEP ? LINES : LANES * WIDTH, TERM_GAP = DEEP ? LANES * WIDTH : LINES;
 
+    EMPTY_IF_STATIC const Operand operand;
     const T* tensor;
     Sum* to;  // this thread's first slot; the others follow at constant distances
     Location fixed[FIXED];
@@ -30,26 +32,26 @@ template <class Operand, int EXTENT, bool DEEP, int WIDTH, int LANES, bool INTER
     static DEVICE int term(int j) { return (DEEP ? inner() : outer()) + j * TERM_GAP; }
 
     // Positions past the operand's end repeat its last. Their sums are never stored.
-    DEVICE TileLoader(const T* tensor, Sum* tile, int first, const Phase& phase)
-        : tensor(tensor), to(tile + term(0) * PITCH + slot(position(0))) {
+    DEVICE TileLoader(Sizes sizes, const T* tensor, Sum* tile, int first, const Phase& phase)
+        : operand{sizes}, tensor(tensor), to(tile + term(0) * PITCH + slot(position(0))) {
         UNROLL for (int i = 0; i < FIXED; i++) {
             const int index = first + position(i);
-            fixed[i] = Operand::fixed(
-                Operand::SIZE % EXTENT ? lesser(index, Operand::SIZE - (DEEP ? 1 : WIDTH)) : index, phase);
+            fixed[i] = operand.fixed(
+                Operand::MULTIPLE % EXTENT ? lesser(index, operand.SIZE - (DEEP ? 1 : WIDTH)) : index, phase);
         }
     }
 
     DEVICE void load_global(int step, const Phase& phase) {
         // Evenly spaced offsets go into a load's constant offset.
-        constexpr Index NEXT_FIXED = Operand::SIZE % EXTENT ? 0 : Operand::NEXT_FIXED * POSITION_GAP;
+        constexpr Index NEXT_FIXED = Operand::MULTIPLE % EXTENT ? 0 : Operand::NEXT_FIXED * POSITION_GAP;
         constexpr Index NEXT_MOVING = Operand::NEXT_MOVING * TERM_GAP;
         UNROLL for (int j = 0; j < MOVING; j++) {
-            const Location moving = Operand::moving(step, term(j), phase);
-            const Index offset = NEXT_MOVING ? Operand::moving(step, term(0), phase).offset : moving.offset;
+            const Location moving = operand.moving(step, term(j), phase);
+            const Index offset = NEXT_MOVING ? operand.moving(step, term(0), phase).offset : moving.offset;
             UNROLL for (int i = 0; i < FIXED; i++) {
                 const T* from = tensor + (fixed[NEXT_FIXED ? 0 : i].offset + offset);
                 loaded[i][j].read(from + (i * i64(NEXT_FIXED) + j * i64(NEXT_MOVING)),
-                                  active() & moving.valid & Operand::inside(fixed[i], moving));
+                                  active() & moving.valid & operand.inside(fixed[i], moving));
             }
         }
     }
@@ -88,25 +90,31 @@ template <int COUNT, int EXTENT> struct Fragment {
 };
 
 KERNEL BOUNDS(THREADS, RESIDENT)
-finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ rights, Out* __restrict__ targets EPILOGUE_PARAMETERS) {
+finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ rights,
+                            Out* __restrict__ targets EPILOGUE_PARAMETERS SIZE_PARAMETERS) {
+    const Sizes sizes{SIZE_ARGUMENTS};
+    const Left left_operand{sizes};
+    const Right right_operand{sizes};
     const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     epilogue.prefetch_bias();
     // Blocks that share the larger operand, or write the same cache lines, run concurrently.
-    constexpr u32 ROW_TILES = (Left::SIZE + ROWS - 1) / ROWS, COLUMN_TILES = (Right::SIZE + COLUMNS - 1) / COLUMNS;
+    const u32 ROW_TILES = (left_operand.SIZE + ROWS - 1) / ROWS;
+    const u32 COLUMN_TILES = (right_operand.SIZE + COLUMNS - 1) / COLUMNS;
     u32 block = blockIdx.x, row_tile, column_tile;
-    const Phase phase(pop_digit(block, PHASES));
-    if (Left::SIZE <= Right::SIZE) row_tile = pop_digit(block, ROW_TILES), column_tile = pop_digit(block, COLUMN_TILES);
+    const Phase phase(sizes, pop_digit(block, PHASES));
+    if (left_operand.SIZE <= right_operand.SIZE)
+        row_tile = pop_digit(block, ROW_TILES), column_tile = pop_digit(block, COLUMN_TILES);
     else column_tile = pop_digit(block, COLUMN_TILES), row_tile = pop_digit(block, ROW_TILES);
     const int group = pop_digit(block, GROUPS), split = pop_digit(block, SPLITS);
-    const int steps = (phase.terms() + DEPTH - 1) / DEPTH, share = (steps + SPLITS - 1) / SPLITS;
+    const int steps = (phase.terms(sizes) + DEPTH - 1) / DEPTH, share = (steps + SPLITS - 1) / SPLITS;
     const int begin = split * share, end = lesser(steps, begin + share);
 
     using LeftLoader = TileLoader<Left, ROWS, LEFT_LOADS, false>;
     using RightLoader = TileLoader<Right, COLUMNS, RIGHT_LOADS, INTERLEAVED>;
     constexpr int RIGHT_AT = DEPTH * LeftLoader::PITCH, BUFFER = RIGHT_AT + DEPTH * RightLoader::PITCH;
     Sum* shared = (Sum*)dynamic_shared();
-    LeftLoader left(lefts + group * Left::GROUP, shared, row_tile * ROWS, phase);
-    RightLoader right(rights + group * Right::GROUP, shared + RIGHT_AT, column_tile * COLUMNS, phase);
+    LeftLoader left(sizes, lefts + group * left_operand.GROUP, shared, row_tile * ROWS, phase);
+    RightLoader right(sizes, rights + group * right_operand.GROUP, shared + RIGHT_AT, column_tile * COLUMNS, phase);
 
     // Four neighbouring threads form a square: a 16-byte read that pairs of them share takes half the time.
     const int square = threadIdx.x / 4;
@@ -146,17 +154,18 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
         }
     }
 
-    targets += split * i64(TARGET_SIZE) + group * (WEIGHT_GRADIENT ? Filters::GROUP : Gradients::GROUP);
+    const Gradients gradients{sizes};
+    targets += split * i64(TARGET_SIZE) + group * (WEIGHT_GRADIENT ? Filters::GROUP : gradients.GROUP);
     Location columns[OWN_COLUMNS / STORE];
     UNROLL for (int j = 0; j < OWN_COLUMNS; j += STORE) {
         const int column = column_tile * COLUMNS + (INTERLEAVED ? j * ACROSS + across : b[0].position(across, j));
-        columns[j / STORE] = Right::target(column, phase);
-        columns[j / STORE].valid &= Right::SIZE % COLUMNS == 0 || column < Right::SIZE;
+        columns[j / STORE] = right_operand.target(column, phase);
+        columns[j / STORE].valid &= Right::MULTIPLE % COLUMNS == 0 || column < right_operand.SIZE;
     }
     UNROLL for (int i = 0; i < OWN_ROWS; i++) {
         const int index = row_tile * ROWS + a[0].position(down, i);
-        const Location row = Left::target(index, phase);
-        if (!row.valid || (Left::SIZE % ROWS && index >= Left::SIZE)) continue;
+        const Location row = left_operand.target(index, phase);
+        if (!row.valid || (Left::MULTIPLE % ROWS && index >= left_operand.SIZE)) continue;
         UNROLL for (int j = 0; j < OWN_COLUMNS; j += STORE) {
             Vec<Out, STORE * CELL_STORE> values{};
             // Adding zero forces a copy. Otherwise the vector store constrains the sums' registers, which causes
@@ -164,10 +173,10 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
             Vec<Sum, STORE> run;
             UNROLL for (int e = 0; e < STORE; e++) run[e] = sums[i][j + e] + 0;
             const Location& column = columns[j / STORE];
-            run = epilogue.apply_at(run, column.valid ? group * Gradients::GROUP + row.offset + column.offset : 0);
+            run = epilogue.apply_at(run, column.valid ? group * gradients.GROUP + row.offset + column.offset : 0);
             UNROLL for (int e = 0; e < STORE; e++) values[e] = Out(run[e]);
             UNROLL for (int cell = 0; cell < CELLS; cell += CELL_STORE) {
-                const Location location = in_cell(cell, row, column);
+                const Location location = in_cell(sizes, cell, row, column);
                 if (column.valid && location.valid) store(targets + location.offset, values);
                 values = {};
             }

@@ -2,7 +2,8 @@
 //
 // An operand's element lies at the sum of two locations: a fixed one for its row or column of the target, and a
 // moving one for its term of the sum. NEXT_FIXED and NEXT_MOVING are the distances between neighbouring locations
-// of a step, or 0 where they vary. Source and target are as in axis.h.
+// of a step, or 0 where they vary or are not constants. Its SIZE is always a multiple of MULTIPLE. Source and
+// target are as in axis.h.
 //
 //   forward, backward data:  Filters (channel) × Patches (pixel), over the source's channels and the taps
 //   backward weights:        Gradients (channel) × Taps (a filter's element), over the pixels
@@ -15,19 +16,35 @@ struct Location {
     bool valid = true;
 };
 
-// An axis with its sizes, its strides in the three tensors, and whether any tap reaches into the padding.
-template <int ID, class Base, int SOURCES, int TARGETS, Index SOURCE_STEP, Index FILTER_STEP, Index TARGET_STEP,
-          bool PADDED>
-struct Side : Base {
-    static constexpr int id = ID, sources = SOURCES, targets = TARGETS, steps = (TARGETS + Base::up - 1) / Base::up;
-    static constexpr Index source_step = SOURCE_STEP, filter_step = FILTER_STEP, target_step = TARGET_STEP;
-    static constexpr bool padded = PADDED;
+#if DYNAMIC
+DEVICE int pop_digit(u32& number, Divisor base) {
+    const u32 digit = number % base;
+    number = number / base;
+    return digit;
+}
+#endif
+
+template <int ID, class V> DEVICE constexpr V of_axis(V depth, V height, V width) {
+    return ID == 0 ? depth : ID == 1 ? height : width;
+}
+
+// An axis with its sizes, its strides in the three tensors, and whether any tap may reach into the padding.
+template <int ID, class Base> struct Side : Base {
+    EMPTY_IF_STATIC Sizes sizes;
+    static constexpr int id = ID;
+    SIZED int sources = of_axis<ID, int>(SOURCE_SIZES), targets = of_axis<ID, int>(TARGET_SIZES);
+    SIZED Divisor steps = of_axis<ID, Divisor>(STEP_COUNTS);
+    SIZED Index source_step = of_axis<ID, Index>(SOURCE_STEPS), target_step = of_axis<ID, Index>(TARGET_STEPS);
+    static constexpr Index filter_step = of_axis<ID, Index>(FILTER_STEPS);
+    static constexpr bool padded = of_axis<ID, bool>(PADDED_AXES);
+
+    DEVICE Side(Sizes given) : sizes(given) {}
 };
 
-using Width = Side<2, Axis<AXIS_W>, SIDE_W>;
+using Width = Side<2, Axis<AXIS_W>>;
 
-template <class Visit> DEVICE void for_each_axis(Visit visit) {
-    visit(Width()), visit(Side<1, Axis<AXIS_H>, SIDE_H>()), visit(Side<0, Axis<AXIS_D>, SIDE_D>());
+template <class Visit> DEVICE void for_each_axis(Sizes sizes, Visit visit) {
+    visit(Width(sizes)), visit(Side<1, Axis<AXIS_H>>(sizes)), visit(Side<0, Axis<AXIS_D>>(sizes));
 }
 
 // The targets that are equal modulo the stride, in backward data. Only every `period`th tap reaches them, so
@@ -36,8 +53,8 @@ struct Phase {
     int remainder[3], first_tap[3], taps[3], first_source[3];
     u32 inverse[3];  // 2³¹ / taps, rounded up
 
-    DEVICE Phase(u32 index) {
-        for_each_axis([&](auto axis) {
+    DEVICE Phase(Sizes sizes, u32 index) {
+        for_each_axis(sizes, [&](auto axis) {
             const int a = axis.id, stretched = (remainder[a] = pop_digit(index, axis.up)) * axis.down + axis.offset;
             first_tap[a] = axis.taps;
             UNROLL for (int tap = 0; tap < lesser(axis.period, axis.taps); tap++)
@@ -48,7 +65,7 @@ struct Phase {
         });
     }
 
-    DEVICE u32 terms() const {
+    DEVICE u32 terms(Sizes sizes) const {
         return WEIGHT_GRADIENT ? PIXELS : ceil_div(SOURCE_CHANNELS, CHUNK) * CHUNK * taps[0] * taps[1] * taps[2];
     }
 
@@ -61,19 +78,19 @@ struct Phase {
     }
 };
 
-DEVICE bool in_source(const Location& one, const Location& other) {
+DEVICE bool in_source(Sizes sizes, const Location& one, const Location& other) {
     bool inside = true;
-    for_each_axis([&](auto axis) {
+    for_each_axis(sizes, [&](auto axis) {
         inside &= !axis.padded || u32(one.at[axis.id] + other.at[axis.id]) < axis.sources;
     });
     return inside;
 }
 
 // The corner of a pixel's patch in the source.
-DEVICE Location patch(u32 pixel, const Phase& phase) {
+DEVICE Location patch(Sizes sizes, u32 pixel, const Phase& phase) {
     Location location;
-    if (POINTWISE) location.offset = pop_digit(pixel, PLANE) * Width::source_step;
-    else for_each_axis([&](auto axis) {
+    if (POINTWISE) location.offset = pop_digit(pixel, PLANE) * Width(sizes).source_step;
+    else for_each_axis(sizes, [&](auto axis) {
         location.at[axis.id] = pop_digit(pixel, axis.steps) * axis.down + phase.first_source[axis.id];
         location.offset += location.at[axis.id] * axis.source_step;
     });
@@ -81,10 +98,10 @@ DEVICE Location patch(u32 pixel, const Phase& phase) {
     return location;
 }
 
-DEVICE Location target_pixel(u32 pixel, const Phase& phase) {
+DEVICE Location target_pixel(Sizes sizes, u32 pixel, const Phase& phase) {
     Location location;
-    if (PHASES * CELLS == 1) location.offset = pop_digit(pixel, PLANE) * Width::target_step;
-    else for_each_axis([&](auto axis) {
+    if (PHASES * CELLS == 1) location.offset = pop_digit(pixel, PLANE) * Width(sizes).target_step;
+    else for_each_axis(sizes, [&](auto axis) {
         const int at = location.at[axis.id] = pop_digit(pixel, axis.steps) * axis.up + phase.remainder[axis.id];
         location.offset += at * axis.target_step;
         location.valid &= axis.targets % axis.up == 0 || at < axis.targets;
@@ -95,9 +112,9 @@ DEVICE Location target_pixel(u32 pixel, const Phase& phase) {
 
 // With one tap and a stride, only the first phase has terms, and only it is launched. Each of its targets also writes
 // the zeros of its stride × stride cell, so that whole cache lines are written. This locates one of a cell's CELLS.
-DEVICE Location in_cell(u32 index, const Location& row, const Location& column) {
+DEVICE Location in_cell(Sizes sizes, u32 index, const Location& row, const Location& column) {
     Location location{row.offset + column.offset};
-    if (CELLS > 1) for_each_axis([&](auto axis) {
+    if (CELLS > 1) for_each_axis(sizes, [&](auto axis) {
         const int within = pop_digit(index, axis.up);
         location.offset += within * axis.target_step;
         location.valid &= axis.targets % axis.up == 0 || row.at[axis.id] + column.at[axis.id] + within < axis.targets;
@@ -110,9 +127,9 @@ DEVICE Location in_cell(u32 index, const Location& row, const Location& column) 
 struct Term {
     Location source, filter;
 
-    DEVICE Term(int step, int term, const Phase& phase) {
+    DEVICE Term(Sizes sizes, int step, int term, const Phase& phase) {
         u32 number = CHUNK == DEPTH ? step : u32(step * DEPTH + term) / CHUNK;
-        for_each_axis([&](auto axis) {
+        for_each_axis(sizes, [&](auto axis) {
             const int a = axis.id, tap = phase.take_tap(number, axis);
             source.at[a] = tap * (axis.period * axis.dilation / axis.up);
             source.offset += source.at[a] * axis.source_step;
@@ -125,62 +142,65 @@ struct Term {
     }
 };
 
-constexpr Index EVEN_PATCHES = POINTWISE && SOURCE_IMAGE == PLANE * Width::source_step ? Width::source_step : 0;
-
 struct Filters {
-    static constexpr int SIZE = TARGET_CHANNELS;
+    EMPTY_IF_STATIC Sizes sizes;
+    static constexpr int SIZE = TARGET_CHANNELS, MULTIPLE = SIZE;
     static constexpr Index GROUP = FILTER_GROUP, NEXT_FIXED = FILTER_TARGET;
     static constexpr Index NEXT_MOVING = CHUNK == DEPTH ? FILTER_SOURCE : 0;
-    static DEVICE Location fixed(int channel, const Phase&) { return {channel * FILTER_TARGET}; }
-    static DEVICE Location moving(int step, int term, const Phase& phase) { return Term(step, term, phase).filter; }
-    static DEVICE bool inside(const Location&, const Location&) { return true; }
-    static DEVICE Location target(int channel, const Phase&) { return {channel * TARGET_CHANNEL}; }
+    DEVICE Location fixed(int channel, const Phase&) const { return {channel * FILTER_TARGET}; }
+    DEVICE Location moving(int step, int term, const Phase& phase) const { return Term(sizes, step, term, phase).filter; }
+    DEVICE bool inside(const Location&, const Location&) const { return true; }
+    DEVICE Location target(int channel, const Phase&) const { return {channel * TARGET_CHANNEL}; }
 };
 
 struct Patches {
-    static constexpr int SIZE = PIXELS;
-    static constexpr Index GROUP = SOURCE_CHANNELS * SOURCE_CHANNEL, NEXT_FIXED = EVEN_PATCHES;
-    static constexpr Index NEXT_MOVING = CHUNK == DEPTH ? SOURCE_CHANNEL : 0;
-    static DEVICE Location fixed(int pixel, const Phase& phase) { return patch(pixel, phase); }
-    static DEVICE Location moving(int step, int term, const Phase& phase) { return Term(step, term, phase).source; }
-    static DEVICE bool inside(const Location& fixed, const Location& moving) { return in_source(fixed, moving); }
-    static DEVICE Location target(int pixel, const Phase& phase) { return target_pixel(pixel, phase); }
+    EMPTY_IF_STATIC Sizes sizes;
+    SIZED int SIZE = PIXELS;
+    SIZED Index GROUP = SOURCE_CHANNELS * SOURCE_CHANNEL;
+    static constexpr int MULTIPLE = PIXEL_MULTIPLE;
+    static constexpr Index NEXT_FIXED = NEXT_SOURCE_PIXEL, NEXT_MOVING = CHUNK == DEPTH ? NEXT_SOURCE_CHANNEL : 0;
+    DEVICE Location fixed(int pixel, const Phase& phase) const { return patch(sizes, pixel, phase); }
+    DEVICE Location moving(int step, int term, const Phase& phase) const { return Term(sizes, step, term, phase).source; }
+    DEVICE bool inside(const Location& fixed, const Location& moving) const { return in_source(sizes, fixed, moving); }
+    DEVICE Location target(int pixel, const Phase& phase) const { return target_pixel(sizes, pixel, phase); }
 };
 
-DEVICE Location before_end(Location location, int pixel) {
-    location.valid = PIXELS % DEPTH == 0 || pixel < PIXELS;
+DEVICE Location before_end(Sizes sizes, Location location, int pixel) {
+    location.valid = PIXEL_MULTIPLE % DEPTH == 0 || pixel < PIXELS;
     return location;
 }
 
 struct Gradients {
-    static constexpr int SIZE = TARGET_CHANNELS;
-    static constexpr Index GROUP = TARGET_CHANNELS * TARGET_CHANNEL, NEXT_FIXED = TARGET_CHANNEL;
-    static constexpr Index NEXT_MOVING = TARGET_IMAGE == PLANE * Width::target_step ? Width::target_step : 0;
-    static DEVICE Location fixed(int channel, const Phase&) { return {channel * TARGET_CHANNEL}; }
-    static DEVICE Location moving(int step, int term, const Phase& phase) {
-        return before_end(target_pixel(step * DEPTH + term, phase), step * DEPTH + term);
+    EMPTY_IF_STATIC Sizes sizes;
+    static constexpr int SIZE = TARGET_CHANNELS, MULTIPLE = SIZE;
+    SIZED Index GROUP = TARGET_CHANNELS * TARGET_CHANNEL;
+    static constexpr Index NEXT_FIXED = NEXT_TARGET_CHANNEL, NEXT_MOVING = NEXT_TARGET_PIXEL;
+    DEVICE Location fixed(int channel, const Phase&) const { return {channel * TARGET_CHANNEL}; }
+    DEVICE Location moving(int step, int term, const Phase& phase) const {
+        return before_end(sizes, target_pixel(sizes, step * DEPTH + term, phase), step * DEPTH + term);
     }
-    static DEVICE bool inside(const Location&, const Location&) { return true; }
-    static DEVICE Location target(int channel, const Phase&) { return {channel * FILTER_TARGET}; }
+    DEVICE bool inside(const Location&, const Location&) const { return true; }
+    DEVICE Location target(int channel, const Phase&) const { return {channel * FILTER_TARGET}; }
 };
 
 // A filter's elements are numbered in memory order.
 struct Taps {
-    static constexpr int SIZE = FILTER_TARGET;
-    static constexpr Index GROUP = SOURCE_CHANNELS * SOURCE_CHANNEL;
-    static constexpr Index NEXT_FIXED = SIZE == SOURCE_CHANNELS ? SOURCE_CHANNEL : 0, NEXT_MOVING = EVEN_PATCHES;
-    static DEVICE Location fixed(int element, const Phase&) {
+    EMPTY_IF_STATIC Sizes sizes;
+    static constexpr int SIZE = FILTER_TARGET, MULTIPLE = SIZE;
+    SIZED Index GROUP = SOURCE_CHANNELS * SOURCE_CHANNEL;
+    static constexpr Index NEXT_FIXED = SIZE == SOURCE_CHANNELS ? NEXT_SOURCE_CHANNEL : 0, NEXT_MOVING = NEXT_SOURCE_PIXEL;
+    DEVICE Location fixed(int element, const Phase&) const {
         if (SIZE == SOURCE_CHANNELS) return {element * SOURCE_CHANNEL};
         Location location{int(u32(element) / u32(FILTER_SOURCE) % SOURCE_CHANNELS) * SOURCE_CHANNEL};
-        for_each_axis([&](auto axis) {
+        for_each_axis(sizes, [&](auto axis) {
             location.at[axis.id] = u32(element) / u32(axis.filter_step) % axis.taps * axis.dilation;
             location.offset += location.at[axis.id] * axis.source_step;
         });
         return location;
     }
-    static DEVICE Location moving(int step, int term, const Phase& phase) {
-        return before_end(patch(step * DEPTH + term, phase), step * DEPTH + term);
+    DEVICE Location moving(int step, int term, const Phase& phase) const {
+        return before_end(sizes, patch(sizes, step * DEPTH + term, phase), step * DEPTH + term);
     }
-    static DEVICE bool inside(const Location& fixed, const Location& moving) { return in_source(fixed, moving); }
-    static DEVICE Location target(int element, const Phase&) { return {element}; }
+    DEVICE bool inside(const Location& fixed, const Location& moving) const { return in_source(sizes, fixed, moving); }
+    DEVICE Location target(int element, const Phase&) const { return {element}; }
 };

@@ -19,6 +19,7 @@ from finfarm.solvers.conv.estimate import (
 )
 from finfarm.solvers.conv.shape import comma_separated, in_3d, source_and_target
 from finfarm.solvers.conv.window import axes_3d, index_type, stride_macros
+from finfarm.solvers.sizes import DIVISOR_ONE, Divisor, Macros, Size, bind
 
 # A block's rows and columns, and a thread's.
 TILES = (
@@ -60,10 +61,13 @@ class Operand:
 
 
 class Product:
-    """The sizes and operands of the product, independent of the tiling."""
+    """The sizes and operands of the product, independent of the tiling.
 
-    def __init__(self, problem: Conv) -> None:
-        self.problem = problem
+    A `dynamic` product assumes nothing about the batch or the image, such as that a row holds whole vectors.
+    """
+
+    def __init__(self, problem: Conv, dynamic: bool = False) -> None:
+        self.problem, self.dynamic = problem, dynamic
         self.gradient = problem.direction is Direction.BACKWARD_WEIGHTS
         self.source, self.target = source, target = source_and_target(problem)
         self.axes = axes_3d(problem)
@@ -78,12 +82,14 @@ class Product:
         taps = prod(problem.filter)
         straight = [(a.taps, a.down, a.offset, a.source) == (1, 1, 0, a.steps) for a in self.axes]
         self.pointwise = all(straight)
-        pixel_run = self.plane if self.pointwise else self.axes[2].steps if straight[2] else 1
-        padded = any(axis.padded for axis in self.axes)
+        plane_run, row_run = (1, 1) if dynamic else (self.plane, self.axes[2].steps)
+        pixel_run = plane_run if self.pointwise else row_run if straight[2] else 1
+        self.padded = [not each for each in straight] if dynamic else [axis.padded for axis in self.axes]
+        padded = any(self.padded)
         w, w_last = problem.w, problem.w_last or taps == 1
         if self.gradient:
             self.result, self.terms = w, self.pixels
-            dy_run = self.targets if target.channels_last else self.plane
+            dy_run = self.targets if target.channels_last else plane_run
             x_run = (self.sources if w_last else 1) if source.channels_last else pixel_run
             self.left = Operand("Gradients", target, self.targets, not target.channels_last, dy_run, False)
             self.right = Operand("Taps", source, self.sources * taps, not source.channels_last, x_run, padded)
@@ -96,9 +102,11 @@ class Product:
         filters = Operand("Filters", w, self.targets, forward, w.shape[1] if w_last else 1, False)
         patches = Operand("Patches", source, self.pixels, source.channels_last, source_run, padded)
         self.left, self.right = (patches, filters) if target.channels_last else (filters, patches)
-        self.stored_run = self.targets if target.channels_last else self.plane if stretch == 1 else 1
+        self.stored_run = self.targets if target.channels_last else plane_run if stretch == 1 else 1
 
     def why_not(self) -> str | None:
+        if self.dynamic and index_type(self.problem) != "int":
+            return "its dynamic form has 32-bit offsets"
         if max(self.pixels, self.problem.w.size) >= 2**31 - 2**10:
             return "it counts pixels and weights in 32 bits"
         if self.phases > 1 and self.terms * max(self.problem.filter) >= 2**30:
@@ -117,14 +125,13 @@ class Product:
         return round(live / self.left.size / self.right.size) or 1
 
     @cached_property
-    def defines(self) -> dict[str, int | str]:
-        problem, source, target, w = self.problem, self.source, self.target, self.problem.w
-        defines = stride_macros(problem)
-        steps = (in_3d(tensor.strides[2:], 1) for tensor in (source, w, target))
-        for letter, axis, *step in zip("DHW", self.axes, *steps, strict=True):
-            defines[f"AXIS_{letter}"] = axis.arguments(0)
-            defines[f"SIDE_{letter}"] = comma_separated(axis.source, axis.target, *step, int(axis.padded))
-        return defines | {
+    def defines(self) -> Macros:
+        problem, target = self.problem, self.target
+        return {
+            **stride_macros(problem),
+            **{f"AXIS_{letter}": axis.arguments(0) for letter, axis in zip("DHW", self.axes, strict=True)},
+            **self._size_macros,
+            "FILTER_STEPS": in_3d(problem.w.strides[2:], 1),
             "T": problem.dtype.ctype,
             "Sum": "int" if problem.dtype is DType.INT8 else "float",
             "Index": index_type(problem),
@@ -136,12 +143,42 @@ class Product:
             "PHASES": self.phases,
             "CELLS": self.cells,
             "CELL_STORE": 1
-            if target.channels_last
+            if target.channels_last or self.dynamic
             else gcd(4, self.cells, self.axes[2].up, self.axes[2].target),
-            "PLANE": self.plane,
-            "PIXELS": self.pixels,
-            "TARGET_SIZE": self.result.size,
         }
+
+    @property
+    def _size_macros(self) -> Macros:
+        """All that depends on the batch or the image."""
+        dims, axes = self.problem.dims, self.axes[-self.problem.dims :]
+        macros: Macros = {
+            "SOURCE_SIZES": in_3d(tuple(Size(axis.source) for axis in axes), 1),
+            "TARGET_SIZES": in_3d(tuple(Size(axis.target) for axis in axes), 1),
+            "STEP_COUNTS": (*[DIVISOR_ONE] * (3 - dims), *(Divisor(axis.steps) for axis in axes)),
+            "PADDED_AXES": tuple(self.padded),
+            "PLANE": Divisor(self.plane),
+            "PIXELS": Size(self.pixels),
+            "PIXEL_MULTIPLE": 1 if self.dynamic else self.pixels,
+            "TARGET_SIZE": Size(self.result.size),
+        }
+        for name, tensor, dense in (
+            ("SOURCE", self.source, self.pointwise),
+            ("TARGET", self.target, self.gradient),
+        ):
+            image, channel, *outer, pixel = tensor.strides
+            varies = self.dynamic and not tensor.channels_last
+            even = dense and not varies and image == self.plane * pixel
+            macros |= {
+                f"{name}_STEPS": in_3d((*map(Size, outer), pixel), 1),
+                f"NEXT_{name}_PIXEL": pixel if even else 0,
+                f"NEXT_{name}_CHANNEL": 0 if varies else channel,
+            }
+            if self.dynamic:
+                macros |= {
+                    f"{name}_IMAGE": Size(image),
+                    f"{name}_CHANNEL": Size(channel) if varies else channel,
+                }
+        return macros
 
     def estimates(self, target: Target) -> Iterator[tuple[float, Params]]:
         """The valid tilings, with their estimated clocks."""
@@ -228,7 +265,12 @@ class Tiling:
             words = ceil_div(self.width(operand, extent) * operand.tensor.dtype.size, 4)
             total += self._loads(operand, extent) * words
             total += self._locations(operand, extent)[0] * (1 + 2 * operand.gathered)
-        return total + 8 * (self.product.phases > 1) + 16 * (self.product.defines["Index"] == "i64")
+        return (
+            total
+            + 8 * (self.product.phases > 1)
+            + 16 * (self.product.defines["Index"] == "i64")
+            + 8 * self.product.dynamic
+        )
 
     @cached_property
     def resident(self) -> int:
@@ -272,7 +314,7 @@ class Tiling:
         """With splits, the result's buffer takes that many partial results of 4-byte elements, before any epilogue."""
         product = self.product
         store = gcd(product.stored_run, 4)
-        defines: dict[str, int | str] = product.defines | {
+        defines: Macros = product.defines | {
             "Out": product.result.dtype.ctype if self.splits == 1 else "Sum",
             "ROWS": self.rows,
             "COLUMNS": self.columns,
@@ -291,7 +333,9 @@ class Tiling:
         tensors = (product.left.tensor, product.right.tensor, product.result)
         args: tuple[Argument, ...] = tuple(buffers[tensor.name] for tensor in tensors)
         if self.splits == 1:
-            defines |= epilogue_macros(product.problem)
+            defines |= epilogue_macros(product.problem, product.dynamic)
             args += epilogue_arguments(product.problem)
-        build, grid = kernel_build("conv/tiled/kernel.hip", defines), (self.tiles * self.splits, 1, 1)
+        bound, sizes = bind(defines, product.dynamic)
+        args += sizes
+        build, grid = kernel_build("conv/tiled/kernel.hip", bound), (self.tiles * self.splits, 1, 1)
         return Launch(build, "finfarm_conv_register_tiled", grid, self.threads, args, self.shared_bytes)

@@ -13,6 +13,7 @@ from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.depthwise.solver import ConvDepthwise
 from finfarm.solvers.conv.estimate import first_applicable, shortlist
 from finfarm.solvers.conv.few_channels.solver import ConvFewChannels
+from finfarm.solvers.conv.implicit_gemm.solver import ConvImplicitGemmDynamic
 from finfarm.solvers.conv.splits import sum_splits
 from finfarm.solvers.conv.tiled.product import Product, Tiling
 
@@ -41,8 +42,10 @@ def _reorder(problem: Conv, to: Buffer) -> Launch:
 
 
 @lru_cache(maxsize=64)
-def _ranked(problem: Conv, target: Target) -> list[Params]:
-    return shortlist(Product(_reordered(problem)).estimates(target), ("rows", "columns", "own_rows", "depth"))
+def _ranked(problem: Conv, target: Target, dynamic: bool) -> list[Params]:
+    return shortlist(
+        Product(_reordered(problem), dynamic).estimates(target), ("rows", "columns", "own_rows", "depth")
+    )
 
 
 class ConvRegisterTiled(ConvSolver):
@@ -62,10 +65,10 @@ class ConvRegisterTiled(ConvSolver):
         return product.why_not()
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
-        return _ranked(problem, target)
+        return _ranked(problem, target, self.dynamic)
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        product = Product(_reordered(problem))
+        product = Product(_reordered(problem), self.dynamic)
         buffers = {tensor.name: Buffer(tensor.name) for tensor in problem.tensors}
         before, after, workspace = [], [], 0
         if product.problem != problem:
@@ -74,6 +77,18 @@ class ConvRegisterTiled(ConvSolver):
             workspace = round_up(problem.w.nbytes, 256)
         if (splits := params["splits"]) > 1:
             buffers[product.result.name] = partials = Buffer(WORKSPACE, workspace)
-            after.append(sum_splits(problem, partials, splits, target))
+            after.append(sum_splits(problem, partials, splits, target, self.dynamic))
             workspace += 4 * splits * product.result.size
         return Plan((*before, Tiling(product, target, **params).launch(buffers), *after), workspace)
+
+
+class ConvRegisterTiledDynamic(ConvRegisterTiled):
+    """ConvRegisterTiled with the batch and the image's sizes as arguments."""
+
+    dynamic = True
+
+    def why_not(self, problem: Conv, target: Target) -> str | None:
+        narrow = problem.dtype is not DType.FP32 or matrix_cores.why_tf32_is_faster(problem, target)
+        if narrow and (faster := first_applicable(problem, target, ConvImplicitGemmDynamic())):
+            return f"{faster} is several times faster, on the matrix cores"
+        return Product(problem, dynamic=True).why_not()

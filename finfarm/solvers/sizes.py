@@ -1,0 +1,65 @@
+"""The macros and arguments of a kernel that includes sizes.h, and so has a static and a dynamic form.
+
+A solver marks each macro value that depends on the batch or the image. `bind` makes it a constant or an argument.
+"""
+
+from collections.abc import Mapping
+from ctypes import c_int32
+
+from finfarm.core.plan import Scalar
+
+DIVISOR_ONE = "DIVISOR_ONE"  # stands where a Divisor is expected, for an axis that the problem lacks
+
+
+class Size(int):
+    """A number that the dynamic form takes at run time."""
+
+
+class Divisor(Size):
+    """One that the kernel divides by."""
+
+
+class Bits(Size):
+    """One that is unsigned, and may use all 32 bits."""
+
+
+Macros = dict[str, int | str | tuple[int | str, ...]]
+"""A tuple becomes a comma-separated list."""
+
+
+def magic_number(divisor: int) -> tuple[int, int]:
+    """A 32-bit multiplier and a shift, such that n * multiplier >> shift == n // divisor for 0 <= n < 2**31."""
+    shift = 31 + (divisor - 1).bit_length()
+    return -(-(1 << shift) // divisor), shift
+
+
+def bind(
+    macros: Mapping[str, int | str | tuple[int | str, ...]], dynamic: bool, *, wide: bool = False
+) -> tuple[dict[str, int | str], tuple[Scalar, ...]]:
+    """A build's defines, and the arguments that end its kernels' lists. `wide` gives the sizes 64 bits."""
+    arguments: list[Scalar] = []
+
+    def argument(value: int) -> str:
+        arguments.append(Scalar("i64", int(value)) if wide else Scalar("int", c_int32(value).value))
+        return f"sizes.at[{len(arguments) - 1}]"
+
+    def spelled(value: int | str | tuple[int | str, ...]) -> int | str:
+        if isinstance(value, tuple):
+            return ", ".join(str(spelled(each)) for each in value)
+        if not (dynamic and isinstance(value, Size)):
+            return value if isinstance(value, str) else int(value)
+        if isinstance(value, Divisor) and not wide:
+            return f"Divisor{{{', '.join(map(argument, (value, *magic_number(value))))}}}"
+        return f"u32({argument(value)})" if isinstance(value, Bits) else argument(value)
+
+    defines = {name: spelled(value) for name, value in macros.items()} | {"DYNAMIC": int(dynamic)}
+    if dynamic:
+        names = [f"size_{index}" for index in range(len(arguments))]
+        defines |= {
+            "WIDE_SIZES": int(wide),
+            "SIZE_TYPE": "i64" if wide else "int",
+            "SIZE_COUNT": len(names),
+            "SIZE_PARAMETERS": "".join(f", SIZE_TYPE {name}" for name in names),
+            "SIZE_ARGUMENTS": f"{{{', '.join(names)}}}",
+        }
+    return defines, tuple(arguments)

@@ -1,0 +1,66 @@
+"""Tuning, finding and serving dynamic kernels."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+import finfarm
+from finfarm.core import RefusedError
+from finfarm.core.plan import Plan, Scalar
+from finfarm.solvers import registry
+
+COMMAND = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -y 1 -x 1 -F 1"
+NAME = "ConvDirectDynamic"
+
+
+def tune(db):
+    return finfarm.tune(COMMAND, budget=0.01, solvers=[NAME], dynamic=True, device="cpu", db=db)
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    db = tmp_path_factory.mktemp("dynamic") / "results.db"
+    assert tune(db).results[0].best.dynamic
+    return db
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_prediction_is_dynamic_only_if_that_is_asked_for(dynamic, tmp_path):
+    [result] = finfarm.find(COMMAND, arch="gfx942", dynamic=dynamic, db=tmp_path / "none.db").results
+    assert result.best.dynamic is dynamic is registry()[result.best.solver].dynamic
+
+
+def test_a_static_solver_cannot_be_asked_for_as_dynamic(tmp_path):
+    with pytest.raises(RefusedError, match="ConvDirect is not dynamic"):
+        finfarm.tune(COMMAND, solvers=["ConvDirect"], dynamic=True, db=tmp_path / "none.db")
+
+
+@pytest.mark.slow
+def test_a_measured_row_says_that_it_is_dynamic(tuned):
+    [result] = finfarm.find(COMMAND, arch="cpu", dynamic=True, db=tuned).results
+    assert (result.source, result.best.solver, result.best.dynamic) == ("measured", NAME, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "evidence"), [("build", "builds depend on the size"), ("batch", "wrong")])
+def test_a_kernel_that_is_right_only_on_the_tuned_size_fails(fault, evidence, tmp_path, monkeypatch):
+    solver = registry()[NAME]
+
+    def plan(problem, target, params, sound=solver.plan):
+        if fault == "build":
+            return registry()["ConvDirect"].plan(problem, target, params)
+        [launch] = sound(problem, target, params).steps
+        at = 3 + int(re.search(r"\d+", dict(launch.build.defines)["OUTPUTS"])[0])  # after x, w and y
+        args = (
+            *launch.args[:at],
+            Scalar("int", min(problem.n, 2) * problem.y.size // problem.n),
+            *launch.args[at + 1 :],
+        )
+        return Plan((replace(launch, args=args),))
+
+    monkeypatch.setattr(solver, "plan", plan)
+    [result] = tune(tmp_path / "results.db").results
+    assert result.best is None
+    failures = [each.evidence for each in result.candidates if each.verdict == "wrong_result"]
+    assert failures and all(evidence in each and "conv -n" in each for each in failures)
