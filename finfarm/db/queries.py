@@ -68,6 +68,20 @@ NEIGHBOURS = (
     .limit(bindparam("limit"))
 )
 
+_WON_BY_SOLVERS = exists().where(
+    find_db.c.tuning_id == tunings.c.id,
+    find_db.c.perf_id == perf_db.c.id,
+    perf_db.c.solver.in_(bindparam("solvers", expanding=True)),
+)
+SAME_LAYER = (
+    SERVED.where(problems.c.family == bindparam("family"), _WON_BY_SOLVERS)
+    .where(devices.c.arch == bindparam("arch"), devices.c.num_cu == bindparam("num_cu"))
+    .where(
+        *(problems.c[f"log_{axis}"] == bindparam(axis) for axis in ("channels", "filters", "taps", "groups"))
+    )
+    .order_by(_DISTANCE, campaigns.c.precedence.desc(), tunings.c.id)
+)
+
 _FASTEST = (perf_db.c.time_ms, perf_db.c.id)
 _PLACE = func.row_number().over(partition_by=perf_db.c.solver, order_by=_FASTEST).label("place")
 _TIMED = (

@@ -210,6 +210,14 @@ class Store:
                     break
         return [Tuning.read(row) for row in rows]
 
+    def same_layer(self, problem: Problem, target: Target, solvers: Sequence[str]) -> list[Tuning]:
+        """The served tunings with the problem's channels and taps that rank one of `solvers`, the nearest first."""
+        operation = operation_of(problem)
+        values = {"family": operation.family(problem), "arch": target.arch, "num_cu": target.num_cu}
+        values |= {"solvers": list(solvers), **operation.shape(problem)._asdict()}
+        with self.engine.connect() as connection:
+            return [Tuning.read(row) for row in connection.execute(queries.SAME_LAYER, values)]
+
     def tunings(self, campaign: str | None = None) -> list[Tuning]:
         """A campaign's tunings; by default, for each problem and card, the one that is served."""
         query = queries.SERVED if campaign is None else TUNINGS.where(campaigns.c.label == campaign)

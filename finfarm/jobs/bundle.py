@@ -1,4 +1,4 @@
-"""`finfarm.Bundle`: running from a bundle. Nothing here imports the database or the solvers."""
+"""`finfarm.Bundle`: running from a bundle. It never imports the database, and the solvers only to plan a new size."""
 
 import os
 from collections.abc import Mapping
@@ -35,10 +35,14 @@ class Bundle:
         return [winner.problem.command for winner in self._winners.values() if not winner.verified]
 
     def prepare(self, command: str | Problem, *, device: str | None = None) -> Kernel:
-        """As `finfarm.prepare`. A problem that the bundle lacks is refused."""
+        """As `finfarm.prepare`. A problem is refused if the bundle lacks it and no dynamic winner can run it."""
         (key, names), device = self._identify(command), device or default_device()
         winner = self._winners.get(key)
         self._contents.admit(open_device(device).info, winner)
+        if winner is None and self._contents.manifest.dynamic:
+            from finfarm.jobs.resizing import resized_winner
+
+            winner = resized_winner(self._contents.manifest, one_request(command).problem)
         if winner is None:
             raise RefusedError(f"this bundle has no kernel for {key}")
         binaries = [self._contents.binaries[digest] for digest in winner.objects]

@@ -34,6 +34,8 @@ class Winner:
     plan: Plan
     objects: tuple[str, ...]  # the SHA-256 of each of the plan's builds
     vendor_ms: float | None = None  # the baseline's time, if it has one
+    fingerprint: str | None = None  # of a dynamic kernel, whose solver plans other sizes
+    tuned_as: str | None = None  # the key that it was verified on, if it runs another size here
 
     @property
     def verified(self) -> bool:
@@ -47,6 +49,7 @@ class Manifest:
     num_cu: int
     model: str
     winners: tuple[Winner, ...]
+    dynamic: tuple[Winner, ...] = ()  # each problem's fastest dynamic kernel, for sizes that were not tuned
 
 
 _MANIFEST = TypeAdapter(Manifest)
@@ -118,8 +121,8 @@ def _unpack(archive: ZipFile) -> Contents:
         raise RefusedError(
             f"this bundle has version {version}, and this finfarm reads up to {VERSION}: upgrade it"
         )
-    for winner in document["winners"]:
+    for winner in (*document["winners"], *document.get("dynamic", ())):
         winner["problem"] = Signature.read(winner["problem"])
     manifest = _MANIFEST.validate_python(document)
-    digests = {digest for winner in manifest.winners for digest in winner.objects}
+    digests = {digest for winner in (*manifest.winners, *manifest.dynamic) for digest in winner.objects}
     return Contents(manifest, {digest: checked(f"objects/{digest}", digest) for digest in digests})

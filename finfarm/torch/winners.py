@@ -37,6 +37,15 @@ class File:
                 return winner, self._contents
         return None
 
+    def find_resized(self, problem: Problem, device: DeviceInfo) -> Found:
+        manifest = self._contents.manifest
+        if not manifest.dynamic or manifest.arch != device.target.arch:
+            return None
+        from finfarm.jobs.resizing import resized_winner
+
+        winner = resized_winner(manifest, problem)
+        return (winner, self._contents) if winner else None
+
 
 class Database:
     def __init__(self, location: Location) -> None:
@@ -53,6 +62,12 @@ class Database:
         store, card = opened(self._url), (device.target.arch, device.target.num_cu, device.name)
         contents = pack(store, [each for each in store.served(problem) if each.card == card])
         return (contents.manifest.winners[0], contents) if contents else None
+
+    def find_resized(self, problem: Problem, device: DeviceInfo) -> Found:
+        from finfarm.jobs.api import opened
+        from finfarm.jobs.exchange.bundling import pack_resized
+
+        return pack_resized(opened(self._url), problem, device)
 
 
 Source = File | Database
@@ -85,7 +100,9 @@ def device_info(device: str) -> DeviceInfo:
 
 @lru_cache(4096)
 def _find(problem: Problem, device: str) -> Found:
-    return next(filter(None, (each.find(problem, device_info(device)) for each in sources)), None)
+    """Any source's winner for this very size comes before a dynamic winner of another size."""
+    finders = [each.find for each in sources] + [each.find_resized for each in sources]
+    return next(filter(None, (find(problem, device_info(device)) for find in finders)), None)
 
 
 class Call(Protocol):
@@ -122,8 +139,14 @@ class Choice:
         if not self.found:
             return Row(layer, self.what, self.flops, 0, None, self.reason, None, None)
         winner = self.found[0]
-        solver = (winner.solver if winner.verified else f"{winner.solver} (unverified)") if self else None
+        solver = _label(winner) if self else None
         return Row(layer, self.what, self.flops, 0, solver, self.reason, winner.time_ms, winner.vendor_ms)
+
+
+def _label(winner: Winner) -> str:
+    if winner.verified:
+        return winner.solver
+    return f"{winner.solver} ({'not verified on this size' if winner.tuned_as else 'unverified'})"
 
 
 def choose(call: Call, part: str, place: torch.device, *epilogues: Epilogue) -> Choice:

@@ -19,6 +19,7 @@ from finfarm.tuning.records import Candidate
 NEIGHBOURS = 5
 MAX_SLOWDOWN = 8.0  # a solver counts as at most this many times slower than a winner
 _UNSEEN = 1.2  # and as this, if no example tried it
+PREDICTED_WORKSPACE = 10**9  # the most bytes that a kernel may need if it is a guess and no limit was given
 _HINTS = 4  # a search tries them all, whatever its budget
 
 
@@ -35,7 +36,7 @@ class Example:
     origin: str = ""
 
 
-def _distance(a: Shape, b: Shape) -> float:
+def distance(a: Shape, b: Shape) -> float:
     return sum(weight * abs(x - y) for weight, x, y in zip(WEIGHTS, a, b, strict=True))
 
 
@@ -51,7 +52,7 @@ def gap(wanted: Params, params: Params) -> float:
 def closest(problem: Problem, examples: Iterable[Example]) -> list[tuple[float, Example]]:
     """The nearest examples, with their distances."""
     here = operation_of(problem).shape(problem)
-    measured = ((_distance(here, example.shape), example) for example in examples if example.ranking)
+    measured = ((distance(here, example.shape), example) for example in examples if example.ranking)
     return sorted(measured, key=itemgetter(0))[:NEIGHBOURS]
 
 

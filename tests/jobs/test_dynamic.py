@@ -3,14 +3,20 @@
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import finfarm
 from finfarm.core import RefusedError
 from finfarm.core.plan import Plan, Scalar
+from finfarm.db import Store
+from finfarm.jobs.exchange.bundling import gather, save
+from finfarm.jobs.exchange.selection import Selection
 from finfarm.solvers import registry
+from finfarm.tuning.compiler import CompilePool
 
 COMMAND = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -y 1 -x 1 -F 1"
+OTHER = "conv -n 3 -c 4 -H 5 -W 9 -k 4 -y 1 -x 1 -F 1"
 NAME = "ConvDirectDynamic"
 
 
@@ -64,3 +70,45 @@ def test_a_kernel_that_is_right_only_on_the_tuned_size_fails(fault, evidence, tm
     assert result.best is None
     failures = [each.evidence for each in result.candidates if each.verdict == "wrong_result"]
     assert failures and all(evidence in each and "conv -n" in each for each in failures)
+
+
+@pytest.fixture
+def contents(tuned):
+    with Store(tuned) as store:
+        return gather(store, Selection())[0]
+
+
+@pytest.mark.slow
+def test_another_size_runs_with_no_compile(tuned, contents, tmp_path, monkeypatch):
+    monkeypatch.delattr(CompilePool, "submit")
+    random = np.random.default_rng(0)
+    x, w = (random.integers(-4, 5, shape).astype(np.float32) for shape in ((3, 4, 5, 9), (4, 4, 1, 1)))
+    bundle = finfarm.Bundle(save(contents, str(tmp_path / "a.bundle")))
+    for outputs in (finfarm.run(OTHER, db=tuned, x=x, w=w), bundle.run(OTHER, x=x, w=w)):
+        assert np.array_equal(outputs["y"], np.einsum("nchw,kc->nkhw", x, w[..., 0, 0]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "resized"),
+    [
+        (OTHER, True),
+        (f"{OTHER} -p 1", False),
+        (f"{OTHER} --epilogue relu", False),
+        (OTHER.replace("-n 3", "-n 9000000"), False),  # it needs 64-bit offsets
+    ],
+)
+def test_only_a_change_of_size_reuses_a_winner_and_it_is_labelled(command, resized, tuned):
+    [result] = finfarm.find(command, arch="cpu", db=tuned).results
+    assert (result.source, result.best.verified, result.best.dynamic) == ("predicted", None, resized)
+    assert ("not verified on this size" in result.notes[0]) == resized
+
+
+@pytest.mark.slow
+def test_a_bundles_kernel_is_not_resized_by_a_solver_that_has_changed(contents, tmp_path):
+    older = tuple(replace(winner, fingerprint="older") for winner in contents.manifest.dynamic)
+    contents = replace(contents, manifest=replace(contents.manifest, dynamic=older))
+    bundle = finfarm.Bundle(save(contents, str(tmp_path / "a.bundle")))
+    assert bundle.prepare(COMMAND, device="cpu")
+    with pytest.raises(RefusedError, match="has no kernel"):
+        bundle.prepare(OTHER, device="cpu")

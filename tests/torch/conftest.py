@@ -107,7 +107,7 @@ def all_tuned(torch, monkeypatch, request):
 
         return run
 
-    source = SimpleNamespace(name="all", find=find, wins=lambda problem: True)
+    source = SimpleNamespace(name="all", find=find, find_resized=lambda *_: None, wins=lambda problem: True)
     monkeypatch.setattr(winners, "source", lambda db, bundle: source)
     if not pool:
         monkeypatch.setattr(winners, "Kernel", reference_kernel)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from finfarm.backends.base import CodeObject, CompileError
+from finfarm.backends.base import CodeObject, CompileError, DeviceInfo
 from finfarm.core import Problem, RefusedError, Target
 from finfarm.core.signature import Signature
 from finfarm.db import Store, Tuning
@@ -12,35 +12,50 @@ from finfarm.formats import Request
 from finfarm.formats.output import as_folder, atomic
 from finfarm.jobs.exchange.selection import Selection
 from finfarm.jobs.find.lookup import choose
+from finfarm.jobs.find.neighbours import other_sizes
+from finfarm.jobs.resizing import resized_winner
 from finfarm.jobs.results import Error
 from finfarm.jobs.staleness import candidate_if_fresh
 from finfarm.runtime import c
 from finfarm.runtime.bundle import VERSION, Contents, Manifest, Winner
+from finfarm.solvers import is_dynamic
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.records import Baseline, Candidate
 
 
 def pack(store: Store, tunings: Iterable[Tuning]) -> Contents | None:
-    """The fastest fresh kernel of each of one card's tunings, with the very bytes that were verified."""
-    winners: dict[Problem, Winner] = {}
+    """The fastest fresh kernel of each of one card's tunings, with the very bytes that were verified.
+
+    The fastest dynamic one is kept too, even if it did not win.
+    """
+    winners: dict[str, Winner] = {}
+    dynamic: dict[str, Winner] = {}
     binaries: dict[str, bytes] = {}
     for tuning in tunings:
+        key = tuning.key
         for row in store.rows(tuning):
-            time_ms = row.measurement.time_ms
-            if tuning.problem in winners or time_ms is None:
-                break
-            if not row.measurement.servable:
+            wanted = key not in winners or (key not in dynamic and is_dynamic(row.solver))
+            if not (wanted and row.measurement.servable):
                 continue
             if candidate := candidate_if_fresh(row, tuning.problem, tuning.card.target):
                 objects = store.objects.of_rows([row.id])[row.id]
                 binaries |= {code.digest: code.binary for code in objects}
-                winners[tuning.problem] = _winner(
-                    tuning.problem, candidate, objects, time_ms, tuning.baseline
-                )
+                winner = _winner(tuning.problem, candidate, objects, row.measurement.time_ms, tuning.baseline)
+                winners.setdefault(key, winner)
+                if is_dynamic(row.solver):
+                    dynamic[key] = replace(winner, fingerprint=row.fingerprint)
     if not winners:
         return None
-    ordered = sorted(winners.values(), key=lambda winner: winner.problem.key)
-    return Contents(Manifest(VERSION, *tuning.card, tuple(ordered)), binaries)
+    fastest, resizable = (tuple(each[key] for key in sorted(each)) for each in (winners, dynamic))
+    return Contents(Manifest(VERSION, *tuning.card, fastest, resizable), binaries)
+
+
+def pack_resized(store: Store, problem: Problem, device: DeviceInfo) -> tuple[Winner, Contents] | None:
+    """The dynamic winner of the nearest tuned size, planned for this problem."""
+    for tuning in other_sizes(store, problem, device.target, device.name):
+        if (contents := pack(store, [tuning])) and (winner := resized_winner(contents.manifest, problem)):
+            return winner, contents
+    return None
 
 
 def gather(

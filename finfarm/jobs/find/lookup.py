@@ -1,7 +1,9 @@
 """Immediate mode: the best known kernel for any problem on any target, with no device and no compile."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 from finfarm.backends import open_device
 from finfarm.core import Problem, RefusedError, Target
@@ -10,15 +12,15 @@ from finfarm.db import PerfRow, Store, Tuning
 from finfarm.formats import Request
 from finfarm.jobs import results
 from finfarm.jobs.find.imported import imported
-from finfarm.jobs.find.neighbours import examples
+from finfarm.jobs.find.neighbours import examples, other_sizes
+from finfarm.jobs.resizing import resized_plan
 from finfarm.jobs.solvers import solver_names, usable
 from finfarm.jobs.staleness import candidate_if_fresh, is_fresh
 from finfarm.solvers import is_dynamic
-from finfarm.tuning.predict import expected_slowdowns, predict
+from finfarm.tuning.predict import PREDICTED_WORKSPACE, expected_slowdowns, predict
 from finfarm.tuning.records import Candidate, Verified
 
 _CLOSE = 1.25  # a prediction names the other solvers that are expected to be at most this much slower
-_PREDICTED_WORKSPACE = 10**9  # the most bytes that a kernel may need if it is a guess and no limit was given
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,21 @@ NO_LIMITS = Limits()
 
 @dataclass(frozen=True)
 class Choice:
-    """Candidates from different solvers, the best first, with their rows; or one that is predicted."""
+    """Candidates from different solvers, the best first, with the rows that hold their code objects.
+
+    A prediction that must be compiled has no row.
+    """
 
     candidates: list[Candidate]
     rows: list[PerfRow]
+
+
+class _Resized(NamedTuple):
+    """A dynamic kernel that `row` measured on another size."""
+
+    candidate: Candidate
+    row: PerfRow
+    tuned_as: str
 
 
 def find(store: Store, request: Request, limits: Limits = NO_LIMITS) -> results.Result:
@@ -58,11 +71,13 @@ def recall(store: Store, request: Request, limits: Limits = NO_LIMITS) -> result
 def choose(
     store: Store, problem: Problem, target: Target, limits: Limits = NO_LIMITS, name: str | None = None
 ) -> Choice:
-    """What was measured on this card (of any model, if none is named), or else a prediction."""
+    """What was measured on this card (of any model, if none is named), or else a resized kernel or a prediction."""
     lookup = _Lookup(store, problem, target, limits, name)
     for _, rows in lookup.leaders():
         if planned := [(each, row) for row in rows if (each := candidate_if_fresh(row, problem, target))]:
             return Choice([each for each, _ in planned], [row for _, row in planned])
+    if resized := lookup.resized():
+        return Choice([resized.candidate], [resized.row])
     return Choice([lookup.prediction()[0]], [])
 
 
@@ -113,6 +128,7 @@ class _Lookup:
         self, store: Store, problem: Problem, target: Target, limits: Limits, name: str | None
     ) -> None:
         self.store, self.problem, self.target, self.limits = store, problem, target, limits
+        self._name = name
         self._own = [pair for pair in store.rankings(problem, target) if name in (None, pair[0].card.name)]
 
     @staticmethod
@@ -142,21 +158,42 @@ class _Lookup:
                 found[row.solver] = row
         return list(found.values())
 
+    @cached_property
+    def _rows(self) -> list[PerfRow]:
+        return [row for tuning, _ in self._own for row in self.store.rows(tuning)]
+
+    def _allows(self, candidate: Candidate) -> bool:
+        """Whether it is within the limits, and not known to fail."""
+        same = (row for row in self._rows if (row.solver, row.params) == (candidate.solver, candidate.params))
+        failed = (row for row in same if row.measurement.verdict.failed and not row.measurement.outside_cause)
+        return self.limits.allow(candidate.plan) and not any(map(self.is_fresh, failed))
+
+    def resized(self) -> _Resized | None:
+        """The fastest dynamic kernel of the nearest tuned size whose code objects can run this one."""
+        limits = self.limits
+        most = PREDICTED_WORKSPACE if limits.max_workspace is None else limits.max_workspace
+        for tuning in other_sizes(self.store, self.problem, self.target, self._name):
+            [rows] = self.store.leaders([tuning], limits.max_workspace, limits.deterministic)
+            for row in rows:
+                tuned = is_dynamic(row.solver) and candidate_if_fresh(row, tuning.problem, self.target)
+                plan = tuned and resized_plan(row.solver, row.params, tuned.plan, self.problem, self.target)
+                if (
+                    tuned
+                    and plan
+                    and plan.workspace <= most
+                    and self._allows(found := replace(tuned, plan=plan))
+                ):
+                    return _Resized(found, row, tuning.key)
+        return None
+
     def prediction(self) -> tuple[Candidate, list[str]]:
         """The likeliest kernel that is within the limits and not known to fail, and notes on it."""
         problem, target, limits = self.problem, self.target, self.limits
-        rows = [row for tuning, _ in self._own for row in self.store.rows(tuning)]
-        failed = [row for row in rows if row.measurement.verdict.failed and not row.measurement.outside_cause]
-
-        def allowed(candidate: Candidate) -> bool:
-            same = (row for row in failed if (row.solver, row.params) == (candidate.solver, candidate.params))
-            return limits.allow(candidate.plan) and not any(map(self.is_fresh, same))
-
         solvers = usable(problem, target, solver_names((), limits.dynamic))
         near = examples(self.store, problem, target, limits.max_workspace, limits.deterministic)
         passed_over = []
-        for best in predict(problem, target, near, allowed, solvers):
-            if limits.max_workspace is not None or best.plan.workspace <= _PREDICTED_WORKSPACE:
+        for best in predict(problem, target, near, self._allows, solvers):
+            if limits.max_workspace is not None or best.plan.workspace <= PREDICTED_WORKSPACE:
                 break
             passed_over.append(
                 f"{best.solver} may be faster, but needs {best.plan.workspace / 1e9:.1f} GB of workspace: "
@@ -170,7 +207,7 @@ class _Lookup:
         if near and (rivals := _close_behind(best.solver, expected_slowdowns(problem, near, solvers))):
             note += f"; close behind: {', '.join(rivals)}"
         notes = [note, *passed_over[:1]]
-        if rows and rows[0].measurement.time_ms and not self.is_fresh(rows[0]):
+        if (rows := self._rows) and rows[0].measurement.time_ms and not self.is_fresh(rows[0]):
             notes.append("the stored results are stale: `finfarm tune --stale` measures them again")
         return best, notes
 
@@ -198,7 +235,13 @@ def _imported(lookup: _Lookup, request: Request) -> results.Result | None:
 
 
 def _predicted(lookup: _Lookup, request: Request) -> results.Result:
-    best, notes = lookup.prediction()
+    if resized := lookup.resized():
+        best = resized.candidate
+        notes = [
+            f"the dynamic winner of {resized.tuned_as}: it needs no compile, and is not verified on this size"
+        ]
+    else:
+        best, notes = lookup.prediction()
     candidate = results.Candidate(
         solver=best.solver,
         params=best.params,

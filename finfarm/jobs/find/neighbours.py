@@ -14,7 +14,9 @@ from finfarm.core import TARGETS, Problem, Target
 from finfarm.core.registry import operation_of, parse_key
 from finfarm.core.signature import UnknownProblem
 from finfarm.db import Card, PerfRow, Store, Tuning
+from finfarm.jobs.resizing import differ_only_in_size
 from finfarm.jobs.staleness import is_fresh
+from finfarm.solvers import registry
 from finfarm.tuning.predict import NEIGHBOURS, Example, closest, similar_archs
 
 SHIPPED = Path(__file__).with_name("winners.jsonl")
@@ -44,6 +46,14 @@ def examples(
 def _without_params(found: Example) -> Example:
     """Which solver wins carries over to the other make of GPU. Its tiles do not, so its default is the better guess."""
     return replace(found, ranking=[(solver, {}, time_ms) for solver, _, time_ms in found.ranking])
+
+
+def other_sizes(store: Store, problem: Problem, target: Target, name: str | None) -> Iterator[Tuning]:
+    """A card's tunings of the problem on other batches and images that have a dynamic winner, the nearest first."""
+    solvers = [each.name for each in registry().values() if each.dynamic and isinstance(problem, each.kind)]
+    for tuning in store.same_layer(problem, target, solvers) if solvers else ():
+        if name in (None, tuning.card.name) and differ_only_in_size(tuning.problem, problem):
+            yield tuning
 
 
 def example(tuning: Tuning, leaders: Sequence[PerfRow]) -> Example:

@@ -11,7 +11,7 @@ from finfarm.tuning.compiler import CompilePool
 def kernel(
     store: Store, problem: Problem, device: DeviceInfo, limits: Limits = NO_LIMITS
 ) -> tuple[Plan, tuple[CodeObject, ...]]:
-    """The measured winner with the very bytes that were verified, or else the predicted kernel, compiled."""
+    """The measured winner or another size's dynamic one, as it was verified; else the prediction, compiled."""
     choice = choose(store, problem, device.target, limits, device.name)
     plan = choice.candidates[0].plan
     if choice.rows:

@@ -43,10 +43,11 @@ def render(contents: Contents, name: str) -> tuple[str, str]:
     most = max(
         (len(launch.args) for winner in manifest.winners for launch in winner.plan.launches), default=0
     )
+    used = {digest for winner in manifest.winners for digest in winner.objects}
     parts = [
         f'#include "{name}.h"\n\n#define MAX_ARGUMENTS {max(most, 1)}\nstatic const char arch[] = "{target.arch}";\n',
         *map(_part, ("plan.c", f"{target.platform}.c", "run.c")),
-        *(_code_object(digest, binary) for digest, binary in sorted(contents.binaries.items())),
+        *(_code_object(digest, contents.binaries[digest]) for digest in sorted(used)),
         *(function.definition() for function in functions),
     ]
     return header, "\n".join(parts)

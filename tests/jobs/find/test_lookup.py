@@ -120,7 +120,7 @@ def test_a_campaign_is_served_only_while_it_is_marked(tuner, tuned):
 
 
 def test_only_a_measured_or_allowed_kernel_gets_a_huge_workspace(tuned, monkeypatch):
-    monkeypatch.setattr(lookup, "_PREDICTED_WORKSPACE", 1)
+    monkeypatch.setattr(lookup, "PREDICTED_WORKSPACE", 1)
     guess = ask(tuned, conv(n=4))
     assert guess.best.workspace == 0 and "--max-workspace" in guess.notes[-1]
     assert (
