@@ -117,7 +117,7 @@ def test_perf_steps_try_every_configuration_that_was_brought(fin, monkeypatch):
     brought = compiled(fin, "perf", **CPU)
     monkeypatch.setattr(fin.pool, "submit", None)  # the objects are enough
     output = run(replace(fin, watch=tried.append), "miopen_perf_eval", **CPU, **brought)
-    last = {params_text(each.candidate.params): each.measurement.time_ms for each in tried}
+    last = {params_text(each.candidate.params): each.ms for each in tried}
     assert len(last) == len(space) == 2
     assert output["miopen_perf_eval_result"][0]["params"] == min(last, key=last.get)
 
