@@ -18,11 +18,14 @@ from finfarm import kernels
 from finfarm.core import TARGETS, Target
 from finfarm.core.plan import Build
 from finfarm.core.registry import operation_of, operations
+from finfarm.operations.epilogue import Activation
 from finfarm.solvers import configurations, registry, why_not
 from finfarm.tuning.sweep import MAX_FLOPS
 from finfarm.tuning.verifier import builds as check_builds
 
 GPUS = [arch for arch in TARGETS if arch != "cpu"]
+OPTIONAL = ["FUSED", "KEEP_SUBNORMALS_A", "KEEP_SUBNORMALS_B", "EPILOGUE_BIAS", "EPILOGUE_ADD"]
+OPTIONAL += [f"ACTIVATION_{name.upper()}" for name in Activation]
 DRAWS = {"convolution": 12_000}  # its specialists take few of the random shapes
 
 
@@ -113,6 +116,7 @@ def switches(file):
 
 @pytest.mark.full
 def test_both_sides_of_every_switch_compile(pool):
+    """A macro that only some builds define counts as 0 in the others."""
     sides, builds = defaultdict(set), set()
     for arch, num_cu in (
         ("gfx942", None),
@@ -129,7 +133,7 @@ def test_both_sides_of_every_switch_compile(pool):
                 for build in (
                     b for params in random.choices(space, k=4) for b in solver.plan(p, target, params).builds
                 ):
-                    for macro, value in build.defines:
+                    for macro, value in (dict.fromkeys(OPTIONAL, 0) | dict(build.defines)).items():
                         for place in switches(build.file).get(macro, ()):
                             if value in (0, 1) and value not in sides[place, macro]:
                                 builds.add((build, target))
