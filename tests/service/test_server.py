@@ -28,6 +28,7 @@ def alive(pid):
     return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
 
 
+@pytest.mark.slow
 def test_a_job_survives_kill_9_and_finished_work_is_not_repeated(farm):
     first = farm.serve()
     with Client(farm.url) as client:

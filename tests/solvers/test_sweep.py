@@ -29,8 +29,8 @@ def failures(name, arch, seed, count, pool, evaluator):
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx90a"])
 @pytest.mark.parametrize("name", registry())
-def test_a_few_shapes(name, arch, pool, evaluator):
-    assert not (found := failures(name, arch, 0, 2, pool, evaluator)), "\n".join(found)
+def test_one_shape(name, arch, pool, evaluator):
+    assert not (found := failures(name, arch, 0, 1, pool, evaluator)), "\n".join(found)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from finfarm.core.plan import Build
 from finfarm.tuning.compiler import CompilePool, FolderCache
 from finfarm.tuning.records import Measurement, Verdict
 
-BUILD = Build("reference.hip", package="finfarm.operations.batchnorm")
+BUILD = Build("reference.hip", package="finfarm.operations.norm")
 
 
 def test_the_cache_serves_a_build_again_unless_it_is_damaged(tmp_path):

@@ -70,7 +70,7 @@ def test_a_bad_line_costs_only_itself(api):
     ("body", "query", "start"),
     [
         (BAD, {}, "body:1: 4 groups don't divide"),
-        ("", {}, "body: no driver command"),
+        ("", {}, "body: it is empty"),
         (b"\xff\xfe\0\x80", {}, "body: no driver command"),
         (
             "MIOpenDriver pool -n 4",
