@@ -56,7 +56,7 @@ def bind(
     if dynamic:
         names = [f"size_{index}" for index in range(len(arguments))]
         defines |= {
-            "WIDE_SIZES": int(wide),
+            **({"WIDE_SIZES": 1} if wide else {}),
             "SIZE_TYPE": "i64" if wide else "int",
             "SIZE_COUNT": len(names),
             "SIZE_PARAMETERS": "".join(f", SIZE_TYPE {name}" for name in names),
