@@ -1,4 +1,4 @@
-"""finfarm: compile, verify, time and store the fastest kernels for convolution and batch norm."""
+"""finfarm: compile, verify, time and store the fastest kernels for convolutions and norms."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -12,6 +12,7 @@ from finfarm.operations.batchnorm.problem import Phase
 from finfarm.operations.batchnorm.sweep import random_batchnorm
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.operations.conv.sweep import random_conv
+from finfarm.operations.epilogue import NO_EPILOGUE
 
 pytestmark = pytest.mark.slow
 
@@ -38,12 +39,20 @@ def convolve(torch, p: Conv, x, w):
 def test_convolution(torch, seed):
     random = Random(seed)
     p = next(p for p in iter(lambda: random_conv(random), None) if p.flops < 1e8)
-    x, w, dy = (np.random.default_rng(seed).normal(size=t.shape) for t in p.tensors)
+    x, w, dy = (np.random.default_rng(seed).normal(size=t.shape) for t in (p.x, p.w, p.y))
     leaves = [torch.tensor(array, requires_grad=True) for array in (x, w)]
     y = convolve(torch, p, *leaves)
     dx, dw = torch.autograd.grad(y, leaves, torch.tensor(dy))
     expected = {Direction.FORWARD: y.detach(), Direction.BACKWARD_DATA: dx, Direction.BACKWARD_WEIGHTS: dw}
-    inputs = {t.name: array for t, array in zip(p.tensors, (x, w, dy), strict=True) if t.role is Role.IN}
+    inputs = {
+        t.name: array for t, array in zip((p.x, p.w, p.y), (x, w, dy), strict=True) if t.role is Role.IN
+    }
+    inputs |= {t.name: np.random.default_rng(seed).normal(size=t.shape) for t in p.tensors[3:]}
+    if p.epilogue:
+        bias = inputs["bias"].reshape(-1, *[1] * p.dims) if p.epilogue.bias else 0
+        z = torch.tensor(y.detach().numpy() + bias + inputs.get("residual", 0))
+        activation = p.epilogue.activation
+        expected[p.direction] = getattr(torch.nn.functional, activation)(z) if activation else z
     (found,) = reference(p, inputs).values()
     np.testing.assert_allclose(found, expected[p.direction], atol=1e-10)
 
@@ -51,7 +60,7 @@ def test_convolution(torch, seed):
 @pytest.mark.parametrize("seed", range(60))
 def test_batch_norm(torch, seed):
     p = random_batchnorm(Random(seed))
-    p = replace(p, n=max(p.n, 2))
+    p = replace(p, n=max(p.n, 2), epilogue=NO_EPILOGUE)  # norm/test_pytorch.py has the epilogues
     random = np.random.default_rng(seed)
     given = {name: random.normal(size=p.x.shape) for name in ("x", "dy")}
     given |= {

@@ -29,14 +29,20 @@ OPTIONAL += [f"ACTIVATION_{name.upper()}" for name in Activation]
 DRAWS = {"convolution": 12_000}  # its specialists take few of the random shapes
 
 
+def variant(p):
+    """The operation, the pass, the type and the first tensor's layout. Epilogues and TF32 come up at random."""
+    first = p.tensors[0]
+    return *operation_of(p).family(p).split("-")[:2], first.dtype, first.channels_last
+
+
 @cache
 def problems():
-    """Small random problems, by family and type. Few taps keep the unrolled kernels quick to compile."""
+    """Small random problems, by variant. Few taps keep the unrolled kernels quick to compile."""
     random, found = Random(0), defaultdict(list)
     for name, operation in operations().items():
         for p in filter(None, (operation.random_problem(random, 1) for _ in range(DRAWS.get(name, 500)))):
             if p.flops <= MAX_FLOPS and prod(getattr(p, "filter", ())) <= 27:
-                found[operation.family(p), p.tensors[0].dtype].append(p)
+                found[variant(p)].append(p)
     return found
 
 
@@ -81,7 +87,7 @@ def test_a_sample_compiles(arch, pool):
 @pytest.mark.parametrize("arch", GPUS)
 def test_everything_compiles(arch, pool):
     todo = [(p, plan) for name in registry() for p, plan in plans(name, arch)]
-    assert {(operation_of(p).family(p), p.tensors[0].dtype) for p, _ in todo} == problems().keys()
+    assert {variant(p) for p, _ in todo} == problems().keys()
     todo = todo[share(arch)]
     check_compiles(todo, arch, pool, {build for p, _ in todo for build in check_builds(p)})
 
