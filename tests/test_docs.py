@@ -21,6 +21,11 @@ from benchmarks.farm import ROOT, Farm
 from finfarm.cli import app
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FIRST_READ = {
+    "README.md",
+    "custom-kernels.md",
+    "rest.md",
+}  # .ci/run runs their examples, and .ci/full the others'
 LANGUAGES = {"": "sh", "sh": "sh", "python": "python"}
 ILLUSTRATIONS = {"text", "json", "toml", "sql", "cpp"}
 
@@ -80,9 +85,15 @@ def checkout(folder):
     }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if any(each.runs for each in examples(page))], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(
+            page, id=page.name, marks=pytest.mark.slow if page.name in FIRST_READ else pytest.mark.full
+        )
+        for page in PAGES
+        if any(each.runs for each in examples(page))
+    ],
 )
 def test_the_examples_run(page, tmp_path):
     runnable = [each for each in examples(page) if each.runs]

@@ -52,7 +52,7 @@ def start(*arguments):
     return subprocess.Popen([sys.executable, "-m", "finfarm", *arguments, "--json"], **pipes)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_the_example_after_a_real_ctrl_c_and_from_two_processes(database):
     command = ["tune", EXAMPLE, "--budget", "0.5", "--db", database]
     process = start(*command)

@@ -36,6 +36,7 @@ def test_there_is_no_default_secret(missing):
     assert result.returncode != 0 and missing in result.stderr
 
 
+@pytest.mark.full
 @pytest.mark.skipif(not programs(), reason="PostgreSQL is not installed")
 def test_the_services_make_a_farm(tmp_path):
     services = json.loads(configure(SECRETS).stdout)["services"]

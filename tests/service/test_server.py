@@ -98,7 +98,7 @@ def test_the_commands_use_a_server_with_a_token(tmp_path, capsys, monkeypatch, f
         assert all(json.loads(line)["level"] != "error" for line in server.log.read_text().splitlines())
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_32_clients_at_once_beside_a_local_tune(database, tmp_path):
     with Farm(tmp_path, database) as farm:
         server = farm.serve()

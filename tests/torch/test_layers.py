@@ -296,6 +296,7 @@ def test_opcheck(torch, pair, launched, last, half):
         assert launched
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_compile_without_a_graph_break(torch, pair, launched, backend):
     p = pair(small(torch), (2, 4, 6, 6), last=True, half=True)

@@ -10,7 +10,7 @@ from finfarm.core import TARGETS
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_schemathesis_finds_no_5xx_and_no_reply_outside_the_schema(any_api, database, tmp_path):
     pytest.importorskip("schemathesis")
     fill(any_api.store, "conv -n 8 -c 16 -H 14 -W 14 -k 16 -F 1", TARGETS["gfx942"])  # the schema's example

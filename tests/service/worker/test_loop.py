@@ -71,7 +71,7 @@ def test_cancelling_stops_the_kernel_and_the_most_urgent_job_is_next(farm, clien
     assert {json.loads(line)["level"] for line in node.log.read_text().splitlines()} == {"info"}
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_task_that_keeps_killing_workers_fails_and_no_child_outlives_one(farm, client):
     node = evaluator(farm)
     deadly, harmless = client.submit(ENDLESS, **QUICK), client.submit(CONV, **QUICK)
@@ -86,7 +86,7 @@ def test_a_task_that_keeps_killing_workers_fails_and_no_child_outlives_one(farm,
     assert client.wait(harmless.id).state == "succeeded"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_sigterm_lets_a_short_task_end_and_hands_a_long_one_back(farm, client):
     node = evaluator(farm, FINFARM_DRAIN_SECONDS="100")
     short, long = client.submit(CONV, **QUICK), client.submit(ENDLESS, **QUICK)
@@ -102,7 +102,7 @@ def test_sigterm_lets_a_short_task_end_and_hands_a_long_one_back(farm, client):
     assert [worker.state for worker in client.workers()] == ["stopped"]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_worker_with_a_broken_device_stands_down_until_it_is_mended(farm, client, fragile):
     path = os.pathsep.join([str(fragile), str(ROOT)])
     node = evaluator(farm, "--name", "fragile", PYTHONPATH=path, FINFARM_WORKER_TIMEOUT_SECONDS="12")
@@ -121,7 +121,7 @@ def test_a_worker_with_a_broken_device_stands_down_until_it_is_mended(farm, clie
     until(lambda: (client.workers()[0].state, client.workers()[0].reason) == ("running", None))
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_twin_and_a_worker_of_another_version_are_refused_aloud(farm, client):
     def refused(node):
         return node.process.wait(60) == 2 and node.log.read_text()
@@ -139,7 +139,7 @@ def test_a_twin_and_a_worker_of_another_version_are_refused_aloud(farm, client):
     assert farm.start("worker", "--check").process.wait(60) == 1
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.skipif(not postgres.programs(), reason="PostgreSQL is not installed")
 def test_chaos(tmp_path):
     assert farm_chaos.run(24, tmp_path).startswith("24 problems")

@@ -29,7 +29,7 @@ def test_the_work_and_the_bytes_are_the_same(shape):
         assert [tensor.size for tensor in view.tensors] == [tensor.size for tensor in problem.tensors]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_results_are_right(shape, pool, evaluator):
     target = TARGETS["sm_90"].imitated()

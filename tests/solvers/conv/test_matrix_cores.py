@@ -16,7 +16,7 @@ from finfarm.solvers.conv.patch.solver import ConvPatchGemm
 from tests.solvers.spelling import LAST, slow
 
 GEMM, PATCH = ConvImplicitGemm(), ConvPatchGemm()
-SLOW = pytest.mark.slow
+SLOW, FULL = pytest.mark.slow, pytest.mark.full
 
 
 def conv(flags, last=False):
@@ -62,7 +62,7 @@ LAYOUTS = ("sm_80", "gfx942", "gfx1100", "gfx1201")
 
 @pytest.mark.parametrize(
     ("solver", "arch", "problem", "params"),
-    QUICK + [pytest.param(solver, arch, *case, marks=SLOW) for solver, *case in BRANCHES for arch in LAYOUTS],
+    QUICK + [pytest.param(solver, arch, *case, marks=FULL) for solver, *case in BRANCHES for arch in LAYOUTS],
 )
 def test_verifies(solver, arch, problem, params, pool, evaluator):
     target = TARGETS[arch].imitated(num_cu=16)

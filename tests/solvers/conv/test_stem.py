@@ -35,13 +35,13 @@ def failures(shape, arch, pick, pool, evaluator):
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("arch", ["sm_90", "gfx90a", "gfx1100", "gfx1201"])
 def test_resnet_with_the_defaults(arch, pool, evaluator):
     assert not failures(RESNET, arch, lambda space: space[0], pool, evaluator)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("network", OTHERS)
 def test_other_networks(network, pool, evaluator):
     assert not failures(OTHERS[network], "sm_90", Random(network).choice, pool, evaluator)
