@@ -36,6 +36,10 @@ EXPLAINED = {  # survivors that change a result within the verifier's rules: pat
         r"samples\[|lesser\(a, b\)|Index row = .*PLANE",
         r"are wrong, such as -?\d\S* for -?\d",
     ),
+    "an operand is truncated to TF32 where it was rounded, which `--tf32` allows": (
+        r"round_to_tf32",
+        r"are wrong, such as -?\d\S* for -?\d",
+    ),
     "an infinity is multiplied by padding, which gives NaN": ("", r"on inf in .* such as nan for -?\d"),
 }
 
