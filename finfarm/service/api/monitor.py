@@ -67,7 +67,9 @@ class DatabaseMonitor:
         self._engine.dispose()
 
     async def _call(self, check: Callable[[Engine], None], seconds: float) -> None:
-        await asyncio.wait_for(asyncio.wrap_future(self._threads.submit(check, self._engine)), seconds)
+        # Python 3.11's wait_for loses a cancellation that comes with the result, so `run` would never end.
+        async with asyncio.timeout(seconds):
+            await asyncio.wrap_future(self._threads.submit(check, self._engine))
 
 
 class RequireDatabase:

@@ -1,5 +1,6 @@
+import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -8,9 +9,11 @@ from sqlalchemy.exc import OperationalError
 
 from benchmarks import postgres
 from benchmarks.farm import Farm, until
+from finfarm.db.connection import locate
 from finfarm.db.farm import health
 from finfarm.db.stamps import StampQuery
 from finfarm.service.api import monitor
+from finfarm.service.api.monitor import DatabaseMonitor
 
 FIND = "/v1/find?arch=gfx942&num_cu=304&problem=conv -n 1 -F 1"
 
@@ -77,3 +80,18 @@ def test_a_full_disk_is_reported_as_that(api, monkeypatch):
     monkeypatch.setattr(health, "TemporaryFile", lambda **_: open("/dev/full", "wb"))  # noqa: PTH123, SIM115
     assert message(api.get("/healthz")) == (503, "the database's disk is full")
     assert api.get("/v1/jobs").status_code == 200
+
+
+def test_a_cancellation_that_comes_with_a_ping_s_answer_is_not_lost(tmp_path, monkeypatch):
+    monitor, answer = DatabaseMonitor(locate(tmp_path / "db")), Future()
+    monkeypatch.setattr(monitor._threads, "submit", lambda *_: answer)
+
+    async def cancelled():
+        task = asyncio.create_task(monitor._call(None, 60))
+        await asyncio.sleep(0)
+        answer.set_result(None)
+        task.cancel()
+        await asyncio.wait([task])
+        return task.cancelled()
+
+    assert asyncio.run(cancelled())
