@@ -128,7 +128,7 @@ def test_32_clients_at_once_beside_a_local_tune(database, tmp_path):
         assert "locked" not in server.log.read_text() and "deadlock" not in server.log.read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_a_users_own_operation_is_compiled_and_tuned_by_workers_that_join_later(tmp_path, own_operation):
     with Farm(tmp_path, operations=own_operation) as farm:
         farm.serve("--no-worker")

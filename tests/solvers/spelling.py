@@ -6,5 +6,5 @@ DIRECTIONS = ["-F 1", "-F 2", "-F 4"]
 LAST = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
 
 
-def slow(*values):
-    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+def full(*values):
+    return [pytest.param(value, marks=pytest.mark.full) for value in values]

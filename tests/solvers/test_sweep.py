@@ -27,7 +27,7 @@ def failures(name, arch, seed, count, pool, evaluator):
     ]
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "gfx90a"])
+@pytest.mark.parametrize("arch", ["sm_90", pytest.param("gfx90a", marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", registry())
 def test_one_shape(name, arch, pool, evaluator):
     assert not (found := failures(name, arch, 0, 1, pool, evaluator)), "\n".join(found)

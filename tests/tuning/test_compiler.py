@@ -10,14 +10,14 @@ from finfarm.core.plan import Build
 from finfarm.tuning.compiler import CompilePool, FolderCache
 from finfarm.tuning.records import Measurement, Verdict
 
-BUILD = Build("reference.hip", package="finfarm.operations.norm")
+BUILD = Build("two.hip", source="KERNEL one(float* y) { *y = 1; }\nKERNEL two(float* y) { *y = 2; }")
 
 
 def test_the_cache_serves_a_build_again_unless_it_is_damaged(tmp_path):
     cache = FolderCache(tmp_path)
     with CompilePool(cache, workers=1) as pool:
         code = pool.submit(BUILD, TARGETS["sm_86"]).result()
-        assert (code.arch, {used.kernel for used in code.kernels}) == ("sm_86", {"moments", "compare_affine"})
+        assert (code.arch, {used.kernel for used in code.kernels}) == ("sm_86", {"one", "two"})
         (file,) = tmp_path.iterdir()
         cache.put(file.name, replace(code, toolchain="from the cache"))
     with CompilePool(cache, workers=1) as pool:

@@ -56,7 +56,7 @@ def evaluator(farm, *arguments, **variables):
     return node
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_cancelling_stops_the_kernel_and_the_most_urgent_job_is_next(farm, client):
     node = evaluator(farm)
     endless = client.submit(ENDLESS, **QUICK)

@@ -51,7 +51,7 @@ def test_a_gemm_takes_every_ordinary_problem(arch):
         assert not all(why_not(registry()[name], problem, TARGETS[arch]) for name in NAMES[1:])
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "command", "wanted"),
     [
@@ -78,7 +78,7 @@ def test_random_problems_are_right_on_the_edges(name, arch, pool, evaluator):
         assert not wrong_sizes(solver, case.problem, case.candidate.params, target, pool, evaluator)
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("name", NAMES)
 def test_the_last_pixels_below_the_32_bit_limit(name, pool):
     """Memory that is never touched costs nothing, and the stride leaves only nine pixels of each image."""

@@ -34,7 +34,7 @@ PATHS = [
     ("layout", "steps"),
     [
         pytest.param("", "bias,add,silu", marks=pytest.mark.full),
-        pytest.param(LAST, "bias,add,leaky_relu", marks=pytest.mark.slow),
+        pytest.param(LAST, "bias,add,leaky_relu", marks=pytest.mark.full),
     ],
 )
 @pytest.mark.parametrize(("name", "command", "params"), PATHS)

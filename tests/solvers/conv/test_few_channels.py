@@ -5,7 +5,7 @@ import pytest
 from tests.solvers.spelling import DIRECTIONS, LAST
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("layout", ["", LAST])
 @pytest.mark.parametrize("filters", ["-y 31 -x 31 -p 15 -q 15", "-p 24 -q 24 -l 24 -j 24"])

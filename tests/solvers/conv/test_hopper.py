@@ -4,7 +4,7 @@ import pytest
 
 from tests.solvers.spelling import DIRECTIONS, LAST
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.full
 
 POINTWISE = "-n 3 -c 40 -k 72 -y 1 -x 1"
 RESIDUAL = "-F 1 --epilogue bias,add,relu"

@@ -13,10 +13,10 @@ from finfarm.formats import parse_problem
 from finfarm.solvers.conv import matrix_cores
 from finfarm.solvers.conv.implicit_gemm.solver import ConvImplicitGemm
 from finfarm.solvers.conv.patch.solver import ConvPatchGemm
-from tests.solvers.spelling import LAST, slow
+from tests.solvers.spelling import LAST, full
 
 GEMM, PATCH = ConvImplicitGemm(), ConvPatchGemm()
-SLOW, FULL = pytest.mark.slow, pytest.mark.full
+FULL = pytest.mark.full
 
 
 def conv(flags, last=False):
@@ -70,7 +70,7 @@ def test_verifies(solver, arch, problem, params, pool, evaluator):
     assert evaluator.verify(problem, plan, pool.compile(plan, target)) is None
 
 
-@SLOW
+@FULL
 @pytest.mark.parametrize(("solver", "arch", "problem", "params"), QUICK)
 def test_verifies_with_the_wide_types_of_huge_tensors(solver, arch, problem, params, pool, evaluator):
     def widened(build):
@@ -107,19 +107,19 @@ def test_a_tensor_past_32_bits_gets_wide_offsets_and_short_sums(solver):
         assert 240 * 162 * 92 / macros["SPLITS"] <= 32768
 
 
-@pytest.mark.parametrize("direction", ["-F 1", *slow("-F 2", "-F 4")])
+@pytest.mark.parametrize("direction", ["-F 1", *full("-F 2", "-F 4")])
 @pytest.mark.parametrize(("arch", "layout"), [("sm_80", ""), ("gfx942", LAST)])
 def test_tf32(arch, layout, direction, verify):
     verify("ConvImplicitGemm", f"conv --tf32 1 {EVEN} {direction} {layout}", arch, **tiling(64, 32, 16))
 
 
-@SLOW
+@FULL
 @pytest.mark.parametrize(("arch", "flags"), [("sm_80", f"{STEM} -F 1"), ("gfx942", f"{EVEN} -F 2 {LAST}")])
 def test_tf32_patches(arch, flags, verify):
     verify("ConvPatchGemm", f"conv --tf32 1 {flags}", arch)
 
 
-@SLOW
+@FULL
 @pytest.mark.parametrize(
     ("arch", "flags", "params"),
     [
@@ -137,7 +137,7 @@ def test_patches_of_the_exact_channel_counts(arch, flags, params, verify):
     [
         ("ConvImplicitGemm", f"{ODD} -F 2"),
         *(
-            pytest.param(*case, marks=SLOW)
+            pytest.param(*case, marks=FULL)
             for case in [
                 ("ConvImplicitGemm", f"{ODD} -F 4"),
                 ("ConvPatchGemm", f"{ODD} -F 2"),
@@ -170,7 +170,7 @@ LAYER = "-n 64 -c 128 -H 28 -W 28 -k 128 -p 1 -q 1"
 PASSES = [f"convfp16 {LAYER} -F 2", f"convbfp16 {LAYER} -F 4", f"convint8 {LAYER} -F 1"]
 
 
-@SLOW
+@FULL
 @pytest.mark.parametrize("solver", [GEMM, PATCH])
 @pytest.mark.parametrize("kind", range(len(PASSES)))
 @pytest.mark.parametrize("arch", INSTRUCTIONS)

@@ -10,7 +10,7 @@ from tests.solvers.spelling import LAST
 LAYER = f"convfp16 -y 1 -x 1 {LAST}"
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942", "gfx1100", "gfx1201"])
 @pytest.mark.parametrize(
     ("flags", "params"),

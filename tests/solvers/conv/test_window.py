@@ -17,7 +17,7 @@ SMALL = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("name", SMALL)
 def test_wide_indices_compute_the_same(verify, monkeypatch, name, direction):

@@ -25,7 +25,7 @@ def test_the_transforms_filter(tile):
 
 
 @pytest.mark.parametrize(
-    "direction", [Direction.FORWARD, *(pytest.param(d, marks=pytest.mark.slow) for d in list(Direction)[1:])]
+    "direction", [Direction.FORWARD, *(pytest.param(d, marks=pytest.mark.full) for d in list(Direction)[1:])]
 )
 def test_the_error_bound_holds_and_is_not_idle(direction, pool, evaluator):
     problem, solver = layer(direction), ConvWinograd()

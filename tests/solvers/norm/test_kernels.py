@@ -42,7 +42,7 @@ PATHS = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize("path", PATHS)
 def test_a_rare_path(path, pool, evaluator):
     name, command, chosen = PATHS[path]
@@ -52,7 +52,7 @@ def test_a_rare_path(path, pool, evaluator):
     assert evaluator.verify(problem, plan, pool.compile(plan, target), full=False) is None
 
 
-@pytest.mark.slow
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "command"),
     [
