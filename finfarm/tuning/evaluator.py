@@ -26,6 +26,8 @@ GIB = 2**30
 def floor_ms(problem: Problem, target: Target, clock_hz: float, bandwidth: float) -> float:
     """The time to move each tensor once, or to do the arithmetic at the peak rate, whichever is longer."""
     rate = {4: target.fp32_rate, 2: target.fp16_rate, 1: 2 * target.fp16_rate}[problem.tensors[0].dtype.size]
+    if "tf32" in problem.additions and (target.has("mma") or target.has("mfma_xf32")):
+        rate = target.fp16_rate // 2
     return 1e3 * max(problem.traffic / bandwidth, problem.flops / (rate * target.num_cu * clock_hz))
 
 

@@ -20,7 +20,7 @@ from finfarm.tuning.strategy import Point, Strategy, handicaps
 
 PATIENCE = 2.5  # tries without progress that end a search, for each second of its budget
 PROGRESS = 0.99  # a time must fall below this share of the best to count as progress
-NEAR_FLOOR = 1.15  # this close to the floor there is little to gain, and the patience is halved
+NEAR_COPY = 1.15  # this close to the time of a copy there is little to gain, and the patience is halved
 LEAST_SECONDS = 0.1  # a smaller budget buys no compile beyond those of the hints and the defaults
 SPILL_LIMIT = 128  # bytes a thread; a kernel that spills more does not win
 FALLBACK_SHARE = 1 / 8  # of the fp32 peak: the most that a kernel with two loads for each product can reach
@@ -177,10 +177,11 @@ class _Search:
         return bool(self._pending)
 
     def _patience(self) -> float:
+        """Only the memory's rate limits every solver. Winograd does less arithmetic than the problem's FLOPs."""
         if self._budget == inf:
             return inf
-        ratio = self.best_ms / self._evaluator.floor_ms(self._problem)
-        return PATIENCE * self._budget * (0 if ratio <= 1 else 1 / 2 if ratio < NEAR_FLOOR else 1)
+        ratio = self.best_ms / (1e3 * self._problem.traffic / self._evaluator.bandwidth)
+        return PATIENCE * self._budget * (0 if ratio <= 1 else 1 / 2 if ratio < NEAR_COPY else 1)
 
     def _fill(self, count: float) -> None:
         while len(self._pending) < count and (point := self._choices.strategy.propose()):

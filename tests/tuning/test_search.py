@@ -175,11 +175,25 @@ def test_a_search_ends_early_when_nothing_improves(pool, toys):
     assert len(card.tried) == 4 + 4 * PATIENCE
 
 
-def test_a_kernel_at_the_floor_ends_the_search(pool, toys):
+def test_a_kernel_as_fast_as_a_copy_ends_the_search(pool, toys):
     card = Card()
-    card.floor_ms = lambda problem: 1.0
+    card.bandwidth = 1e3 * PROBLEM.traffic
     list(search(PROBLEM, pool, card, budget=100, hints=[("Atomic", {"tile": 64})]))
     assert len(card.tried) == 4
+
+
+def test_a_kernel_that_beats_the_arithmetic_floor_does_not(pool, toys):
+    card = Card()
+    card.floor_ms = lambda problem: 2.0
+    tried = final(search(PROBLEM, pool, card, budget=100, hints=[("Atomic", {"tile": 64})]))
+    assert len(tried) == 24
+
+
+@pytest.mark.parametrize(("arch", "gain"), [("sm_90", 8), ("gfx942", 4), ("gfx90a", 1), ("sm_75", 1)])
+def test_the_floor_of_tf32_is_that_of_the_matrix_cores(arch, gain):
+    card = Card(arch)
+    card.bandwidth = inf
+    assert card.floor_ms(PROBLEM) == pytest.approx(gain * card.floor_ms(replace(PROBLEM, tf32=True)))
 
 
 def test_searches_that_share_the_machine_each_get_their_whole_budget(card):
