@@ -71,15 +71,15 @@ def check_num_cu(num_cu: int | None) -> None:
 
 def _gcn(arch: str, num_cu: int, fp32: int, fp16: int, features: str = "", lds: int = 64 * KIB) -> Target:
     switches = ("xnack",) if arch == "gfx900" else ("sramecc", "xnack")
-    return Target(arch, "amd", num_cu, 64, lds, lds, 2048, fp32, fp16, frozenset(features.split()), switches)
+    names = frozenset(("buffer_load", *features.split()))
+    return Target(arch, "amd", num_cu, 64, lds, lds, 2048, fp32, fp16, names, switches)
 
 
 def _rdna(arch: str, num_cu: int, fp32: int, fp16: int, features: str = "") -> Target:
     """HIP counts work-group processors, pairs of compute units, on these chips; so does `num_cu`."""
     switches = ("xnack",) if arch.startswith("gfx101") else ()
-    return Target(
-        arch, "amd", num_cu, 32, 64 * KIB, 128 * KIB, 2048, fp32, fp16, frozenset(features.split()), switches
-    )
+    names = frozenset(("buffer_load", *features.split()))
+    return Target(arch, "amd", num_cu, 32, 64 * KIB, 128 * KIB, 2048, fp32, fp16, names, switches)
 
 
 def _nvidia(arch: str, num_cu: int, kib: int, threads: int, fp32: int, fp16: int, extra: str = "") -> Target:
@@ -95,7 +95,14 @@ TARGETS = {
         _gcn("gfx908", 120, 128, 1024, "mfma mfma_i8_k16"),
         _gcn("gfx90a", 110, 256, 1024, "mfma mfma_bf16_1k mfma_i8_k16 mfma_flush"),
         _gcn("gfx942", 304, 256, 2048, "mfma mfma_bf16_1k mfma_i8_k32 mfma_xf32 xcds"),
-        _gcn("gfx950", 256, 256, 4096, "mfma mfma_bf16_1k mfma_i8_k32 mfma_wide xcds", lds=160 * KIB),
+        _gcn(
+            "gfx950",
+            256,
+            256,
+            4096,
+            "mfma mfma_bf16_1k mfma_i8_k32 mfma_wide xcds lds_load lds_transpose",
+            lds=160 * KIB,
+        ),
         _rdna("gfx1010", 20, 256, 512),
         _rdna("gfx1011", 20, 256, 512),
         _rdna("gfx1012", 11, 256, 512),

@@ -44,20 +44,31 @@ DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& a, const Frag
                                              lanes[4 * (pair + i % 2) + part].b[i / 4]);
 }
 #else
-// MFMA and WMMA, with A and B swapped as in amd.h. Lane l holds row l % 16 of A and column l % 16 of B and of D.
-// Each sixteen lanes hold a part of the depth, but on gfx11 both halves of the wave hold all of it.
+// MFMA and WMMA, with A and B swapped as in amd.h. Lane l holds row l % N of A and column l % N of B and of D, where
+// N is 16 or 32. Each N lanes hold a part of the depth, but on gfx11 both halves of the wave hold all of it.
 template <class In, class Sum>
 DEVICE void multiply_add(In, Vec<Sum, SUMS>& sums, const Fragment& rows, const Fragment& columns) {
     struct Operands { Fragment a, b; };
     const Operands* lanes = wave_gather(Operands{columns, rows});
-    int column = threadIdx.x % 16, sixteen = threadIdx.x % WAVE / 16;
+    int column = threadIdx.x % MATRIX_SIDE, group = threadIdx.x % WAVE / MATRIX_SIDE;
     for (int i = 0; i < SUMS; i++) {
 #if HAS_WMMA_GFX11
-        sums[i] += dot_words<In, Sum, 8>(lanes[16 * sixteen + 2 * i + sixteen].a.at, lanes[16 * sixteen + column].b.at);
+        sums[i] += dot_words<In, Sum, 8>(lanes[16 * group + 2 * i + group].a.at, lanes[16 * group + column].b.at);
 #else
-        for (int part = 0; part < WAVE; part += 16)
-            sums[i] += dot_words<In, Sum, 4>(lanes[part + SUMS * sixteen + i].a.at, lanes[part + column].b.at);
+        const int row = MATRIX_SIDE == 32 ? 8 * (i / 4) + 4 * group + i % 4 : SUMS * group + i;
+        for (int part = 0; part < WAVE; part += MATRIX_SIDE)
+            sums[i] += dot_words<In, Sum, 4>(lanes[part + row].a.at, lanes[part + column].b.at);
 #endif
     }
+}
+#endif
+
+#if HAS_LDS_TRANSPOSE
+// ds_read_b64_tr_b16: of each sixteen lanes, lane l's element e is element l % 4 of what lane 4e + l / 4 addresses.
+DEVICE Vec<u32, 2> read_transposed(const void* quarter) {
+    const auto* sixteen = wave_gather(load<4>((const unsigned short*)quarter)) + threadIdx.x % WAVE / 16 * 16;
+    Vec<unsigned short, 4> column;
+    for (int e = 0; e < 4; e++) column[e] = sixteen[4 * e + threadIdx.x % 16 / 4][threadIdx.x % 4];
+    return bit_cast<Vec<u32, 2>>(column);
 }
 #endif

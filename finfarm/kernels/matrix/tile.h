@@ -1,20 +1,30 @@
 // A wave's part of a matrix product on the matrix cores: sums[row, column] += Σ A[row, depth] · B[column, depth].
 //
-// A fragment is 16 lines of A or B, FRAGMENT_BYTES deep, spread over the lanes. The platform's header gives
-// multiply_add(In(), sums, a, b) for one 16 × 16 tile. `In` is half, bfloat16 or i8. With HAS_MMA or HAS_MFMA_XF32 it
+// A fragment is MATRIX_SIDE lines of A or B, FRAGMENT_BYTES deep, spread over the lanes. The platform's header gives
+// multiply_add(In(), sums, a, b) for one square tile. `In` is half, bfloat16 or i8. With HAS_MMA or HAS_MFMA_XF32 it
 // may also be float, which is multiplied as TF32.
+//
+// A build may set two macros on AMD, whose best values only timing can tell. MFMA_32 takes the 32 × 32 instructions in
+// place of 16 × 16. SCHEDULE is described in schedule.h.
+
+#if MFMA_32
+constexpr int MATRIX_SIDE = 32;
+#else
+constexpr int MATRIX_SIDE = 16;
+#endif
 
 #if HAS_MFMA
-constexpr int FRAGMENT_BYTES = 64, FRAGMENT_WORDS = 4;
+constexpr int FRAGMENT_BYTES = 16 * WAVE / MATRIX_SIDE, FRAGMENT_WORDS = 4;
 #elif HAS_WMMA_GFX11
 constexpr int FRAGMENT_BYTES = 32, FRAGMENT_WORDS = 8;
 #else
 constexpr int FRAGMENT_BYTES = 32, FRAGMENT_WORDS = 4;
 #endif
-constexpr int SUMS = 16 * 16 / WAVE;
+constexpr int SUMS = MATRIX_SIDE * MATRIX_SIDE / WAVE;
 using Fragment = Vec<u32, FRAGMENT_WORDS>;
 
 #include "matrix/PLATFORM.h"
+#include "matrix/schedule.h"
 
 // gfx90a's MFMA reads fp16 subnormals (under 6.1e-5) as zero, and gradients are often that small. With
 // KEEP_SUBNORMALS_A or _B, that operand's subnormals are scaled by 2¹⁰, which makes them normal, and multiplied in a
@@ -63,6 +73,12 @@ template <> struct SumOf<i8> { using type = int; };
 // and unlike an integer addition it keeps every NaN.
 DEVICE u32 round_to_tf32(u32 word) { return bit_cast<u32>(bit_cast<float>(word & 0xff800000) * 0x1p-11f + bit_cast<float>(word)); }
 
+#if HAS_LDS_TRANSPOSE
+template <class In> constexpr bool TRANSPOSING_READ = sizeof(In) == 2;
+#else
+template <class In> constexpr bool TRANSPOSING_READ = false;
+#endif
+
 // One operand of the product: COUNT fragments, loaded from shared memory.
 //
 // `at(line, depth)` is an element's address. Sixteen bytes along the depth must be contiguous; or, if TRANSPOSED,
@@ -94,46 +110,52 @@ template <class In, int COUNT, bool TRANSPOSED, bool IS_B> struct Fragments {
                 UNROLL for (int m = 0; m < 4; m++) of[f][m] = round_to_tf32(of[f][m]);
     }
 #else
-    // There is no transposing load, so a lane reads INTERLEAVE neighbouring lines at once, one for each fragment.
-    static constexpr int INTERLEAVE = TRANSPOSED ? lesser(COUNT & -COUNT, CHUNK) : 1;
+    // Without a transposing read, a lane reads INTERLEAVE neighbouring lines at once, one for each fragment.
+    static constexpr int INTERLEAVE = TRANSPOSED && !TRANSPOSING_READ<In> ? lesser(COUNT & -COUNT, CHUNK) : 1;
 
     template <class At> DEVICE void load_from(At at) {
         constexpr int DEPTH = sizeof(Fragment) / sizeof(In);
-        u32 line = threadIdx.x % 16, depth = threadIdx.x % WAVE / 16 * DEPTH % (FRAGMENT_BYTES / sizeof(In));
-        if constexpr (TRANSPOSED && sizeof(In) == 4) {
+        u32 line = threadIdx.x % MATRIX_SIDE, depth = threadIdx.x % WAVE / MATRIX_SIDE * DEPTH % (FRAGMENT_BYTES / sizeof(In));
+        if constexpr (TRANSPOSED && TRANSPOSING_READ<In>) {
+            UNROLL for (int f = 0; f < COUNT; f++)
+                UNROLL for (int word = 0; word < FRAGMENT_WORDS; word += 2) {
+                    auto words = read_transposed(at(MATRIX_SIDE * f + line / 16 * 16 + line % 4 * 4, depth + 2 * word + line % 16 / 4));
+                    of[f][word] = words[0], of[f][word + 1] = words[1];
+                }
+        } else if constexpr (TRANSPOSED && sizeof(In) == 4) {
             UNROLL for (int f = 0; f < COUNT; f += INTERLEAVE)
                 UNROLL for (int word = 0; word < FRAGMENT_WORDS; word++) {
-                    auto words = load<INTERLEAVE>((const u32*)at(16 * f + line * INTERLEAVE, depth + word));
+                    auto words = load<INTERLEAVE>((const u32*)at(MATRIX_SIDE * f + line * INTERLEAVE, depth + word));
                     UNROLL for (int i = 0; i < INTERLEAVE; i++) of[f + i][word] = words[i];
                 }
         } else if constexpr (TRANSPOSED && INTERLEAVE > 1) {
             UNROLL for (int f = 0; f < COUNT; f += INTERLEAVE)
                 UNROLL for (int word = 0; word < FRAGMENT_WORDS; word++) {
-                    auto low = load<INTERLEAVE / 2>((const u32*)at(16 * f + line * INTERLEAVE, depth + 2 * word));
-                    auto high = load<INTERLEAVE / 2>((const u32*)at(16 * f + line * INTERLEAVE, depth + 2 * word + 1));
+                    auto low = load<INTERLEAVE / 2>((const u32*)at(MATRIX_SIDE * f + line * INTERLEAVE, depth + 2 * word));
+                    auto high = load<INTERLEAVE / 2>((const u32*)at(MATRIX_SIDE * f + line * INTERLEAVE, depth + 2 * word + 1));
                     UNROLL for (int i = 0; i < INTERLEAVE; i++) of[f + i][word] = join_halves(low[i / 2], high[i / 2], i % 2);
                 }
         } else if constexpr (TRANSPOSED) {
             UNROLL for (int f = 0; f < COUNT; f += INTERLEAVE)
                 UNROLL for (int word = 0; word < FRAGMENT_WORDS; word++) {
-                    auto low = load<INTERLEAVE>(at(16 * f + line * INTERLEAVE, depth + 2 * word));
-                    auto high = load<INTERLEAVE>(at(16 * f + line * INTERLEAVE, depth + 2 * word + 1));
+                    auto low = load<INTERLEAVE>(at(MATRIX_SIDE * f + line * INTERLEAVE, depth + 2 * word));
+                    auto high = load<INTERLEAVE>(at(MATRIX_SIDE * f + line * INTERLEAVE, depth + 2 * word + 1));
                     UNROLL for (int i = 0; i < INTERLEAVE; i++) of[f + i][word] = low[i].bits | u32(high[i].bits) << 16;
                 }
         } else {
             UNROLL for (int f = 0; f < COUNT; f++)
                 UNROLL for (int word = 0; word < FRAGMENT_WORDS; word += 4) {
-                    auto words = load<4>((const u32*)at(16 * f + line, depth + word / 4 * CHUNK));
+                    auto words = load<4>((const u32*)at(MATRIX_SIDE * f + line, depth + word / 4 * CHUNK));
                     UNROLL for (int i = 0; i < 4; i++) of[f][word + i] = words[i];
                 }
         }
     }
 #endif
 
-    static DEVICE u32 line(int f, u32 i) { return (f / INTERLEAVE * 16 + i) * INTERLEAVE + f % INTERLEAVE; }
+    static DEVICE u32 line(int f, u32 i) { return (f / INTERLEAVE * MATRIX_SIDE + i) * INTERLEAVE + f % INTERLEAVE; }
 };
 
-// Where a lane's sum i lies in a 16 × 16 tile. Each SUM_RUN of them are neighbours in a row.
+// Where a lane's sum i lies in a tile. Each SUM_RUN of them are neighbours in a row.
 #if HAS_MMA
 constexpr int SUM_RUN = 2;
 DEVICE u32 sum_row(int i) { return threadIdx.x % WAVE / 4 + i / 2 % 2 * 8; }
@@ -142,6 +164,10 @@ DEVICE u32 sum_column(int i) { return threadIdx.x % 4 * 2 + i % 2 + i / 4 * 8; }
 constexpr int SUM_RUN = 1;
 DEVICE u32 sum_row(int) { return threadIdx.x % 16; }
 DEVICE u32 sum_column(int i) { return 2 * i + threadIdx.x % WAVE / 16; }
+#elif MFMA_32
+constexpr int SUM_RUN = 4;
+DEVICE u32 sum_row(int) { return threadIdx.x % 32; }
+DEVICE u32 sum_column(int i) { return i / 4 * 8 + threadIdx.x % WAVE / 32 * 4 + i % 4; }
 #else
 constexpr int SUM_RUN = 4;
 DEVICE u32 sum_row(int) { return threadIdx.x % 16; }
@@ -157,12 +183,10 @@ template <class In, int DOWN, int ACROSS, bool TRANSPOSED_A, bool TRANSPOSED_B> 
     Vec<Sum, SUMS> sums[DOWN][ACROSS] = {};
 
     DEVICE void add(const A& a, const B& b) {
+        begin_products();
         UNROLL for (int i = 0; i < DOWN; i++)
             UNROLL for (int j = 0; j < ACROSS; j++) accumulate(In(), sums[i][j], a.of[i], b.of[j]);
-#if (HAS_WMMA_GFX11 || HAS_WMMA_GFX12) && !ON_CPU
-        // LLVM would read the fragments of many steps ahead, and spill. Only VALU, SALU and global accesses may pass.
-        __builtin_amdgcn_sched_barrier(0x76);
-#endif
+        end_products();
     }
 
     // Calls visit(row, column, values) for each RUN neighbouring sums of this lane.
@@ -188,4 +212,14 @@ template <class Out, int COUNT> DEVICE Vec<Out, COUNT> finished(const Vec<int, C
 template <class V, int WIDTH, int CHUNK_BYTES = 16> DEVICE u32 swizzled(u32 outer, u32 inner) {
     constexpr u32 CHUNK = CHUNK_BYTES / sizeof(V), PERIOD = 128 / CHUNK_BYTES, KEYS = lesser<u32>(WIDTH / CHUNK, PERIOD);
     return outer * WIDTH + (inner ^ (outer % PERIOD / (PERIOD / KEYS) * CHUNK));
+}
+
+// The same for a tile that is stored as [depth][WIDTH lines], and read as a TRANSPOSED operand. A fragment reads
+// eight lines at each depth. gfx950's reads take 16 lines at depths 0 to 3 and 8 to 11 at once, from 256 bytes of banks.
+template <class V, int WIDTH> DEVICE u32 swizzled_transposed(u32 depth, u32 line) {
+    if constexpr (TRANSPOSING_READ<V>) {
+        constexpr u32 KEYS = lesser(WIDTH / 16, 8);
+        const u32 key = MATRIX_SIDE == 16 ? depth % 4 + depth / 8 % 2 * 4 : depth % 4 * 2;
+        return depth * WIDTH + (line ^ (key / (8 / KEYS) * 16));
+    } else return swizzled<V, WIDTH, greater<int>(8 * sizeof(V), 16)>(depth, line);
 }

@@ -47,6 +47,11 @@ def subnormal_macros(problem: Conv, target: Target, dy_operand: Literal["A", "B"
     return {f"KEEP_SUBNORMALS_{dy_operand}": 1} if flushed else {}
 
 
+def schedules(target: Target) -> range:
+    """The values of SCHEDULE in kernels/matrix/schedule.h."""
+    return range(3 if target.has("mfma") else 1 if target.has("mma") else 2)
+
+
 def fragment_bytes(target: Target) -> int:
     """The depth of a fragment."""
     return 64 if target.has("mfma") else 32

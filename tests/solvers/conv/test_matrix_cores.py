@@ -179,7 +179,21 @@ def test_amd_defaults_use_the_matrix_cores_and_wide_loads_and_do_not_spill(arch,
     (build,) = solver.plan(problem, target, solver.space(problem, target)[0]).builds
     assembly = Clang.bundled().assembly(kernels.source(build, target), (*FLAGS, f"--offload-arch={arch}"))
     assert INSTRUCTIONS[arch][kind] in assembly
-    assert re.search(r"global_load_(dwordx4|b128)", assembly)
+    assert re.search(r"(global|buffer)_load_(dwordx4|b128)", assembly)
     assert not re.search(r"flat_load", assembly)
     assert set(re.findall(r"\.private_segment_fixed_size: +(\d+)", assembly)) == {"0"}
     assert set(re.findall(r"\.vgpr_spill_count: +(\d+)", assembly)) == {"0"}
+
+
+@FULL
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("ConvImplicitGemm", f"{EVEN} -F 4 {LAST}"),
+        ("ConvPatchGemm", f"{EVEN} -F 4 {LAST}"),
+        ("ConvStem", f"{STEM} -F 4 {LAST}"),
+        ("ConvSmallGroups", f"-n 2 -c 16 -H 6 -W 6 -k 16 -g 4 -F 4 {LAST}"),
+    ],
+)
+def test_transposing_reads(name, flags, verify):
+    verify(name, f"convfp16 {flags}", "gfx950")

@@ -10,6 +10,7 @@
 
 #include "dependent_launch.h"
 #include "block_order.h"
+#include "buffer.h"
 #include "matrix/tile.h"
 #include "sizes.h"
 #include "conv/implicit_gemm/gemm_view.h"
@@ -46,8 +47,7 @@ template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct TileLoader {
     static DEVICE u32 line(int i) { return TRANSPOSED ? Threads::inner(i) : Threads::outer(i); }
     static DEVICE u32 depth(int i) { return TRANSPOSED ? Threads::outer(i) : Threads::inner(i); }
     static DEVICE u32 slot(u32 line, u32 depth) {
-        constexpr int LINE_BYTES = greater<int>(8 * sizeof(In), 16);  // a fragment reads eight lines at each depth
-        return TRANSPOSED ? swizzled<In, TILE, LINE_BYTES>(depth, line) : swizzled<In, TILE_DEPTH>(line, depth);
+        return TRANSPOSED ? swizzled_transposed<In, TILE>(depth, line) : swizzled<In, TILE_DEPTH>(line, depth);
     }
 
     // Lines past the end repeat the first; their sums are never stored.
@@ -66,10 +66,10 @@ template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct TileLoader {
             Location term = view.locate<DEPTH_AXIS, AXIS, TILE_DEPTH>(first, depth(d));
             bool exists = term.valid & (first + (whole ? 0 : depth(d)) < end);
             UNROLL for (int i = 0; i < LINES; i++) {
-                const Words* from = (const Words*)(tensor + (lines[i].offset + term.offset));
+                const Offset offset = lines[i].offset + term.offset;
                 bool valid = exists & inside(view.sizes, lines[i].at + term.at);
-                if constexpr (ASYNC) copy_async((Words*)(tile + slot(line(i), depth(d))), from, valid);
-                else held[d][i] = load_or_zero(from, valid);
+                if constexpr (ASYNC) copy_async((Words*)(tile + slot(line(i), depth(d))), tensor, offset, valid);
+                else held[d][i] = load_or_zero<Words>(tensor, offset, valid);
             }
         }
     }

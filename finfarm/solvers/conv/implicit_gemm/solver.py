@@ -11,6 +11,7 @@ from finfarm.core import Target
 from finfarm.core.plan import Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, ceil_div, kernel_build
+from finfarm.solvers.buffer_loads import buffer_loads
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
@@ -171,6 +172,7 @@ class Product:
             "SPLITS": splits,
             "THREADS_PER_SUM": cores.threads_per_sum(splits),
             "CLUSTERED": clustered,
+            "BUFFER_LOADS": buffer_loads(self.target, a.tensor, b.tensor),
             "ASYNC_COPIES": self.target.has("async_copy"),
             "BLOCKS_PER_CU": cores.min_blocks_per_cu(self.target, resident),
         }
