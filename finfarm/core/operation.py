@@ -85,6 +85,10 @@ class Operation(ABC, Generic[P]):
         """A problem for a sweep, small enough for the CPU at scale 1. None if the operation has no sweep."""
         return None
 
+    def resized(self, problem: P, batch: int, image: tuple[int, ...]) -> P:
+        """The problem whose first tensor has the shape (batch, channels, *image), and is otherwise the same."""
+        raise RefusedError(f"{self.name} has no batch and image to change")
+
     def edge_sizes(self, problem: P) -> Sequence[P]:
         """The problem with other batches and images, on which a dynamic kernel is verified too.
 

@@ -1,6 +1,7 @@
 """Batch normalisation, as the shared code sees it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import log2
 from random import Random
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -14,6 +15,7 @@ from finfarm.operations.batchnorm.fields import COMMANDS
 from finfarm.operations.batchnorm.problem import BatchNorm, Phase
 from finfarm.operations.batchnorm.reference import reference
 from finfarm.operations.batchnorm.sweep import random_batchnorm
+from finfarm.operations.norm.edges import edges
 
 if TYPE_CHECKING:
     from finfarm.operations.trials import Trials
@@ -61,6 +63,12 @@ class BatchNormOperation(Operation[BatchNorm]):
 
     def random_problem(self, random: Random, scale: int) -> BatchNorm:
         return random_batchnorm(random, scale)
+
+    def resized(self, problem: BatchNorm, batch: int, image: tuple[int, ...]) -> BatchNorm:
+        return replace(problem, n=batch, image=image)
+
+    def edge_sizes(self, problem: BatchNorm) -> list[BatchNorm]:
+        return [self.resized(problem, *edge) for edge in edges(problem.dims)]
 
     def family(self, problem: BatchNorm) -> str:
         return f"bnorm-{problem.phase}-{problem.dtype.size}-{'first' if problem.plane > 1 else 'last'}"

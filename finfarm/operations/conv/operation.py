@@ -11,7 +11,7 @@ from finfarm.core.registry import register
 from finfarm.core.request import Request
 from finfarm.core.tensor import Array, by, layout_name
 from finfarm.operations.conv import driver, fin, fusion, keys, test_programs
-from finfarm.operations.conv.edges import edge_sizes
+from finfarm.operations.conv.edges import edge_sizes, resized
 from finfarm.operations.conv.fields import COMMANDS
 from finfarm.operations.conv.problem import Conv, output_size
 from finfarm.operations.conv.reference import reference
@@ -78,6 +78,9 @@ class ConvOperation(Operation[Conv]):
 
     def random_problem(self, random: Random, scale: int) -> Conv:
         return random_conv(random, scale)
+
+    def resized(self, problem: Conv, batch: int, image: tuple[int, ...]) -> Conv:
+        return resized(problem, batch, image)
 
     def edge_sizes(self, problem: Conv) -> list[Conv]:
         return edge_sizes(problem)

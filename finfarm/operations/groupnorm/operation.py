@@ -1,6 +1,7 @@
 """Group normalisation, as the shared code sees it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from math import log2
 from random import Random
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -13,6 +14,7 @@ from finfarm.operations.groupnorm import driver, keys
 from finfarm.operations.groupnorm.problem import GroupNorm
 from finfarm.operations.groupnorm.reference import reference
 from finfarm.operations.groupnorm.sweep import random_groupnorm
+from finfarm.operations.norm.edges import edges
 
 if TYPE_CHECKING:
     from finfarm.operations.trials import Trials
@@ -59,6 +61,12 @@ class GroupNormOperation(Operation[GroupNorm]):
 
     def random_problem(self, random: Random, scale: int) -> GroupNorm:
         return random_groupnorm(random, scale)
+
+    def resized(self, problem: GroupNorm, batch: int, image: tuple[int, ...]) -> GroupNorm:
+        return replace(problem, n=batch, image=image)
+
+    def edge_sizes(self, problem: GroupNorm) -> list[GroupNorm]:
+        return [self.resized(problem, *edge) for edge in edges(problem.dims)]
 
     def family(self, p: GroupNorm) -> str:
         return f"groupnorm-{'Bwd' if p.backward else 'Fwd'}-{p.dtype.size}-{'last' if p.channels_last else 'first'}"
