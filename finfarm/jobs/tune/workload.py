@@ -1,5 +1,6 @@
 """Tuning a list of problems: each with its own budget, all under one, or just what has gone stale."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, replace
@@ -9,6 +10,7 @@ from typing import cast
 
 from finfarm.backends.child import InterruptedCallError
 from finfarm.core import Problem, RefusedError
+from finfarm.core.signature import UnknownProblem
 from finfarm.db import Card
 from finfarm.formats import Reading, Request
 from finfarm.jobs.batch import each
@@ -50,7 +52,12 @@ class Workload:
         if options.campaign and not stored:
             raise RefusedError(f"this device has no results in the campaign {options.campaign!r}")
         if reading is None:
-            reading = Reading([Request(problem, tuning.key) for problem, tuning in stored.items()])
+            reading = Reading([Request(p, p.key) for p in stored if not isinstance(p, UnknownProblem)])
+            if unknown := {p.signature.operation for p in stored if isinstance(p, UnknownProblem)}:
+                logging.getLogger(__name__).warning(
+                    "left out, because these operations are not installed or have other fields now: %s",
+                    ", ".join(sorted(unknown)),
+                )
         stale = [
             r for r in reading.requests if r.problem in stored and self.tuner.stored(r, options).outdated
         ]

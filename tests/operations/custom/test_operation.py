@@ -11,6 +11,8 @@ import pytest
 
 import finfarm
 from finfarm.db import Store
+from finfarm.jobs.tune.tuner import Options, Tuner
+from finfarm.jobs.tune.workload import Workload
 
 ROOT = Path(__file__).parents[3]
 PREAMBLE = '''
@@ -61,7 +63,7 @@ def python(tmp_path):
     return python
 
 
-def test_a_script_s_kernel_is_tuned_found_and_run(python, tmp_path):
+def test_a_script_s_kernel_is_tuned_found_and_run(python, tmp_path, pool, evaluator, caplog):
     script = """
 problem = ScaleRows(100, offset=-0.5)
 [result] = finfarm.tune(problem, budget=math.inf).results
@@ -78,6 +80,8 @@ assert finfarm.find(problem).results[0].source == "predicted"
     with Store(tmp_path / "db") as store:  # here the operation is unknown
         [tuning] = store.tunings()
         assert [tensor.shape for tensor in tuning.problem.tensors] == [(100,), (100,)]
+        Workload(Tuner(store, pool, evaluator), Options()).renew(None, None)
+        assert "not installed" in caplog.text and len(store.rows(tuning)) == 3
 
 
 def test_commands_keys_and_refusals(python):
