@@ -57,6 +57,12 @@ def entry(request: Request, *notes: str) -> dict[str, Any]:
     }
 
 
+def _first_error(log: str) -> str:
+    """One line of a log. A compiler's may start with warnings."""
+    lines = log.splitlines()
+    return next((line for line in lines if "error" in line), lines[0])
+
+
 class Device(BaseModel):
     arch: str
     num_cu: int
@@ -125,7 +131,8 @@ class Result(Entry):
         if verdicts[Verdict.OK]:
             return "no kernel has had every trial yet: `tune` goes on from here"
         tally = ", ".join(f"{number} {verdict}" for verdict, number in verdicts.items())
-        return f"no kernel passed verification ({tally or 'none was tried'})"
+        evidence = next((f": {_first_error(each.evidence)}" for each in self.candidates if each.evidence), "")
+        return f"no kernel passed verification ({tally or 'none was tried'}){evidence}"
 
 
 class SolverInfo(BaseModel):
@@ -175,8 +182,7 @@ class Compilation(Entry):
     kernels: list[Compiled]
 
     def failure(self) -> str | None:
-        """The first line of each log; the whole is in the kernel's `error`."""
-        logs = {kernel.solver: kernel.error.splitlines()[0] for kernel in self.kernels if kernel.error}
+        logs = {kernel.solver: _first_error(kernel.error) for kernel in self.kernels if kernel.error}
         return "; ".join(f"{solver} did not compile: {line}" for solver, line in logs.items()) or None
 
 

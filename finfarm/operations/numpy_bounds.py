@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from finfarm.core import DType, Problem, Role, Tensor
+from finfarm.core import DType, Problem, RefusedError, Role, Tensor
 from finfarm.core.registry import operation_of
 from finfarm.core.tensor import FLOATS, Array
 
@@ -36,6 +36,15 @@ def solve(problem: Problem, case: Case, precision: type = np.float64) -> dict[st
     inputs: dict[str, Array] = {name: values.astype(precision) for name, values in case.inputs.items()}
     with np.errstate(all="ignore"):
         found = operation_of(problem).reference(problem, inputs, case.scalars)
+    if not isinstance(found, Mapping):
+        raise RefusedError(f"the reference must return a dict of outputs, not {type(found).__name__}")
+    for t in outputs_of(problem):
+        if t.name not in found:
+            raise RefusedError(f"the reference gives no {t.name}")
+        if np.size(found[t.name]) != t.size:
+            raise RefusedError(
+                f"the reference's {t.name} has the shape {np.shape(found[t.name])}, not {t.shape}"
+            )
     return {t.name: np.asarray(found[t.name], np.float64).reshape(t.shape) for t in outputs_of(problem)}
 
 

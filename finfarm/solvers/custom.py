@@ -1,6 +1,6 @@
 """The solver of a user's own kernel."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from hashlib import sha256
 from math import prod
 from types import CodeType
@@ -31,8 +31,7 @@ class CustomSolver(Solver[CustomKernel]):
         fields = {
             name.upper(): _macro(v) for name, v in values(problem).items() if name not in problem.arguments
         }
-        # A verdict depends on the reference too, so a change to it must make the rows stale.
-        macros = {**fields, **params, "FINFARM_REFERENCE": _code_hash(self.kind.reference.__code__)}
+        macros = {**fields, **params, "FINFARM_REFERENCE": _reference_hash(problem)}
         build = Build(f"{snake_case(self.kind)}.hip", Build.of("", macros).defines, source=problem.source)
         block = _in_3d(problem.block(params))
         launch = Launch(
@@ -70,13 +69,21 @@ def _argument(problem: CustomKernel, name: str) -> Argument:
 
 
 def _in_3d(sizes: Sequence[int]) -> tuple[int, int, int]:
-    if not 1 <= len(sizes) <= 3:
-        raise RefusedError(f"a grid or a block has 1 to 3 sizes, not {len(sizes)}")
+    if not (isinstance(sizes, Sized) and 1 <= len(sizes) <= 3):
+        raise RefusedError(f"a grid or a block is a list of 1 to 3 sizes, not {sizes!r}")
     x, y, z = (*map(int, sizes), 1, 1)[:3]
     return x, y, z
 
 
-def _code_hash(code: CodeType) -> str:
-    constants = [_code_hash(each) if isinstance(each, CodeType) else each for each in code.co_consts]
+def _reference_hash(problem: CustomKernel) -> str:
+    """Of what a verdict depends on besides the kernel, so that a change to it makes the rows stale."""
+    tensors = [(t.name, t.dtype.value, [*map(int, t.shape)], t.role.value, t.order) for t in problem.tensors]
+    methods = [_described(each.__code__) for each in (type(problem).reference, type(problem).sample)]
+    return "0x" + sha256(repr((tensors, dict(problem.scalars), methods)).encode()).hexdigest()[:15]
+
+
+def _described(code: CodeType) -> object:
+    """Without line numbers and addresses, and with sets in order."""
+    constants = [_described(each) if isinstance(each, CodeType) else each for each in code.co_consts]
     constants = [sorted(map(repr, each)) if isinstance(each, frozenset) else each for each in constants]
-    return "0x" + sha256(code.co_code + repr((code.co_names, constants)).encode()).hexdigest()[:15]
+    return code.co_code, code.co_names, constants

@@ -40,7 +40,13 @@ class CustomKernel(Problem):
     spreads_nan: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
-        register(CustomOperation(dataclass(frozen=True)(cls)))
+        for field in fields(dataclass(frozen=True)(cls)):  # type: ignore[arg-type]
+            if hasattr(CustomKernel, field.name) or field.name == "source":
+                raise RefusedError(
+                    f"{cls.__name__}.{field.name} is a member of CustomKernel, so it cannot be a field: "
+                    "rename it, or take its annotation away"
+                )
+        register(CustomOperation(cls))
 
     @property
     def key(self) -> str:

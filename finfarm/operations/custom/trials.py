@@ -34,7 +34,7 @@ class CustomTrials(NumpyTrials[CustomKernel]):
             if size in axes and (short := step * ceil(SMALL / step)) <= size / 8:
                 shorter[name] = short
         if shorter:
-            with suppress(RefusedError, *OUT_OF_DOMAIN):
+            with suppress(*OUT_OF_DOMAIN):
                 small = replace(problem, **shorter)  # type: ignore[type-var]
                 zeros = {t.name: np.zeros(t.shape) for t in small.tensors if t.role is not Role.OUT}
                 solve(small, Case(zeros, small.scalars))

@@ -73,8 +73,11 @@ assert finfarm.find(problem).results[0].source == "measured"
 assert finfarm.find(ScaleRows(7), arch="gfx942").results[0].source == "predicted"
 assert (finfarm.run(problem, x=np.ones(100, np.float32), gain=3)["y"] == 2.5).all()
 
-ScaleRows.reference = lambda self, x, gain: {"y": x}
-assert finfarm.find(problem).results[0].source == "predicted"
+longer = [Tensor(t.name, t.dtype, (101,), t.role) for t in problem.tensors]
+for name, edited in {"reference": lambda self, x, gain: {"y": x}, "tensors": longer, "scalars": {"gain": 1.0}}.items():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ScaleRows, name, edited)
+        assert finfarm.find(problem).results[0].source == "predicted", name
 """
     python("-c", PREAMBLE + script)
     with Store(tmp_path / "db") as store:  # here the operation is unknown
@@ -101,6 +104,15 @@ for text, cause in {
         parse_problem(text)
 with pytest.raises(finfarm.RefusedError, match="built-in"):
     class Bnorm(CustomKernel): ...
+with pytest.raises(finfarm.RefusedError, match="Pool.kernel is a member"):
+    class Pool(CustomKernel):
+        kernel: int
+
+from finfarm.operations.numpy_bounds import Case, solve
+for result, cause in [(0, "a dict of outputs"), ({"z": 0}, "gives no y"), ({"y": [0]}, r"shape .1,., not .3,.")]:
+    ScaleRows.reference = lambda self: result
+    with pytest.raises(finfarm.RefusedError, match=cause):
+        solve(ScaleRows(3), Case({}, {}))
 """
     python("-c", PREAMBLE + script)
 
