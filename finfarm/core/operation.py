@@ -126,8 +126,8 @@ class Operation(ABC, Generic[P]):
         return [problem.key]
 
     def algorithm(self, problem: P, method: str) -> str:
-        """MIOpen's name for a solver's `algorithm` on this problem."""
-        return method
+        """A find-db's name for a solver's `algorithm` on this problem: MIOpen's, if it has one."""
+        return f"finfarmAlgo{method}"
 
     def parse_fin(self, command: str, config: Mapping[str, Any], direction: int | None) -> Request:
         """The problem of a Fin job's `config` and `direction`."""

@@ -15,6 +15,7 @@ _PARAMS = re.compile("[ -:<-~]{1,4096}")  # printable, with no semicolon
 _ALGORITHM = re.compile(
     "miopenConvolution(?:Fwd|BwdData|BwdWeights)Algo(?:GEMM|Direct|FFT|Winograd|ImplicitGEMM|StaticCompiledGEMM)"
     "|miopenBatchNorm(?:(?:ForwardTraining|BackwardProp)(?:Spatial|PerActivation)|alizationForwardInference)"
+    "|finfarmAlgo(?:Direct|Winograd|ImplicitGEMM)"
 )
 _TIMING = re.compile(rf"([0-9.eE+-]{{1,32}}|-?(?i:nan|inf)),([0-9]{{1,20}}),(?:{_ALGORITHM.pattern})")
 
@@ -67,7 +68,7 @@ def split_values(text: str) -> dict[str, str]:
 
 def kind_of(sample: str) -> Kind:
     """Only a find-db names algorithms."""
-    return "fdb" if "miopenConvolution" in sample or "miopenBatchNorm" in sample else "perfdb"
+    return "fdb" if re.search("miopenConvolution|miopenBatchNorm|finfarmAlgo", sample) else "perfdb"
 
 
 def parse_line(text: str, kind: Kind, chip: Chip) -> tuple[Line, list[RefusedError]]:

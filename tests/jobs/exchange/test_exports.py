@@ -29,7 +29,8 @@ def measure(store, device, problem, *times):
 def test_export_then_import_loses_nothing(store, evaluator, form, tmp_path):
     chip = {"arch": "cpu", "num_cu": evaluator.info.target.num_cu}
     load(store, FDB, **chip), load(store, PERFDB, **chip)
-    commands = ["bnorm -m 1", "conv -H 9 -u 2 -F 2", "conv -H 10 -u 2 -F 2"]  # the two share a perf-db key
+    sharing_a_perf_key = ["conv -H 9 -u 2 -F 2", "conv -H 10 -u 2 -F 2"]
+    commands = ["bnorm -m 1", "groupnorm -m 1", *sharing_a_perf_key]
     problems = [PROBLEM, *(parse_problem(text)[0].problem for text in commands)]
     solvers = [measure(store, evaluator.info, problem, 0.3, 0.1 + 0.2, 1 / 7) for problem in problems]
     ((path, rows),) = Export(store, Selection()).save(form, f"{tmp_path}/out/").items()
