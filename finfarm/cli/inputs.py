@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from finfarm.cli.report import NothingUsableError, note
 from finfarm.formats import Fault, Reading, read_inputs
+from finfarm.formats.records import counted
 from finfarm.jobs.batch import aim
 
 if TYPE_CHECKING:
@@ -17,10 +18,7 @@ def read(
 ) -> Reading:
     reading = read_inputs(inputs)
     if reading.skipped:
-        note(
-            "skipped other operations",
-            ", ".join(f"{number} {name}" for name, number in reading.skipped.items()),
-        )
+        note("skipped other operations", counted(reading.skipped))
     if not reading.requests:
         raise NothingUsableError(reading.errors or [Fault("input", "it holds none of finfarm's operations")])
     noted = [request for request in reading.requests if strict and request.notes]

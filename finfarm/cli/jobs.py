@@ -61,6 +61,7 @@ def show(
 ) -> None:
     """Show a job's state and results."""
     from finfarm.cli import report, tables
+    from finfarm.formats.records import counted
     from finfarm.jobs.results import Report
     from finfarm.service.client.client import Client
 
@@ -75,7 +76,7 @@ def show(
         raise typer.Exit(failed)
     print(f"job {job.id}: {status(job)}")
     if job.skipped:
-        report.note("skipped other operations", ", ".join(f"{n} {name}" for name, n in job.skipped.items()))
+        report.note("skipped other operations", counted(job.skipped))
     if job.compilations:
         report.finish(Report(results=job.compilations, errors=job.errors), False, tables.compiled, failed)
     report.finish(Report(results=job.results, errors=job.errors), False, tables.found, failed)

@@ -61,7 +61,12 @@ def _entries(text: str) -> list[Any]:
     if too_deep:
         raise RefusedError(f"the JSON is nested more than {MAX_DEPTH} levels deep")
     if isinstance(document, dict):
-        document = document.get("bn_configs", document.get("conv_configs", [document]))
+        tables = [document[name] for name in ("bn_configs", "conv_configs") if name in document]
+        document = (
+            [row for rows in tables for row in (rows if isinstance(rows, list) else [rows])]
+            if tables
+            else [document]
+        )
     if not isinstance(document, list) or not document:
         raise RefusedError("there are no jobs: a Fin file is a list of JSON objects")
     if isinstance(document[0], dict) and "process_env" in document[0] and len(document) > 1:

@@ -1,6 +1,7 @@
 """What reading an input gives."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,3 +54,8 @@ class Reading:
     errors: list[Fault] = field(default_factory=list)
     skipped: Counter[str] = field(default_factory=Counter)  # the calls of other operations, by name
     jobs: list[FinJob] = field(default_factory=list)
+
+
+def counted(skipped: Mapping[str, int]) -> str:
+    """Such as "3 pool, 1 gemm"."""
+    return ", ".join(f"{count} {name}" for name, count in skipped.items())

@@ -1,5 +1,6 @@
 """The functions that the package exports: `finfarm.tune`, `find`, `prepare` and `run`."""
 
+import logging
 import os
 from collections.abc import Sequence
 from functools import lru_cache
@@ -11,7 +12,8 @@ from finfarm.backends import default_device, open_device
 from finfarm.core import Problem
 from finfarm.db import UNLABELLED, Location, Store
 from finfarm.db.connection import for_reading, locate
-from finfarm.formats import Reading, command, read_inputs
+from finfarm.formats import Fault, Reading, command, read_inputs
+from finfarm.formats.records import counted
 from finfarm.jobs.batch import aim, each
 from finfarm.jobs.bundle import one_request
 from finfarm.jobs.find import lookup as finding
@@ -95,7 +97,7 @@ def prepare(
     """The best known kernel for one problem, loaded on a device such as "nvidia:1". Call it with arrays."""
     request, device = one_request(command), device or default_device()
     limits = Limits(max_workspace, deterministic)
-    plan, objects = kernel(opened(db), request.problem, open_device(device).info, limits)
+    plan, objects = kernel(opened(for_reading(db)), request.problem, open_device(device).info, limits)
     return Kernel(device, request.problem, plan, [code.binary for code in objects], request.names)
 
 
@@ -127,5 +129,11 @@ def _read(inputs: Sequence[Input], arch: str | None = None, num_cu: int | None =
     reading = read_inputs(
         [command(each) if isinstance(each, Problem) else os.fspath(each) for each in inputs]
     )
+    if reading.skipped:
+        message = f"skipped other operations: {counted(reading.skipped)}"
+        if reading.requests:
+            logging.getLogger(__name__).warning(message)
+        else:
+            reading.errors.append(Fault("input", message))
     reading.requests = aim(reading.requests, arch, num_cu)
     return reading

@@ -108,3 +108,9 @@ def test_any_value_gives_a_job_or_an_error(config, data):
     )
     read = read_job(job(config=config, **changes), "")
     assert (read.error is None) != (read.problem is None)
+
+
+def test_both_of_tunas_tables_are_read():
+    norm = {"cmd": "bnorm", "batchsize": 2, "in_channels": 3, "in_h": 4, "in_w": 4, "mode": 1, "forw": 1}
+    reading = read_text(json.dumps({"conv_configs": [CONV_CONFIG], "bn_configs": [norm]}), "rows")
+    assert (len(reading.requests), reading.errors) == (2, [])

@@ -77,6 +77,14 @@ def test_find_reports_a_bad_input_beside_the_good(db):
     assert "groups" in report.errors[0].message
 
 
+def test_other_operations_are_reported_and_reading_creates_no_database(db, caplog):
+    pool = "MIOpenDriver pool -n 1 -c 2"
+    assert "1 pool" in finfarm.find(pool, db=db).errors[0].message
+    assert not finfarm.find(pool, POINTWISE, db=db).errors and "1 pool" in caplog.text
+    finfarm.prepare(POINTWISE, db=db)
+    assert not db.exists()
+
+
 def test_the_package_and_the_help_import_nothing_heavy():
     code = "import sys, finfarm.cli; finfarm.cli.app(['--help'], standalone_mode=False); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
