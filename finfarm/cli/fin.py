@@ -1,7 +1,6 @@
 """`finfarm fin`, and the executable `finfarm-fin`."""
 
 import sys
-from contextlib import suppress
 from math import inf
 from typing import Annotated
 
@@ -11,7 +10,7 @@ from finfarm.cli.options import Db, Strict
 
 app = typer.Typer()
 
-UNREADABLE = 255  # Fin's status for a missing input
+NO_OUTPUT = 255  # Fin's status for a missing input. Tuna takes any but 0 for a failure
 
 Source = Annotated[str, typer.Option("-i", "--input", metavar="IN", help="Fin jobs; - is standard input.")]
 Out = Annotated[str, typer.Option("-o", "--output", metavar="OUT", help="The results; - is standard output.")]
@@ -47,11 +46,12 @@ def main(arguments: list[str] | None = None) -> None:
     program = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     program.command(context_settings={"help_option_names": ["-h", "--help"]})(_as_fin)
     try:
-        program(arguments, prog_name="finfarm-fin")
-    except Exception as error:
-        with suppress(SystemExit):
+        try:
+            program(arguments, prog_name="finfarm-fin")
+        except Exception as error:
             report.give_up(error, as_json=False)
-        sys.exit(UNREADABLE)
+    except SystemExit as end:
+        sys.exit(NO_OUTPUT if end.code == report.UNUSABLE else end.code)
 
 
 def _run(source: str, out: str, budget: float, db: str | None, strict: bool, under_tuna: bool) -> bool:

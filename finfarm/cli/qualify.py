@@ -89,8 +89,10 @@ def qualify(
             todo = [case for each in rounds for case in each]
             done.count(check_cases(todo, pool, evaluator), report.complain)
     if not done.results and not status:
-        among = "in the bundle" if bundles else f"for {target.arch}"
-        raise RefusedError(f"nothing was checked: these solvers are not {among}")
+        why = (
+            "in the bundle" if bundles else f"for {target.arch}, or have no random problems and need an INPUT"
+        )
+        raise RefusedError(f"nothing was checked: these solvers are not {why}")
     for score in () if as_json else done.results:
         print(f"{score.solver:<24} {score.passed} passed, {score.failed} failed")
     if whole and whole.tuned and not as_json:

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Collection, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any
 
 from typer.core import TyperGroup
@@ -16,7 +16,8 @@ _LOOSE_PASSWORD = re.compile(r"password=(?!.*\s(?:host|dbname|user)=)")
 class Commands(TyperGroup):
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         name, command, words = found = super().resolve_command(ctx, args)
-        if any(map(_LOOSE_PASSWORD.match, words)):  # a usage error would print it
+        before_dashes = takewhile("--".__ne__, words)  # the rest is the program that `exec` runs
+        if any(map(_LOOSE_PASSWORD.match, before_dashes)):  # a usage error would print it
             from finfarm.core import RefusedError
 
             raise RefusedError('put the connection string in quotes: --db "host=HOST dbname=NAME …"')

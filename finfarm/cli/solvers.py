@@ -30,4 +30,5 @@ def solvers(
     if as_json:
         print(json.dumps({"solvers": listed}, indent=2))
     else:
-        tables.table(["solver", "operation", "algorithm", "summary"], (list(s.values()) for s in listed))
+        rows = ([each["name"], each["operation"], each["algorithm"], each["summary"]] for each in listed)
+        tables.table(["solver", "operation", "algorithm", "summary"], rows)

@@ -23,3 +23,7 @@ def test_a_command_without_quotes_is_shown_with_them(finfarm, typed, mended):
 def test_a_file_may_be_named_like_a_command(finfarm, tmp_path):
     (tmp_path / "conv").write_text(CONV)
     assert finfarm("problems", "conv", "--strict")[0] == finfarm("problems", "conv", "-h")[0] == 0
+
+
+def test_the_arguments_of_an_executed_program_are_left_alone(finfarm):
+    assert finfarm("exec", "--", "true", "password=x")[0] == 0

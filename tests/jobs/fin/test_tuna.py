@@ -59,6 +59,8 @@ def test_dynamic_only_says_what_to_do(fin):
 def test_a_missing_input_has_fins_status(tmp_path):
     with pytest.raises(SystemExit, match="255"):
         main(["-i", str(tmp_path / "missing"), "-o", str(tmp_path / "out")])
+    with pytest.raises(SystemExit, match="255"):
+        main(["-i"])
 
 
 @pytest.mark.parametrize(
