@@ -2,8 +2,8 @@
 
 import json
 import os
-import tempfile
 import threading
+import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import astuple
 from hashlib import sha256
@@ -33,10 +33,10 @@ class FolderCache:
 
     def get(self, key: str) -> CodeObject | None:
         try:
-            seal, _, entry = (self.folder / key).read_bytes().partition(b"\n")
+            checksum, _, entry = (self.folder / key).read_bytes().partition(b"\n")
         except OSError:
             return None
-        if seal != _seal(key, entry):
+        if checksum != _checksum(key, entry):
             return None
         header, _, binary = entry.partition(b"\n")
         arch, used, toolchain = json.loads(header)
@@ -45,14 +45,15 @@ class FolderCache:
     def put(self, key: str, code: CodeObject, /) -> None:
         header = json.dumps([code.arch, [astuple(k) for k in code.kernels], code.toolchain])
         entry = header.encode() + b"\n" + code.binary
-        self.folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
-            file.write(_seal(key, entry) + b"\n" + entry)
-        Path(file.name).replace(self.folder / key)
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            (self.folder / key).write_bytes(_checksum(key, entry) + b"\n" + entry)
+        except OSError as error:
+            warnings.warn(f"compiled kernels are not cached in {self.folder}: {error.strerror}", stacklevel=1)
 
 
-def _seal(key: str, entry: bytes) -> bytes:
-    """A hash that fails if an entry is damaged, or lies under another key."""
+def _checksum(key: str, entry: bytes) -> bytes:
+    """It does not match if an entry is damaged, half written, or stored under another key."""
     return sha256(key.encode() + entry).hexdigest().encode()
 
 

@@ -4,7 +4,7 @@ import fcntl
 import os
 import tempfile
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -55,7 +55,9 @@ class DeviceState:
         self.verifiers: dict[str, Verifier] = {}  # by the problem's key
         self.load = cache(self.device.load)
         lock = Path(tempfile.gettempdir(), f"finfarm-{self.device.info.uuid}.lock")
-        lock.mkdir(exist_ok=True)  # a folder, which every user may open
+        with suppress(FileExistsError):
+            lock.mkdir()
+            lock.chmod(0o755)  # every user must be able to open it, whatever the umask
         self._lock = os.open(lock, os.O_RDONLY)
 
     @contextmanager

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from finfarm import backends, kernels
-from finfarm.backends.base import CompileError
+from finfarm.backends.base import CodeObject, CompileError
 from finfarm.backends.clang import Clang
 from finfarm.core import TARGETS
 from finfarm.core.plan import Build
@@ -24,6 +24,12 @@ def test_the_cache_serves_a_build_again_unless_it_is_damaged(tmp_path):
         assert pool.submit(BUILD, TARGETS["sm_86"]).result().toolchain == "from the cache"
     file.write_bytes(file.read_bytes()[:-1])
     assert cache.get(file.name) is None
+
+
+def test_a_cache_that_cannot_be_written_costs_only_a_warning(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.warns(UserWarning, match="not cached"):
+        FolderCache(tmp_path / "file/objects").put("key", CodeObject(b"", "cpu", (), ""))
 
 
 def test_an_object_for_another_arch_is_rejected(monkeypatch):
