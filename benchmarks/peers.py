@@ -87,7 +87,10 @@ def _fused_conv_peers(p: Conv) -> dict[str, Contender]:
 
     def expression(given: Tensors) -> Tensors:
         convolve = torch.conv2d if p.dims == 2 else torch.conv3d
-        y = convolve(given["x"], given["w"], given.get("bias"), *window, p.groups)
+        w = given["w"]
+        if p.epilogue.scale:
+            w = (w * given["scale"].view(-1, *[1] * (w.ndim - 1))).to(w.dtype)
+        y = convolve(given["x"], w, given.get("bias"), *window, p.groups)
         return {"y": add_and_activate(p.epilogue, y, given)}
 
     def cudnn(given: Tensors) -> Tensors:
@@ -97,7 +100,8 @@ def _fused_conv_peers(p: Conv) -> dict[str, Contender]:
         return {"y": torch.cudnn_convolution_relu(x, w, *rest)}
 
     found = {"inductor": _compile(expression)} if p.epilogue else {}
-    return found | ({"cudnn-fused": cudnn} if p.epilogue.activation is Activation.RELU else {})
+    has_fused_call = p.epilogue.activation is Activation.RELU and not p.epilogue.scale
+    return found | ({"cudnn-fused": cudnn} if has_fused_call else {})
 
 
 def compiled_peers(problem: Problem) -> list[Contender]:

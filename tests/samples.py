@@ -52,7 +52,7 @@ def problems(draw):
 
     def epilogue(bias):
         return (
-            Epilogue(bias, draw(flag), draw(st.sampled_from([None, *Activation])))
+            Epilogue(bias, draw(flag), draw(st.sampled_from([None, *Activation])), bias and draw(flag))
             if draw(flag)
             else NO_EPILOGUE
         )

@@ -23,27 +23,28 @@ class Activation(StrEnum):
     HARDSWISH = "hardswish"
 
 
-KEY_SUFFIX = f"(?:_bias)?(?:_add)?(?:_(?:{'|'.join(Activation)}))?"
+KEY_SUFFIX = f"(?:_scale)?(?:_bias)?(?:_add)?(?:_(?:{'|'.join(Activation)}))?"
 """The pattern of `Epilogue.key_suffix`."""
 
 
 @dataclass(frozen=True)
 class Epilogue:
-    """activation(value + bias + residual), in fp32, before the result is rounded. An empty one is false."""
+    """activation(value · scale + bias + residual), in fp32, before the result is rounded. An empty one is false."""
 
     bias: bool = False
     add: bool = False
     activation: Activation | None = None
+    scale: bool = False
 
     @staticmethod
     def parse(text: str) -> "Epilogue":
         """From a list such as bias,add,relu."""
         steps = [step.strip() for step in text.lower().split(",") if step.strip()]
         activation = next((each for each in Activation if each in steps), None)
-        epilogue = Epilogue("bias" in steps, "add" in steps, activation)
+        epilogue = Epilogue("bias" in steps, "add" in steps, activation, "scale" in steps)
         if steps != epilogue.steps:
             raise RefusedError(
-                f"the epilogue {shown(text)} must list, in this order, any of bias, add, and one of "
+                f"the epilogue {shown(text)} must list, in this order, any of scale, bias, add, and one of "
                 + ", ".join(Activation)
             )
         return epilogue
@@ -54,9 +55,8 @@ class Epilogue:
 
     @property
     def steps(self) -> list[str]:
-        return (
-            ["bias"] * self.bias + ["add"] * self.add + ([self.activation.value] if self.activation else [])
-        )
+        linear = ["scale"] * self.scale + ["bias"] * self.bias + ["add"] * self.add
+        return linear + ([self.activation.value] if self.activation else [])
 
     @property
     def key_suffix(self) -> str:
@@ -72,7 +72,7 @@ class Epilogue:
 
     @property
     def macros(self) -> dict[str, int]:
-        """For a build: EPILOGUE_BIAS, EPILOGUE_ADD and, say, ACTIVATION_RELU. Those that would be 0 are left out."""
+        """For a build: such as EPILOGUE_BIAS and ACTIVATION_RELU. Those that would be 0 are left out."""
         return {
             f"{'ACTIVATION' if step == self.activation else 'EPILOGUE'}_{step.upper()}": 1
             for step in self.steps

@@ -1,6 +1,7 @@
 """What the operations' PyTorch calls share. Importing this imports torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -8,6 +9,22 @@ from torch.nn import functional
 from finfarm.operations.epilogue import NEGATIVE_SLOPE, Activation, Epilogue
 
 Tensors = Mapping[str, torch.Tensor]
+
+
+def scaled_convolution(
+    x: torch.Tensor,
+    w: torch.Tensor,
+    scale: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    window: Sequence[Any],
+) -> torch.Tensor:
+    """`window` is the other arguments of `aten::convolution`. The scale and the bias take one pass together."""
+    if scale is None:
+        return torch.convolution(x, w, bias, *window)
+    y, channels = torch.convolution(x, w, None, *window), (-1, *[1] * (x.ndim - 2))
+    if bias is None:
+        return y.mul_(scale.view(channels))
+    return torch.addcmul(bias.view(channels), y, scale.view(channels), out=y)
 
 
 def add_and_activate(epilogue: Epilogue, value: torch.Tensor, tensors: Tensors) -> torch.Tensor:

@@ -50,7 +50,8 @@ def test_convolution(torch, seed):
     inputs |= {t.name: np.random.default_rng(seed).normal(size=t.shape) for t in p.tensors[3:]}
     if p.epilogue:
         bias = inputs["bias"].reshape(-1, *[1] * p.dims) if p.epilogue.bias else 0
-        z = torch.tensor(y.detach().numpy() + bias + inputs.get("residual", 0))
+        scale = inputs["scale"].reshape(-1, *[1] * p.dims) if p.epilogue.scale else 1
+        z = torch.tensor(y.detach().numpy() * scale + bias + inputs.get("residual", 0))
         activation = p.epilogue.activation
         expected[p.direction] = getattr(torch.nn.functional, activation)(z) if activation else z
     (found,) = reference(p, inputs).values()

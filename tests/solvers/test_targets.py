@@ -24,7 +24,14 @@ from finfarm.tuning.sweep import MAX_FLOPS
 from finfarm.tuning.verifier import builds as check_builds
 
 GPUS = [arch for arch in TARGETS if arch != "cpu"]
-OPTIONAL = ["FUSED", "KEEP_SUBNORMALS_A", "KEEP_SUBNORMALS_B", "EPILOGUE_BIAS", "EPILOGUE_ADD"]
+OPTIONAL = [
+    "FUSED",
+    "KEEP_SUBNORMALS_A",
+    "KEEP_SUBNORMALS_B",
+    "EPILOGUE_SCALE",
+    "EPILOGUE_BIAS",
+    "EPILOGUE_ADD",
+]
 OPTIONAL += [f"ACTIVATION_{name.upper()}" for name in Activation]
 DRAWS = {"convolution": 12_000}  # its specialists take few of the random shapes
 

@@ -243,6 +243,9 @@ DEVICE void multiply_tiles(Shared& shared, const Operands& operands, int group, 
 #if !A_IN_REGISTERS
         if (job.chunks) release(previous);
 #endif
+#if EPILOGUE_SCALE
+        job.apply_scale(sums);
+#endif
 #if EPILOGUE_ADD
         add_residual(shared, cursor, sums, group);
 #endif

@@ -55,8 +55,8 @@ class BatchNorm(Problem):
             raise RefusedError("only training updates running statistics")
         if self.saved and self.phase is Phase.INFERENCE:
             raise RefusedError("inference has no saved statistics")
-        if self.epilogue.bias:
-            raise RefusedError("a norm has a bias of its own, so its epilogue cannot start with bias")
+        if self.epilogue.scale or self.epilogue.bias:
+            raise RefusedError("a norm has a scale and a bias of its own, so its epilogue takes neither")
 
     @property
     def dims(self) -> int:

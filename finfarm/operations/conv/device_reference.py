@@ -43,10 +43,16 @@ def convolve(
         (_weights if weights else _image)(buffers, p, inputs, expected, slack**2)
     if p.epilogue:
         activation = p.epilogue.activation
-        addends = (inputs.get("bias", 0), p.k, p.y.strides[1], inputs.get("residual", 0))
+        operands = (
+            inputs.get("scale", 0),
+            inputs.get("bias", 0),
+            p.k,
+            p.y.strides[1],
+            inputs.get("residual", 0),
+        )
         steepness = 1.5 if activation in SMOOTH else max(1.0, abs(slope))
         function = (activation_code(activation), float(slope), steepness)
-        buffers.launch("finish", result.size, *expected, result.size, *addends, *function, slack**2)
+        buffers.launch("finish", result.size, *expected, result.size, *operands, *function, slack**2)
     return expected
 
 

@@ -118,9 +118,10 @@ class Conv(Problem):
 
     @property
     def _epilogue_inputs(self) -> list[Tensor]:
+        scale = Tensor("scale", DType.FP32, (self.k,), Role.IN)
         bias = Tensor("bias", self.dtype, (self.k,), Role.IN)
         residual = Tensor("residual", self.dtype, self.y.shape, Role.IN, self.y_last)
-        return [bias] * self.epilogue.bias + [residual] * self.epilogue.add
+        return [bias] * self.epilogue.bias + [residual] * self.epilogue.add + [scale] * self.epilogue.scale
 
     @property
     def scalars(self) -> dict[str, float]:

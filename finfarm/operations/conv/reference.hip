@@ -153,14 +153,16 @@ KERNEL BOUNDS(THREADS, 1) transpose(T* to, const T* from, i64 outer, i64 inner) 
     FOR_EACH(i, outer * inner) to[i] = from[i % outer * inner + i / outer];
 }
 
-// Turn the sums into activation(sum + bias + residual). A bias may be the first term of the sum, so it gets
+// Turn the sums into activation(sum · scale + bias + residual). A bias may be the first term of the sum, so it gets
 // `addend_weight` as a term does. `steepness` bounds the activation's derivative.
-KERNEL BOUNDS(THREADS, 1) finish(double* expected, float* variance, i64 count, const T* bias, i64 channels, i64 plane,
-                                 const T* residual, i64 activation, float slope, float steepness, float addend_weight) {
+KERNEL BOUNDS(THREADS, 1) finish(double* expected, float* variance, i64 count, const float* scale, const T* bias,
+                                 i64 channels, i64 plane, const T* residual, i64 activation, float slope,
+                                 float steepness, float addend_weight) {
     FOR_EACH(i, count) {
         double b = bias ? float(bias[feature_of(i, channels, plane)]) : 0, r = residual ? float(residual[i]) : 0;
-        double z = expected[i] + b + r, result = activate(activation, z, slope);
-        double squares = variance[i] + addend_weight * (b * b + r * r) + 0x1p-44 * z * z;
+        double s = scale ? scale[feature_of(i, channels, plane)] : 1;
+        double z = expected[i] * s + b + r, result = activate(activation, z, slope);
+        double squares = variance[i] * s * s + addend_weight * (b * b + r * r) + 0x1p-44 * z * z;
         expected[i] = result;
         variance[i] = is_finite(z) ? steepness * steepness * squares : 0;
         if (z == z && result != result) variance[i] = -1;  // -∞·0, for which the limit, 0, is as good as NaN

@@ -27,8 +27,12 @@ def reference(p: Conv, inputs: Mapping[str, Array], **slope: float) -> dict[str,
             case Direction.BACKWARD_WEIGHTS:
                 ws += np.einsum(f"ngk{s},ngc{s}->gkc", ys, xs)
     if p.epilogue:
-        bias = inputs["bias"].reshape(-1, *[1] * p.dims) if p.epilogue.bias else 0
-        y = p.epilogue.activate(y.reshape(p.y.shape) + bias + inputs.get("residual", 0), **slope)
+        channels = (-1, *[1] * p.dims)
+        scale, bias = (
+            np.reshape(inputs.get("scale", 1), channels),
+            np.reshape(inputs.get("bias", 0), channels),
+        )
+        y = p.epilogue.activate(y.reshape(p.y.shape) * scale + bias + inputs.get("residual", 0), **slope)
     return {p.x.name: x, p.w.name: w, p.y.name: y}
 
 

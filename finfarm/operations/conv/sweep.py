@@ -35,7 +35,7 @@ def random_conv(random: Random, scale: int = 1) -> Conv:
     shape = (n, c * groups, k * groups, image, taps, out, pad, stride, dilation, groups)
     fused = direction is Direction.FORWARD and dtype in FLOATS and random.random() < 0.6
     epilogue = (
-        Epilogue(pick([False, True]), pick([False, True]), pick([None, *Activation]))
+        Epilogue(pick([False, True]), pick([False, True]), pick([None, *Activation]), random.random() < 0.4)
         if fused
         else NO_EPILOGUE
     )

@@ -146,10 +146,13 @@ def _trial(p: Conv, recipe: Recipe, number: int, buffers: DeviceBuffers) -> Tria
     typical = sqrt(terms(p)) * first.size * second.size  # sqrt(Σ term²)
     step = first.step * second.step
     addend = Values(scale=min(typical or 1, 2**14 if p.dtype is DType.FP16 else inf), step=step)
-    sources = [*zip(_operands(p), (first, second), strict=True), *((t, addend) for t in p.tensors[3:])]
+    addends, scales = ([t for t in p.tensors[3:] if (t.name == "scale") is kind] for kind in (False, True))
+    factor = Values(Noise.SIGNS, step=1) if step else Values()  # at most 1, and exact where the sums are
+    sources = [*zip(_operands(p), (first, second), strict=True), *((t, addend) for t in addends)]
+    sources += [(t, factor) for t in scales]
     inputs = {t.name: values.make(buffers, t, 4 * number + at) for at, (t, values) in enumerate(sources, 1)}
     if recipe.addend is not None:
-        for t in p.tensors[3:]:
+        for t in addends:
             buffers.plant(inputs[t.name], t, [size // 3 for size in t.shape], recipe.addend)
 
     expected, result = convolve(buffers, p, inputs, slack(p, integers=step > 0), recipe.slope), result_of(p)

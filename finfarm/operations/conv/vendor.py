@@ -3,7 +3,7 @@
 import torch
 
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.operations.vendor import Tensors, add_and_activate
+from finfarm.operations.vendor import Tensors, add_and_activate, scaled_convolution
 
 
 def compute(p: Conv, tensors: Tensors) -> Tensors:
@@ -11,11 +11,8 @@ def compute(p: Conv, tensors: Tensors) -> Tensors:
     torch.backends.cudnn.allow_tf32 = p.tf32
     window = (p.stride, p.pad, p.dilation, False, (0,) * p.dims, p.groups)
     if p.direction is Direction.FORWARD:
-        return {
-            "y": add_and_activate(
-                p.epilogue, torch.ops.aten.convolution(x, w, tensors.get("bias"), *window), tensors
-            )
-        }
+        scale, bias = tensors.get("scale"), tensors.get("bias")
+        return {"y": add_and_activate(p.epilogue, scaled_convolution(x, w, scale, bias, window), tensors)}
     data = p.direction is Direction.BACKWARD_DATA
     dx, dw, _ = torch.ops.aten.convolution_backward(y, x, w, None, *window, (data, not data, False))
     return {"dx": dx, "dw": dw}

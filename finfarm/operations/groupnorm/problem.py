@@ -48,8 +48,8 @@ class GroupNorm(Problem):
             raise RefusedError(f"the {self.groups} groups don't divide the {self.c} channels")
         if self.dtype not in FLOATS:
             raise RefusedError(f"group norm in {self.dtype.lower()} is unsupported")
-        if self.epilogue.bias:
-            raise RefusedError("a norm has a bias of its own, so its epilogue cannot start with bias")
+        if self.epilogue.scale or self.epilogue.bias:
+            raise RefusedError("a norm has a scale and a bias of its own, so its epilogue takes neither")
 
     @property
     def dims(self) -> int:

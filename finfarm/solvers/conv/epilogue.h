@@ -1,4 +1,5 @@
-// The epilogue of a forward convolution: y = activate(sum + bias[channel] + residual), in fp32, before y is rounded.
+// The epilogue of a forward convolution: y = activate(sum · scale[channel] + bias[channel] + residual), in fp32,
+// before y is rounded.
 //
 // epilogue.py gives the macros and the arguments. A kernel ends its parameter list with EPILOGUE_PARAMETERS, and
 // makes an `Epilogue epilogue{EPILOGUE_ARGUMENTS}`. Without FUSED there are no such parameters, and every function
@@ -11,11 +12,11 @@
 #include "conv/words.h"
 
 #if FUSED
-#define EPILOGUE_PARAMETERS , const Y_ELEMENT* bias, const Y_ELEMENT* residual, float negative_slope
+#define EPILOGUE_PARAMETERS , const float* scale, const Y_ELEMENT* bias, const Y_ELEMENT* residual, float negative_slope
 #ifdef Y_PLANE  // a dynamic form with the channels first: the channel stride is one of its sizes
-#define EPILOGUE_ARGUMENTS bias, residual, negative_slope, Y_PLANE
+#define EPILOGUE_ARGUMENTS scale, bias, residual, negative_slope, Y_PLANE
 #else
-#define EPILOGUE_ARGUMENTS bias, residual, negative_slope
+#define EPILOGUE_ARGUMENTS scale, bias, residual, negative_slope
 #endif
 #else
 #define EPILOGUE_PARAMETERS
@@ -25,6 +26,9 @@
 #define Y_OFFSET u32
 #define Y_CHANNELS 1
 #define Y_CHANNEL_STRIDE 1
+#endif
+#ifndef EPILOGUE_SCALE
+#define EPILOGUE_SCALE 0
 #endif
 #ifndef EPILOGUE_BIAS
 #define EPILOGUE_BIAS 0
@@ -41,6 +45,7 @@ DEVICE void prefetch_to_l2(const void* address) {
 
 struct Epilogue {
     using Element = Y_ELEMENT;
+    const float* scale;
     const Element* bias;
     const Element* residual;
     float negative_slope;
@@ -48,18 +53,26 @@ struct Epilogue {
     Divisor plane;
 #endif
 
+    // The bias of COUNT adjacent channels, and the scale that goes with it.
+    template <int COUNT> struct Bias {
+        Words<Element, COUNT> bias;
+        Vec<float, COUNT> scale;
+    };
+
     // The inputs for COUNT adjacent elements of y. Those are COUNT channels, or pixels of one channel.
     template <int COUNT> struct Inputs {
         static constexpr int BIASES = Y_CHANNEL_STRIDE == 1 ? COUNT : 1;
-        Words<Element, BIASES> bias;
+        Bias<BIASES> channels;
         Words<Element, COUNT> residual;
     };
 
     // COUNT channels, from a multiple of COUNT. Channels past the last may be asked for, and give unspecified values.
-    template <int COUNT> DEVICE Words<Element, COUNT> load_bias(u32 channel) const {
-        static_assert(!EPILOGUE_BIAS || Y_CHANNELS % COUNT == 0);
-        Words<Element, COUNT> values = {};
-        if constexpr (EPILOGUE_BIAS) values.read(bias + lesser<u32>(channel, Y_CHANNELS - COUNT));
+    template <int COUNT> DEVICE Bias<COUNT> load_bias(u32 channel) const {
+        static_assert(!(EPILOGUE_SCALE || EPILOGUE_BIAS) || Y_CHANNELS % COUNT == 0);
+        Bias<COUNT> values = {};
+        channel = lesser<u32>(channel, Y_CHANNELS - COUNT);
+        if constexpr (EPILOGUE_SCALE) values.scale = load<COUNT>(scale + channel);
+        if constexpr (EPILOGUE_BIAS) values.bias.read(bias + channel);
         return values;
     }
 
@@ -78,7 +91,8 @@ struct Epilogue {
         return {load_bias<Inputs<COUNT>::BIASES>(channel), load_residual<COUNT>(offset)};
     }
 
-    DEVICE float apply(float sum, float bias_value, float residual_value) const {
+    DEVICE float apply(float sum, float scale_value, float bias_value, float residual_value) const {
+        if (EPILOGUE_SCALE) sum *= scale_value;
         if (EPILOGUE_BIAS) sum += bias_value;
         if (EPILOGUE_ADD) sum += residual_value;
         return activate(sum, negative_slope);
@@ -86,8 +100,10 @@ struct Epilogue {
 
     template <class V, int COUNT> DEVICE Vec<V, COUNT> apply(Vec<V, COUNT> sums, const Inputs<COUNT>& inputs) const {
         if constexpr (FUSED)
-            UNROLL for (int i = 0; i < COUNT; i++)
-                sums[i] = apply(sums[i], inputs.bias[i % inputs.BIASES], inputs.residual[i]);
+            UNROLL for (int i = 0; i < COUNT; i++) {
+                const int channel = i % inputs.BIASES;
+                sums[i] = apply(sums[i], inputs.channels.scale[channel], inputs.channels.bias[channel], inputs.residual[i]);
+            }
         return sums;
     }
 
@@ -95,12 +111,17 @@ struct Epilogue {
         return apply(sums, load_inputs<COUNT>(offset));
     }
 
-    // The first block brings the bias into L2, so that no block waits for memory when it finishes its sums.
+    // The first block brings the bias and the scale into L2, so that no block waits for memory when it finishes its sums.
     DEVICE void prefetch_bias() const {
-        constexpr u32 SECTOR = 32 / sizeof(Element);
-        if (EPILOGUE_BIAS && blockIdx.x == 0)
+        if (EPILOGUE_SCALE) prefetch_channels(scale);
+        if (EPILOGUE_BIAS) prefetch_channels(bias);
+    }
+
+    template <class V> static DEVICE void prefetch_channels(const V* values) {
+        constexpr u32 SECTOR = 32 / sizeof(V);
+        if (blockIdx.x == 0)
             _Pragma("unroll 1") for (u32 channel = threadIdx.x * SECTOR; channel < Y_CHANNELS; channel += blockDim.x * SECTOR)
-                prefetch_to_l2(bias + channel);
+                prefetch_to_l2(values + channel);
     }
 
     // For kernels that pass a tile's sums through shared memory. A thread then stores COUNT vectors of LENGTH elements,

@@ -25,6 +25,7 @@ def epilogue_arguments(p: Conv) -> tuple[Argument, ...]:
     if not p.epilogue:
         return ()
     return (
+        Buffer("scale" if p.epilogue.scale else None),
         Buffer("bias" if p.epilogue.bias else None),
         Buffer("residual" if p.epilogue.add else None),
         Setting("negative_slope") if p.scalars else Scalar("float", 0.0),

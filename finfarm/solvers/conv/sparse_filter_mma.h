@@ -57,18 +57,20 @@ DEVICE constexpr int last_source(int row) {
 // The epilogue for one wave. The residual is read from the target's patch, where the result then replaces it.
 struct TileEpilogue {
     const Epilogue& epilogue;
-    float bias[SUMS];
+    float scale[SUMS], bias[SUMS];
 
     DEVICE TileEpilogue(const Epilogue& epilogue, int first_channel, int channel_tile) : epilogue(epilogue) {
         constexpr u32 WIDTH = CHANNELS / CHANNEL_TILES;
-        UNROLL for (int i = 0; i < SUMS; i++)
-            bias[i] = epilogue.load_bias<1>(first_channel + channel_tile * WIDTH + sum_column(i) % WIDTH)[0];
+        UNROLL for (int i = 0; i < SUMS; i++) {
+            const auto loaded = epilogue.load_bias<1>(first_channel + channel_tile * WIDTH + sum_column(i) % WIDTH);
+            scale[i] = loaded.scale[0], bias[i] = loaded.bias[0];
+        }
     }
 
     // line_at(line) is the address of a line's 16 values.
     template <class LineAt> DEVICE void apply(Vec<float, SUMS>& sums, LineAt line_at) const {
         UNROLL for (int i = 0; i < SUMS; i++)
-            sums[i] = epilogue.apply(sums[i], bias[i], EPILOGUE_ADD ? float(line_at(sum_row(i))[sum_column(i)]) : 0);
+            sums[i] = epilogue.apply(sums[i], scale[i], bias[i], EPILOGUE_ADD ? float(line_at(sum_row(i))[sum_column(i)]) : 0);
     }
 };
 

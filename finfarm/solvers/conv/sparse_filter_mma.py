@@ -131,7 +131,7 @@ class Jobs:
         loaded = ceil_div(source.items, self.threads) * (source.words + 2)
         epilogue = rows.problem.epilogue
         loaded += ceil_div(target.items, self.threads) * ((rows.gradient or epilogue.add) * target.words + 2)
-        held += 4 * bool(epilogue) + 4 * epilogue.bias
+        held += 4 * bool(epilogue) + 4 * (epilogue.scale + epilogue.bias)
         return held + loaded + 14 * fragment - (20 if rows.gradient else 36)  # compilers read fragments ahead
 
     def fits(self) -> bool:

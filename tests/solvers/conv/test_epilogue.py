@@ -33,8 +33,8 @@ PATHS = [
 @pytest.mark.parametrize(
     ("layout", "steps"),
     [
-        pytest.param("", "bias,add,silu", marks=pytest.mark.full),
-        pytest.param(LAST, "bias,add,leaky_relu", marks=pytest.mark.full),
+        pytest.param("", "scale,bias,add,silu", marks=pytest.mark.full),
+        pytest.param(LAST, "scale,bias,add,leaky_relu", marks=pytest.mark.full),
     ],
 )
 @pytest.mark.parametrize(("name", "command", "params"), PATHS)
@@ -45,7 +45,7 @@ def test_every_store_path(name, command, params, layout, steps, verify):
 
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
 def test_thin_waves_reuse_their_residual_buffers(arch, verify):
-    command = f"convfp16 -n 1 -c 24 -H 23 -W 23 -k 40 -y 1 -x 1 -F 1 {LAST} --epilogue bias,add,relu6"
+    command = f"convfp16 -n 1 -c 24 -H 23 -W 23 -k 40 -y 1 -x 1 -F 1 {LAST} --epilogue scale,bias,add,relu6"
     verify("ConvThinPointwise", command, arch, num_cu=1, rows=16, waves=4, stages=2)
 
 
@@ -61,4 +61,4 @@ def test_an_epilogue_loses_no_solver_and_adds_no_launch(arch):
             for solver in applicable(problem, target)
         }
 
-    assert launches("-F 1 --epilogue bias,add,gelu") == launches("-F 1")
+    assert launches("-F 1 --epilogue scale,bias,add,gelu") == launches("-F 1")

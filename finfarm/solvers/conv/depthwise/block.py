@@ -34,7 +34,8 @@ class Thread:
         prefetched = ahead * (self.sources + self.gradient * self.targets) // packed
         held = self.taps * self.vec + self.slots * self.targets + self.sources
         epilogue = self.problem.epilogue
-        fused = 4 * bool(epilogue) + self.vec * epilogue.bias + self.targets // packed * epilogue.add
+        per_channel = self.vec * (epilogue.scale + epilogue.bias)
+        fused = 4 * bool(epilogue) + per_channel + self.targets // packed * epilogue.add
         return held + prefetched + fused + 30 + 12 * self.gradient
 
     def instructions(self, run: int) -> float:

@@ -43,6 +43,7 @@ struct Job {
     int first_channel, chunks;
     Phase phase;
     Vec<Epilogue::Element, 2> bias[TILE_N];  // loaded before the products start: lane l has channels 2l and 2l + 1 of each 64
+    Vec<float, 2> scale[TILE_N];             // likewise
 
     // Tiles of the same pixels run concurrently. Phases differ in length, so they rotate over the blocks to balance them.
     DEVICE Job(u32 tile, const Epilogue& epilogue, const TensorMap* residual_map) : epilogue(epilogue), residual_map(residual_map) {
@@ -52,8 +53,10 @@ struct Job {
         first_panel = row * TILE_M, first_channel = tile % TILES_N * TILE_N * 64;
         chunks = phase.taps * CHUNKS_PER_TAP;
         if (SPLITS > 1) first_chunk = split * chunks / SPLITS, chunks = (split + 1) * chunks / SPLITS - first_chunk;
-        UNROLL for (int i = 0; i < 2 * TILE_N; i++)
-            bias[i / 2][i % 2] = epilogue.load_bias<1>(first_channel + i / 2 * 64 + threadIdx.x % 32 * 2 + i % 2)[0];
+        UNROLL for (int i = 0; i < 2 * TILE_N; i++) {
+            const auto loaded = epilogue.load_bias<1>(first_channel + i / 2 * 64 + threadIdx.x % 32 * 2 + i % 2);
+            scale[i / 2][i % 2] = loaded.scale[0], bias[i / 2][i % 2] = loaded.bias[0];
+        }
     }
 
     DEVICE Vec<short, 4> tap(u32 chunk) const { return taps[phase.first_tap + (first_chunk + chunk) / CHUNKS_PER_TAP]; }
@@ -84,7 +87,14 @@ struct Job {
         return at[3] * RESULT_PLANE * CHANNELS + i64((d * RESULT_H + h) * RESULT_W + w) * (RESULT_LAST ? CHANNELS : 1);
     }
 
-    // The bias and the activation, for one panel of a strip. The pipeline has already added the residual.
+    DEVICE void apply_scale(Strip (&sums)[STRIPS]) const {
+        UNROLL for (int first = 0; first < TILE_COLUMNS / 2; first += 4) {
+            const auto pair = shuffle_pair(scale[first / 32], sum_column(first % 32) / 2);
+            UNROLL for (auto& strip : sums) UNROLL for (int i = first; i < first + 4; i++) strip[i] *= pair[i % 2];
+        }
+    }
+
+    // The bias and the activation, for one panel of a strip. The pipeline has already applied the scale and added the residual.
     DEVICE void finish(Strip& sums, int which) const {
         UNROLL for (int first = which * PANEL_SUMS; first < (which + 1) * PANEL_SUMS; first += 4) {
             const auto pair = EPILOGUE_BIAS ? shuffle_pair(bias[first / 32], sum_column(first % 32) / 2) : bias[0];
