@@ -119,7 +119,7 @@ class DeviceBuffers:
     ) -> int:
         """A random tensor, in multiples of `step` unless that is 0.
 
-        `spreads` has a row (center, own noise, common noise) for each feature. Features are `plane` elements apart.
+        `spreads` has a row (center, scale of the noise) for each feature. Features are `plane` elements apart.
         """
         address, table = self.allocate(tensor.nbytes, None), self.upload(spreads.astype(np.float32))
         recipe = (seed, table, len(spreads), plane, noise, float(step))

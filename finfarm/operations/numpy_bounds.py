@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from finfarm.core import DType, Problem, RefusedError, Role, Tensor
+from finfarm.core import Problem, RefusedError, Role, Tensor
 from finfarm.core.registry import operation_of
 from finfarm.core.tensor import FLOATS, Array
+from finfarm.operations.trials import UNIT_ROUNDOFF, U
 
-U = 2.0**-24  # fp32's unit roundoff
 NUDGE = 4  # how many roundings a probe moves the inputs by, so that it crosses any threshold that one might
 PROBES = ((0, 1), (0, -1), (1, 1), (2, 1))  # a seed and a direction
 JUMP = 2.0**-10  # a probe that moves an output by this share of the largest has crossed a threshold
-UNITS = {DType.FP16: 2.0**-11, DType.BF16: 2.0**-8}
 PARALLEL_ELEMENTS = 2**27  # the most that the probes may hold between them
 
 Arrays = Mapping[str, Array]
@@ -116,8 +115,8 @@ def variance(tensor: Tensor, expected: Array, squares: Array, roundings: float) 
     typical = np.median(some[some > 0]) if some.any() else 0
     squares += typical + 2e-38 / roundings**2
     squares *= roundings**2
-    if tensor.dtype in UNITS:  # one more rounding to 16 bits is common, and allowed
-        squares += (UNITS[tensor.dtype] / 4) ** 2 * own
+    if tensor.dtype.size == 2:  # one more rounding to 16 bits is common, and allowed
+        squares += (UNIT_ROUNDOFF[tensor.dtype] / 4) ** 2 * own
     return squares
 
 

@@ -10,9 +10,13 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Generic
 
+from finfarm.core import DType
 from finfarm.core.operation import P
 from finfarm.core.plan import Build
 from finfarm.operations.buffers import Check, DeviceBuffers
+
+UNIT_ROUNDOFF = {DType.FP32: 2.0**-24, DType.FP16: 2.0**-11, DType.BF16: 2.0**-8}
+U = UNIT_ROUNDOFF[DType.FP32]
 
 
 class StrayNan(Enum):

@@ -101,25 +101,17 @@ class Finals:
 
     def _verify_small(self, cases: Mapping[int, SmallCase]) -> dict[int, Measurement]:
         """The failures, by position."""
-        failures: dict[int, Measurement | None] = {}
-        entries: dict[Problem, dict[int, Entry]] = defaultdict(dict)
+        groups: dict[Problem, dict[int, Entry | Measurement]] = defaultdict(dict)
         for index, case in cases.items():
             try:
-                entries[case.problem][index] = Entry(case.plan, [job.result() for job in case.builds])
+                groups[case.problem][index] = Entry(case.plan, [job.result() for job in case.builds])
             except CompileError as error:
-                failures[index] = Measurement(Verdict.COMPILE_ERROR, evidence=str(error))
-        for small, group in entries.items():
-            failures.update(zip(group, self._evaluator.verify_all(small, list(group.values())), strict=True))
-        return {
-            index: replace(failure, evidence=f"as `{command(cases[index].problem)}`: {failure.evidence}")
-            for index, failure in failures.items()
-            if failure
-        }
+                groups[case.problem][index] = Measurement(Verdict.COMPILE_ERROR, evidence=str(error))
+        return dict(pair for small, group in groups.items() for pair in self._failures_on(small, group))
 
     def _verify_edge(self, edge: Problem, indices: list[int]) -> dict[int, Measurement]:
         """The failures of the dynamic candidates, when their own code objects run another size."""
-        failures: dict[int, Measurement | None] = {}
-        entries: dict[int, Entry] = {}
+        group: dict[int, Entry | Measurement] = {}
         for index in indices:
             candidate = self.outcomes[index].candidate
             solver = registry()[candidate.solver]
@@ -127,19 +119,21 @@ class Finals:
                 continue
             plan = solver.plan(edge, self._target, candidate.params)
             if plan.builds == candidate.plan.builds:
-                entries[index] = Entry(plan, self.outcomes[index].objects)
+                group[index] = Entry(plan, self.outcomes[index].objects)
             else:
                 evidence = "it claims to be dynamic, but its builds depend on the size"
-                failures[index] = Measurement(Verdict.WRONG_RESULT, evidence=evidence)
-        if entries:
-            failures.update(
-                zip(entries, self._evaluator.verify_all(edge, list(entries.values())), strict=True)
-            )
-        return {
-            index: replace(failure, evidence=f"as `{command(edge)}`: {failure.evidence}")
-            for index, failure in failures.items()
-            if failure
-        }
+                group[index] = Measurement(Verdict.WRONG_RESULT, evidence=evidence)
+        return dict(self._failures_on(edge, group))
+
+    def _failures_on(
+        self, other: Problem, group: Mapping[int, Entry | Measurement]
+    ) -> Iterator[tuple[int, Measurement]]:
+        """Verify the entries on another problem. A measurement among them has failed already."""
+        entries = {index: each for index, each in group.items() if isinstance(each, Entry)}
+        results = self._evaluator.verify_all(other, list(entries.values())) if entries else ()
+        for index, failure in {**group, **dict(zip(entries, results, strict=True))}.items():
+            if isinstance(failure, Measurement):
+                yield index, replace(failure, evidence=f"as `{command(other)}`: {failure.evidence}")
 
     def _entry(self, index: int) -> Entry:
         outcome = self.outcomes[index]

@@ -16,6 +16,13 @@ DEVICE double read(const void* data, int type, i64 i) {
     }
 }
 
+DEVICE void write(void* data, int type, i64 i, float value) {
+    if (type == FP32) ((float*)data)[i] = value;
+    if (type == FP16) ((half*)data)[i] = half(value);
+    if (type == BF16) ((bfloat16*)data)[i] = bfloat16(value);
+    if (type == INT8) ((i8*)data)[i] = greater(lesser(int(value + 128.5f), 255), 0) - 128;
+}
+
 DEVICE bool is_finite(double value) { return value - value == 0; }
 
 // Element i of a [rows][features][plane] tensor belongs to this feature. Division is far cheaper in 32 bits.

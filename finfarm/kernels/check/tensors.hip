@@ -35,15 +35,8 @@ DEVICE float noise(int kind, i64 seed, i64 i) {
     return kind == RECTIFIED ? greater(normal(bits), 0.0f) : normal(bits);
 }
 
-DEVICE void write(void* data, int type, i64 i, float value) {
-    if (type == FP32) ((float*)data)[i] = value;
-    if (type == FP16) ((half*)data)[i] = half(value);
-    if (type == BF16) ((bfloat16*)data)[i] = bfloat16(value);
-    if (type == INT8) ((i8*)data)[i] = greater(lesser(int(value + 128.5f), 255), 0) - 128;
-}
-
 struct Spread {
-    float center, own, common;  // the common noise is the same in every tensor, which correlates them
+    float center, scale;
 };
 
 // The sum is rounded to a multiple of `step`, unless that is 0.
@@ -51,8 +44,7 @@ KERNEL BOUNDS(THREADS, 1) fill(void* data, i64 type, i64 count, i64 seed, const 
                                i64 plane, i64 kind, float step) {
     FOR_EACH(i, count) {
         Spread spread = spreads[features > 1 ? feature_of(i, features, plane) : 0];
-        float value = spread.center + spread.own * noise(kind, seed, i);
-        if (spread.common) value += spread.common * noise(kind, 0, i);
+        float value = spread.center + spread.scale * noise(kind, seed, i);
         if (step) value = (value < 0 ? -step : step) * int(magnitude(value) / step + 0.5f);  // -0 too
         write(data, type, i, value);
     }

@@ -5,9 +5,9 @@ from enum import StrEnum
 from functools import cached_property
 from math import prod
 
-from finfarm.core.errors import RefusedError
+from finfarm.core.errors import RefusedError, check_positive
 from finfarm.core.problem import Problem
-from finfarm.core.tensor import DType, Role, Tensor, layout_name
+from finfarm.core.tensor import FLOATS, DType, Role, Tensor, layout_name
 from finfarm.operations.epilogue import NO_EPILOGUE, Epilogue
 
 SCALARS = {"epsilon": 1e-5, "momentum": 0.1}
@@ -45,11 +45,8 @@ class BatchNorm(Problem):
     def __post_init__(self) -> None:
         if self.dims not in (2, 3):
             raise RefusedError("a batch norm has 2 or 3 spatial dimensions")
-        sizes = {"batch size": self.n, "channel count": self.c, "input size": min(self.image)}
-        for what, value in sizes.items():
-            if value < 1:
-                raise RefusedError(f"the {what} must be at least 1, not {value}")
-        if self.dtype not in (DType.FP32, DType.FP16, DType.BF16):
+        check_positive({"batch size": [self.n], "channel count": [self.c], "input size": self.image})
+        if self.dtype not in FLOATS:
             raise RefusedError(f"batch norm in {self.dtype.lower()} is unsupported")
         if self.running and self.phase is not Phase.TRAINING:
             raise RefusedError("only training updates running statistics")

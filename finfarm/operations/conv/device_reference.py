@@ -63,7 +63,7 @@ def confirm_in_numpy(buffers: DeviceBuffers, p: Conv) -> None:
     small = replace(cropped(p, 5), n=min(p.n, 2), c=c, k=k, groups=groups)
     sources, result = [t for t in small.tensors if t.role is Role.IN], result_of(small)
     with buffers.temporary():
-        inputs = {t.name: buffers.random(t, seed, np.array([[0, 2, 0]])) for seed, t in enumerate(sources, 1)}
+        inputs = {t.name: buffers.random(t, seed, np.array([[0, 2]])) for seed, t in enumerate(sources, 1)}
         values = {t.name: buffers.gather(inputs[t.name], code(t.dtype), t) for t in sources}
         found = buffers.gather(convolve(buffers, small, inputs, 0.0).values, DOUBLE, result)
     confirm(result.name, found, reference(small, values)[result.name])

@@ -1,6 +1,7 @@
 """From named fields to a convolution: the rules that driver commands, test commands and Fin jobs share."""
 
 from finfarm.core import DType, RefusedError
+from finfarm.core.errors import check_positive
 from finfarm.core.request import Request
 from finfarm.operations.conv.problem import Conv, Direction, output_size
 from finfarm.operations.epilogue import Epilogue
@@ -37,10 +38,7 @@ def conv(fields: Fields, dtype: DType, direction: Direction, *, same_rounds_up: 
     image, taps, pad, stride, dilation = (
         fields.axes(stem, dims) for stem in ("in", "fil", "pad", "conv_stride", "dilation")
     )
-    if min(stride) < 1:
-        raise RefusedError(f"the stride must be at least 1, not {min(stride)}")
-    if min(image) < 1:
-        raise RefusedError(f"the input size must be at least 1, not {min(image)}")
+    check_positive({"stride": stride, "input size": image})
     x_last, w_last, y_last = (fields.channels_last(f"{side}_layout", dims) for side in ("in", "fil", "out"))
     mode = fields.choice("mode", ("conv", "trans", "convolution", "transpose"))
     transposed = mode.startswith("trans")

@@ -3,18 +3,12 @@
 import re
 
 from finfarm.core import DType, RefusedError, Tensor
+from finfarm.core.errors import check_positive
 from finfarm.core.tensor import layout_name
 from finfarm.operations.conv.fields import addressable
 from finfarm.operations.conv.problem import Conv, Direction, output_size
 from finfarm.operations.epilogue import KEY_SUFFIX, Epilogue
-from finfarm.operations.fields import (
-    LAYOUT,
-    NUMBER,
-    PERF_COLUMNS,
-    TYPE,
-    key_dtype,
-    key_layout,
-)
+from finfarm.operations.fields import LAYOUT, NUMBER, PERF_COLUMNS, TYPE, key_dtype, key_layout
 
 _BY = f"{NUMBER}(?:x{NUMBER}){{1,2}}"
 _SIDE = f"{NUMBER}(?:-{NUMBER}){{2,3}}"
@@ -62,8 +56,7 @@ def _from_perf_key(key: str) -> Conv:
         for stem in ("in", "fil", "pad", "conv_stride", "dilation")
     )
     direction, c, k = Direction(letter), field["in_channels"], field["out_channels"]
-    if min(stride) < 1:
-        raise RefusedError("the stride must be at least 1, not 0")
+    check_positive({"stride": stride})
     if direction is Direction.FORWARD:
         image, out = first, tuple(map(output_size, first, taps, pad, stride, dilation))
     elif max(stride) > 1:

@@ -5,7 +5,7 @@ from enum import StrEnum
 from functools import cached_property
 from math import prod
 
-from finfarm.core.errors import RefusedError
+from finfarm.core.errors import RefusedError, check_positive
 from finfarm.core.problem import Problem
 from finfarm.core.tensor import DType, Role, Tensor, layout_name
 from finfarm.operations.epilogue import NO_EPILOGUE, Epilogue
@@ -53,17 +53,11 @@ class Conv(Problem):
         axes = (self.image, self.filter, self.out, self.pad, self.stride, self.dilation)
         if self.dims not in (2, 3) or any(len(values) != self.dims for values in axes):
             raise RefusedError("a convolution has 2 or 3 spatial dimensions")
-        for what, values in {
-            "batch size": (self.n,),
-            "channel count": (self.c, self.k),
-            "group count": (self.groups,),
-            "input size": self.image,
-            "filter size": self.filter,
-            "stride": self.stride,
-            "dilation": self.dilation,
-        }.items():
-            if min(values) < 1:
-                raise RefusedError(f"the {what} must be at least 1, not {min(values)}")
+        check_positive(
+            {"batch size": [self.n], "channel count": [self.c, self.k], "group count": [self.groups]}
+        )
+        check_positive({"input size": self.image, "filter size": self.filter})
+        check_positive({"stride": self.stride, "dilation": self.dilation})
         if min(self.pad) < 0:
             raise RefusedError(f"the padding must not be negative, not {min(self.pad)}")
         if min(self.out) < 1:

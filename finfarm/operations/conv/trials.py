@@ -14,9 +14,8 @@ from finfarm.operations.buffers import Check, DeviceBuffers, Noise, code
 from finfarm.operations.conv.device_reference import build, confirm_in_numpy, convolve, cropped, result_of
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.operations.epilogue import NEGATIVE_SLOPE
-from finfarm.operations.trials import StrayNan, Trial, TrialMaker, Trials
+from finfarm.operations.trials import StrayNan, Trial, TrialMaker, Trials, U
 
-FP32_UNIT = 2.0**-24
 MATRIX_ALLOWANCE = {DType.FP16: 2.0**-13, DType.BF16: 2.0**-13}
 TF32_ALLOWANCE = 2.0**-10
 UNFUSED_GAIN = {DType.FP16: 8.0, DType.BF16: 64.0}  # twice the type's unit, over the matrix allowance
@@ -42,7 +41,7 @@ def slack(p: Conv, *, integers: bool = False) -> float:
     if p.dtype is DType.INT8:
         return 0.0
     hardware = TF32_ALLOWANCE if p.tf32 else MATRIX_ALLOWANCE.get(p.dtype, 0.0)
-    return FP32_UNIT * (2 + sqrt(terms(p))) + (0 if integers else hardware)
+    return U * (2 + sqrt(terms(p))) + (0 if integers else hardware)
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class Values:
         return self.size * (16 if self.noise is Noise.OUTLIERS else 1)
 
     def make(self, buffers: DeviceBuffers, tensor: Tensor, seed: int) -> int:
-        spreads = np.column_stack(np.broadcast_arrays(self.center, self.scale, 0))
+        spreads = np.column_stack(np.broadcast_arrays(self.center, self.scale))
         plane = tensor.strides[self.axis] if len(spreads) > 1 else 1
         # gfx90a's matrix cores flush fp16 subnormals, and the CPU may be imitating them. Only dy's must be kept.
         target = buffers.device.info.target

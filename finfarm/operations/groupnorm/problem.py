@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 
-from finfarm.core.errors import RefusedError
+from finfarm.core.errors import RefusedError, check_positive
 from finfarm.core.problem import Problem
 from finfarm.core.tensor import FLOATS, DType, Role, Tensor, layout_name
 from finfarm.operations.epilogue import NO_EPILOGUE, Epilogue
@@ -35,15 +35,8 @@ class GroupNorm(Problem):
     def __post_init__(self) -> None:
         if self.dims not in (2, 3):
             raise RefusedError("a group norm has 2 or 3 spatial dimensions")
-        sizes = {
-            "batch size": self.n,
-            "channel count": self.c,
-            "input size": min(self.image),
-            "group count": self.groups,
-        }
-        for what, value in sizes.items():
-            if value < 1:
-                raise RefusedError(f"the {what} must be at least 1, not {value}")
+        check_positive({"batch size": [self.n], "channel count": [self.c], "input size": self.image})
+        check_positive({"group count": [self.groups]})
         if self.c % self.groups:
             raise RefusedError(f"the {self.groups} groups don't divide the {self.c} channels")
         if self.dtype not in FLOATS:

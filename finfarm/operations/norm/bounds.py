@@ -8,8 +8,7 @@ import numpy as np
 
 from finfarm.core.tensor import Array
 from finfarm.operations.norm.cells import IMAGES, WITHIN_GROUP, Cells
-
-U = 2.0**-24  # fp32's unit roundoff
+from finfarm.operations.trials import U
 
 
 class Bounded(NamedTuple):

@@ -17,12 +17,6 @@
 
 constexpr double UNIT = 0x1p-24;  // fp32's unit roundoff
 
-DEVICE void write(void* data, int type, i64 i, float value) {
-    if (type == FP32) ((float*)data)[i] = value;
-    if (type == FP16) ((half*)data)[i] = half(value);
-    if (type == BF16) ((bfloat16*)data)[i] = bfloat16(value);
-}
-
 // A value, and the error that honest fp32 arithmetic may have in it.
 struct Bounded {
     double value, slack;

@@ -8,7 +8,7 @@ from typing import Generic
 
 import numpy as np
 
-from finfarm.core import DType, Role, Tensor
+from finfarm.core import Role, Tensor
 from finfarm.core.operation import P
 from finfarm.core.plan import Build
 from finfarm.core.registry import reference
@@ -19,10 +19,9 @@ from finfarm.operations.norm import bounds, recipes
 from finfarm.operations.norm.bounds import Bounded, Expected
 from finfarm.operations.norm.cells import Cells
 from finfarm.operations.norm.recipes import Choice, Recipe, Recipes, Values
-from finfarm.operations.trials import Trial, TrialMaker, Trials
+from finfarm.operations.trials import UNIT_ROUNDOFF, Trial, TrialMaker, Trials, U
 
 DATA_OUTPUTS = ("y", "dx", "dresidual")  # in the order of `which` in reference.hip
-UNITS = {DType.FP32: 2.0**-24, DType.FP16: 2.0**-11, DType.BF16: 2.0**-8}
 CONFIRMED_SIZE = 2**16  # elements; the reference of a larger problem is confirmed on a cropped one
 TIGHT_COUNT = 1024  # with so few values to a mean, one value more or less is past the bound
 
@@ -52,7 +51,7 @@ class NormTrials(Trials[P]):
     @property
     def rounding_gain(self) -> float:
         """The error gain of rounding a step's result to the problem's type."""
-        return max(UNITS[self.problem.tensors[0].dtype] / (2 * bounds.U), 1)
+        return max(UNIT_ROUNDOFF[self.problem.tensors[0].dtype] / (2 * U), 1)
 
     def make(self, buffers: DeviceBuffers) -> list[Trial]:
         made = [self._maker(choice, number, buffers) for number, choice in enumerate(recipes.QUICK)]
@@ -111,7 +110,9 @@ class _Maker(Generic[P]):
         self._forms = buffers.upload(cells.table(*z_form, *[0] * 5))
         if "dy" in self._tensors:
             # The vendor's library gets the quick trials, and rounds the activation's input.
-            self._make_dy(expected, 2 * UNITS[problem.tensors[0].dtype] * (number < len(recipes.QUICK)))
+            self._make_dy(
+                expected, 2 * UNIT_ROUNDOFF[problem.tensors[0].dtype] * (number < len(recipes.QUICK))
+            )
             self._bounded, dx_form = expected.gradients(self._sums("norm_gradient_sums", 6, *self._arguments))
             buffers.release(self._forms)
             self._forms = buffers.upload(cells.table(*z_form, *dx_form))
@@ -171,7 +172,7 @@ class _Maker(Generic[P]):
 
     def _make_noise(self, name: str, values: Values) -> int:
         seed = 4 * self._number + ("x", "dy", "residual").index(name) + 1
-        unit = np.array([[0, 1, 0]])
+        unit = np.array([[0, 1]])
         self._inputs[name] = self._buffers.random(self._tensors[name], seed, unit, noise=values.noise)
         return self._inputs[name]
 
