@@ -22,7 +22,7 @@ MODULES = (
 
 app = typer.Typer(
     cls=Commands,
-    help="Compile, verify, time and store the fastest kernels for convolution and batch norm.",
+    help="Compile, verify, time and store the fastest kernels for convolutions and norms.",
     epilog='For example: finfarm tune "conv -n 2 -c 8 -H 14 -W 14 -k 8 -F 1"',
     no_args_is_help=True,
     add_completion=False,
@@ -48,6 +48,6 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="finfarm")
     except Exception as error:
-        from finfarm.cli.report import give_up
+        from finfarm.cli.report import exit_on_error
 
-        give_up(error, as_json="--json" in (sys.argv if arguments is None else arguments))
+        exit_on_error(error, as_json="--json" in (sys.argv if arguments is None else arguments))

@@ -19,4 +19,4 @@ def doctor(db: Db = None, as_json: Json = False) -> None:
         if not as_json:
             print(f"{'ok' if check.ok else 'FAILED':<7} {check.name:<16} {check.detail}", flush=True)
     status = report.DONE if all(check.ok for check in checks) else report.FAILED
-    report.leave(Checkup(checks=checks) if as_json else None, status=status)
+    report.exit_with(Checkup(checks=checks) if as_json else None, status=status)

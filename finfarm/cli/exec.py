@@ -85,9 +85,8 @@ def _run(command: list[str], environment: dict[str, str]) -> int:
         process = subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
         raise RefusedError(f"cannot run {command[0]}: {error.strerror}") from None
-    handlers = {
-        signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN)
-    }  # a terminal sends it to the program too
+    # A terminal sends Ctrl-C to the program too, so it is not passed on.
+    handlers = {signal.SIGINT: signal.signal(signal.SIGINT, signal.SIG_IGN)}
     for number in (signal.SIGTERM, signal.SIGHUP):
         handlers[number] = signal.signal(number, lambda number, _: process.send_signal(number))
     try:

@@ -158,4 +158,4 @@ def export(
     for path, count in written.items():
         print(f"wrote {count} {unit}{'s' * (count != 1)} to {path}", file=sys.stderr)
     results = [Written(file=str(path), rows=count) for path, count in written.items()]
-    report.leave(Exports(results=results, errors=errors) if as_json else None, errors)
+    report.exit_with(Exports(results=results, errors=errors) if as_json else None, errors)

@@ -49,7 +49,7 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             program(arguments, prog_name="finfarm-fin")
         except Exception as error:
-            report.give_up(error, as_json=False)
+            report.exit_on_error(error, as_json=False)
     except SystemExit as end:
         sys.exit(NO_OUTPUT if end.code == report.UNUSABLE else end.code)
 
@@ -96,6 +96,6 @@ def _run(source: str, out: str, budget: float, db: str | None, strict: bool, und
                 for note in output.get("notes", ()):
                     report.note(job.where, note)
                 if "error" in output:
-                    report.complain(Error(where=job.where, message=output["error"]))
+                    report.print_error(Error(where=job.where, message=output["error"]))
                     failed = True
     return not failed

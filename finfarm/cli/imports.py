@@ -43,4 +43,4 @@ def import_(
         for result in done.results:
             for text in result.notes:
                 report.note(result.file, text)
-    report.leave(done if as_json else None, done.errors, report.DONE if done.results else report.UNUSABLE)
+    report.exit_with(done if as_json else None, done.errors, report.DONE if done.results else report.UNUSABLE)

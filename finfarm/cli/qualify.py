@@ -68,7 +68,7 @@ def qualify(
         )
         if bundles:
             for path in bundles:
-                done.count(check_bundle(Contents.read(path), names, evaluator), report.complain)
+                done.count(check_bundle(Contents.read(path), names, evaluator), report.print_error)
         elif file:
             requests = reading.requests if reading else [] if target.platform == "cpu" else sample()
             with atomic(file) as out:
@@ -79,7 +79,7 @@ def qualify(
                 if not requests:
                     whole.notes.append("the sample is too large for the CPU, so nothing was tuned")
                 try:
-                    whole.fill(rounds, requests, names, seconds, pool, evaluator, report.complain)
+                    whole.fill(rounds, requests, names, seconds, pool, evaluator, report.print_error)
                 except KeyboardInterrupt:
                     whole.notes.append("it was interrupted")
                     status = report.INTERRUPTED
@@ -87,7 +87,7 @@ def qualify(
             done = Qualification(results=whole.checks.results, errors=whole.checks.errors + whole.errors)
         else:
             todo = [case for each in rounds for case in each]
-            done.count(check_cases(todo, pool, evaluator), report.complain)
+            done.count(check_cases(todo, pool, evaluator), report.print_error)
     if not done.results and not status:
         why = (
             "in the bundle" if bundles else f"for {target.arch}, or have no random problems and need an INPUT"
@@ -99,4 +99,6 @@ def qualify(
         tables.tuned(whole.tuned)
     for text in whole.notes if whole else ():
         report.note(str(file), text)
-    report.leave(done if as_json else None, status=status or (report.FAILED if done.errors else report.DONE))
+    report.exit_with(
+        done if as_json else None, status=status or (report.FAILED if done.errors else report.DONE)
+    )

@@ -23,10 +23,12 @@ class Commands(TyperGroup):
             raise RefusedError('put the connection string in quotes: --db "host=HOST dbname=NAME …"')
         if command and any(parameter.name == "inputs" for parameter in command.params):
             own = {flag for parameter in command.get_params(ctx) for flag in parameter.opts}
-            if mended := quoted(words, own):
+            if corrected := quoted(words, own):
                 from finfarm.core import RefusedError
 
-                raise RefusedError(f"put the driver command in quotes: finfarm {name} {shlex.join(mended)}")
+                raise RefusedError(
+                    f"put the driver command in quotes: finfarm {name} {shlex.join(corrected)}"
+                )
         return found
 
 

@@ -26,7 +26,7 @@ def note(where: str, text: str) -> None:
     print(f"note: {where}: {text}", file=sys.stderr)
 
 
-def complain(error: Error) -> None:
+def print_error(error: Error) -> None:
     print(f"error: {error.where}: {error.message}", file=sys.stderr)
 
 
@@ -40,19 +40,19 @@ def finish(report: Report[E], as_json: bool, show: Callable[[list[E]], None], st
                 noted[text].append(result.key)
         for text, (key, *others) in noted.items():
             note(f"{key} and {len(others)} more" if others else key, text)
-    leave(report if as_json else None, report.errors, status)
+    exit_with(report if as_json else None, report.errors, status)
 
 
-def leave(document: BaseModel | None, errors: Sequence[Error] = (), status: int = DONE) -> NoReturn:
+def exit_with(document: BaseModel | None, errors: Sequence[Error] = (), status: int = DONE) -> NoReturn:
     """Print the JSON, if there is any, and the errors, which make the status FAILED unless it is another."""
     if document:
         print(document.model_dump_json(indent=2))
     for error in errors:
-        complain(error)
+        print_error(error)
     sys.exit(status or (FAILED if errors else DONE))
 
 
-def give_up(error: Exception, as_json: bool) -> NoReturn:
+def exit_on_error(error: Exception, as_json: bool) -> NoReturn:
     """End a command that could not go on. Any error but these is a fault of ours, and keeps its traceback."""
     if isinstance(error, NothingUsableError):
         errors = Error.of(error.faults)
@@ -64,4 +64,4 @@ def give_up(error: Exception, as_json: bool) -> NoReturn:
         if not isinstance(error, DBAPIError):
             raise error
         errors = [Error(where="database", message=str(error.orig))]
-    leave(Report[Entry](errors=errors) if as_json else None, errors, UNUSABLE)
+    exit_with(Report[Entry](errors=errors) if as_json else None, errors, UNUSABLE)

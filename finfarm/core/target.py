@@ -124,9 +124,7 @@ TARGETS = {
         _rdna("gfx1153", 2, 512, 1024, "wmma_gfx11"),
         _rdna("gfx1200", 16, 512, 2048, "wmma_gfx12"),
         _rdna("gfx1201", 32, 512, 2048, "wmma_gfx12"),
-        Target(
-            "sm_75", "nvidia", 40, 32, 64 * KIB, 64 * KIB, 1024, 128, 256
-        ),  # its tensor cores are not used
+        Target("sm_75", "nvidia", 40, 32, 64 * KIB, 64 * KIB, 1024, 128, 256),  # without its tensor cores
         _nvidia("sm_80", 108, 164, 2048, 128, 2048),
         _nvidia("sm_86", 84, 100, 1536, 256, 1024),
         _nvidia("sm_87", 16, 164, 1536, 256, 2048),

@@ -158,9 +158,8 @@ def _without_tail(words: list[str], arity: Callable[[str], int]) -> tuple[list[s
         return words, []
     end = last + 1 + arity(words[last])
     tail = words[end:]
-    if not tail or re.match(
-        r"(?:[a-zA-Z] )?\d", " ".join(tail[:2])
-    ):  # a stray number, or a flag with no dash
+    # A stray number, or a flag with no dash, is kept so that the command is refused.
+    if not tail or re.match(r"(?:[a-zA-Z] )?\d", " ".join(tail[:2])):
         return words, []
     if len(tail) == 1 and tail[0].endswith(("/", "\\")):  # the folder of the next command's program
         return words[:end], []

@@ -28,10 +28,8 @@ _PROGRAM = re.compile(r"(miopendriver|test_conv[23]d)(?:\.exe)?[\"']?:?(?=\s|$)"
 _CALL = re.compile(r"miopen(?:find)?convolution(forward|backwarddata|backwardweights)")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PLAIN = str.maketrans({"–": "-", "−": "-", "—": "--", **dict.fromkeys("\"'“”‘’\u200b\ufeff")})
-_SHELL_SYNTAX = (
-    re.compile(  # a redirection, a continuation mark within a line, the backslash of an escaped flag
-        r"\s[12&]?[<>]+(?:&\d|\s*[^\s|;&-][^\s|;&]*|\s*$)|\s[\\`^](?=\s+-)|(?<=\s-)\\"
-    )
+_SHELL_SYNTAX = re.compile(  # a redirection, a continuation mark within a line, an escaped flag's backslash
+    r"\s[12&]?[<>]+(?:&\d|\s*[^\s|;&-][^\s|;&]*|\s*$)|\s[\\`^](?=\s+-)|(?<=\s-)\\"
 )
 _COMMAND_END = re.compile(r"\s#(?=\s|$|\w)|[|;`]|(?<!\s-)&|\\n")
 
@@ -138,7 +136,7 @@ class Finder:
                 found.append(Spelling("skipped", name[:40]))
             elif name[:1].isalpha() and FLAG.match(following):
                 found += self._commands(text, call, of_driver=True)
-            else:  # prose, a build log, or a command with a slip
+            else:  # prose, a build log, or a mistyped command
                 found += self._unnamed(text, call)
         return found
 
@@ -194,7 +192,7 @@ class Finder:
 
 
 def _may_hold_anything(lower: str) -> bool:
-    """Turns most of a log's other output away quickly: each pattern starts with one fixed character."""
+    """Rejects most of a log's other output quickly: each pattern starts with one fixed character."""
     return (
         bool(_ASCII_FLAG.search(lower) or _FLAG_WITHOUT_DASH.search(lower) or _HAS_KEY.search(lower))
         or "\0" in lower

@@ -1,4 +1,4 @@
-"""Working through a list of requests, where a refusal costs only its own."""
+"""Working through a list of requests, where one that is refused does not stop the others."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress

@@ -25,6 +25,9 @@ class Case(NamedTuple):
     inputs: Arrays
     scalars: Mapping[str, float]
 
+    def with_input(self, name: str, values: Array) -> "Case":
+        return Case({**self.inputs, name: values}, self.scalars)
+
 
 def outputs_of(problem: Problem) -> list[Tensor]:
     return [t for t in problem.tensors if t.role is not Role.IN]

@@ -17,12 +17,7 @@ from finfarm.operations.trials import StrayNan, Trial, TrialMaker, Trials
 Random = np.random.Generator
 Draw = Callable[[Tensor, Random], Array]
 
-OUT_OF_DOMAIN = (
-    ArithmeticError,
-    AssertionError,
-    LookupError,
-    ValueError,
-)  # how a reference refuses its inputs
+OUT_OF_DOMAIN = (ArithmeticError, AssertionError, LookupError, ValueError)  # a reference refuses its inputs
 FUNCTION_ROUNDINGS = 8  # of a short formula with calls to the maths library
 MAX_SINGLED_OUT = 8  # inputs that get trials of their own
 SMALL_SPREAD = {DType.FP32: 0.1, DType.FP16: 2.0, DType.BF16: 16.0}  # about a mean of 1000
@@ -146,11 +141,8 @@ class NumpyTrials(Trials[P]):
 
         def accepted(t: Tensor, value: int) -> bool:
             with suppress(*OUT_OF_DOMAIN):
-                return bool(
-                    solve(
-                        self.problem, plain._replace(inputs={**plain.inputs, t.name: np.full(t.shape, value)})
-                    )
-                )
+                solve(self.problem, plain.with_input(t.name, np.full(t.shape, value)))
+                return True
             return False
 
         return {
@@ -192,9 +184,7 @@ class NumpyTrials(Trials[P]):
         for name in (t.name for t in self.problem.tensors if t.dtype in FLOATS and t.name in case.inputs):
             values = case.inputs[name].copy()
             values.flat[[0, *random.integers(values.size, size=3)]] *= 0.9
-            for output, found in solve(
-                self.problem, case._replace(inputs={**case.inputs, name: values})
-            ).items():
+            for output, found in solve(self.problem, case.with_input(name, values)).items():
                 reach = changed(self._expected[output], found).mean() * values.size
                 terms[output] = max(terms[output], reach / 2)
         return terms
@@ -272,26 +262,23 @@ class NumpyTrials(Trials[P]):
     def _not_finite(
         self, tensor: Tensor, name: str, planted: tuple[float, ...], buffers: DeviceBuffers
     ) -> Trial:
-        """What a reference makes of a NaN is binding only where it comes out, or cannot matter."""
+        """An output is checked only if the reference passes the NaN on to it, or if it does not depend on the NaN."""
         case = self._case(0)
 
         def holding(values: tuple[float, ...] | float) -> Case:
             array = case.inputs[tensor.name].copy()
             array.flat[[0, array.size * 3 // 7, -1]] = values
-            return case._replace(inputs={**case.inputs, tensor.name: array})
+            return case.with_input(tensor.name, array)
 
         expected, is_nan = solve(self.problem, holding(planted)), np.isnan(planted[0])
         high, low = (solve(self.problem, holding(value)) for value in (4096.0, -4096.0))
         unchecked = {}
         for output, values in expected.items():
             before = self._expected[output]
-            reached, finite = (
-                changed(before, high[output]) | changed(before, low[output]),
-                np.isfinite(values),
-            )
+            reached = changed(before, high[output]) | changed(before, low[output])
             indeterminate = np.isnan(values) & (self._terms[output] <= 2)  # such as -∞·0, which has a limit
             unchecked[output] = np.where(
-                reached, finite if is_nan else indeterminate, changed(before, values)
+                reached, np.isfinite(values) if is_nan else indeterminate, changed(before, values)
             )
         stray = StrayNan.IF_DECLARED if is_nan else StrayNan.ALLOWED
         return self._trial(buffers, name, holding(planted), unchecked=unchecked, stray=stray)

@@ -1,7 +1,7 @@
 """Test data for one problem, and the checks of what a kernel makes of it.
 
 An operation supplies values and what they should give. The verifier adds the hazards that are the same for all:
-guard zones, unmapped pages, odd alignment, dirty outputs and workspace, and state left by an earlier call.
+guard zones, unmapped pages, odd alignment, garbage in the outputs and workspace, and state left by an earlier call.
 """
 
 from abc import ABC, abstractmethod
@@ -34,9 +34,7 @@ class Trial:
     name: str
     inputs: Mapping[str, int]  # kernels get copies
     checks: Mapping[str, Check]
-    scalars: Mapping[str, float] = field(
-        default_factory=dict
-    )  # those that differ from the problem's defaults
+    scalars: Mapping[str, float] = field(default_factory=dict)  # in place of the problem's defaults
     stray_nan: StrayNan = StrayNan.NEVER
 
 

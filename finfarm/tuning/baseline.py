@@ -37,7 +37,7 @@ def measure(problem: Problem, evaluator: Evaluator) -> Baseline:
 def warm_up(problems: Sequence[Problem], evaluator: Evaluator) -> None:
     """Have the library compile its kernels for these problems side by side, and not as each one's turn comes.
 
-    cuDNN takes most of a second for each, and keeps them. What it picks here, among rivals, is not what is timed.
+    cuDNN takes most of a second for each, and keeps them. It picks its algorithm again when it is timed.
     """
     problems = [each for each in problems if operation_of(each).why_no_baseline(each) is None]
     if problems and evaluator.info.target.platform == "nvidia":

@@ -41,23 +41,23 @@ class Evaluator:
         self._device, self._patience = device, patience
         self.busy_seconds = 0.0  # spent in calls to the device's process
         self._child = Child()
-        self._turn = threading.RLock()
+        self._device_lock = threading.RLock()
         self._opened = self._interrupted = False
         self._prepared: dict[str, Problem] = {}  # by key
         self._held: list[Problem] = []
-        self._room = threading.Condition()
-        self._tools: dict[Build, CodeObject] = {}
+        self._memory_freed = threading.Condition()
+        self._checkers: dict[Build, CodeObject] = {}
         self._compiling = threading.Lock()
 
     @cached_property
     def info(self) -> DeviceInfo:
-        with self._turn:
+        with self._device_lock:
             return self._open()
 
     @cached_property
     def bandwidth(self) -> float:
         """The measured copy rate, in bytes a second."""
-        with self._turn, _refusing(f"cannot measure the copy rate of {self.info.name}"):
+        with self._device_lock, _refusing(f"cannot measure the copy rate of {self.info.name}"):
             self._open()
             return self._call(evaluator_process.bandwidth)
 
@@ -86,28 +86,28 @@ class Evaluator:
             needed = sum(verifier.footprint(each, self.info) for each in (*self._held, problem))
             return not self._held or problem in self._held or needed < self.info.memory / 2
 
-        with self._room:
-            self._room.wait_for(fits)
+        with self._memory_freed:
+            self._memory_freed.wait_for(fits)
             self._held.append(problem)
         try:
             yield
         finally:
-            with self._room:
+            with self._memory_freed:
                 self._held.remove(problem)
-                self._room.notify_all()
+                self._memory_freed.notify_all()
 
     def prepare(self, problem: Problem) -> None:
         """Set the problem up, unless it is. The other methods do so too; this lets it overlap compiling."""
         if self._prepared.get(problem.key) == problem:
             return
         with _refusing(f"cannot set this problem up on {self.info.name}"):
-            tools = self._compiled(verifier.builds(problem))
-            with self._turn:
+            checkers = self._compiled(verifier.builds(problem))
+            with self._device_lock:
                 if not self._opened:
                     self._open()
                 keep = {each.key: each for each in self._held if self._prepared.get(each.key) == each}
                 self._prepared = keep
-                self._call(evaluator_process.prepare, TRIAL_SECONDS, problem, tools, list(keep))
+                self._call(evaluator_process.prepare, TRIAL_SECONDS, problem, checkers, list(keep))
                 self._prepared[problem.key] = problem
 
     def verify(
@@ -137,7 +137,7 @@ class Evaluator:
 
     def run(self, function: Callable[[Device], object], seconds: float) -> None:
         """Call a function in the device's process, alone on the device. If it faults, the process is replaced."""
-        with self._turn, suppress(MemoryError, DeviceError, ChildDiedError):
+        with self._device_lock, suppress(MemoryError, DeviceError, ChildDiedError):
             self._call(evaluator_process.run, seconds, function)
 
     def interrupt(self) -> None:
@@ -146,7 +146,7 @@ class Evaluator:
         self._child.interrupt()
 
     def close(self) -> None:
-        with self._turn:
+        with self._device_lock:
             self._opened, self._prepared = False, {}
             self._child.close()
 
@@ -167,11 +167,11 @@ class Evaluator:
         return info
 
     def _compiled(self, builds: Sequence[Build]) -> list[CodeObject]:
-        if any(build not in self._tools for build in builds):
+        if any(build not in self._checkers for build in builds):
             with self._compiling, CompilePool(workers=len(builds)) as pool:
                 jobs = {build: pool.submit(build, self.info.target) for build in builds}
-                self._tools |= {build: job.result() for build, job in jobs.items()}
-        return [self._tools[build] for build in builds]
+                self._checkers |= {build: job.result() for build, job in jobs.items()}
+        return [self._checkers[build] for build in builds]
 
     def _entry(self, plan: Plan, objects: Sequence[CodeObject]) -> Entry:
         for code in objects:
@@ -192,16 +192,15 @@ class Evaluator:
             return list(results)
         if len(entries) == 1:
             return [results]
-        return [
-            self._together(function, problem, [entry])[0] for entry in entries
-        ]  # find the one that broke it
+        # One of them crashed or hung. Trying each alone shows which.
+        return [self._together(function, problem, [entry])[0] for entry in entries]
 
     def _attempt(
         self, function: Callable[..., R], seconds: float, problem: Problem, *args: object
     ) -> R | Measurement:
         """Call the child, and turn whatever a candidate can do to it into a verdict."""
         try:
-            with self._turn:
+            with self._device_lock:
                 self.prepare(problem)
                 return self._call(function, seconds, problem, *args)
         except WrongResultError as error:
@@ -232,7 +231,7 @@ class Evaluator:
 
 @contextmanager
 def _refusing(what: str) -> Iterator[None]:
-    """With no candidate to hold a failure against, the request fails."""
+    """A failure that is no candidate's fault refuses the request."""
     try:
         yield
     except (MemoryError, CompileError, DeviceError, ChildDiedError, FaultyReferenceError) as error:

@@ -103,7 +103,7 @@ def prepare(
     name: str | None,
     seconds: float,
     problem: Problem,
-    tools: Sequence[CodeObject],
+    checkers: Sequence[CodeObject],
     keep: Collection[str] = (),
 ) -> None:
     """Make the problem's quick trials, in place of those of all problems whose keys are not in `keep`."""
@@ -111,7 +111,7 @@ def prepare(
     with state.alone(seconds):
         for key in [key for key in state.verifiers if key not in keep or key == problem.key]:
             state.verifiers.pop(key).close()
-        modules = {used.kernel: state.load(code.binary) for code in tools for used in code.kernels}
+        modules = {used.kernel: state.load(code.binary) for code in checkers for used in code.kernels}
         state.verifiers[problem.key] = Verifier(DeviceBuffers(state.device, modules), problem)
 
 

@@ -25,7 +25,7 @@ FINALISTS = 4
 
 @dataclass(frozen=True)
 class SmallCase:
-    """A candidate's solver and parameters on a smaller problem, whose bounds hide less."""
+    """A candidate's solver and parameters on a smaller problem, whose error bounds are tighter."""
 
     problem: Problem
     plan: Plan
@@ -60,7 +60,7 @@ class Finals:
         self._small: dict[int, SmallCase | None] = {}
 
     def __iter__(self) -> Iterator[Outcome]:
-        """The winner owes its place to a race, not to a lucky first time. When a leader fails, the next is tried."""
+        """The winner is always timed again beside its closest rivals. When a leader fails, the next is tried."""
         raced: set[int] = set()
         while ranked := _ranked(self.outcomes):
             for index in (waiting := unverified(self.outcomes)):

@@ -22,7 +22,7 @@ PATIENCE = 2.5  # tries without progress that end a search, for each second of i
 PROGRESS = 0.99  # a time must fall below this share of the best to count as progress
 NEAR_COPY = 1.15  # this close to the time of a copy there is little to gain, and the patience is halved
 LEAST_SECONDS = 0.1  # a smaller budget buys no compile beyond those of the hints and the defaults
-SPILL_LIMIT = 128  # bytes a thread; a kernel that spills more does not win
+SPILL_LIMIT = 128  # bytes a thread. Recorded winners spill a little; none above this came near the best
 FALLBACK_SHARE = 1 / 8  # of the fp32 peak: the most that a kernel with two loads for each product can reach
 
 
@@ -124,9 +124,7 @@ class _Search:
         self._choices, self._budget, self._share = choices, budget, share
         self._end = share.seconds() + budget
         self._pending: dict[Point, Pending] = {}
-        self._latency = (
-            0.0  # from proposal to verdict; proposals stop early enough for their compiles to be used
-        )
+        self._latency = 0.0  # from proposal to verdict. Proposals stop in time for their compiles to be used
         self._without_progress = 0  # proposals tried since the last progress
         self.outcomes: dict[tuple[str, frozenset[tuple[str, int]]], Outcome] = {}
         self.tries = 0
@@ -149,10 +147,10 @@ class _Search:
         while self._propose():
             self._evaluator.prepare(self._problem)
             best_ms = self.best_ms
-            serious = {point: job for point, job in self._pending.items() if not _is_fallback(job.candidate)}
-            job = self._pending.pop(
-                self._first_compiled(serious if serious and best_ms == inf else self._pending)
-            )
+            # A fallback is slow to run, so it waits until there is a time that can cut it short.
+            others = {point: job for point, job in self._pending.items() if not _is_fallback(job.candidate)}
+            eligible = others if others and best_ms == inf else self._pending
+            job = self._pending.pop(self._first_compiled(eligible))
             outcome = _try(self._problem, self._evaluator, job, best_ms)
             self.add(outcome)
             self.tries += 1

@@ -103,9 +103,8 @@ class Verifier:
         self._quick = self._trials.make(buffers)
         self._full: list[Trial] = []
         self._written = [t for t in problem.tensors if t.role is not Role.IN]
-        self._report_count = (
-            2 * len(problem.tensors) + 2
-        )  # each buffer's guards, each tensor, and one that fails
+        # A report for each buffer's guards, one for each tensor, and one that must fail.
+        self._report_count = 2 * len(problem.tensors) + 2
         self._reports = buffers.allocate(self._report_count * REPORT.itemsize)
         sizes = {WORKSPACE: 0, **{t.name: t.nbytes for t in problem.tensors}}
         self._guarded = {name: GuardedBuffer(buffers, sizes[name], at) for at, name in enumerate(sizes)}
@@ -125,7 +124,7 @@ class Verifier:
         return quickest
 
     def verify_hazards(self, launchable: Launchable) -> None:
-        """The quick trials, varying what the result must not depend on: earlier calls, dirt and addresses."""
+        """The quick trials, varying what the result must not depend on: earlier calls, old contents, addresses."""
         first, second = self._quick[0], self._quick[-1]
         self._check_claims(launchable.plan)
         for trial in self._quick[1:-1]:
@@ -236,11 +235,11 @@ class Verifier:
                 self.buffers.set(buffer.address, byte, t.nbytes)
 
     def _check(self, launchable: Launchable, trial: Trial, conditions: Conditions) -> None:
-        plan, surroundings = launchable.plan, len(self._guarded)
+        plan, guards = launchable.plan, len(self._guarded)
         reports = self._blank_reports()
         for report, buffer in zip(reports, self._guarded.values(), strict=False):
             buffer.check_guards(report)
-        for report, t in zip(reports[surroundings:], self.problem.tensors, strict=False):
+        for report, t in zip(reports[guards:], self.problem.tensors, strict=False):
             if t.role is Role.IN:
                 self._differences(report, t, trial.inputs[t.name])
             else:
@@ -249,7 +248,7 @@ class Verifier:
         for name, report in zip(self._guarded, found, strict=False):
             if report["wrong"]["count"]:
                 raise DamageError(f"it wrote outside {name}")
-        by_tensor = list(zip(self.problem.tensors, found[surroundings:], strict=False))
+        by_tensor = list(zip(self.problem.tensors, found[guards:], strict=False))
         for t, report in by_tensor:
             if t.role is Role.IN and report["wrong"]["count"]:
                 raise DamageError(f"it changed its input {t.name}")

@@ -93,7 +93,7 @@ def _import_report(store: Store, stream: BufferedReader, name: str) -> Imports:
 
 
 def import_files(store: Store, names: Iterable[str], arch: str | None, num_cu: int | None) -> Imports:
-    """An unusable file costs only itself. "-" is standard input."""
+    """An unusable file does not stop the others. "-" is standard input."""
     whole, arch = Imports(), None if arch is None else arch_name(arch)
     for name in names:
         try:

@@ -38,9 +38,8 @@ def _names(store: Store, chip: Chip, version: str | None) -> list[FileName]:
         )
     if not (match := re.fullmatch(r"(?:HIP\.)?(\d[\w.]{0,99})", version, re.ASCII)):
         raise RefusedError(f"MIOpen's version looks like 3_5_2_9d056e8e328, not {shown(version)}")
-    bases = dict.fromkeys(
-        [*(name.base for name in imported), *chip.bases]
-    )  # that version may use either form
+    # That version may use either form of the name.
+    bases = dict.fromkeys([*(name.base for name in imported), *chip.bases])
     return [FileName(base, f"HIP.{match[1].replace('.', '_')}") for base in bases]
 
 

@@ -33,6 +33,6 @@ def for_tuna(output: Json) -> Json:
 def _reason(item: Json) -> str:
     """Tuna pastes it into SQL unescaped, where a quote, a backslash or a colon before a word breaks the statement."""
     reason = item["reason"]
-    if reason in ("Not Dynamic", "Empty Solver"):  # the user can mend these, and Tuna drops notes
+    if reason in ("Not Dynamic", "Empty Solver"):  # the user can fix these, and Tuna drops notes
         reason = f"{reason}: {item['note']}"
     return re.sub(r":(?=\w)", ": ", reason[:MAX_REASON]).replace("'", '"').replace("\\", "/")

@@ -48,9 +48,7 @@ class Options:
     budget: float = DEFAULT_BUDGET  # seconds a problem, earlier searches included; infinity is exhaustive
     solvers: tuple[str, ...] = ()  # all the static ones, if empty
     campaign: str = UNLABELLED
-    renew: bool = (
-        False  # redo the rows of another toolchain or verifier, and drop those of solvers that are gone
-    )
+    renew: bool = False  # redo the rows of another toolchain or verifier, and drop those of missing solvers
     baseline: bool = False  # measure the vendor's library too
     retry: bool = False  # try every failed candidate again, whatever the cause
 
@@ -144,9 +142,8 @@ class Tuner:
         self.evaluator.admit(request.problem, request.target or target)
         solvers = usable(request.problem, target, options.solvers)
         if options.renew and not options.solvers:  # the dynamic solvers that were asked for before
-            tuned = map(
-                registry().__getitem__, filter(is_dynamic, self.stored(request, options).tuning.budgets)
-            )
+            searched = self.stored(request, options).tuning.budgets
+            tuned = [registry()[name] for name in searched if is_dynamic(name)]
             solvers += [solver for solver in tuned if why_not(solver, request.problem, target) is None]
         with self.evaluator.holding(request.problem), self.share.joined():
             return self._tune(request, options, solvers, watch)

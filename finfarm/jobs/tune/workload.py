@@ -96,12 +96,9 @@ class Workload:
     def _tune_all(self, reading: Reading, options: Callable[[Request], Options]) -> list[Request]:
         """Report on each request, in their order. Returns those that were not refused."""
         share, tuners = Share(), [self.tuner, *self.others]
-        seats = [replace(tuner, share=share) for tuner in tuners] * searches_per_device(
-            self.tuner, len(tuners)
-        )
-        idle = SimpleQueue[Tuner]()
-        for tuner in seats:
-            idle.put(tuner)
+        idle = SimpleQueue[Tuner]()  # one for each search that may run at a time
+        for tuner in tuners * searches_per_device(self.tuner, len(tuners)):
+            idle.put(replace(tuner, share=share))
 
         def work(request: Request) -> Result | None:
             tuner = idle.get()
@@ -112,7 +109,7 @@ class Workload:
 
         unmeasured = self._without_baseline(reading)
         jobs: dict[int, Future[Result | None]] = {}
-        with ThreadPoolExecutor(len(seats), "tune") as threads:
+        with ThreadPoolExecutor(idle.qsize(), "tune") as threads:
             try:
                 for request in reading.requests:
                     jobs[id(request)] = threads.submit(work, request)
@@ -155,9 +152,7 @@ class Workload:
         if not self.options.baseline or len(reading.requests) < 2:
             return []
         card, campaign = self._card, self.options.campaign
-        _ = (
-            self.tuner.evaluator.bandwidth
-        )  # searches need it before they compile, and the device will be busy
+        _ = self.tuner.evaluator.bandwidth  # measured now, or the searches would wait for the warm-up
         done = {
             t.key
             for t in self.tuner.store.tunings(campaign)

@@ -63,10 +63,8 @@ def parse(command: str, config: Mapping[str, Any], bits: int | None) -> Request:
 
 def terms(problem: Conv) -> FinTerms:
     first = problem.x if problem.direction is Direction.FORWARD else problem.y
-    direction, layout = (
-        list(Direction).index(problem.direction),
-        layout_name(problem.dims, first.channels_last),
-    )
+    direction = list(Direction).index(problem.direction)
+    layout = layout_name(problem.dims, first.channels_last)
     return FinTerms(fin_key(problem), network_config(problem), direction, layout, obeys_dynamic_only=True)
 
 

@@ -28,9 +28,9 @@ def reference(p: GroupNorm, inputs: Mapping[str, Array], epsilon: float, **slope
         return {"y": p.epilogue.activate(z, **slope), "saved_mean": mean, "saved_inv_std": inv_std}
     dz = given["dy"] * p.epilogue.derivative(z, **slope)
     dnormal = scale * dz
-    offset, tilt = (each.mean(WITHIN_GROUP, keepdims=True) for each in (dnormal, dnormal * normal))
+    offset, slope_in_x = (each.mean(WITHIN_GROUP, keepdims=True) for each in (dnormal, dnormal * normal))
     return {
-        "dx": inv_std * (dnormal - offset - normal * tilt),
+        "dx": inv_std * (dnormal - offset - normal * slope_in_x),
         "dscale": (dz * normal).sum(WITHIN_CHANNEL),
         "dbias": dz.sum(WITHIN_CHANNEL),
         "dresidual": dz,

@@ -87,7 +87,7 @@ class Expected:
         """dbias and dscale, and the second half of the Form. `sums` are those of norm_gradient_sums."""
         cells, r, r_error = self._cells, self.inv_std, self._inv_std_error
         dbias, dscale = self._weighted_sums(sums, np.ones(1), IMAGES)
-        offset, tilt = (
+        offset, slope = (
             Bounded(
                 np.where(np.isfinite(each.value), each.value, np.nan) / cells.count, each.slack / cells.count
             )
@@ -95,9 +95,9 @@ class Expected:
         )
         return {"dbias": dbias, "dscale": dscale}, [
             -r * offset.value,
-            -r * r * tilt.value,
-            r * (offset.slack + r_error * abs(offset.value) + r * self._mean.slack * abs(tilt.value)),
-            r * r * (tilt.slack + 2 * r_error * abs(tilt.value)),
+            -r * r * slope.value,
+            r * (offset.slack + r_error * abs(offset.value) + r * self._mean.slack * abs(slope.value)),
+            r * r * (slope.slack + 2 * r_error * abs(slope.value)),
             abs(self._gain) * r_error,
         ]
 

@@ -89,13 +89,8 @@ class _Maker(Generic[P]):
 
     def __init__(self, trials: NormTrials[P], recipe: Recipe, number: int, buffers: DeviceBuffers) -> None:
         problem, cells = trials.problem, trials.cells
-        self._problem, self._cells, self._recipe, self._number, self._buffers = (
-            problem,
-            cells,
-            recipe,
-            number,
-            buffers,
-        )
+        self._problem, self._cells, self._buffers = problem, cells, buffers
+        self._recipe, self._number = recipe, number
         self._tensors = {t.name: t for t in problem.tensors}
         self._activation = activation_code(trials.epilogue.activation)
         chosen = {name: recipe.scalars.get(name, default) for name, default in problem.scalars.items()}
@@ -210,15 +205,8 @@ class _Maker(Generic[P]):
         wanted = ceil(self._buffers.threads / prod(cells.shape))
         lanes = min(cells.plane, max(wanted, 8))
         slices = min(cells.rows, ceil(wanted / lanes))
-        sizes = (
-            code(self._tensors["x"].dtype),
-            cells.images,
-            cells.rows,
-            cells.channels,
-            cells.plane,
-            slices,
-            lanes,
-        )
+        dtype = code(self._tensors["x"].dtype)
+        sizes = (dtype, cells.images, cells.rows, cells.channels, cells.plane, slices, lanes)
         self._buffers.launch(kernel, prod(cells.shape) * slices * lanes, *args, *sizes)
 
     def _sums(self, kernel: str, count: int, *args: int | float) -> Array:
