@@ -35,7 +35,6 @@ def compile(
     """
     from finfarm.cli import report, tables
     from finfarm.cli.inputs import read
-    from finfarm.cli.jobs import compile_remotely
     from finfarm.core import RefusedError
     from finfarm.db import Store
     from finfarm.jobs.batch import each
@@ -54,6 +53,8 @@ def compile(
     if out:
         out.mkdir(parents=True, exist_ok=True)
     if server is not None:
+        from finfarm.cli.remote import compile_remotely
+
         report.finish(
             compile_remotely(server, reading, arch, num_cu, out, solvers=names), as_json, tables.compiled
         )

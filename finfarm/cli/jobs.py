@@ -1,7 +1,6 @@
 """`finfarm jobs`."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -9,8 +8,6 @@ from typer import Argument, Option
 from finfarm.cli.options import Json, Server
 
 if TYPE_CHECKING:
-    from finfarm.formats import Reading
-    from finfarm.jobs.results import Compilation, Report
     from finfarm.service.models import JobSummary
 
 app = typer.Typer()
@@ -35,6 +32,7 @@ def jobs(
     context.obj = (server, as_json)
     if context.invoked_subcommand:
         return
+    from finfarm.cli.remote import status
     from finfarm.cli.tables import table
     from finfarm.service.client.client import Client
     from finfarm.service.models import JobList
@@ -61,6 +59,7 @@ def show(
 ) -> None:
     """Show a job's state and results."""
     from finfarm.cli import report, tables
+    from finfarm.cli.remote import print_status, status
     from finfarm.formats.records import counted
     from finfarm.jobs.results import Report
     from finfarm.service.client.client import Client
@@ -68,7 +67,7 @@ def show(
     server, as_json = _shared(context, server, as_json)
     with Client(server) as client:
         for summary in client.events(id) if wait else ():
-            say(summary)
+            print_status(summary)
         job = client.job(id)
     failed = report.FAILED if job.errors or job.state == "cancelled" else report.DONE
     if as_json:
@@ -85,6 +84,7 @@ def show(
 @commands.command()
 def cancel(context: typer.Context, id: Id, server: Server = None, as_json: Json = False) -> None:
     """Cancel a job. What it has measured stays."""
+    from finfarm.cli.remote import status
     from finfarm.service.client.client import Client
 
     server, as_json = _shared(context, server, as_json)
@@ -108,63 +108,6 @@ def prune(
         gone = client.prune(older_than_days=older_than)
     text = f"deleted {gone.jobs} jobs, {gone.workers} workers and {gone.code_objects} code objects"
     print(gone.model_dump_json(indent=2) if as_json else text)
-
-
-def tune_remotely(
-    server: str, reading: "Reading", arch: str | None, num_cu: int | None, as_json: bool, **options: Any
-) -> NoReturn:
-    """`finfarm tune --server`."""
-    from finfarm.cli import report, tables
-    from finfarm.service.client.client import Client
-    from finfarm.service.client.remote import RemoteRun
-
-    exit_status = report.DONE
-    with Client(server) as client:
-        tuning = RemoteRun.tuning(client, reading)
-        try:
-            tuning.run(arch, num_cu, say, **options)
-        except KeyboardInterrupt:
-            typer.echo("Interrupted, so the job is cancelled. What was measured is stored.", err=True)
-            exit_status = report.INTERRUPTED
-    report.finish(tuning.report, as_json, tables.tuned, exit_status)
-
-
-def compile_remotely(
-    server: str, reading: "Reading", arch: str | None, num_cu: int | None, out: Path | None, **options: Any
-) -> "Report[Compilation]":
-    """`finfarm compile --server`. The code objects are downloaded only if there is a folder for them."""
-    from finfarm.core import Target
-    from finfarm.jobs.compile import SUFFIXES
-    from finfarm.service.client.client import Client
-    from finfarm.service.client.remote import RemoteRun
-
-    with Client(server) as client:
-        compiling = RemoteRun.compiling(client, reading)
-        compiling.run(arch, num_cu, say, compile_only=True, **options)
-        if out is None:
-            return compiling.report
-        for result in compiling.report.results:
-            suffix = SUFFIXES[Target.parse(result.device.arch).platform]
-            for solver, code in ((each.solver, code) for each in result.kernels for code in each.objects):
-                name = Path(f"{solver}-{code.arch}-{code.sha256[:16]}{suffix}").name  # stays inside `out`
-                code.path = str(out / name)
-                Path(code.path).write_bytes(client.code_object(code.sha256))
-    return compiling.report
-
-
-def status(job: "JobSummary") -> str:
-    progress = job.progress
-    text = f"{job.state}, {progress.succeeded + progress.failed}/{progress.total} done"
-    return (
-        text
-        + (f", {progress.failed} failed" if progress.failed else "")
-        + (f", {progress.refused} refused" if progress.refused else "")
-        + (f": {job.waiting}" if job.waiting else "")
-    )
-
-
-def say(job: "JobSummary") -> None:
-    typer.echo(f"job {job.id}: {status(job)}", err=True)
 
 
 def _title(job: "JobSummary") -> str:

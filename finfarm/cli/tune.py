@@ -73,7 +73,7 @@ def tune(
             raise RefusedError(
                 "--server takes no --total-budget, --exhaustive, --stale, --retry, --campaign or --db"
             )
-        from finfarm.cli.jobs import tune_remotely
+        from finfarm.cli.remote import tune_remotely
 
         options_there = {
             "budget": budget,

@@ -10,15 +10,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import monotonic
-from typing import BinaryIO, Literal
+from typing import Literal
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from finfarm import backends
-from finfarm.backends.base import DeviceInfo
-from finfarm.core import RefusedError, Target
-from finfarm.core.plan import Plan
-from finfarm.core.registry import parse_key
+from finfarm.core import RefusedError
 from finfarm.db import Store
 from finfarm.formats import Request, read_inputs
 from finfarm.jobs.qualify import Qualification, check_cases
@@ -27,11 +24,9 @@ from finfarm.jobs.tune.tuner import Options, Tuner
 from finfarm.jobs.tune.workload import LEAST_BUDGET
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
-from finfarm.tuning.records import Candidate, Measurement, Outcome, Verdict
 from finfarm.tuning.sweep import Case
 
 SECONDS = 600.0
-MAX_BYTES = 2**25
 _CHECKING_SHARE = 0.4
 _SEARCHING_SHARE = 0.6  # of a problem's time; the rest goes on its reference, its finalists and the baseline
 _PACKAGES = ("torch", "hip-python", "cuda-bindings")
@@ -145,46 +140,3 @@ def _anonymous(text: str) -> str:
     for name in filter(None, names):
         text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", "…", text)
     return text
-
-
-def is_report(start: bytes) -> bool:
-    """Going by a file's first bytes."""
-    return start.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and b'"finfarm_report"' in start
-
-
-def import_hints(store: Store, stream: BinaryIO) -> tuple[Device, int, int]:
-    """Gives the report's device, its number of winners, and the number of problems that had no rows before.
-
-    The winners become rows that are stale from the start, since they have no plan. So searches and predictions
-    learn from them, and they are never served.
-    """
-    if len(text := stream.read(MAX_BYTES + 1)) > MAX_BYTES:
-        raise RefusedError(f"a report may hold at most {MAX_BYTES >> 20} MiB")
-    try:
-        report = DeviceReport.model_validate_json(text.removeprefix(b"\xef\xbb\xbf"))
-    except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"])) or "its text"
-        raise RefusedError(
-            f"this report is damaged, or from a later finfarm: {place}: {first['msg']}"
-        ) from None
-    device = report.device
-    info = DeviceInfo(Target.parse(device.arch, device.num_cu), device.name or device.arch, "", 0, 0, 0)
-    winners = {parse_key(result.key): _winners(result) for result in report.tuned}
-    if not any(winners.values()):
-        raise RefusedError("this report holds no tuned problem")
-    new = 0
-    for problem, outcomes in winners.items():
-        if outcomes and not store.rows(tuning := store.tuning(problem, info)):
-            new += 1
-            for outcome in outcomes:
-                store.record(tuning, outcome)
-    return device, sum(map(len, winners.values())), new
-
-
-def _winners(result: Result) -> list[Outcome]:
-    return [
-        Outcome(Candidate(each.solver, each.params, Plan(())), Measurement(Verdict.OK, each.time_ms))
-        for each in result.candidates
-        if isinstance(each.params, dict) and each.time_ms and 0 < each.time_ms < float("inf")
-    ]

@@ -14,7 +14,7 @@ from finfarm.formats import Fault
 from finfarm.formats.chips import Chip, arch_name, file_name, named_chip
 from finfarm.formats.dbfiles import read_database
 from finfarm.formats.dbtext import Line
-from finfarm.jobs.device_report import import_hints, is_report
+from finfarm.jobs.exchange.hints import import_hints, is_report
 from finfarm.jobs.results import Device, Error, Printable
 
 _BATCH = 5000  # lines a transaction, so that other writers never wait for long
