@@ -11,6 +11,7 @@ from finfarm.core import RefusedError
 from finfarm.core.tensor import by
 from finfarm.operations.conv.problem import Conv, Direction, output_size
 from finfarm.operations.epilogue import NO_EPILOGUE, Activation, Epilogue
+from finfarm.operations.vendor import scaled_convolution
 from finfarm.runtime import internals
 from finfarm.torch import tensors
 from finfarm.torch.library import ACTIVATION, PLACE, define
@@ -198,24 +199,23 @@ ATEN: dict[str, Builder] = {
 WINDOW = "int[] stride, int[] padding, int[] dilation, bool transposed, int[] output_padding, int groups"
 
 
-def _fused_route(route: Route, x: Tensor, w: Tensor, bias: Any, residual: Any, *rest: Any) -> Any:
+def _fused_route(route: Route, x: Tensor, w: Tensor, scale: Any, bias: Any, residual: Any, *rest: Any) -> Any:
     *window, activation, slope, last, route.layer, route.strict = rest
     if not _is_well_formed(x, w, bias, window):
         return None
-    epilogue = Epilogue(
-        bias is not None, residual is not None, Activation(activation) if activation else None
-    )
-    given = {"x": x, "w": w, "bias": bias, "residual": residual, "negative_slope": slope}
+    function = Activation(activation) if activation else None
+    epilogue = Epilogue(bias is not None, residual is not None, function, scale is not None)
+    given = {"x": x, "w": w, "scale": scale, "bias": bias, "residual": residual, "negative_slope": slope}
     return _forward(route, ConvCall.of(x, w, window, last), epilogue, given)
 
 
-def _fused_in_pytorch(x: Tensor, w: Tensor, bias: Any, residual: Any, *rest: Any) -> Tensor:
+def _fused_in_pytorch(x: Tensor, w: Tensor, scale: Any, bias: Any, residual: Any, *rest: Any) -> Tensor:
     *window, activation, slope, last, _, _ = rest
-    y = tensors.finish(torch.convolution(x, w, bias, *window), residual, activation, slope)
+    y = tensors.finish(scaled_convolution(x, w, scale, bias, window), residual, activation, slope)
     return tensors.as_result(y, last)
 
 
-def _fused_fake(x: Tensor, w: Tensor, bias: Any, residual: Any, *rest: Any) -> Tensor:
+def _fused_fake(x: Tensor, w: Tensor, scale: Any, bias: Any, residual: Any, *rest: Any) -> Tensor:
     *window, _, _, last, _, _ = rest
     return tensors.empty(Window.of(window, w.ndim - 2).output_shape(x.shape, w.shape), x, last)
 
@@ -240,7 +240,8 @@ def _gradients_fake(dy: Tensor, x: Tensor, w: Tensor, wanted: list[bool], *rest:
 
 
 fused = define(
-    f"convolution(Tensor x, Tensor w, Tensor? bias, Tensor? residual, {WINDOW}, {ACTIVATION}, {PLACE}) -> Tensor",
+    "convolution(Tensor x, Tensor w, Tensor? scale, Tensor? bias, Tensor? residual, "
+    f"{WINDOW}, {ACTIVATION}, {PLACE}) -> Tensor",
     _fused_in_pytorch,
     _fused_fake,
 )

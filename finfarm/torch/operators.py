@@ -27,7 +27,7 @@ def convolution(x: Tensor, w: Tensor, *window: Any) -> Any:
 
 @convolution.register_fake
 def _convolve(x: Tensor, w: Tensor, *window: Any) -> Tensor:
-    y: Tensor = conv.fused(x, w, None, None, *window, *_NO_ACTIVATION, *_place(x, w))
+    y: Tensor = conv.fused(x, w, None, None, None, *window, *_NO_ACTIVATION, *_place(x, w))
     return y
 
 

@@ -81,14 +81,21 @@ def test_a_residual_block_in_training(compiled, all_tuned, inductor):
 
 @pytest.mark.parametrize("inductor", [False, True])
 def test_folded_batch_norms_follow_every_change_of_the_weights(torch, compiled, all_tuned, inductor):
+    """The 1×1 filters are channels-last as they are. The 3×3 ones are copied, and so scaled on the way."""
     ours, theirs, x = compiled(models.Bottleneck(8, 8).eval(), dtype=torch.float16, inductor=inductor)
     assert_as_accurate(ours, theirs, x, learn=False)
     assert all("NHWC" in row.problem for row in finfarm.torch.report().rows)
-    assert ran() == ["conv1: F bias relu", "conv2: F bias add relu"]
+    assert ran() == ["conv1: F scale bias relu", "conv2: F bias add relu"]
     for model in (ours, theirs):
         model.conv1.weight.data.neg_()  # no version counter sees these
         model.bn2.running_var.data.mul_(4)
     assert_as_accurate(ours, theirs, x, learn=False)
+
+
+def test_a_winner_without_a_scale_takes_scaled_weights(compiled, all_tuned):
+    all_tuned.wins = lambda problem: not problem.epilogue.scale
+    assert_as_accurate(*compiled(models.Bottleneck(8, 8).eval()), learn=False)
+    assert ran() == ["conv1: F bias relu", "conv2: F bias add relu"]
 
 
 def test_a_frozen_batch_norm_is_folded_in_training(compiled, all_tuned):
@@ -226,7 +233,7 @@ def test_an_applied_model_is_fused_all_the_same(compiled, all_tuned):
     ours, theirs, x = compiled(models.Bottleneck(8, 8).eval())
     finfarm.torch.apply(ours._orig_mod)
     assert_as_accurate(ours, theirs, x, learn=False)
-    assert ran() == ["conv1: F bias relu", "conv2: F bias add relu"]
+    assert ran() == ["conv1: F scale bias relu", "conv2: F scale bias add relu"]
 
 
 def test_it_tunes_once_and_then_follows_the_winners(torch, compiled, stored, tmp_path, capfd):
@@ -299,4 +306,4 @@ def test_a_pretrained_resnet50_gives_the_same_logits(torch, compiled, stored):
     with pytest.warns(UserWarning, match="not tuned"):
         logits(db=stored([]))
     assert_agree(*logits(db=stored(finfarm.torch.report(clear=True).missed), strict=True))
-    assert sum(" F bias" in each for each in ran()) == 53
+    assert sum(" F scale bias" in each for each in ran()) == 53

@@ -1,5 +1,6 @@
 """Sizes that were never tuned run on another size's dynamic winner."""
 
+import re
 from copy import deepcopy
 
 import pytest
@@ -82,3 +83,17 @@ def test_compiled_with_symbolic_shapes(torch, tuned, monkeypatch):
         torch, lambda model: torch.compile(model, backend=backend, dynamic=True, options=options)
     )
     assert rows == [(LABEL, None)] * 2
+
+
+def test_a_graph_with_symbolic_shapes_tunes_once_for_all_sizes(torch, monkeypatch, tmp_path, capfd):
+    from finfarm.torch.backend import backend
+
+    monkeypatch.setattr(internals, "compile_with_inductor", lambda module, *_: module)
+    options = {"db": tmp_path / "finfarm.db", "budget": 0.001, "baseline": False, "strict": True}
+    for _ in range(2):
+        torch.compiler.reset()
+        rows = rows_on_other_sizes(
+            torch, lambda model: torch.compile(model, backend=backend, dynamic=True, options=options)
+        )
+    assert re.findall("tuning .*", capfd.readouterr().err) == ["tuning 1 problem for sizes that change, once"]
+    assert [re.sub(r"^\w+Dynamic", "", solver) for solver, _ in rows] == ["", " (not verified on this size)"]

@@ -15,12 +15,12 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from finfarm.runtime import internals
-from finfarm.torch import conv, coverage, norm, router
+from finfarm.torch import conv, coverage, norm, router, winners
 from finfarm.torch.backend import nodes, patterns
 from finfarm.torch.backend.decisions import Decision, channels_last_ranks, decide
 from finfarm.torch.backend.options import Options
 from finfarm.torch.backend.rewrite import rewrite
-from finfarm.torch.coverage import NOT_TUNED, Coverage, Row, Tally, ledger
+from finfarm.torch.coverage import Coverage, Row, Tally, ledger
 from finfarm.torch.winners import Choice
 
 
@@ -87,32 +87,43 @@ def take_blocks(
 def _decided(
     blocks: Sequence[patterns.Block], ranks: set[int], place: torch.device, options: Options
 ) -> list[Decision]:
-    """Where a fused convolution gets no kernel, a second round tunes the plain one."""
+    """Blocks with symbolic sizes get dynamic kernels. Two more rounds tune what is left, fused and then plain."""
     if place.type not in ("cpu", "cuda"):
         return [decide(block, ranks) for block in blocks]
     options.serve_winners(place)
     decisions, tried = [decide(block, ranks) for block in blocks], set[str]()
-    for _ in range(2 * options.tunes):
-        if missing := [command for each in decisions for command in _missing(each, tried)]:
-            count = len(set(missing))
-            print(f"finfarm: tuning {count} problem{'s' * (count > 1)}, once", file=sys.stderr)
-            options.tune(missing, place)
-            tried.update(missing)
+    for dynamic in (True, False, False) * options.tunes:
+        wanted = (_without_dynamic(each, place) if dynamic else _missing(each, tried) for each in decisions)
+        if missing := [command for commands in wanted for command in commands]:
+            count, sizes = len(set(missing)), " for sizes that change" * dynamic
+            print(f"finfarm: tuning {count} problem{'s' * (count > 1)}{sizes}, once", file=sys.stderr)
+            options.tune(missing, place, dynamic)
+            tried.update(() if dynamic else missing)
             decisions = [decide(block, ranks) for block in blocks]
     return decisions
 
 
+def _without_dynamic(decision: Decision, place: torch.device) -> list[str]:
+    if not decision.is_symbolic:
+        return []
+    device = winners.device_info(winners.device_name(place))
+    return [
+        choice.what
+        for choice in decision.choices
+        if choice.problem and not any(each.find_resized(choice.problem, device) for each in winners.sources)
+    ]
+
+
 def _missing(decision: Decision, tried: set[str]) -> list[str]:
+    def is_missing(choice: Choice | None) -> TypeGuard[Choice]:
+        """Where sizes are fixed, another size's dynamic winner is not good enough."""
+        if choice is None or choice.problem is None or choice.what in tried:
+            return False
+        return not choice.found or (bool(choice.found[0].tuned_as) and not decision.is_symbolic)
+
     forward, *gradients = decision.choices
-    fused_first = sorted(
-        filter(_is_missing, (forward, decision.fallback)), key=lambda each: not each.epilogue
-    )
-    untried = [each for each in fused_first if each.what not in tried]
-    return [each.what for each in (*untried[:1], *filter(_is_missing, gradients)) if each.what not in tried]
-
-
-def _is_missing(choice: Choice | None) -> TypeGuard[Choice]:
-    return choice is not None and choice.reason == NOT_TUNED
+    fused_first = sorted(filter(is_missing, (forward, decision.fallback)), key=lambda each: not each.epilogue)
+    return [each.what for each in (*fused_first[:1], *filter(is_missing, gradients))]
 
 
 def _with_checkpoints(module: GraphModule) -> Iterator[GraphModule]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from finfarm.operations.epilogue import NO_EPILOGUE, Activation, Epilogue
 from finfarm.runtime import internals
 from finfarm.torch import conv, norm, tensors, winners
-from finfarm.torch.backend import fused, nodes
+from finfarm.torch.backend import fused, nodes, parameters
 from finfarm.torch.backend.nodes import value
 from finfarm.torch.backend.patterns import Block, Convolution, Norm
 from finfarm.torch.conv import ConvCall, Window
@@ -28,6 +28,11 @@ class Decision:
     choices: Sequence[Choice]  # the forward pass first
     forward: str | None = None
     fallback: Choice | None = None  # the plain convolution, which would do if the fused one has no kernel
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether the graph runs it on other sizes than those of `choices`."""
+        return not all(isinstance(size, int) for size in self.block.result.shape)
 
     @property
     def left(self) -> Sequence[Choice]:
@@ -60,7 +65,7 @@ def decide(block: Block, last_ranks: set[int]) -> Decision:
     identity = (decision.layer, _epilogue(block), y.dtype, y.ndim, last, y.requires_grad)
     if decision.forward:
         _taken[identity] = decision.forward
-    elif _is_symbolic(y) and all(choice.problem for choice in decision.choices):
+    elif decision.is_symbolic and all(choice.problem for choice in decision.choices):
         return replace(decision, forward=_taken.get(identity))
     return decision
 
@@ -78,11 +83,19 @@ def _convolution(blank: Decision, head: Convolution) -> Decision:
     learns = any(value(each).requires_grad for each in (head.w, *gains) if each)
     wanted = {conv.DATA: x.requires_grad, conv.WEIGHTS: learns} if blank.block.result.requires_grad else {}
     epilogue = NO_EPILOGUE if window.transposed else _epilogue(blank.block)
-    forward = winners.choose(call, conv.FORWARD, y.device, epilogue)
-    plain = winners.choose(call, conv.FORWARD, y.device) if epilogue and not forward.found else None
+    # Folding a factor into the weights is free if they are copied anyway. If not, the epilogue applies it.
+    scales = (
+        any(gains) and not blank.block.result.requires_grad and parameters.is_ready(w, y.dtype, blank.last)
+    )
+    forward = winners.choose(
+        call, conv.FORWARD, y.device, *[replace(epilogue, scale=True)] * scales, epilogue
+    )
+    plain = winners.choose(call, conv.FORWARD, y.device) if forward.epilogue and not forward.found else None
     gradients = [winners.choose(call, part, y.device) for part, want in wanted.items() if want]
     if forward:
-        return replace(blank, choices=[forward, *gradients], forward=fused.FUSED if epilogue else fused.PLAIN)
+        return replace(
+            blank, choices=[forward, *gradients], forward=fused.FUSED if forward.epilogue else fused.PLAIN
+        )
     if plain:
         return replace(blank, choices=[plain, *gradients], forward=fused.PLAIN, fallback=forward)
     kind = fused.PYTORCH if any(gradients) else None
@@ -145,7 +158,3 @@ def _hints(tensor: Tensor) -> tuple[int, ...]:
 
 def _depends_on_data(*operands: Tensor) -> bool:
     return any(internals.size_hint(size) is None for each in operands for size in each.shape)
-
-
-def _is_symbolic(tensor: Tensor) -> bool:
-    return not all(isinstance(size, int) for size in tensor.shape)

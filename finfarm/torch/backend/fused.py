@@ -17,30 +17,32 @@ def convolution(
     x: Tensor,
     w: Tensor,
     bias: Tensor | None,
+    scale: Tensor | None,
     residual: Tensor | None,
     window: Sequence[Any],
     activation: tuple[str, float],
     place: tuple[bool, str, bool],
     forward: str,
 ) -> Tensor:
+    """`scale` is for a fused kernel whose result needs no gradient."""
     x = dense(x.to(w.dtype), place[0])
     y: Tensor
     if forward == FUSED:
         residual = None if residual is None else dense(residual, place[0])
-        y = _Convolution.apply(x, w, bias, residual, window, activation, place, forward)  # type: ignore[no-untyped-call]
+        y = _Convolution.apply(x, w, bias, residual, scale, window, activation, place, forward)  # type: ignore[no-untyped-call]
         return y
-    y = _Convolution.apply(x, w, None, None, window, ("", 0.0), place, forward)  # type: ignore[no-untyped-call]
+    y = _Convolution.apply(x, w, None, None, None, window, ("", 0.0), place, forward)  # type: ignore[no-untyped-call]
     return tensors.finish(y if bias is None else y + tensors.per_channel(bias, y.ndim), residual, *activation)
 
 
 class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, w: Tensor, bias: Any, residual: Any, *rest: Any) -> Any:
-        ctx.window, ctx.activation, ctx.place, forward = rest
+        scale, ctx.window, ctx.activation, ctx.place, forward = rest
         if forward == PYTORCH:
             y = torch.convolution(x, w, None, *ctx.window)
         else:
-            y = conv.fused(x, w, bias, residual, *ctx.window, *ctx.activation, *ctx.place)
+            y = conv.fused(x, w, scale, bias, residual, *ctx.window, *ctx.activation, *ctx.place)
         ctx.save_for_backward(x, w, y if ctx.activation[0] else None)
         return y
 
@@ -51,7 +53,7 @@ class _Convolution(torch.autograd.Function):
         found = iter(conv.gradients(dz, x, w, wanted, *ctx.window, *ctx.place) if any(wanted) else ())
         dx, dw = (next(found) if want else None for want in wanted)
         dbias = dz.sum(tensors.all_but_channels(dz.ndim)).to(dz.dtype) if wants_bias else None
-        return dx, dw, dbias, dz if wants_residual else None, None, None, None, None
+        return dx, dw, dbias, dz if wants_residual else None, *[None] * 5
 
 
 def normalisation(

@@ -63,20 +63,24 @@ class Options:
             if not self.tunes:
                 raise
 
-    def tune(self, commands: Sequence[str], place: torch.device) -> None:
+    def tune(self, commands: Sequence[str], place: torch.device, dynamic: bool) -> None:
         """A problem that several layers have is listed as often, which earns it more of a total budget."""
+        from finfarm.jobs.solvers import solver_names  # a bundle's user never loads the tuner's modules
+
         device = winners.device_name(place)
         baseline = place.type != "cpu" if self.baseline is None else self.baseline
         if self.server is None:
             total = self.total_budget or (None if self.budget else SECONDS_A_PROBLEM * len(set(commands)))
             limits: dict[str, Any] = {"budget": self.budget, "total_budget": total}
-            report = finfarm.tune(*commands, **limits, baseline=baseline, device=device, db=self.db)
+            report = finfarm.tune(
+                *commands, **limits, baseline=baseline, dynamic=dynamic, device=device, db=self.db
+            )
         else:
             target, budget = winners.device_info(device).target, self.budget or SECONDS_A_PROBLEM
             with finfarm.Client(self.server) as client:
-                report = client.tune(
-                    *commands, arch=target.arch, num_cu=target.num_cu, budget=budget, baseline=baseline
-                )
+                card: dict[str, Any] = {"arch": target.arch, "num_cu": target.num_cu}
+                solvers = solver_names((), dynamic)
+                report = client.tune(*commands, **card, budget=budget, solvers=solvers, baseline=baseline)
         for error in report.errors:
             print(f"finfarm: {error.where}: {error.message}", file=sys.stderr)
         self.serve_winners(place)

@@ -13,30 +13,41 @@ from torch import Tensor
 from finfarm.runtime import internals
 from finfarm.torch import tensors
 
-GROUP_BYTES = (
-    8 << 20
-)  # of results: enough to hide a launch, and few enough to be in the cache when they are read
+GROUP_BYTES = 8 << 20  # of results: enough to hide a launch, and few enough to stay in the cache
 
 
 class Recipe(NamedTuple):
-    """A layer's weight or scale, and its bias. `steps` are per-channel steps after the layer, to fold into both."""
+    """A layer's weight or scale, and its bias. `steps` are per-channel steps after the layer, to fold into both.
+
+    With `scaled`, the kernel's epilogue applies the steps' factor, so the weight stays as it is.
+    """
 
     weight: Any
     bias: Any
     steps: Sequence[Sequence[Any]]
     dtype: torch.dtype
     last: bool
+    scaled: bool = False
 
 
 def prepare(*recipes: Sequence[Any]) -> list[Tensor | None]:
-    """The weight and then the bias of each recipe. AOTAutograd traces this, and Inductor compiles it."""
+    """The weight, the bias and the scale of each recipe. AOTAutograd traces this, and Inductor compiles it."""
     results: list[Any] = []
     copies: dict[bool, list[tuple[int, torch.dtype, bool]]] = {False: [], True: []}
-    for weight, bias, steps, dtype, last in recipes:
-        for tensor in _folded(weight, bias, steps) if steps else (weight, bias):
-            if tensor is not None and (steps or not is_ready(tensor, dtype, last)):
-                copies[tensor.requires_grad].append((len(results), dtype, last))
-            results.append(tensor)
+
+    def add(tensor: Tensor | None, dtype: torch.dtype, last: bool, is_new: bool) -> None:
+        if tensor is not None and (is_new or not is_ready(tensor, dtype, last)):
+            copies[tensor.requires_grad].append((len(results), dtype, last))
+        results.append(tensor)
+
+    for weight, bias, steps, dtype, last, scaled in recipes:
+        gain, shift = _folded(bias, steps) if steps else (None, bias)
+        if gain is None or scaled:
+            add(weight, dtype, last, False)
+        else:
+            add(weight.float() * gain.view(-1, *[1] * (weight.ndim - 1)), dtype, last, True)
+        add(shift, dtype, last, bool(steps))
+        add(gain if scaled else None, torch.float32, last, True)
     for group in filter(None, copies.values()):  # apart, or a frozen weight would be given a gradient
         copied = _Copies.apply([form for _, *form in group], *(results[index] for index, _, _ in group))  # type: ignore[no-untyped-call]
         for (index, _, _), copy in zip(group, copied, strict=True):
@@ -49,10 +60,8 @@ def is_ready(tensor: Tensor, dtype: torch.dtype, last: bool) -> bool:
     return tensor.dtype == dtype and all(size == 1 or stride == dense for size, stride, dense in wanted)
 
 
-def _folded(
-    weight: Tensor, bias: Tensor | None, steps: Sequence[Sequence[Any]]
-) -> tuple[Tensor, Tensor | None]:
-    """In fp32, so that each is rounded once."""
+def _folded(bias: Tensor | None, steps: Sequence[Sequence[Any]]) -> tuple[Tensor | None, Tensor | None]:
+    """The factor and the term that the steps come to, each None if there is none. In fp32, to round only once."""
     gain: Any = None
     shift = None if bias is None else bias.float()
 
@@ -76,7 +85,7 @@ def _folded(
             add(offset)
         else:
             (multiply if kind == "mul" else add)(*operands)
-    return weight if gain is None else weight.float() * gain.view(-1, *[1] * (weight.ndim - 1)), shift
+    return gain, shift
 
 
 def _copy_together(sources: Sequence[Tensor], forms: Sequence[Sequence[Any]]) -> tuple[Tensor, ...]:

@@ -32,23 +32,30 @@ def rewrite(graph: Graph, decisions: Sequence[Decision], strict: bool) -> None:
     _count_batches_together(graph)
 
 
-def _replace(graph: Graph, decision: Decision, weight_and_bias: Sequence[Any], strict: bool) -> None:
+def _replace(graph: Graph, decision: Decision, prepared: Sequence[Any], strict: bool) -> None:
     """The last node becomes the whole block, so whatever refers to it still can."""
     block, head = decision.block, decision.block.head
     *others, end = block.nodes
-    shared = (head.x, *weight_and_bias, block.residual)
+    weight, bias, scale = prepared
     activation, place = (block.activation, block.slope), (decision.last, decision.layer, strict)
     end.op, end.kwargs = "call_function", {}
     if isinstance(head, Convolution):
-        end.target, end.args = (
-            fused.convolution,
-            (*shared, tuple(head.window), activation, place, decision.forward),
-        )
+        operands = (head.x, weight, bias, scale, block.residual)
+        end.target = fused.convolution
+        end.args = (*operands, tuple(head.window), activation, place, decision.forward)
     else:
         running, settings = (head.mean, head.var), (head.momentum, head.epsilon, head.groups)
-        end.target, end.args = (
-            fused.normalisation,
-            (*shared, running, settings, activation, place, _is_gated(block)),
+        end.target = fused.normalisation
+        end.args = (
+            head.x,
+            weight,
+            bias,
+            block.residual,
+            running,
+            settings,
+            activation,
+            place,
+            _is_gated(block),
         )
     for node in reversed(others):
         graph.erase_node(node)
@@ -66,14 +73,15 @@ def _is_gated(block: Block) -> bool:
 def _recipe(decision: Decision) -> Recipe:
     block, head = decision.block, decision.block.head
     if isinstance(head, Convolution):
-        return Recipe(head.w, head.bias, tuple(block.folded), block.result.dtype, decision.last)
+        scaled = decision.forward == fused.FUSED and decision.choices[0].epilogue.scale
+        return Recipe(head.w, head.bias, tuple(block.folded), block.result.dtype, decision.last, scaled)
     return Recipe(head.scale, head.bias, (), torch.float32, False)
 
 
 def _prepare_parameters(
     graph: Graph, aliases: Aliases, decisions: Sequence[Decision]
 ) -> dict[Node, Sequence[Any]]:
-    """The weight and the bias of each block, by its last node."""
+    """What `parameters.prepare` gives for each block, by its last node."""
     prepared: dict[Node, Sequence[Any]] = {}
     groups: list[dict[Node, Recipe]] = []
     shared: dict[Node, Recipe] = {}  # the group that is being filled
@@ -81,7 +89,7 @@ def _prepare_parameters(
         end, recipe = decision.block.nodes[-1], _recipe(decision)
         given = [value(each) for each in recipe[:2] if each]
         if not recipe.steps and all(parameters.is_ready(each, recipe.dtype, recipe.last) for each in given):
-            prepared[end] = recipe[:2]
+            prepared[end] = (recipe.weight, recipe.bias, None)
         elif not _is_known_from_start(recipe):
             groups.append({end: recipe})
         else:
@@ -93,7 +101,7 @@ def _prepare_parameters(
             results = graph.call_function(parameters.prepare, tuple(map(tuple, group.values())))
             for index, end in enumerate(group):
                 prepared[end] = [
-                    graph.call_function(operator.getitem, (results, 2 * index + i)) for i in (0, 1)
+                    graph.call_function(operator.getitem, (results, 3 * index + i)) for i in range(3)
                 ]
     return prepared
 
@@ -106,10 +114,8 @@ def _is_known_from_start(recipe: Recipe) -> bool:
 
 
 def _is_full(group: dict[Node, Recipe]) -> bool:
-    sizes = (
-        (internals.size_hint(value(r.weight or r.bias).numel()) or 0) * r.dtype.itemsize
-        for r in group.values()
-    )
+    copied = (each for each in group.values() if not each.scaled)
+    sizes = ((internals.size_hint(value(r.weight or r.bias).numel()) or 0) * r.dtype.itemsize for r in copied)
     return sum(sizes) >= parameters.GROUP_BYTES
 
 
