@@ -8,14 +8,12 @@ with no optimiser, and inference is `model.half().eval()`. It needs torchvision 
 """
 
 import argparse
-import csv
 import json
 import time
 from collections import Counter
 from collections.abc import Callable
 from copy import deepcopy
 from pathlib import Path
-from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -23,11 +21,9 @@ from torch import nn
 from torch.nn import functional
 
 import finfarm.torch
+from benchmarks.steps import DEVICE, LOSS_SCALE, captured, card, race
+from benchmarks.tables import RESULTS, write_csv
 from finfarm.torch.backend import backend
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-ROUNDS, ROUND_SECONDS = 7, 0.06
-LOSS_SCALE = 256.0
 
 
 class Residual(nn.Module):
@@ -101,34 +97,6 @@ def stepper(model: nn.Module, x: torch.Tensor, half: bool = True) -> Callable[[]
         return y.detach()
 
     return train if model.training else infer
-
-
-def captured(step: Callable[[], torch.Tensor]) -> Callable[[], None]:
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph, stream=side):
-        step()
-    return graph.replay
-
-
-def race(steps: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Wall milliseconds a step: the median of interleaved rounds."""
-
-    def sample(step: Callable[[], object], count: int) -> float:
-        step()
-        torch.get_device_module(DEVICE).synchronize()
-        began = time.perf_counter()
-        for _ in range(count):
-            step()
-        torch.get_device_module(DEVICE).synchronize()
-        return (time.perf_counter() - began) / count
-
-    count = max(2, round(ROUND_SECONDS / max(sample(step, 1) for step in steps.values())))
-    rounds = [{name: sample(step, count) for name, step in steps.items()} for _ in range(ROUNDS)]
-    return {name: 1e3 * median(times[name] for times in rounds) for name in steps}
 
 
 def peak_mib(step: Callable[[], object], model: nn.Module) -> float:
@@ -211,13 +179,12 @@ def run(name: str, options: argparse.Namespace) -> list[dict]:
         kernels = {side: profile(graph) for side, graph in graphs.items()}
         (options.profile / f"{name}.json").write_text(json.dumps({**kernels, "report": str(coverage)}))
     finfarm.torch.report(clear=True)
-    card = torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
     return [
         {
             "model": name,
             "side": side,
             **{key: f"{values[side]:.4g}" for key, values in columns.items()},
-            "card": card,
+            "card": card(),
         }
         for side in steps
     ]
@@ -240,16 +207,13 @@ def main() -> None:
     parser.add_argument(
         "--profile", type=Path, metavar="FOLDER", help="save each side's kernels and times here"
     )
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "models.csv")
+    parser.add_argument("--out", type=Path, default=RESULTS / "models.csv")
     options = parser.parse_args()
     torch.backends.cudnn.benchmark = True
     rows = []
     for name in options.model or CASES:
         if rows := rows + run(name, options):
-            with options.out.open("w", newline="") as file:
-                writer = csv.DictWriter(file, rows[0], lineterminator="\n")
-                writer.writeheader()
-                writer.writerows(rows)
+            write_csv(rows, options.out)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ With a database that already has the winners, nothing is searched and they are o
 """
 
 import argparse
-import csv
 import os
 import re
 import subprocess
@@ -24,6 +23,7 @@ import psutil
 import torch
 
 from benchmarks import peers
+from benchmarks.tables import RESULTS, write_csv
 from finfarm.backends import open_device
 from finfarm.core import Problem
 from finfarm.db import Store
@@ -88,13 +88,6 @@ def measure(problems: list[Problem], db: Path) -> Iterator[dict]:
             )
 
 
-def write(rows: list[dict], path: Path) -> None:
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, rows[0], lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
-
-
 def summary(rows: list[dict]) -> str:
     def ratios(column: str) -> list[float]:
         return [float(row[column]) / float(row["finfarm_us"]) for row in rows]
@@ -115,15 +108,12 @@ def main() -> None:
     parser.add_argument("--budget", type=float, default=2.0, help="seconds of search a problem")
     parser.add_argument("--tuners", type=int, default=1, help="tune processes that share a suite")
     parser.add_argument("--db", type=Path, help="keep the results here; by default they are thrown away")
-    parser.add_argument(
-        "--out", type=Path, default=Path(__file__).parent / "results", help="for a CSV file a suite"
-    )
+    parser.add_argument("--out", type=Path, default=RESULTS, help="for a CSV file a suite")
     parser.add_argument(
         "--match", default="", help="only the commands in which this regular expression is found"
     )
     parser.add_argument("--every", type=int, default=1, help="only every so many of those")
     options = parser.parse_args()
-    options.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         db = options.db or Path(scratch, "results.db")
         for suite in options.suites:
@@ -133,7 +123,7 @@ def main() -> None:
             rows = []
             for row in measure(problems, db):
                 rows.append(row)
-                write(rows, options.out / f"{suite.stem}.csv")
+                write_csv(rows, options.out / f"{suite.stem}.csv")
             print(f"{suite.stem}: {summary(rows)}", flush=True)
 
 

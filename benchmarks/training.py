@@ -1,20 +1,19 @@
-"""Time a training step of torchvision's models on PyTorch's kernels and on finfarm's, with and without graphs.
+"""Time a training step of torchvision's models in eager PyTorch and after `apply`, with and without graphs.
 
-    python -m benchmarks.training [--model resnet50] [--format nchw] [--contender torch --contender finfarm]
+    python -m benchmarks.training [--model resnet50] [--format nchw]
 
 The model's problems are tuned first, beside the vendor's baseline, unless the database has had that budget.
 """
 
 import argparse
-import csv
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
-from statistics import median
 
 import torch
 import torchvision
@@ -22,13 +21,11 @@ from torch.nn.functional import cross_entropy
 
 import finfarm
 import finfarm.torch
+from benchmarks.steps import DEVICE, LOSS_SCALE, captured, card, race
+from benchmarks.tables import RESULTS, write_csv
 
 MODELS = ("resnet50", "mobilenet_v2")
 FORMATS = {"nchw": torch.contiguous_format, "channels_last": torch.channels_last}
-CONTENDERS = ("torch", "finfarm", "compile", "compile+finfarm", "compile+finfarm-convs")
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-LOSS_SCALE = 256.0
-ROUNDS, STEPS = 5, 4
 LEEWAY = 1.1  # finfarm's error against fp32 may be this many times PyTorch's
 FP16_UNIT = 2.0**-11
 
@@ -38,15 +35,14 @@ class Trainer:
 
     def __init__(self, model: torch.nn.Module, contender: str, db: Path, half: bool = True) -> None:
         self.model, self._half = deepcopy(model), half
-        if "finfarm" in contender:
-            finfarm.torch.apply(self.model, db=db, batch_norm=not contender.endswith("convs"))
-        self._forward = torch.compile(self.model) if "compile" in contender else self.model
+        if contender == "finfarm":
+            finfarm.torch.apply(self.model, db=db)
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.01 / LOSS_SCALE, 0.9, fused=True)
 
     def gradients(self, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         self.optimizer.zero_grad()
         with torch.autocast(DEVICE, torch.float16, enabled=self._half, cache_enabled=False):
-            loss = cross_entropy(self._forward(images), labels)
+            loss = cross_entropy(self.model(images), labels)
         (LOSS_SCALE * loss).backward()
         return loss.detach()
 
@@ -81,40 +77,8 @@ def tune(trainer: Trainer, batch: tuple, options: argparse.Namespace) -> str:
     return text
 
 
-def captured(step: Callable[[], None]) -> Callable[[], None]:
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        step()
-    torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph, stream=side):
-        step()
-    return graph.replay
-
-
-def race(steps: dict[str, Callable[[], None]]) -> dict[str, float]:
-    """Wall milliseconds a step: the median of interleaved rounds."""
-
-    def sample(step: Callable[[], None]) -> float:
-        step()
-        torch.get_device_module(DEVICE).synchronize()
-        began = time.perf_counter()
-        for _ in range(STEPS):
-            step()
-        torch.get_device_module(DEVICE).synchronize()
-        return 1e3 * (time.perf_counter() - began) / STEPS
-
-    rounds = [{name: sample(step) for name, step in steps.items()} for _ in range(ROUNDS)]
-    return {name: round(median(times[name] for times in rounds), 3) for name in steps}
-
-
 def measure(model: torch.nn.Module, batch: tuple, options: argparse.Namespace) -> dict[str, dict[str, float]]:
-    torch.compiler.reset()
-    trainers = [Trainer(model, contender, options.db) for contender in options.contender]
-    steps = {
-        name: lambda trainer=trainer: trainer.step(*batch)
-        for name, trainer in zip(options.contender, trainers, strict=True)
-    }
+    steps = {name: partial(Trainer(model, name, options.db).step, *batch) for name in ("torch", "finfarm")}
     for step in [*steps.values()] * 3:
         step()
     times = {"eager": race(steps)}
@@ -171,12 +135,14 @@ def run(name: str, order: str, options: argparse.Namespace) -> tuple[bool, list[
     torch.manual_seed(0)
     model, batch = getattr(torchvision.models, name)().to(DEVICE, memory_format=FORMATS[order]), draw()
     say(tune(Trainer(model, "torch", options.db), batch, options))
-    rows, card = [], torch.cuda.get_device_name() if DEVICE == "cuda" else "CPU"
+    rows = []
     for mode, times in measure(model, batch, options).items():
         first = next(iter(times.values()))
         say(f"{mode}: " + ", ".join(f"{who} {ms:.2f} ms ({first / ms:.2f}×)" for who, ms in times.items()))
         shared = {"model": name, "format": order, "batch": options.batch, "mode": mode}
-        rows += [{**shared, "contender": who, "step_ms": ms, "card": card} for who, ms in times.items()]
+        rows += [
+            {**shared, "contender": who, "step_ms": round(ms, 3), "card": card()} for who, ms in times.items()
+        ]
     agrees = True
     if options.agreement:
         for layer in model.modules():
@@ -193,7 +159,6 @@ def main() -> None:
     )
     parser.add_argument("--model", action="append", help=f"of torchvision; by default {' and '.join(MODELS)}")
     parser.add_argument("--format", action="append", choices=FORMATS, help="by default both")
-    parser.add_argument("--contender", action="append", choices=CONTENDERS, help="by default all")
     parser.add_argument(
         "--budget", type=float, default=2.0, help="seconds of search a problem; 0 tunes nothing"
     )
@@ -202,10 +167,8 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("--size", type=int, default=224, help="of the images")
     parser.add_argument("--agreement", type=int, default=20, metavar="STEPS", help="0 skips the comparison")
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "training.csv")
+    parser.add_argument("--out", type=Path, default=RESULTS / "training.csv")
     options = parser.parse_args()
-    options.contender = options.contender or CONTENDERS
-    options.out.parent.mkdir(parents=True, exist_ok=True)
     torch.backends.cudnn.benchmark = True
     rows, all_agree = [], True
     with tempfile.TemporaryDirectory() as scratch:
@@ -215,10 +178,7 @@ def main() -> None:
                 agrees, found = run(name, order, options)
                 rows, all_agree = rows + found, all_agree and agrees
                 torch.cuda.empty_cache()
-                with options.out.open("w", newline="") as file:
-                    writer = csv.DictWriter(file, rows[0], lineterminator="\n")
-                    writer.writeheader()
-                    writer.writerows(rows)
+                write_csv(rows, options.out)
     sys.exit(0 if all_agree else 1)
 
 
