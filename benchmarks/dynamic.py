@@ -27,7 +27,7 @@ import torch
 import finfarm
 import finfarm.torch
 from benchmarks import peers
-from benchmarks.suite import write
+from benchmarks.tables import write_csv
 from finfarm.backends import open_device
 from finfarm.core import Problem, Role
 from finfarm.core.registry import operation_of
@@ -191,7 +191,7 @@ def main() -> None:
         evaluator, rows = stack.enter_context(Evaluator()), []
         for name, layer in named.items():
             rows += [measure(problem, stores, evaluator) for problem in layers[layer]]
-            write(rows, options.out)
+            write_csv(rows, options.out)
             print(f"{name}: {summary(rows[-options.sizes :])}", flush=True)
         for name, layer in named.items():
             times = first_calls(layer, fresh[layer], folder / "dynamic.db", options.torch)
