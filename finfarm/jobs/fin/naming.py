@@ -17,6 +17,7 @@ _BUILT_IN = (
     *("ConvHopperData", "ConvHopperWeights", "BatchNormBlock", "BatchNormCluster", "BatchNormTeam"),
     *("BatchNormSplit", "BatchNormInference", "ConvHopperSplitK"),
     *("ConvDirectDynamic", "ConvRegisterTiledDynamic", "ConvImplicitGemmDynamic"),
+    *("ConvHopperDataDynamic", "ConvHopperWeightsDynamic"),
 )
 PLUG_IN_IDS = range(500, 1000)
 

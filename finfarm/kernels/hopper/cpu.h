@@ -35,8 +35,8 @@ template <int COUNT> DEVICE void take_registers() {}
 DEVICE void prefetch(const TensorMap&) {}
 
 DEVICE ELEMENT& element(const char* panels, int row, int column) {
-    const int byte = column * sizeof(ELEMENT);
-    return *(ELEMENT*)(panels + row * 128 + (byte / 16 ^ row % 8) * 16 + byte % 16);
+    const int byte = column * sizeof(ELEMENT), line = (panels - dynamic_shared()) / 128 + row;
+    return *(ELEMENT*)(panels + row * 128 + (byte / 16 ^ line % 8) * 16 + byte % 16);
 }
 
 // The element at these coordinates, or null outside the tensor.

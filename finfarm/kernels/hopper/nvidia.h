@@ -89,7 +89,7 @@ template <bool TRANSPOSED> DEVICE void store_matrices(char* row, Vec<u32, 4> pai
 }
 
 // Where the terms of step `step` lie: 32 bytes along a row, or 16 rows down. Groups of 8 rows are 1024 bytes
-// apart, and panels 8192.
+// apart, and panels 8192. The swizzle depends on the address alone, so `panel` may point to any row.
 template <bool ALONG_K> DEVICE u64 descriptor(const char* panel, int step) {
     constexpr u64 SWIZZLE_128 = 1ull << 62, ROW_GROUPS = u64(1024 / 16) << 32, PANELS = u64(8192 / 16) << 16;
     return SWIZZLE_128 | ROW_GROUPS | PANELS | (shared_address(panel) / 16 % 0x4000 + step * (ALONG_K ? 2 : 128));

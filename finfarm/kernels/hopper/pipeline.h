@@ -6,9 +6,16 @@
 // GATHER_B). The WARPGROUPS warpgroups before them are the consumers: each multiplies STRIPS panels of A by the first
 // TILE_COLUMNS rows of B, and stores the result in panels of 64 × LINE.
 //
+// A tile has HEIGHT panels of A. That is TILE_M in the static form. The dynamic form may get a lower one at run time,
+// which spreads the same work over more blocks and leaves room for more stages.
+//
+// With ROW_TAPS > 1, that many consecutive chunks read the same rows of A, each TAP_SHIFT rows further down. Those
+// rows are loaded once, with the first of the chunks, as a patch of HEIGHT + 1 panels. Then the stages hold only B.
+// The patches need no barriers: there are so many PATCHES that one is free when the stage for its first chunk is.
+//
 // With EPILOGUE_ADD, a tile's residual follows its last chunk through the ring, so it loads during the multiplication.
 //
-// A Job describes the matrices. It gives the number of TILES and, for one tile:
+// A Job describes the matrices. Its `step` leads from one of a block's TILES to the next. For one tile, it gives:
 //   chunks                 how many there are
 //   is_short(chunk)        whether only the first SHORT_STEPS of its four steps have terms
 //   load_a, load_b         load one panel of a chunk
@@ -23,14 +30,16 @@ constexpr int LINE = 128 / sizeof(T), VECTOR_ELEMENTS = 16 / sizeof(T);
 
 #include "dependent_launch.h"
 #include "hopper/PLATFORM.h"
+#include "shifted.h"
+#include "sizes.h"
 
-constexpr int PANEL = 8192, TILE_M = WARPGROUPS * STRIPS, STAGE = (TILE_M + TILE_N) * PANEL;
+constexpr int PANEL = 8192, TILE_M = WARPGROUPS * STRIPS;
 constexpr int THREADS = 128 * (WARPGROUPS + 1);
 constexpr bool GATHERS = GATHER_A || GATHER_B;
 using Strip = float[32 * TILE_N];
 
 // The result's panels in a strip, a thread's sums in each, and how many of a strip's residual panels share a stage.
-constexpr int STRIP_PANELS = ceil_div(TILE_COLUMNS, LINE), PANEL_SUMS = LINE / 2, RESIDUAL_PANELS = STAGE / PANEL / TILE_M;
+constexpr int STRIP_PANELS = ceil_div(TILE_COLUMNS, LINE), PANEL_SUMS = LINE / 2, RESIDUAL_PANELS = 1 + TILE_N / TILE_M;
 
 template <bool PLAIN> struct Operand { using type = TensorMap; };
 template <> struct Operand<true> { using type = T*; };
@@ -62,15 +71,24 @@ DEVICE u32 sum_row(int i) { return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 3
 DEVICE u32 sum_column(int i) { return threadIdx.x % 4 * 2 + i / 4 * 8 + i % 2; }
 
 struct Shared {
-    char stages[STAGES][STAGE];
+    char ring[RING_PANELS][PANEL];  // the stages, then the patches
     char store_buffers[WARPGROUPS][STORE_BUFFERS][PANEL];
-    Barrier full[STAGES], empty[STAGES];
+    Barrier full[BARRIERS], empty[BARRIERS];
 };
 
+// A chunk's place in the ring.
 struct Cursor {
-    int stage = 0, parity = 0;
+    Shared& shared;
+    EMPTY_IF_STATIC Sizes sizes;
+    int stage = 0, parity = 0, patch = 0, tap = 0;
+
+    DEVICE Barrier& full() const { return shared.full[stage]; }
+    DEVICE Barrier& empty() const { return shared.empty[stage]; }
+    DEVICE char* a() const { return shared.ring[ROW_TAPS > 1 ? STAGES * TILE_N + patch * (HEIGHT + 1) : stage * (HEIGHT + TILE_N)]; }
+    DEVICE char* b() const { return ROW_TAPS > 1 ? shared.ring[stage * TILE_N] : a() + HEIGHT * PANEL; }
     DEVICE void advance() {
         if (++stage == STAGES) stage = 0, parity ^= 1;
+        if (ROW_TAPS > 1 && ++tap == ROW_TAPS) tap = 0, patch = patch + 1 == PATCHES ? 0 : patch + 1;
     }
 };
 
@@ -123,31 +141,57 @@ struct TileWriter {
             else store(line, first, values);
         }
     }
+
+    // Stores `count` rows of a transposed panel, from `first` on, at any alignment. Column c goes to `to` + c · stride:
+    // the elements before the first aligned address, then whole vectors, then the remaining elements.
+    static DEVICE void store_realigned(const char* panel, u32 first, u32 count, int columns, T* to, i64 stride) {
+        constexpr u32 WIDTH = VECTOR_ELEMENTS, LANES = 64 / WIDTH, STEP = 128 / LANES;
+        const u32 lane = threadIdx.x % LANES, top = threadIdx.x % 128 / LANES;
+        to += top * stride;
+        const u32 head = lesser<u32>(-u64(to) % 16 / sizeof(T), count), tail = count - (count - head) % WIDTH;
+        const u32 vector = head + lane * WIDTH, by = (first + vector) % WIDTH, low = first + vector - by;
+        UNROLL for (u32 i = 0; i < LINE / STEP; i++, to += STEP * stride) {  // a multiple of WIDTH, so the alignment stays
+            auto at = [&](u32 row) { return element_at<true>(panel, row % 64, top + i * STEP); };
+            const auto values = shifted(load<WIDTH>(at(low)), load<WIDTH>(at(low + WIDTH)), by);
+            const T before = *at(first + lane), after = *at(first + tail + lane);
+            const bool valid = int(top + i * STEP) < columns;
+            if (valid && vector < tail) store(to + vector, values);
+            if (valid && lane < head) to[lane] = before;
+            if (valid && tail + lane < count) to[tail + lane] = after;
+        }
+    }
 };
 
+// A producer wave's share of the panels that are wanted below END. It starts load(panel) for each.
+template <int FIRST, int END, class Wanted, class Load> DEVICE void load_panels(Barrier& full, Wanted wanted, Load load) {
+    if (GATHERS && !elect_one()) return;
+    int count = 0;
+    UNROLL for (int panel = FIRST; panel < END; panel += 4) count += wanted(panel);
+    full.arrive_expecting(count * PANEL);
+    UNROLL for (int panel = FIRST; panel < END; panel += 4) if (wanted(panel)) load(panel);
+}
+
 #if EPILOGUE_ADD
-// The producers' part. Panel p of a stage belongs to the strip p % TILE_M.
-template <int LOADER, class Job> DEVICE void load_residual(Shared& shared, Cursor& cursor, const Job& job) {
+// The producers' part. A stage has a panel for each strip, then the next panel for each.
+template <int LOADER, class Job> DEVICE void load_residual(Sizes sizes, Cursor& cursor, const Job& job) {
     UNROLL for (int first = 0; first < STRIP_PANELS; first += RESIDUAL_PANELS, cursor.advance()) {
-        const int panels = TILE_M * lesser(RESIDUAL_PANELS, STRIP_PANELS - first);
-        Barrier& full = shared.full[cursor.stage];
-        shared.empty[cursor.stage].wait(cursor.parity ^ 1);
-        if (!GATHERS || elect_one()) {
-            full.arrive_expecting(ceil_div(panels - LOADER, 4) * PANEL);
-            UNROLL for (int panel = LOADER; panel < panels; panel += 4)
-                job.load_residual(shared.stages[cursor.stage] + panel * PANEL, full, panel % TILE_M, first + panel / TILE_M);
-        }
-        if (GATHERS) full.arrive_after_copies();
+        auto wanted = [&](int panel) { return panel % TILE_M < HEIGHT && first + panel / TILE_M < STRIP_PANELS; };
+        cursor.empty().wait(cursor.parity ^ 1);
+        load_panels<LOADER, TILE_M * RESIDUAL_PANELS>(cursor.full(), wanted, [&](int panel) {
+            const int strip = panel % TILE_M, which = panel / TILE_M;
+            job.load_residual(cursor.a() + (which * HEIGHT + strip) * PANEL, cursor.full(), strip, first + which);
+        });
+        if (GATHERS) cursor.full().arrive_after_copies();
     }
 }
 
 // The consumers' part.
-DEVICE void add_residual(Shared& shared, Cursor& cursor, Strip (&sums)[STRIPS], int group) {
+template <int COUNT> DEVICE void add_residual(Sizes sizes, Cursor& cursor, Strip (&sums)[COUNT], int first_strip) {
     UNROLL for (int first = 0; first < STRIP_PANELS; first += RESIDUAL_PANELS, cursor.advance()) {
-        shared.full[cursor.stage].wait(cursor.parity);
+        cursor.full().wait(cursor.parity);
         UNROLL for (int which = first; which < lesser(first + RESIDUAL_PANELS, STRIP_PANELS); which++)
-            UNROLL for (int strip = 0; strip < STRIPS; strip++) {
-                const char* panel = shared.stages[cursor.stage] + ((which - first) * TILE_M + group * STRIPS + strip) * PANEL;
+            UNROLL for (int strip = 0; strip < COUNT; strip++) {
+                const char* panel = cursor.a() + ((which - first) * HEIGHT + first_strip + strip) * PANEL;
                 constexpr int RUN = RESIDUAL_TRANSPOSED ? 1 : 2;
                 UNROLL for (int i = 0; i < PANEL_SUMS; i += RUN) {
                     const auto values = load<RUN>(element_at<RESIDUAL_TRANSPOSED>(panel, sum_row(i), sum_column(i)));
@@ -156,47 +200,44 @@ DEVICE void add_residual(Shared& shared, Cursor& cursor, Strip (&sums)[STRIPS], 
             }
         fence_async();  // or TMA could refill the stage while these loads are still queued
         wave_sync();
-        if (threadIdx.x % 32 == 0) shared.empty[cursor.stage].arrive();
+        if (threadIdx.x % 32 == 0) cursor.empty().arrive();
     }
 }
 #endif
 
 // One lane of each producer wave issues the TMA load of every fourth panel. All lanes copy a gathered panel together.
 template <class Job, int LOADER, class... Context>
-DEVICE void load_tiles(Shared& shared, const Operands& operands, const Context&... context) {
-    constexpr int FIRST = (GATHER_A ? TILE_M : 0) + LOADER, END = TILE_M + (GATHER_B ? 0 : TILE_N);
+DEVICE void load_tiles(Shared& shared, const Operands& operands, Sizes sizes, const Context&... context) {
+    constexpr int A_PANELS = TILE_M + (ROW_TAPS > 1);
     if (!GATHERS && !elect_one()) return;
-    Cursor cursor;
-    for (u32 tile = blockIdx.x; tile < Job::TILES; tile += gridDim.x) {
-        const Job job(tile, context...);
+    Cursor cursor{shared, sizes};
+    for (u32 tile = blockIdx.x; tile < TILES; tile += Job::step(sizes)) {
+        const Job job(sizes, tile, context...);
         _Pragma("unroll 1") for (int chunk = 0; chunk < job.chunks; chunk++, cursor.advance()) {
-            Barrier& full = shared.full[cursor.stage];
-            char* stage = shared.stages[cursor.stage];
-            auto load_a = [&](int panel) { job.load_a(stage + panel * PANEL, operands.a, full, chunk, panel); };
-            auto load_b = [&](int panel) { job.load_b(stage + (TILE_M + panel) * PANEL, operands.b, full, chunk, panel); };
-            shared.empty[cursor.stage].wait(cursor.parity ^ 1);
-            if (!GATHERS || elect_one()) {
-                full.arrive_expecting(ceil_div(END - FIRST, 4) * PANEL);
-                UNROLL for (int panel = FIRST; panel < END; panel += 4) panel < TILE_M ? load_a(panel) : load_b(panel - TILE_M);
-            }
+            Barrier& full = cursor.full();
+            auto load_a = [&](int panel) { job.load_a(cursor.a() + panel * PANEL, operands.a, full, chunk, panel); };
+            auto load_b = [&](int panel) { job.load_b(cursor.b() + panel * PANEL, operands.b, full, chunk, panel); };
+            auto wanted = [&](int panel) { return panel >= A_PANELS || (!cursor.tap && panel < HEIGHT + (ROW_TAPS > 1)); };
+            cursor.empty().wait(cursor.parity ^ 1);
+            load_panels<(GATHER_A ? A_PANELS : 0) + LOADER, A_PANELS + (GATHER_B ? 0 : TILE_N)>(
+                full, wanted, [&](int panel) { panel < A_PANELS ? load_a(panel) : load_b(panel - A_PANELS); });
             if (GATHER_A) _Pragma("unroll 1") for (int panel = 0; panel < TILE_M; panel++) load_a(panel);
             if (GATHER_B) _Pragma("unroll 1") for (int panel = 0; panel < TILE_N; panel++) load_b(panel);
             if (GATHERS) full.arrive_after_copies();
         }
 #if EPILOGUE_ADD
-        load_residual<LOADER>(shared, cursor, job);
+        load_residual<LOADER>(sizes, cursor, job);
 #endif
     }
     if (GATHERS) copy_commit(), copy_wait<0>();
 }
 
 // Starts the products of a chunk's first STEPS steps.
-template <int STEPS> DEVICE void multiply_chunk(Strip (&sums)[STRIPS], const char* stage, int group) {
-    const char *a = stage + group * STRIPS * PANEL, *b = stage + TILE_M * PANEL;
+template <int STEPS, int COUNT> DEVICE void multiply_chunk(Strip (&sums)[COUNT], const char* a, const char* b) {
 #if A_IN_REGISTERS
-    Vec<u32, 4> words[STEPS][STRIPS];
+    Vec<u32, 4> words[STEPS][COUNT];
     UNROLL for (int step = 0; step < STEPS; step++)
-        UNROLL for (int strip = 0; strip < STRIPS; strip++)
+        UNROLL for (int strip = 0; strip < COUNT; strip++)
             UNROLL for (int i = 0; i < 4; i++)
                 words[step][strip][i] =
                     *(const u32*)element_at<true>(a + strip * PANEL, sum_row(i % 2 * 2), 8 * step + threadIdx.x % 4 + i / 2 * 4);
@@ -206,28 +247,29 @@ template <int STEPS> DEVICE void multiply_chunk(Strip (&sums)[STRIPS], const cha
 #endif
     multiply_begin();
     UNROLL for (int step = 0; step < STEPS; step++)
-        UNROLL for (int strip = 0; strip < STRIPS; strip++) multiply<TILE_COLUMNS>(sums[strip], left(step, strip), b, step);
+        UNROLL for (int strip = 0; strip < COUNT; strip++) multiply<TILE_COLUMNS>(sums[strip], left(step, strip), b, step);
     multiply_commit();
 }
 
-template <class Job, class... Context>
-DEVICE void multiply_tiles(Shared& shared, const Operands& operands, int group, const Context&... context) {
-    Cursor cursor;
+// A warpgroup's COUNT strips of each tile.
+template <class Job, int COUNT, class... Context>
+DEVICE void multiply_tiles(Shared& shared, const Operands& operands, Sizes sizes, int group, int first_strip, const Context&... context) {
+    Cursor cursor{shared, sizes};
     TileWriter writer{shared.store_buffers[group], group};
-    for (u32 tile = blockIdx.x; tile < Job::TILES; tile += gridDim.x) {
-        const Job job(tile, context...);
-        Strip sums[STRIPS] = {};
+    for (u32 tile = blockIdx.x; tile < TILES; tile += Job::step(sizes)) {
+        const Job job(sizes, tile, context...);
+        Strip sums[COUNT] = {};
         auto fence_sums = [&] { UNROLL for (auto& strip : sums) UNROLL for (float& sum : strip) fence_register(sum); };
         auto release = [&](int stage) { if (threadIdx.x % 32 == 0) shared.empty[stage].arrive(); };
 
         [[maybe_unused]] int previous = 0;
         fence_sums();
         _Pragma("unroll 1") for (int chunk = 0; chunk < job.chunks; chunk++, cursor.advance()) {
-            const char* stage = shared.stages[cursor.stage];
-            shared.full[cursor.stage].wait(cursor.parity);
+            const char *a = cursor.a() + first_strip * PANEL + cursor.tap * TAP_SHIFT * 128, *b = cursor.b();
+            cursor.full().wait(cursor.parity);
             if (GATHERS) fence_async();
-            if (job.is_short(chunk)) multiply_chunk<Job::SHORT_STEPS>(sums, stage, group);
-            else multiply_chunk<4>(sums, stage, group);
+            if (job.is_short(chunk)) multiply_chunk<Job::SHORT_STEPS>(sums, a, b);
+            else multiply_chunk<4>(sums, a, b);
 #if A_IN_REGISTERS
             multiply_wait<0>();  // the next chunk reuses A's registers; meanwhile the other warpgroups multiply
             release(cursor.stage);
@@ -237,7 +279,7 @@ DEVICE void multiply_tiles(Shared& shared, const Operands& operands, int group, 
             previous = cursor.stage;
 #endif
         }
-        if (tile + gridDim.x >= Job::TILES) allow_next_launch();
+        if (tile + Job::step(sizes) >= TILES) allow_next_launch();
         multiply_wait<0>();
         fence_sums();
 #if !A_IN_REGISTERS
@@ -247,19 +289,19 @@ DEVICE void multiply_tiles(Shared& shared, const Operands& operands, int group, 
         job.apply_scale(sums);
 #endif
 #if EPILOGUE_ADD
-        add_residual(shared, cursor, sums, group);
+        add_residual(sizes, cursor, sums, first_strip);
 #endif
-        UNROLL for (int strip = 0; strip < STRIPS; strip++) job.write(writer, operands, sums[strip], group * STRIPS + strip);
+        UNROLL for (int strip = 0; strip < COUNT; strip++) job.write(writer, operands, sums[strip], first_strip + strip);
     }
     store_wait<0>();
 }
 
 // `context` is passed on to the Job's constructor.
-template <class Job, class... Context> DEVICE void run(const Operands& operands, const Context&... context) {
+template <class Job, class... Context> DEVICE void run(const Operands& operands, Sizes sizes, const Context&... context) {
     Shared& shared = *(Shared*)dynamic_shared();
     if (threadIdx.x < STAGES) {
         shared.full[threadIdx.x].init(GATHERS ? 4 + 128 : 4);
-        shared.empty[threadIdx.x].init(4 * WARPGROUPS);
+        shared.empty[threadIdx.x].init(4 * lesser(HEIGHT, WARPGROUPS));
         fence_async();
     }
     if (threadIdx.x == 32) prefetch(operands.a), prefetch(operands.b);
@@ -269,12 +311,20 @@ template <class Job, class... Context> DEVICE void run(const Operands& operands,
     const int wave = shuffle(int(threadIdx.x) / 32, 0);  // tells the compiler that it is the same in all lanes
     if (wave >= 4 * WARPGROUPS) {
         if (WARPGROUPS > 1) give_up_registers<WARPGROUPS == 2 ? 40 : 32>();
-        if (wave % 4 == 0) load_tiles<Job, 0>(shared, operands, context...);
-        if (wave % 4 == 1) load_tiles<Job, 1>(shared, operands, context...);
-        if (wave % 4 == 2) load_tiles<Job, 2>(shared, operands, context...);
-        if (wave % 4 == 3) load_tiles<Job, 3>(shared, operands, context...);
+        if (wave % 4 == 0) load_tiles<Job, 0>(shared, operands, sizes, context...);
+        if (wave % 4 == 1) load_tiles<Job, 1>(shared, operands, sizes, context...);
+        if (wave % 4 == 2) load_tiles<Job, 2>(shared, operands, sizes, context...);
+        if (wave % 4 == 3) load_tiles<Job, 3>(shared, operands, sizes, context...);
     } else {
         if (WARPGROUPS > 1) take_registers<WARPGROUPS == 2 ? 232 : 160>();
-        multiply_tiles<Job>(shared, operands, wave / 4, context...);
+        const int group = wave / 4;
+#if DYNAMIC
+        static_assert(STRIPS <= 2);
+        const int first_strip = group * HEIGHT / WARPGROUPS, count = (group + 1) * HEIGHT / WARPGROUPS - first_strip;
+        if (count == 1) multiply_tiles<Job, 1>(shared, operands, sizes, group, first_strip, context...);
+        else if (STRIPS > 1 && count) multiply_tiles<Job, STRIPS>(shared, operands, sizes, group, first_strip, context...);
+#else
+        multiply_tiles<Job, STRIPS>(shared, operands, sizes, group, group * STRIPS, context...);
+#endif
     }
 }

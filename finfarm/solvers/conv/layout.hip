@@ -3,7 +3,11 @@
 // A thread loads a run of pixels from each of a vector's channels, and stores the run pixel by pixel: the
 // transposition happens in its registers. LANES adjacent lanes take adjacent channel vectors, and the other lanes
 // take adjacent runs, so that loads and stores both cover whole sectors.
+//
+// If the planes are not whole runs, a run may start at any address. The thread then loads the two aligned vectors that
+// it lies in. It never loads a vector that has no element of the tensor.
 
+#include "shifted.h"
 #include "sizes.h"
 
 #ifndef SECOND
@@ -13,17 +17,18 @@
 using T = ELEMENT;
 constexpr int PACK = 16 / sizeof(T);
 
-// The pixels to copy, (n, d, h, w), and the source's strides in elements. `plane` is d · h · w.
+// The pixels to copy, (n, d, h, w), and the source's strides in elements. `pixels` and `padded_plane` count as if each
+// image were whole runs.
 struct Source {
     i64 pixels;
-    Divisor plane;
+    Divisor padded_plane;
     int d, h;
     Divisor w;
     i64 n_stride, c_stride, d_stride, h_stride, w_stride;
 };
 
 // The copy is [pixel][PADDED].
-template <bool IS_FIRST, int RUN, int LANES, int CHANNELS, int PADDED> struct Copy {
+template <bool IS_FIRST, int RUN, bool ALIGNED, int LANES, int CHANNELS, int PADDED> struct Copy {
     static constexpr int CHANNEL_VECTORS = lesser(PADDED / PACK, 8);  // channel vectors per block; LANES divides it
     static constexpr int RUNS = THREADS / CHANNEL_VECTORS, COLUMNS = ceil_div(PADDED, CHANNEL_VECTORS * PACK);
 
@@ -34,15 +39,32 @@ template <bool IS_FIRST, int RUN, int LANES, int CHANNELS, int PADDED> struct Co
         u32 pixel = (block / COLUMNS * RUNS + threadIdx.x / LANES % RUNS) * RUN;
         if (vector >= CHANNEL_VECTORS || channel >= PADDED || pixel >= s.pixels) return;
 
-        from += pixel / s.plane * s.n_stride + pixel / (s.h * s.w) % s.d * s.d_stride + pixel / s.w % s.h * s.h_stride +
-                pixel % s.w * s.w_stride + channel * s.c_stride;
+        // Without ALIGNED, `w` is the only axis.
+        const u32 image = pixel / s.padded_plane, along = pixel % s.padded_plane;
+        const int count = ALIGNED ? RUN : lesser<int>(RUN, s.w - along);
+        from += image * s.n_stride + channel * s.c_stride;
+        if constexpr (ALIGNED) from += pixel / (s.h * s.w) % s.d * s.d_stride + pixel / s.w % s.h * s.h_stride + pixel % s.w * s.w_stride;
+        else from += along, pixel = image * s.w + along;
+
         Vec<T, RUN> runs[PACK] = {};
-        UNROLL for (int c = 0; c < PACK; c++)
-            if (CHANNELS == PADDED || channel + c < CHANNELS) runs[c] = load<RUN>(from + c * s.c_stride);
+        if constexpr (ALIGNED) {
+            UNROLL for (int c = 0; c < PACK; c++)
+                if (CHANNELS == PADDED || channel + c < CHANNELS) runs[c] = load<RUN>(from + c * s.c_stride);
+        } else {
+            Vec<T, RUN> next[PACK] = {};
+            auto misalignment = [&](int c) { return (u32(u64(from)) / sizeof(T) + c * u32(s.c_stride)) % RUN; };
+            UNROLL for (int c = 0; c < PACK; c++) {
+                const T* aligned = from + c * s.c_stride - misalignment(c);
+                const bool valid = CHANNELS == PADDED || channel + c < CHANNELS;
+                if (valid) runs[c] = load<RUN>(aligned);
+                if (valid && misalignment(c) + count > RUN) next[c] = load<RUN>(aligned + RUN);
+            }
+            UNROLL for (int c = 0; c < PACK; c++) runs[c] = shifted(runs[c], next[c], misalignment(c));
+        }
         UNROLL for (int i = 0; i < RUN; i++) {
             Vec<T, PACK> channels;
             UNROLL for (int c = 0; c < PACK; c++) channels[c] = runs[c][i];
-            store(to + i64(pixel + i) * PADDED + channel, channels);
+            if (i < count) store(to + i64(pixel + i) * PADDED + channel, channels);
         }
     }
 };

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 from math import gcd, prod
+from operator import mul
+from typing import NamedTuple
 
 from finfarm.core import Tensor
 from finfarm.core.plan import WORKSPACE, Buffer, Launch
@@ -11,6 +13,8 @@ from finfarm.solvers.sizes import Divisor, Macros, Size, bind
 
 THREADS = 256
 MAX_PIXELS = 2**31
+UNALIGNED_RUN = 4
+MIN_UNALIGNED_PLANE = 32
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,14 @@ class Packed:
     pitch: int
 
 
-Copy = tuple[Tensor, tuple[int, ...], tuple[int, ...], Packed]  # the source, the size, the step and the copy
+class Copy(NamedTuple):
+    """`size` pixels of a tensor, `step` apart. Without `size`, all of them."""
+
+    tensor: Tensor
+    size: tuple[int, ...] | None
+    step: tuple[int, ...]
+    packed: Packed
+    dynamic: bool
 
 
 @dataclass
@@ -29,7 +40,7 @@ class Staging:
     """Allocates the workspace, and collects the layout copies that must run first."""
 
     workspace: int = 0
-    dynamic: bool = False  # the copies take the tensors' sizes at run time
+    dynamic: bool = False  # the copies take the batch and the image's sizes at run time
     _copies: list[Copy] = field(default_factory=list)
 
     def reserve(self, nbytes: int) -> Buffer:
@@ -38,17 +49,16 @@ class Staging:
         return Buffer(WORKSPACE, start)
 
     def channels_last(
-        self, tensor: Tensor, size: tuple[int, ...] | None = None, step: tuple[int, ...] | None = None
+        self, tensor: Tensor, size: tuple[int, ...] | None = None, step: tuple[int, ...] = ()
     ) -> Packed:
         """The tensor if it is already packed, else a copy. Given `size` and `step`, the copy has only those pixels."""
         items, channels, *whole = tensor.shape
-        size, step = size or tuple(whole), step or (1,) * len(whole)
-        pitch = round_up(channels, 16 // tensor.dtype.size)
-        single_pixel = prod(whole) == 1 and not self.dynamic
-        if (tensor.channels_last or single_pixel) and pitch == channels and size == tuple(whole):
+        size = None if size == tuple(whole) else size
+        pitch, dynamic = round_up(channels, 16 // tensor.dtype.size), self.dynamic and tensor.name != "w"
+        if (tensor.channels_last or (not dynamic and prod(whole) == 1)) and pitch == channels and not size:
             return Packed(Buffer(tensor.name), pitch)
-        packed = Packed(self.reserve(items * prod(size) * pitch * tensor.dtype.size), pitch)
-        self._copies.append((tensor, size, step, packed))
+        packed = Packed(self.reserve(items * prod(size or whole) * pitch * tensor.dtype.size), pitch)
+        self._copies.append(Copy(tensor, size, step, packed, dynamic))
         return packed
 
     def steps(self) -> tuple[Launch, ...]:
@@ -58,35 +68,44 @@ class Staging:
 
 
 def _launch(copies: list[Copy], dynamic: bool) -> Launch:
-    macros: Macros = {"ELEMENT": copies[0][0].dtype.ctype, "THREADS": THREADS}
+    macros: Macros = {"ELEMENT": copies[0].tensor.dtype.ctype, "THREADS": THREADS}
     args, blocks = [Buffer(None)] * 4, []
-    for index, (tensor, size, step, packed) in enumerate(copies):
+    for index, copy in enumerate(copies):
         name = ("FIRST", "SECOND")[index]
-        macros[name], macros[f"{name}_SOURCE"], count = _copy(tensor, size, step, packed.pitch, dynamic)
-        args[2 * index : 2 * index + 2] = Buffer(tensor.name), packed.buffer
+        macros[name], macros[f"{name}_SOURCE"], count = _describe(copy)
+        args[2 * index : 2 * index + 2] = Buffer(copy.tensor.name), copy.packed.buffer
         blocks.append(count)
     defines, sizes = bind(macros | {"FIRST_BLOCKS": Size(blocks[0])}, dynamic)
     build, grid = kernel_build("conv/layout.hip", defines), (sum(blocks), 1, 1)
     return Launch(build, "finfarm_conv_to_channels_last", grid, THREADS, (*args, *sizes), early=True)
 
 
-def _copy(
-    tensor: Tensor, size: tuple[int, ...], step: tuple[int, ...], pitch: int, dynamic: bool
-) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+def _run(copy: Copy) -> tuple[int, bool]:
+    """The pixels that a thread copies, and whether their addresses are multiples of that."""
+    tensor, plane = copy.tensor, prod(copy.tensor.shape[2:])
+    if tensor.channels_last or copy.size:
+        return 1, True
+    if copy.dynamic:
+        return UNALIGNED_RUN, False
+    run = gcd(plane, 16 // tensor.dtype.size, 8)
+    return (UNALIGNED_RUN, False) if run == 1 and plane >= MIN_UNALIGNED_PLANE else (run, True)
+
+
+def _describe(copy: Copy) -> tuple[tuple[int, ...], tuple[int, ...], int]:
     """The arguments of the kernel's Copy template, the fields of its Source, and the number of blocks."""
+    tensor, pitch, (run, aligned) = copy.tensor, copy.packed.pitch, _run(copy)
     pack, (items, channels, *whole) = 16 // tensor.dtype.size, tensor.shape
-    strides = tuple(stride * by for stride, by in zip(tensor.strides[2:], step, strict=True))
-    run = 1
-    if size == tuple(whole):  # the pixels are evenly spaced, so one axis describes them
-        size, strides = (1, prod(size)), (0, tensor.strides[-1])
-        run = 1 if tensor.channels_last or dynamic else gcd(size[1], pack, 8)
+    if copy.size:
+        size, strides = copy.size, tuple(map(mul, tensor.strides[2:], copy.step))
+    else:  # the pixels are evenly spaced, so one axis describes them
+        size, strides = (1, prod(whole)), (0, tensor.strides[-1])
     lanes = min(gcd(pitch // pack, 8), 2 if run < 4 else 4)
-    across, pixels = min(pitch // pack, 8), items * prod(size)
-    blocks = ceil_div(pixels, THREADS // across * run) * ceil_div(pitch, across * pack)
+    across, plane = min(pitch // pack, 8), round_up(prod(size), run)
+    blocks = ceil_div(items * plane, THREADS // across * run) * ceil_div(pitch, across * pack)
     depth, height, width = in_3d(size, 1)
-    extents = (Size(pixels), Divisor(prod(size)), depth, height, Divisor(width))
+    extents = (Size(items * plane), Divisor(plane), depth, height, Divisor(width))
     return (
-        (run, lanes, channels, pitch),
+        (run, aligned, lanes, channels, pitch),
         (*extents, *map(Size, tensor.strides[:2]), *in_3d(strides, 0)),
         blocks,
     )

@@ -1,7 +1,7 @@
 """The dynamic forms: one set of code objects serves every batch and image."""
 
 import os
-from itertools import islice
+from itertools import islice, product
 from random import Random
 
 import numpy as np
@@ -18,7 +18,9 @@ from finfarm.solvers import configurations, registry, why_not
 from finfarm.tuning.sweep import cases, problems_for
 
 NAMES = ["ConvDirectDynamic", "ConvRegisterTiledDynamic", "ConvImplicitGemmDynamic"]
+HOPPER = ["ConvHopperDataDynamic", "ConvHopperWeightsDynamic"]
 LAST = "-I NHWC -f NHWC -O NHWC"
+TALL = {"groups": 2, "strips": 2}
 
 
 def wrong_sizes(solver, problem, params, target, pool, evaluator):
@@ -30,8 +32,9 @@ def wrong_sizes(solver, problem, params, target, pool, evaluator):
     ]
 
 
-@pytest.mark.parametrize("arch", ["sm_90", "gfx908"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "arch"), [*product(NAMES, ["sm_90", "gfx908"]), *product(HOPPER, ["sm_90"])]
+)
 def test_builds_do_not_depend_on_the_batch_or_the_image(name, arch):
     solver, target, random = registry()[name], TARGETS[arch], Random(name + arch)
     for problem in islice(problems_for(solver, target, random), 40):
@@ -60,6 +63,15 @@ def test_a_gemm_takes_every_ordinary_problem(arch):
         ("ConvRegisterTiledDynamic", f"conv -c 8 -k 8 -u 2 -v 3 -F 2 {LAST}", {}),
         ("ConvImplicitGemmDynamic", "convfp16 -c 8 -k 8 -p 1 -q 1 -F 1 --epilogue bias,add", {"staged": 1}),
         ("ConvImplicitGemmDynamic", f"convfp16 -c 8 -k 8 -p 1 -u 2 -F 4 {LAST}", {"splits": 3}),
+        (
+            "ConvHopperDataDynamic",
+            "convfp16 -c 12 -k 72 -p 1 -q 2 -j 2 -F 1 --epilogue bias",
+            TALL | {"row_taps": 3},
+        ),
+        ("ConvHopperDataDynamic", "convbfp16 -c 8 -k 72 -F 1 --epilogue bias,add,relu", TALL | {"width": 2}),
+        ("ConvHopperDataDynamic", f"convfp16 -c 8 -k 8 -p 1 -u 2 -v 3 -F 2 {LAST}", {"groups": 3}),
+        ("ConvHopperDataDynamic", "conv --tf32 1 -c 40 -k 8 -y 1 -x 1 -F 2", {}),
+        ("ConvHopperWeightsDynamic", "convfp16 -c 8 -k 8 -p 1 -u 2 -F 4", {"splits": 3}),
     ],
 )
 def test_one_compile_is_right_on_the_edges(name, command, wanted, pool, evaluator):
@@ -70,8 +82,9 @@ def test_one_compile_is_right_on_the_edges(name, command, wanted, pool, evaluato
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "arch"), [*product(NAMES, ["sm_90", "gfx942"]), *product(HOPPER, ["sm_90"])]
+)
 def test_random_problems_are_right_on_the_edges(name, arch, pool, evaluator):
     solver, target = registry()[name], TARGETS[arch].imitated(4)
     for case in cases(solver, target, 1, int(os.environ.get("SWEEP_COUNT", 3))):

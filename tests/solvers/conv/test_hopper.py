@@ -50,3 +50,32 @@ def test_tf32(shape, direction, verify):
     verify(
         "ConvHopperWeights" if direction == "-F 4" else "ConvHopperData", f"conv --tf32 1 {shape} {direction}"
     )
+
+
+@pytest.mark.parametrize(
+    ("command", "taps"),
+    [
+        (f"convfp16 -n 3 -c 72 -k 24 -H 7 -W 9 -p 1 -q 1 -F 1 {LAST} --epilogue bias,relu", 3),
+        ("convbfp16 -n 2 -c 8 -k 12 -H 2 -W 131 -y 1 -x 5 -q 6 -j 3 -F 2", 5),
+        ("convfp16 -n 2 -c 8 -k 8 -H 9 -W 8 -y 2 -x 2 -q 3 -u 2 -F 1", 2),  # more padding than the taps reach
+        ("conv --tf32 1 -n 2 -c 36 -k 36 -H 3 -W 70 -y 1 -x 4 -F 1", 4),
+    ],
+)
+def test_the_taps_of_a_row_share_a_patch(command, taps, verify):
+    verify("ConvHopperData", command, num_cu=1, groups=2, strips=1, width=1, row_taps=taps)
+
+
+@pytest.mark.parametrize("command", ["convfp16", "conv --tf32 1"])
+def test_odd_planes_are_copied_and_stored_in_vectors(command, verify):
+    copy, product = verify(
+        "ConvHopperData", f"{command} -n 3 -c 11 -k 37 -H 7 -W 11 -y 3 -x 1 -p 1 -F 1"
+    ).builds
+    assert dict(copy.defines)["FIRST"].startswith("4, 0,") and dict(product.defines)["REALIGNED"]
+
+
+def test_the_units_left_over_share_a_short_last_split(verify):
+    command = f"convfp16 -n 3 -c 8 -k 8 -H 13 -W 13 -y 2 -x 3 -p 1 -q 1 {LAST} -F 4"  # 3 tiles of 9 chunks
+    plan = verify(
+        "ConvHopperWeights", command, num_cu=8, groups=2, strips=1, width=1, swapped=1, splits=3, tail=1
+    )
+    assert dict(plan.builds[-1].defines)["TAIL_CHUNKS"] == 1

@@ -4,9 +4,12 @@
 // phases. The pixels of dx that are equal modulo the stride use the same taps, so they are a stride-1 convolution
 // of dy with only those taps, and no zeros are multiplied.
 //
+// With ROW_TAPS > 1, the taps of a filter's row share one load of the source. The grid's rows then include the
+// padding, so that the next tap is always TAP_SHIFT grid pixels on. The sums of those extra pixels are not stored.
+//
 // With SPLITS > 1, that many tiles divide the terms, and write unrounded sums to the workspace as [split][result].
-#include "conv/epilogue.h"
 #include "hopper/pipeline.h"
+#include "conv/epilogue.h"
 #include "hopper/pixel_grid.h"
 
 struct Phase {
@@ -17,10 +20,10 @@ __constant__ const Vec<short, 4> taps[] = {TAP_TABLE};  // (w, h, d) in the sour
 
 constexpr u32 PHASES = sizeof(phases) / sizeof(Phase), CHUNKS_PER_TAP = ceil_div(TERMS, LINE);
 constexpr u32 TILES_N = ceil_div(CHANNELS, 64 * TILE_N);
-constexpr i64 RESULT_PLANE = i64(RESULT_D) * RESULT_H * RESULT_W, CHANNEL_STRIDE = RESULT_LAST ? 1 : RESULT_PLANE;
+#define CHANNEL_STRIDE i64(RESULT_LAST ? 1 : RESULT_PLANE)
 
 // With WRITE_ZEROS, only the first phase has taps, and it also writes the other phases' zeros, in whole vectors.
-DEVICE void put(T* to, Vec<T, VECTOR> values) {
+DEVICE void put(Sizes sizes, T* to, Vec<T, VECTOR> values) {
     if constexpr (WRITE_ZEROS) {
         Vec<T, WRITE_ZEROS ? VECTOR * SPACING_W : 1> zeros = {}, spaced = {};
         UNROLL for (int i = 0; i < VECTOR; i++) spaced[i * SPACING_W] = values[i];
@@ -35,8 +38,8 @@ template <class V> DEVICE Vec<V, 2> shuffle_pair(const Vec<V, 2>& pair, int lane
 }
 
 struct Job {
-    static constexpr u32 SPLIT_TILES = ceil_div(PIXEL_PANELS, TILE_M) * PHASES * TILES_N, TILES = SPLITS * SPLIT_TILES;
     static constexpr int SHORT_STEPS = ceil_div((TERMS - 1) % LINE + 1, LINE / 4);
+    EMPTY_IF_STATIC Sizes sizes;
     const Epilogue& epilogue;
     const TensorMap* residual_map;
     u32 first_panel, split = 0, first_chunk = 0;
@@ -45,12 +48,15 @@ struct Job {
     Vec<Epilogue::Element, 2> bias[TILE_N];  // loaded before the products start: lane l has channels 2l and 2l + 1 of each 64
     Vec<float, 2> scale[TILE_N];             // likewise
 
+    static DEVICE u32 step(Sizes) { return gridDim.x; }
+
     // Tiles of the same pixels run concurrently. Phases differ in length, so they rotate over the blocks to balance them.
-    DEVICE Job(u32 tile, const Epilogue& epilogue, const TensorMap* residual_map) : epilogue(epilogue), residual_map(residual_map) {
-        if (SPLITS > 1) split = tile / SPLIT_TILES, tile %= SPLIT_TILES;
+    DEVICE Job(Sizes sizes, u32 tile, const Epilogue& epilogue, const TensorMap* residual_map)
+        : sizes(sizes), epilogue(epilogue), residual_map(residual_map) {
+        if (SPLITS > 1) split = tile / SPLIT_TILES, tile = tile % SPLIT_TILES;
         u32 row = tile / (PHASES * TILES_N), round = row * (PHASES * TILES_N) / gridDim.x;
         phase = phases[(tile / TILES_N + round) % PHASES];
-        first_panel = row * TILE_M, first_channel = tile % TILES_N * TILE_N * 64;
+        first_panel = row * HEIGHT, first_channel = tile % TILES_N * TILE_N * 64;
         chunks = phase.taps * CHUNKS_PER_TAP;
         if (SPLITS > 1) first_chunk = split * chunks / SPLITS, chunks = (split + 1) * chunks / SPLITS - first_chunk;
         UNROLL for (int i = 0; i < 2 * TILE_N; i++) {
@@ -59,12 +65,15 @@ struct Job {
         }
     }
 
-    DEVICE Vec<short, 4> tap(u32 chunk) const { return taps[phase.first_tap + (first_chunk + chunk) / CHUNKS_PER_TAP]; }
-    DEVICE int first_term(u32 chunk) const { return (first_chunk + chunk) % CHUNKS_PER_TAP * LINE; }
+    // The chunks are in the order [tap / ROW_TAPS][term / LINE][tap % ROW_TAPS].
+    DEVICE Vec<short, 4> tap(u32 chunk) const {
+        return taps[phase.first_tap + (first_chunk + chunk) / (CHUNKS_PER_TAP * ROW_TAPS) * ROW_TAPS + chunk % ROW_TAPS];
+    }
+    DEVICE int first_term(u32 chunk) const { return (first_chunk + chunk) / ROW_TAPS % CHUNKS_PER_TAP * LINE; }
     DEVICE bool is_short(u32 chunk) const { return SHORT_STEPS < 4 && first_term(chunk) + LINE > TERMS; }
 
     DEVICE void load_a(char* to, const OperandA& source, Barrier& barrier, u32 chunk, int panel) const {
-        load_window<TERMS, !A_ALONG_K>(to, source, barrier, first_panel + panel, first_term(chunk), tap(chunk));
+        load_window<TERMS, !A_ALONG_K>(sizes, to, source, barrier, first_panel + panel, first_term(chunk), tap(chunk));
     }
 
     // The filters are [channel][tap][term] if B_ALONG_K, else [term][tap][channel].
@@ -75,19 +84,19 @@ struct Job {
 
 #if EPILOGUE_ADD
     DEVICE void load_residual(char* to, Barrier& barrier, int strip, int which) const {
-        load_plain<CHANNELS, RESIDUAL_TRANSPOSED>(to, *residual_map, barrier, first_panel + strip, first_channel + which * LINE);
+        load_plain<CHANNELS, RESIDUAL_TRANSPOSED>(sizes, to, *residual_map, barrier, first_panel + strip, first_channel + which * LINE);
     }
 #endif
 
     // The offset of a grid pixel's channel 0 in the result, or -1 if the pixel lies outside the result.
     DEVICE i64 offset(u32 pixel) const {
-        Vec<int, 4> at = coordinates(pixel);
+        Vec<int, 4> at = coordinates(sizes, pixel);
         int w = at[0] * SPACING_W + phase.w, h = at[1] * SPACING_H + phase.h, d = at[2] * SPACING_D + phase.d;
         if (pixel >= PIXELS || w >= RESULT_W || h >= RESULT_H || d >= RESULT_D) return -1;
-        return at[3] * RESULT_PLANE * CHANNELS + i64((d * RESULT_H + h) * RESULT_W + w) * (RESULT_LAST ? CHANNELS : 1);
+        return at[3] * i64(RESULT_PLANE) * CHANNELS + i64((d * RESULT_H + h) * RESULT_W + w) * (RESULT_LAST ? CHANNELS : 1);
     }
 
-    DEVICE void apply_scale(Strip (&sums)[STRIPS]) const {
+    template <int COUNT> DEVICE void apply_scale(Strip (&sums)[COUNT]) const {
         UNROLL for (int first = 0; first < TILE_COLUMNS / 2; first += 4) {
             const auto pair = shuffle_pair(scale[first / 32], sum_column(first % 32) / 2);
             UNROLL for (auto& strip : sums) UNROLL for (int i = first; i < first + 4; i++) strip[i] *= pair[i % 2];
@@ -106,8 +115,9 @@ struct Job {
 #if SPLITS > 1
     DEVICE void write(TileWriter&, const Operands& operands, const Strip& sums, int strip) const {
         constexpr int RUN = RESULT_LAST && CHANNELS % 2 == 0 ? 2 : 1;
-        float* partial = (float*)operands.out + split * (BATCH * RESULT_PLANE * CHANNELS);
-        const i64 rows[2] = {offset(pixel_at(first_panel + strip, sum_row(0))), offset(pixel_at(first_panel + strip, sum_row(2)))};
+        float* partial = (float*)operands.out + split * i64(RESULT_SIZE);
+        auto row = [&](int i) { return offset(pixel_at(sizes, first_panel + strip, sum_row(i))); };
+        const i64 rows[2] = {row(0), row(2)};
         UNROLL for (int i = 0; i < TILE_COLUMNS / 2; i += RUN) {
             const int channel = first_channel + sum_column(i);
             Vec<float, RUN> values;
@@ -124,15 +134,24 @@ struct Job {
             const char* panel = writer.fill<!RESULT_LAST>(sums, which);
 #if TMA_STORE
             writer.store_tma([&] {
-                for_each_box<!RESULT_LAST>(pixels, channels, [&](int at, int x, int y, int z) {
+                for_each_box<!RESULT_LAST>(sizes, pixels, channels, [&](int at, int x, int y, int z) {
                     store_box(panel + at, operands.out, x, y, z);
                 });
             });
+#elif REALIGNED
+            // The panel's pixels are adjacent in the result up to the end of an image, or of a padded row.
+            SIZED Divisor period = ROW_TAPS > 1 ? PIXEL_GRID_W : PLANE;
+            _Pragma("unroll 1") for (u32 row = 0, along = pixels * 64 % period; row < 64; row += period - along, along = 0) {
+                const u32 count = lesser((ROW_TAPS > 1 ? RESULT_W : RESULT_PLANE) - along, 64 - row);
+                if (const i64 at = offset(pixels * 64 + row); at >= 0)
+                    writer.store_realigned(panel, row, count, CHANNELS - channels, operands.out + at + channels * CHANNEL_STRIDE,
+                                           CHANNEL_STRIDE);
+            }
 #else
             writer.scatter<VECTOR, !RESULT_LAST>(panel, [&](int row, int column, Vec<T, VECTOR> values) {
-                i64 at = offset(pixel_at(pixels, row));
+                i64 at = offset(pixel_at(sizes, pixels, row));
                 int channel = channels + column;
-                if (at >= 0 && channel < CHANNELS) put(operands.out + at + channel * CHANNEL_STRIDE, values);
+                if (at >= 0 && channel < CHANNELS) put(sizes, operands.out + at + channel * CHANNEL_STRIDE, values);
             });
 #endif
         }
@@ -141,11 +160,15 @@ struct Job {
 };
 
 #if EPILOGUE_ADD
-KERNEL BOUNDS(THREADS, 1)
-finfarm_conv_hopper_data(OPERANDS EPILOGUE_PARAMETERS, const __grid_constant__ TensorMap residual_map) {
-    run<Job>({a, b, out}, Epilogue{EPILOGUE_ARGUMENTS}, &residual_map);
-}
+#define RESIDUAL_PARAMETER , const __grid_constant__ TensorMap residual_map
+#define RESIDUAL_ARGUMENT &residual_map
 #else
-KERNEL BOUNDS(THREADS, 1)
-finfarm_conv_hopper_data(OPERANDS EPILOGUE_PARAMETERS) { run<Job>({a, b, out}, Epilogue{EPILOGUE_ARGUMENTS}, nullptr); }
+#define RESIDUAL_PARAMETER
+#define RESIDUAL_ARGUMENT nullptr
 #endif
+
+KERNEL BOUNDS(THREADS, 1)
+finfarm_conv_hopper_data(OPERANDS EPILOGUE_PARAMETERS RESIDUAL_PARAMETER SIZE_PARAMETERS) {
+    const Sizes sizes{SIZE_ARGUMENTS};
+    run<Job>({a, b, out}, sizes, Epilogue{EPILOGUE_ARGUMENTS}, RESIDUAL_ARGUMENT);
+}

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import gcd, prod
 
-from finfarm.core import Target
+from finfarm.core import RefusedError, Target
 from finfarm.core.plan import Argument, Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
+from finfarm.solvers.base import Params, ceil_div, round_up
 from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
 from finfarm.solvers.conv.equivalent import as_equivalent_conv
@@ -20,6 +20,7 @@ from finfarm.solvers.conv.hopper.maps import (
 )
 from finfarm.solvers.conv.hopper.phases import Phases
 from finfarm.solvers.conv.hopper.problem import (
+    HopperConv,
     copy_clocks,
     gather_runs,
     is_planar,
@@ -31,9 +32,12 @@ from finfarm.solvers.conv.hopper.tile import FETCH_CLOCKS, MEMORY_CLOCKS, PANEL,
 from finfarm.solvers.conv.layout import Staging
 from finfarm.solvers.conv.shape import per_axis, source_and_target
 from finfarm.solvers.conv.splits import sum_splits
+from finfarm.solvers.sizes import Macros, Size
 
 MAX_TAPS = 1024
 MIN_SPLIT_CHUNKS = 4
+MIN_REALIGNED_RUN = 64
+FAMILY = ("groups", "strips", "width", "gather")
 
 
 class ConvHopperData(ConvSolver):
@@ -48,7 +52,7 @@ class ConvHopperData(ConvSolver):
     def why_not(self, problem: Conv, target: Target) -> str | None:
         if problem.direction is Direction.BACKWARD_WEIGHTS:
             return "it computes y and dx"
-        p = as_equivalent_conv(problem)
+        p = HopperConv.of(problem, self.dynamic)
         if reason := why_not_hopper(p, target):
             return reason
         if prod(p.filter) > MAX_TAPS or max(p.stride) > MAX_STEP:
@@ -56,12 +60,20 @@ class ConvHopperData(ConvSolver):
         return Phases.of(p).window.why_not()
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
-        gemm = Product(as_equivalent_conv(problem), target)
-        estimates = [(gemm.clocks(params), params) for params in gemm.choices()]
-        return shortlist(estimates, ("groups", "strips", "width", "gather"))
+        p = HopperConv.of(problem, self.dynamic)
+        gemms = [Product(p, target, shares_taps=False)]
+        if gemms[0].phases.taps_can_share and not p.epilogue.add:  # a residual needs the stages' room for A
+            gemms.append(Product(p, target, shares_taps=True))
+        return shortlist([(gemm.clocks(each), each) for gemm in gemms for each in gemm.choices()], FAMILY)
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        return Product(as_equivalent_conv(problem), target).plan(params)
+        return Product(HopperConv.of(problem, self.dynamic), target, "row_taps" in params).plan(params)
+
+
+class ConvHopperDataDynamic(ConvHopperData):
+    """ConvHopperData with the batch and the image's sizes as arguments. Its tile's height follows the size."""
+
+    dynamic = True
 
 
 class ConvHopperSplitK(ConvHopperData):
@@ -79,27 +91,28 @@ class ConvHopperSplitK(ConvHopperData):
         return None
 
     def space(self, problem: Conv, target: Target) -> list[Params]:
-        gemm = Product(as_equivalent_conv(problem), target)
+        gemm = Product(HopperConv.of(problem, self.dynamic), target, shares_taps=False)
         configurations = [
             params | {"splits": splits}
             for params in gemm.choices()
             if params["outgoing"] == problem.dtype.size // 2  # the fewest, since it uses no store buffers
             for splits in gemm.split_counts(Tile.of(params))
         ]
-        estimates = [(gemm.clocks(params), params) for params in configurations]
-        return shortlist(estimates, ("groups", "strips", "width", "gather"))
+        return shortlist([(gemm.clocks(params), params) for params in configurations], FAMILY)
 
 
 class Product:
-    """A problem as data.hip's matrix product."""
+    """A problem as data.hip's matrix product. `shares_taps` is the kernel's ROW_TAPS > 1."""
 
-    def __init__(self, p: Conv, target: Target) -> None:
-        self.p, self.target, self.phases = p, target, Phases.of(p)
+    def __init__(self, p: HopperConv, target: Target, shares_taps: bool) -> None:
+        self.p, self.target, self.shares_taps = p, target, shares_taps
+        self.phases = Phases.of(p).with_shared_taps() if shares_taps else Phases.of(p)
         self.source, self.result = source_and_target(p)
         self.channels, self.plane = self.result.shape[1], prod(self.result.shape[2:])
+        self.panels = pixel_panels(p, self.phases.window.pixel_grid)
         self.dense = max(self.phases.spacing) == 1
         self.a_in_registers = p.tf32 and is_planar(p)
-        self.last = self.result.channels_last or self.plane == 1
+        self.last = self.result.channels_last or (not p.dynamic and self.plane == 1)
         chunks = prod(p.filter) * ceil_div(self.source.shape[1], line(p))
         self.chunks = chunks / len(self.phases.taps)  # of an average tile
 
@@ -107,15 +120,26 @@ class Product:
         """Each tile, with each way to load the operands."""
         p = self.p
         for run in gather_runs(p, self.source) if self.phases.window.pointwise else (0,):
-            for tile in Tile.every(self.target, run, p.dtype.size // 2):
-                if tile.width <= ceil_div(self.channels, 64) and (
-                    tile.has_spare_registers or not self.a_in_registers
-                ):
-                    yield {**vars(tile), "gather": run}
+            for tile in Tile.every(
+                self.target, run, p.dtype.size // 2, p.filter[-1] if self.shares_taps else 1
+            ):
+                fits = tile.has_spare_registers or not self.a_in_registers
+                # A low tile can win on the tuned size, but cannot grow with the next.
+                scales = not p.dynamic or tile.height >= (4 if tile.width <= 2 else 3)
+                if fits and scales and tile.width <= ceil_div(self.channels, 64):
+                    yield {**tile.params, "gather": run}
+
+    def _across(self, tile: Tile) -> int:
+        """The tiles that have the same pixels."""
+        return len(self.phases.taps) * ceil_div(self.channels, 64 * tile.width)
+
+    def _height(self, tile: Tile) -> int:
+        if not self.p.dynamic:
+            return tile.height
+        return tile.balanced_height(self.panels, self._across(tile), self.target)
 
     def tiles(self, tile: Tile) -> int:
-        rows = ceil_div(pixel_panels(self.p, self.phases.window.pixel_grid), tile.height)
-        return rows * len(self.phases.taps) * ceil_div(self.channels, 64 * tile.width)
+        return ceil_div(self.panels, self._height(tile)) * self._across(tile)
 
     def split_counts(self, tile: Tile) -> list[int]:
         """Those that fill the chip once or half, if there are too few tiles to fill it."""
@@ -124,77 +148,94 @@ class Product:
         return sorted(count for count in counts if count > 1)
 
     def clocks(self, params: Params) -> float:
-        p, target, tile, run, splits = (
-            self.p,
-            self.target,
-            Tile.of(params),
-            params["gather"],
-            params.get("splits", 1),
-        )
-        tiles, panels = self.tiles(tile) * splits, tile.height * tile.width * p.dtype.size // 2
+        p, target, tile = self.p, self.target, Tile.of(params)
+        run, splits, height = params["gather"], params.get("splits", 1), self._height(tile)
+        tiles, panels = self.tiles(tile) * splits, height * tile.width * p.dtype.size // 2
         stalls = 1.1 if tile.stages(target) < 4 else 1
-        chunk = tile.chunk_clocks(run, tile.height)
+        chunk = tile.chunk_clocks(run, height, height)
         if self.a_in_registers:  # which makes A's panels cost twice as much, and so narrow tiles slow
-            chunk = max(chunk, FETCH_CLOCKS * (2 * tile.height + tile.width))
+            chunk = max(chunk, FETCH_CLOCKS * (2 * height + tile.width))
         products = self.chunks / splits * chunk * stalls
-        each = products + 60 * panels + 300 * (panels - tile.groups * tile.outgoing)
+        each = products + 60 * panels + 300 * max(panels - tile.groups * tile.outgoing, 0)
         memory = p.traffic / PANEL / tiles * MEMORY_CLOCKS
         copying = 0 if run else copy_clocks(p, self.source, target)
         partials = (splits > 1) * 2 * 4 * splits * self.result.size / PANEL * MEMORY_CLOCKS / target.num_cu
         return ceil_div(tiles, target.num_cu) * (max(each, memory) + 0.1 * each + 300) + copying + partials
 
     def plan(self, params: Params) -> Plan:
-        p, phases, staging = self.p, self.phases, Staging()
+        p, phases, staging = self.p, self.phases, Staging(dynamic=self.p.dynamic)
         tile, gather, splits = Tile.of(params), bool(params["gather"]), params.get("splits", 1)
-        window, pixels = phases.window.fetch(p, self.source, staging, gather)
+        if self.shares_taps and (reason := phases.window.why_not()):
+            raise RefusedError(reason)
+        window, pixels = phases.window.fetch(self.source, staging, gather)
         if transposes := p.tf32 and p.direction is Direction.BACKWARD_DATA:  # wgmma cannot transpose a TF32 B
             filters = transposed_filters_map(p, staging)
         else:
             filters = filters_map(p, staging.channels_last(p.w))
-        macros: dict[str, int | str] = {
-            **window.macros(p),
+        macros: Macros = {
+            **window.macros(),
             **phases.macros(),
-            **per_axis(RESULT=(self.result.shape[2:], 1)),
+            **per_axis(RESULT=(tuple(map(Size, self.result.shape[2:])), 1)),
+            "RESULT_PLANE": Size(self.plane),
             "TERMS": self.source.shape[1],
             "CHANNELS": self.channels,
             "TILE_COLUMNS": min(64 * tile.width, round_up(self.channels, 32)),
+            "TAP_SHIFT": p.dilation[-1],
             "A_ALONG_K": not (is_planar(p) or gather),
             "B_ALONG_K": p.direction is Direction.FORWARD or transposes,
             "RESULT_LAST": self.last,
             "WRITE_ZEROS": phases.writes_zeros,
             "VECTOR": self._vector(),
+            "REALIGNED": self._realigns(),
             "SPLITS": splits,
+            "SPLIT_TILES": 1,
         }
-        after: tuple[Launch, ...] = ()
+        tiles, after = self.tiles(tile), list[Launch]()
         if splits > 1:
             partials = staging.reserve(4 * splits * self.result.size)
             outputs: tuple[Argument, ...] = (partials,)
-            after = (sum_splits(p, partials, splits, self.target),)
+            macros |= {"SPLIT_TILES": tiles, "RESULT_SIZE": self.result.size}
+            after.append(sum_splits(p, partials, splits, self.target))
         else:
             outputs = (self._output(staging), *epilogue_arguments(p))
-            macros |= epilogue_macros(p)
+            macros |= epilogue_macros(p, p.dynamic)
             if p.epilogue.add:
                 macros["RESIDUAL_TRANSPOSED"] = in_place = self._planes_are_boxes()
                 residual = replace(self.result, name="residual")
                 outputs += (replace(plain_map(p, residual, staging, in_place), tf32=False),)
-        build, args = kernel_build("conv/hopper/data.hip", macros), (pixels, filters, *outputs)
-        launch = tile.launch(build, "finfarm_conv_hopper_data", self.tiles(tile) * splits, args, self.target)
+        args, height = (pixels, filters, *outputs), self._height(tile) if p.dynamic else None
+        launch = tile.launch("data", macros, tiles * splits, args, self.target, p.dynamic, height)
         return Plan((*staging.steps(), launch, *after), staging.workspace)
 
     def _planes_are_boxes(self) -> bool:
         """Whether the result is channels-first, and no line of a panel continues into the next image."""
+        if self.p.dynamic or self.shares_taps:
+            return False
         return is_planar(self.p) or (not self.last and self.dense and self.plane % line(self.p) == 0)
 
     def _output(self, staging: Staging) -> Operand:
         """A tensor map if TMA can store the result."""
-        rows_are_boxes = self.last and self.dense and self.channels * self.p.dtype.size % 16 == 0
+        whole_vectors = self.channels * self.p.dtype.size % 16 == 0
+        rows_are_boxes = self.last and self.dense and whole_vectors and not self.shares_taps
         if not (rows_are_boxes or self._planes_are_boxes()):
             return Buffer(self.result.name)
         return replace(plain_map(self.p, self.result, staging, not self.last), tf32=False)
 
     def _vector(self) -> int:
         """The elements in one store, without TMA."""
-        widest = 16 // self.p.dtype.size
+        widest, width = 16 // self.p.dtype.size, self.phases.window.pixel_grid[-1]
         if self.phases.writes_zeros:
-            return gcd(self.phases.window.pixel_grid[-1], widest // self.p.stride[-1])
-        return gcd(self.channels if self.last else self.plane if self.dense else 1, widest)
+            return gcd(width, widest // self.p.stride[-1])
+        if self.last:
+            return gcd(self.channels, widest)
+        if self.p.dynamic or not self.dense:
+            return 1
+        return gcd(width, self.result.shape[-1], widest) if self.shares_taps else gcd(self.plane, widest)
+
+    def _realigns(self) -> bool:
+        """Whether a channels-first result has long runs of adjacent pixels that start at any address."""
+        if self.last or not self.dense or self._vector() > 1:
+            return False
+        return (
+            self.p.dynamic or (self.result.shape[-1] if self.shares_taps else self.plane) >= MIN_REALIGNED_RUN
+        )

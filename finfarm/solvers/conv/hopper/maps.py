@@ -7,11 +7,12 @@ from operator import mul
 
 from finfarm.core import DType, Role, Tensor
 from finfarm.core.plan import Buffer, TensorMap
-from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.conv.hopper.problem import is_planar, line, pads_images, panel_pixels
+from finfarm.operations.conv.problem import Direction
+from finfarm.solvers.conv.hopper.problem import HopperConv, is_planar, line, pads_images, panel_pixels
 from finfarm.solvers.conv.hopper.tile import Operand
-from finfarm.solvers.conv.layout import Packed, Staging
-from finfarm.solvers.conv.shape import per_axis
+from finfarm.solvers.conv.layout import MAX_PIXELS, Packed, Staging
+from finfarm.solvers.conv.shape import is_pointwise, per_axis
+from finfarm.solvers.sizes import Divisor, Macros, Size
 
 MAX_STEP = 8
 
@@ -22,6 +23,7 @@ Sizes = tuple[int, ...]
 class Window:
     """Pixel i of `pixel_grid` reads `source` at lower + step · i, plus up to `reach` for the taps."""
 
+    p: HopperConv
     source: Sizes
     pixel_grid: Sizes
     lower: Sizes
@@ -29,9 +31,18 @@ class Window:
     reach: Sizes
 
     @staticmethod
-    def forward(p: Conv) -> "Window":
+    def forward(p: HopperConv) -> "Window":
         reach = tuple((taps - 1) * by for taps, by in zip(p.filter, p.dilation, strict=True))
-        return Window(p.image, p.out, tuple(-pad for pad in p.pad), p.stride, reach)
+        return Window(p, p.image, p.out, tuple(-pad for pad in p.pad), p.stride, reach)
+
+    def with_padded_rows(self) -> "Window":
+        """Without a step, rows so long that each pixel's taps are the pixels behind it in the grid.
+
+        The zeros in front of one row also serve as those behind the row before.
+        """
+        (*outer, width), lower, reach = self.pixel_grid, self.lower[-1], self.reach[-1]
+        shared = max(min(-lower, lower + width + reach - self.source[-1], reach), 0)
+        return replace(self, pixel_grid=(*outer, width + reach - shared))
 
     @property
     def upper(self) -> Sizes:
@@ -41,11 +52,11 @@ class Window:
     @property
     def samples(self) -> bool:
         """Whether it only subsamples the source, with no taps or padding."""
-        return not any(self.lower + self.reach) and max(self.upper) <= 0
+        return not (self.p.dynamic or any(self.lower + self.reach)) and max(self.upper) <= 0
 
     @property
     def pointwise(self) -> bool:
-        return self.samples and self.source == self.pixel_grid
+        return is_pointwise(self.p) or (self.samples and self.source == self.pixel_grid)
 
     def why_not(self) -> str | None:
         limit = 128 if len(self.source) == 2 else 16
@@ -57,10 +68,13 @@ class Window:
             or max(self.step) > MAX_STEP
         ):
             return "the padding, the filter's extent or the stride is too large for an im2col descriptor"
+        if self.p.n * prod(self.pixel_grid) >= MAX_PIXELS // 2:
+            return "it counts pixels in 30 bits"
         return None
 
-    def fetch(self, p: Conv, tensor: Tensor, staging: Staging, gather: bool) -> tuple["Window", Operand]:
+    def fetch(self, tensor: Tensor, staging: Staging, gather: bool) -> tuple["Window", Operand]:
         """What `load_window` reads. If a copy is needed anyway, it has only the pixels that are read."""
+        p = self.p
         if self.pointwise:
             return self, Buffer(tensor.name) if gather else plain_map(p, tensor, staging, is_planar(p))
         if self.samples and not tensor.channels_last:
@@ -74,11 +88,14 @@ class Window:
         corners = (self.lower[::-1], self.upper[::-1])
         return self, TensorMap(packed.buffer, size, shape, strides, box, steps, 128, corners, p.tf32)
 
-    def macros(self, p: Conv) -> dict[str, int | str]:
+    def macros(self) -> Macros:
         """What hopper/pixel_grid.h reads, and the type."""
+        p, grid = self.p, self.pixel_grid
         return {
-            **per_axis(PIXEL_GRID=(self.pixel_grid, 1), LOWER=(self.lower, 0), STEP=(self.step, 1)),
-            "BATCH": p.n,
+            **per_axis(PIXEL_GRID=(tuple(map(Divisor, grid)), 1), LOWER=(self.lower, 0), STEP=(self.step, 1)),
+            "PIXEL_GRID_AREA": Divisor(prod(grid[1:])) if p.dims == 3 else 1,
+            "PLANE": Divisor(prod(grid)),
+            "PIXELS": Size(p.n * prod(grid)),
             "DIMS": p.dims,
             "POINTWISE": self.pointwise,
             "PLANAR": pads_images(p),
@@ -89,23 +106,23 @@ class Window:
         }
 
 
-def _box_map(p: Conv, packed: Packed, shape: Sizes, rows: Sizes) -> TensorMap:
+def _box_map(p: HopperConv, packed: Packed, shape: Sizes, rows: Sizes) -> TensorMap:
     """A 3D map whose box is one line times `rows`. It rounds to TF32 if the problem allows that."""
     size, box = p.dtype.size, (line(p), *rows)
     strides = (size * packed.pitch, size * packed.pitch * shape[1])
     return TensorMap(packed.buffer, size, shape, strides, box, (1, 1, 1), 128, tf32=p.tf32)
 
 
-def _pixels_map(p: Conv, packed: Packed, channels: int, pixels: int) -> TensorMap:
+def _pixels_map(p: HopperConv, packed: Packed, channels: int, pixels: int) -> TensorMap:
     return _box_map(p, packed, (channels, pixels, 1), (panel_pixels(p), 1))
 
 
-def filters_map(p: Conv, packed: Packed) -> TensorMap:
+def filters_map(p: HopperConv, packed: Packed) -> TensorMap:
     """[k][tap][c]"""
     return _box_map(p, packed, (p.c, prod(p.filter), p.k), (1, 64))
 
 
-def transposed_filters_map(p: Conv, staging: Staging) -> TensorMap:
+def transposed_filters_map(p: HopperConv, staging: Staging) -> TensorMap:
     """[c][tap][k], in a copy that has k innermost and the other two axes in w's order."""
     taps = prod(p.filter)
     packed = staging.channels_last(Tensor(p.w.name, p.dtype, (1, p.k, p.c * taps), Role.IN))
@@ -114,7 +131,7 @@ def transposed_filters_map(p: Conv, staging: Staging) -> TensorMap:
     return replace(found, strides=(pitch * p.c, pitch)) if p.w_last and taps > 1 else found
 
 
-def plain_map(p: Conv, tensor: Tensor, staging: Staging, channels_first: bool) -> TensorMap:
+def plain_map(p: HopperConv, tensor: Tensor, staging: Staging, channels_first: bool) -> TensorMap:
     """The map for `load_plain`, of the tensor or of a copy in the wanted layout."""
     images, channels, plane = *tensor.shape[:2], prod(tensor.shape[2:])
     if not channels_first:

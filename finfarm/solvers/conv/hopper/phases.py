@@ -1,12 +1,13 @@
 """The phases of data.hip: which taps contribute to which of the result's pixels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
-from operator import mod
+from operator import itemgetter, mod
 
-from finfarm.operations.conv.problem import Conv, Direction
+from finfarm.operations.conv.problem import Direction
 from finfarm.solvers.base import ceil_div
 from finfarm.solvers.conv.hopper.maps import Sizes, Window
+from finfarm.solvers.conv.hopper.problem import HopperConv
 from finfarm.solvers.conv.shape import comma_separated, in_3d, per_axis
 
 
@@ -20,7 +21,7 @@ class Phases:
     writes_zeros: bool = False  # see the kernel's WRITE_ZEROS
 
     @staticmethod
-    def of(p: Conv) -> "Phases":
+    def of(p: HopperConv) -> "Phases":
         reaches = list(
             enumerate(product(*(range(0, f * d, d) for f, d in zip(p.filter, p.dilation, strict=True))))
         )
@@ -41,15 +42,28 @@ class Phases:
             taps[tuple(first for _, first in axes)].append((number, shift))
         pixel_grid = tuple(map(ceil_div, p.image, p.stride))
         reach = tuple(max(axis) - min(axis) for axis in shifts)
-        window, origin = Window(p.out, pixel_grid, lower, (1,) * p.dims, reach), (0,) * p.dims
+        window, origin = Window(p, p.out, pixel_grid, lower, (1,) * p.dims, reach), (0,) * p.dims
         even = (
-            not any(map(mod, p.image, p.stride))
+            not p.dynamic
+            and not any(map(mod, p.image, p.stride))
             and p.stride[-1] * p.dtype.size in (4, 8, 16)
             and p.stride[-1] > 1
         )
         if even and not p.x_last and len(taps[origin]) == len(reaches):
             return Phases(window, p.stride, {origin: taps[origin]}, writes_zeros=True)
         return Phases(window, p.stride, taps)
+
+    @property
+    def taps_can_share(self) -> bool:
+        """Whether the taps of a filter's row read consecutive pixels, all within one panel of the first."""
+        window = self.window
+        dense = max(self.spacing) == window.step[-1] == 1
+        return dense and 0 < window.reach[-1] <= 64 and not window.with_padded_rows().why_not()
+
+    def with_shared_taps(self) -> "Phases":
+        """For the kernel's ROW_TAPS."""
+        taps = {first: sorted(own, key=itemgetter(1)) for first, own in self.taps.items()}
+        return replace(self, window=self.window.with_padded_rows(), taps=taps)
 
     def macros(self) -> dict[str, int | str]:
         phases, taps = [], list[Sizes]()

@@ -5,11 +5,13 @@ from functools import lru_cache
 from itertools import product
 
 from finfarm.core import Target
-from finfarm.core.plan import Argument, Buffer, Build, Launch, TensorMap
-from finfarm.solvers.base import Params, kernel_build
+from finfarm.core.plan import Argument, Buffer, Launch, TensorMap
+from finfarm.solvers.base import Params, ceil_div, kernel_build
+from finfarm.solvers.sizes import Macros, Size, bind
 
 PANEL = 8192  # bytes
 MAX_STAGES = 8
+MIN_STAGES = 3
 
 # For ranking configurations, in clocks of one compute unit.
 PRODUCT_CLOCKS = 128  # a panel times a panel
@@ -29,22 +31,27 @@ class Tile:
     width: int
     outgoing: int = 1
     spare: int = 0  # panels of shared memory left to the L1 cache, through which 8-byte gathers pass
+    row_taps: int = 1  # the consecutive chunks that share a patch of A
 
     @staticmethod
     def of(params: Params) -> "Tile":
-        return Tile(**{field.name: params[field.name] for field in fields(Tile)})
+        return Tile(**{field.name: params[field.name] for field in fields(Tile) if field.name in params})
+
+    @property
+    def params(self) -> Params:
+        return {name: value for name, value in vars(self).items() if (name, value) != ("row_taps", 1)}
 
     @staticmethod
     @lru_cache
-    def every(target: Target, run: int, panels_per_block: int = 1) -> list["Tile"]:
+    def every(target: Target, run: int, panels_per_block: int = 1, row_taps: int = 1) -> list["Tile"]:
         """The tiles that fit, if gathers copy `run` elements. A thread has registers for four blocks of sums."""
         shapes = ((1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2))
         tiles = (
-            Tile(groups, strips, width, outgoing * panels_per_block, spare)
+            Tile(groups, strips, width, outgoing * panels_per_block, spare, row_taps)
             for groups, (strips, width), spare in product((2, 3), shapes, (4, 8, 0) if run == 4 else (0,))
             for outgoing in sorted({1, min(2, strips * width), strips * width})
         )
-        return [tile for tile in tiles if tile.stages(target) >= 3]
+        return [tile for tile in tiles if tile.stages(target) >= MIN_STAGES]
 
     @property
     def has_spare_registers(self) -> bool:
@@ -55,39 +62,78 @@ class Tile:
     def height(self) -> int:
         return self.groups * self.strips
 
-    def chunk_clocks(self, run: int, gathered: int) -> float:
+    def balanced_height(self, panels: int, across: int, target: Target) -> int:
+        """The lowest height that takes no more rounds of tiles, for `panels` of A and `across` tiles in a row."""
+        rounds = ceil_div(ceil_div(panels, self.height) * across, target.num_cu)
+        return ceil_div(panels, rounds * target.num_cu // across)
+
+    def chunk_clocks(self, run: int, gathered: int, height: int | None = None) -> float:
         """A narrow product is bound by reading shared memory, and a small tile by fetching its panels."""
-        products = PRODUCT_CLOCKS * self.height * max(self.width, 1.25)
+        height = height or self.height
+        products = PRODUCT_CLOCKS * height * max(self.width, 1.25)
         gathering = GATHER_CLOCKS.get(run, 0) * gathered * (1 - self.spare / 50)
-        return max(products + gathering / 10, FETCH_CLOCKS * (self.height + self.width), gathering)
+        fetched = (height + 1) / self.row_taps if self.row_taps > 1 else height
+        return max(products + gathering / 10, FETCH_CLOCKS * (fetched + self.width), gathering)
+
+    def _room(self, target: Target) -> int:
+        """The panels left for the ring."""
+        return target.shared_per_block // PANEL - self.groups * self.outgoing - self.spare
+
+    def _stages_beside(self, patches: int, height: int, target: Target) -> int:
+        """The stages that fit. More would let the producers run into a patch that is still being read."""
+        if self.row_taps == 1:
+            return min(self._room(target) // (height + self.width), MAX_STAGES)
+        fitting = (self._room(target) - patches * (height + 1)) // self.width
+        return min(fitting, (patches - 1) * self.row_taps + 1, MAX_STAGES)
+
+    def patches(self, target: Target) -> int:
+        counts = (2, 3) if self.row_taps > 1 else (0,)
+        return max(counts, key=lambda count: self._stages_beside(count, self.height, target))
 
     def stages(self, target: Target) -> int:
-        room = target.shared_per_block // PANEL - self.groups * self.outgoing - self.spare
-        return min(room // (self.height + self.width), MAX_STAGES)
+        return self._stages_beside(self.patches(target), self.height, target)
 
     def launch(
         self,
-        build: Build,
-        kernel: str,
+        name: str,
+        macros: Macros,
         tiles: int,
         args: tuple[Argument, ...],
         target: Target,
+        dynamic: bool,
+        height: int | None = None,
     ) -> Launch:
-        """`args` start with A, B and the result. `build` has the job's macros, and gets the pipeline's."""
-        stages = self.stages(target)
-        gather_a, gather_b, scatter = (isinstance(operand, Buffer) for operand in args[:3])
-        macros = {
-            **dict(build.defines),
+        """The kernel in `name`.hip. `args` start with A, B and the result. A `height` is given at run time."""
+        patches, gather_a, gather_b, scatter = (
+            self.patches(target),
+            *(isinstance(a, Buffer) for a in args[:3]),
+        )
+        if height is None:
+            height, stages = self.height, self.stages(target)
+            stage = self.width if patches else height + self.width
+            ring, barriers = stages * stage + patches * (height + 1), stages
+        else:
+            height, stages = Size(height), Size(self._stages_beside(patches, height, target))
+            ring, barriers = self._room(target), MAX_STAGES
+        pipeline: Macros = {
             "WARPGROUPS": self.groups,
             "STRIPS": self.strips,
+            "HEIGHT": height,
             "TILE_N": self.width,
+            "TILES": Size(tiles),
             "STORE_BUFFERS": self.outgoing,
+            "RING_PANELS": ring,
+            "BARRIERS": barriers,
             "STAGES": stages,
+            "PATCHES": patches,
+            "ROW_TAPS": self.row_taps,
+            "TAP_SHIFT": 0,
             "GATHER_A": gather_a,
             "GATHER_B": gather_b,
             "TMA_STORE": not scatter,
         }
+        defines, sizes = bind(pipeline | macros, dynamic)
+        build, kernel = kernel_build(f"conv/hopper/{name}.hip", defines), f"finfarm_conv_hopper_{name}"
         grid, threads = (min(tiles, target.num_cu), 1, 1), 128 * (self.groups + 1)
-        panels = stages * (self.height + self.width) + self.groups * self.outgoing
-        shared = panels * PANEL + 16 * stages
-        return Launch(kernel_build(build.file, macros), kernel, grid, threads, args, shared, early=True)
+        shared = (ring + self.groups * self.outgoing) * PANEL + 16 * barriers
+        return Launch(build, kernel, grid, threads, (*args, *sizes), shared, early=True)

@@ -4,6 +4,9 @@
 // SWAPPED makes x the A side. The pixels are divided into SPLITS, whose sums go to the workspace as
 // [split][k][tap][c], and a second kernel adds those in a fixed order. With one split, TMA may store dw directly.
 //
+// If whole splits would leave compute units idle, the last split is only TAIL_CHUNKS long, and each of those units
+// takes several of its tiles.
+//
 // With TF32, B must be channels-first. So x is always A, and dy is copied to that layout if it has another.
 #include "hopper/pipeline.h"
 #include "hopper/pixel_grid.h"
@@ -14,17 +17,22 @@ constexpr u32 TILES_M = ceil_div(SWAPPED ? X_PANELS : DY_PANELS, TILE_M);
 constexpr u32 TILES_N = ceil_div(SWAPPED ? DY_PANELS : X_PANELS, TILE_N);
 
 struct Job {
-    static constexpr u32 TILES = TILES_M * TILES_N * SPLITS;
+    EMPTY_IF_STATIC Sizes sizes;
     u32 split, first_a, first_b, first_chunk;
     int chunks;
 
     static constexpr int SHORT_STEPS = 4;
     static DEVICE bool is_short(int) { return false; }
 
-    DEVICE Job(u32 tile) {
+    static DEVICE u32 step(Sizes sizes) {
+        const u32 whole = (SPLITS - 1) * TILES_M * TILES_N;
+        return !TAIL_CHUNKS ? gridDim.x : blockIdx.x < whole ? TILES : gridDim.x - whole;
+    }
+
+    DEVICE Job(Sizes sizes, u32 tile) : sizes(sizes) {
         split = tile / (TILES_M * TILES_N), first_a = tile / TILES_N % TILES_M * TILE_M, first_b = tile % TILES_N * TILE_N;
-        first_chunk = u64(split) * PIXEL_PANELS / SPLITS;
-        chunks = u64(split + 1) * PIXEL_PANELS / SPLITS - first_chunk;
+        first_chunk = split * SPLIT_CHUNKS + lesser<u32>(split, LONGER_SPLITS);
+        chunks = TAIL_CHUNKS && split == SPLITS - 1 ? TAIL_CHUNKS : SPLIT_CHUNKS + (split < LONGER_SPLITS);
     }
 
     template <bool OF_X, bool CHANNELS_FIRST, class From>
@@ -33,8 +41,8 @@ struct Job {
         Vec<short, 4> shift = {short(tap % FILTER_W * DILATION_W), short(tap / FILTER_W % FILTER_H * DILATION_H),
                                short(tap / (FILTER_W * FILTER_H) * DILATION_D)};
         int channel = (panel < X_PANELS ? panel % PANELS_PER_TAP : PANELS_PER_TAP) * 64;  // zeros, past the end
-        if constexpr (OF_X) load_window<CHANNELS, CHANNELS_FIRST>(to, from, barrier, first_chunk + chunk, channel, shift);
-        else load_plain<FILTERS, CHANNELS_FIRST>(to, from, barrier, first_chunk + chunk, panel * 64);
+        if constexpr (OF_X) load_window<CHANNELS, CHANNELS_FIRST>(sizes, to, from, barrier, first_chunk + chunk, channel, shift);
+        else load_plain<FILTERS, CHANNELS_FIRST>(sizes, to, from, barrier, first_chunk + chunk, panel * 64);
     }
     DEVICE void load_a(char* to, const OperandA& from, Barrier& barrier, int chunk, int panel) const {
         load<SWAPPED, A_ALONG_K>(to, from, barrier, chunk, first_a + panel);
@@ -52,7 +60,7 @@ struct Job {
         }
 #else
         float* partial = (float*)operands.out + i64(split) * FILTERS * PITCH;
-        u32 t = threadIdx.x % 128, top = (first_a + strip) * 64 + t / 32 * 16 + t % 32 / 4, left = first_b * 64 + t % 4 * 2;
+        const u32 top = (first_a + strip) * 64 + sum_row(0), left = first_b * 64 + sum_column(0);
         UNROLL for (int i = 0; i < 32 * TILE_N; i += 2) {
             u32 row = top + i / 2 % 2 * 8, column = left + i / 4 * 8;
             if (SWAPPED) {
@@ -65,12 +73,13 @@ struct Job {
 };
 
 KERNEL BOUNDS(THREADS, 1)
-finfarm_conv_hopper_weights(OPERANDS) { run<Job>({a, b, out}); }
+finfarm_conv_hopper_weights(OPERANDS SIZE_PARAMETERS) { run<Job>({a, b, out}, Sizes{SIZE_ARGUMENTS}); }
 
 // THREADS_PER_SUM threads divide the splits of four channels between them, and the first adds the others' sums.
 // For channels-first filters, the lanes move to the next tap after each sector, so that their stores are adjacent.
 KERNEL BOUNDS(256, 4)
-finfarm_conv_hopper_weights_sum(const float* partials, T* dw) {
+finfarm_conv_hopper_weights_sum(const float* partials, T* dw SIZE_PARAMETERS) {
+    [[maybe_unused]] const Sizes sizes{SIZE_ARGUMENTS};
     constexpr u32 QUADS = 256 / THREADS_PER_SUM, PADDED = PANELS_PER_TAP * 64, RUN = RESULT_LAST ? PADDED : 8;
     constexpr i64 SIZE = i64(FILTERS) * PITCH;
     __shared__ Vec<float, 4> parts[256];
