@@ -9,6 +9,7 @@ import typer
 from finfarm.cli.options import Db, Strict
 
 app = typer.Typer()
+stand_in = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 NO_OUTPUT = 255  # Fin's status for a missing input. Tuna takes any but 0 for a failure
 
@@ -34,6 +35,7 @@ def fin(source: Source, out: Out, budget: Budget = inf, db: Db = None, strict: S
         raise typer.Exit(report.FAILED)
 
 
+@stand_in.command(context_settings={"help_option_names": ["-h", "--help"]})
 def _as_fin(source: Source, out: Out, budget: Budget = inf, db: Db = None) -> None:
     """Stand in for Fin under Tuna: as `finfarm fin`, but the exit status is 0 whenever OUT was written."""
     _run(source, out, budget, db, strict=False, under_tuna=True)
@@ -43,11 +45,9 @@ def main(arguments: list[str] | None = None) -> None:
     """The entry point of `finfarm-fin`."""
     from finfarm.cli import report
 
-    program = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-    program.command(context_settings={"help_option_names": ["-h", "--help"]})(_as_fin)
     try:
         try:
-            program(arguments, prog_name="finfarm-fin")
+            stand_in(arguments, prog_name="finfarm-fin")
         except Exception as error:
             report.exit_on_error(error, as_json=False)
     except SystemExit as end:

@@ -11,6 +11,7 @@ import re
 from dataclasses import fields, is_dataclass
 from enum import Enum
 from importlib import import_module
+from itertools import filterfalse
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import get_args, get_type_hints
@@ -21,7 +22,7 @@ from typer.main import get_command
 
 import finfarm
 from finfarm import jobs, sdk
-from finfarm.cli import app, report
+from finfarm.cli import app, fin, report
 from finfarm.core import TARGETS
 from finfarm.core.registry import ENTRY_POINT as OPERATIONS
 from finfarm.db import Store
@@ -32,6 +33,8 @@ from finfarm.solvers.custom import CustomSolver
 
 LISTING = Path(__file__).with_name("surface.txt")
 PACKAGE = Path(finfarm.__file__).parent
+PRIVATE = re.compile(r"python .*\.additions$|python finfarm\.sdk\.Build source|json DeviceReport\.")
+"""What finfarm's own modules need of public classes, and the layout of a device report."""
 
 
 def signature(name, function):
@@ -44,7 +47,8 @@ def signature(name, function):
     yield f"{name}{inspect.Signature(required)}"
     for position, each in enumerate(parameters):
         if each not in required:
-            yield f"{name} {each}" + ("" if each.kind is each.KEYWORD_ONLY else f" at {position}")
+            text = re.sub(r"Epilogue\(.*\)", "Epilogue()", str(each))  # it may gain fields
+            yield f"{name} {text}" + ("" if each.kind is each.KEYWORD_ONLY else f" at {position}")
 
 
 def members(name, cls):
@@ -76,6 +80,8 @@ def exports(module):
 
 def python():
     yield from ("finfarm.__version__", *exports(finfarm), *exports(sdk))
+    steps = (each.name for each in fields(sdk.Conv.epilogue))
+    yield from (f"a problem's epilogue.{member}" for member in (*steps, "macros"))
 
 
 def torch():
@@ -89,8 +95,12 @@ def choices(command, option):
     return [choice for each in enums for choice in each]
 
 
-def cli(name="finfarm", command=None):
-    command = command or get_command(app)
+def cli():
+    yield from usage("finfarm", get_command(app))
+    yield from usage("finfarm-fin", get_command(fin.stand_in))
+
+
+def usage(name, command):
     required = [
         each.name.upper() if each.param_type_name == "argument" else each.opts[0]
         for each in command.params
@@ -106,11 +116,12 @@ def cli(name="finfarm", command=None):
             yield f"{name} [{flag}{'' if each.is_flag else ' VALUE'}{'...' * each.multiple}]{default}"
             yield from (f"{name} [{flag} {choice}]" for choice in choices(command, each))
     for word, each in getattr(command, "commands", {}).items():
-        yield from cli(f"{name} {word}", each)
+        yield from usage(f"{name} {word}", each)
 
 
 def status():
-    return (f"{getattr(report, name)} {name}" for name in ("DONE", "FAILED", "UNUSABLE", "INTERRUPTED"))
+    yield from (f"{getattr(report, name)} {name}" for name in ("DONE", "FAILED", "UNUSABLE", "INTERRUPTED"))
+    yield f"{fin.NO_OUTPUT} NO_OUTPUT, of finfarm-fin"
 
 
 def openapi():
@@ -185,7 +196,7 @@ SECTIONS = [python, torch, cli, status, http, json, metric, variable, name]
 
 
 def lines(section):
-    return sorted({f"{section.__name__} {fact}" for fact in section()})
+    return sorted(filterfalse(PRIVATE.match, {f"{section.__name__} {fact}" for fact in section()}))
 
 
 if __name__ == "__main__":
