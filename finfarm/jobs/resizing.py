@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from finfarm.core import Problem, Target
+from finfarm.core import Problem, RefusedError, Target
 from finfarm.core.plan import Plan
 from finfarm.core.registry import operation_of
 from finfarm.core.signature import Signature
@@ -26,7 +26,10 @@ def resized_plan(
     solver = registry()[solver_name]
     if why_not(solver, problem, target):
         return None
-    plan = solver.plan(problem, target, params)
+    try:
+        plan = solver.plan(problem, target, params)
+    except RefusedError:
+        return None
     return plan if plan.builds == tuned.builds else None
 
 

@@ -6,6 +6,12 @@
 // such macros: it is a compile-time constant in the static form. There `Sizes` is empty, and costs nothing as long
 // as it is passed by value and members of its type are marked EMPTY_IF_STATIC.
 
+#ifndef FINFARM_SIZES
+#define FINFARM_SIZES
+#ifndef DYNAMIC
+#define DYNAMIC 0
+#endif
+
 #if DYNAMIC
 #define SIZED const
 #define EMPTY_IF_STATIC
@@ -35,4 +41,5 @@ using Divisor = i64;
 using Divisor = int;
 #endif
 #define DIVISOR_ONE 1
+#endif
 #endif

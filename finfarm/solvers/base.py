@@ -37,7 +37,7 @@ class Solver(ABC, Generic[P]):
     def plan(self, problem: P, target: Target, params: Params) -> Plan:
         """A dynamic solver must also take the parameters of a problem that differs only in batch and image.
 
-        The plan then has the same builds, unless the problem is too large for them.
+        The plan then has the same builds. If those cannot run the problem, it has others or raises RefusedError.
         """
 
 

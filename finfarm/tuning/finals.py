@@ -8,7 +8,7 @@ from functools import partial
 from math import inf
 
 from finfarm.backends.base import CodeObject, CompileError
-from finfarm.core import Problem, Target
+from finfarm.core import Problem, RefusedError, Target
 from finfarm.core.plan import Plan
 from finfarm.core.registry import operation_of
 from finfarm.core.signature import command
@@ -117,7 +117,10 @@ class Finals:
             solver = registry()[candidate.solver]
             if not solver.dynamic or why_not(solver, edge, self._target):
                 continue
-            plan = solver.plan(edge, self._target, candidate.params)
+            try:
+                plan = solver.plan(edge, self._target, candidate.params)
+            except RefusedError:
+                continue
             if plan.builds == candidate.plan.builds:
                 group[index] = Entry(plan, self.outcomes[index].objects)
             else:

@@ -3,14 +3,22 @@
 // x is [IMAGES][ROWS][CHANNELS][PLANE] in every layout, and each GROUP channels of an image have one mean.
 // A first pass adds up a few sums for each group. They give each channel's coefficients, with which a second
 // pass writes the output. The sums are of x less a center near the mean, so that a large mean cancels nothing.
+// IMAGES, ROWS and PLANE may be sizes of the dynamic form.
 #include "activation.h"
+#include "sizes.h"
 
 using T = ELEMENT;
 using Index = INDEX;
 
 constexpr Index GROUPS = CHANNELS / GROUP;  // in an image
-constexpr double COUNT = double(ROWS) * GROUP * PLANE;
-constexpr float INV_COUNT = 1 / COUNT;
+
+// The values of one mean. Doubles are slow on many chips, so only the compiler divides by one.
+#if DYNAMIC
+using Count = float;
+#else
+using Count = double;
+#endif
+DEVICE constexpr Count value_count(Sizes sizes) { return Count(ROWS) * GROUP * PLANE; }
 
 constexpr bool MOMENTS = TRAINING || (BACKWARD && !SAVED);  // the mean and the variance must be computed
 constexpr int GRADIENTS = MOMENTS ? 2 : 0;                  // where the sums of dz start
@@ -24,7 +32,7 @@ static_assert(!(BACKWARD && ACTIVATED && MOMENTS), "the activation's input needs
         float *dbias, float epsilon, float momentum, float slope
 #define GATHER_OPERANDS                                                                                  \
     Operands{x, dy, residual, out, dresidual, scale, bias, saved_mean, saved_inv_std, running_mean,      \
-             running_var, dscale, dbias, epsilon, momentum, slope}
+             running_var, dscale, dbias, epsilon, momentum, slope, sizes}
 
 struct Operands {
     const T *x, *dy, *residual;
@@ -32,6 +40,7 @@ struct Operands {
     const float *scale, *bias;
     float *saved_mean, *saved_inv_std, *running_mean, *running_var, *dscale, *dbias;
     float epsilon, momentum, slope;
+    EMPTY_IF_STATIC Sizes sizes;
 };
 
 // The activation's input is z = gain · x + shift + residual, and its gradient is dz.
@@ -79,6 +88,7 @@ struct Channel {
     Channel() = default;
     DEVICE Channel(const Operands& o, Index image, Index channel)
         : index(channel), group(image * GROUPS + channel / GROUP) {
+        const Sizes sizes = o.sizes;
         if (MOMENTS) UNROLL for (int i = 0; i < 3; i++) {
             Index row = image * ROWS + Index(i64(ROWS) * (2 * i + 1) / 6), column = i64(PLANE) * (7 - 3 * i) / 10;
             Index sampled = channel / GROUP * GROUP + Index(i64(GROUP) * (2 * i + 1) / 6);
@@ -105,9 +115,11 @@ struct Channel {
     // The coefficients, from the totals of the channel's group. In group norm's backward pass, those are of
     // scale · dz. If `writes` is set, the group's first channel also writes the group's outputs.
     DEVICE Coefficients finish(const Operands& o, const float* totals, bool writes) const {
+        const Count count = value_count(o.sizes);
+        const float inv_count = 1 / count;
         writes &= index % GROUP == 0;
-        float offset = MOMENTS ? totals[0] * INV_COUNT : 0, mean = center() + offset;
-        float variance = MOMENTS ? greater(totals[1] * INV_COUNT - offset * offset, 0.0f) : INFERENCE ? running_var : 0;
+        float offset = MOMENTS ? totals[0] * inv_count : 0, mean = center() + offset;
+        float variance = MOMENTS ? greater(totals[1] * inv_count - offset * offset, 0.0f) : INFERENCE ? running_var : 0;
         float inv_std = BACKWARD && SAVED ? this->inv_std : 1 / square_root(variance + o.epsilon);
         Coefficients found = forward(mean, inv_std);
         if constexpr (BACKWARD) {
@@ -115,14 +127,14 @@ struct Channel {
             dscale = (MOMENTS ? dscale - offset * dbias : dscale) * inv_std;
             if (writes && !GROUP_NORM) o.dbias[index] = dbias, o.dscale[index] = dscale;
             float factor = GROUP_NORM ? inv_std : found.of[GAIN];
-            found.of[PER_X] = -factor * (inv_std * (dscale * INV_COUNT));
-            found.of[CONSTANT] = -factor * (dbias * INV_COUNT) - found.of[PER_X] * mean;
+            found.of[PER_X] = -factor * (inv_std * (dscale * inv_count));
+            found.of[CONSTANT] = -factor * (dbias * inv_count) - found.of[PER_X] * mean;
         } else if (writes) {
-            constexpr float UNBIAS = COUNT > 1 ? COUNT / (COUNT - 1) : 1;
+            const float unbias = count > 1 ? count / (count - 1) : 1;
             if (SAVED) o.saved_mean[group] = mean, o.saved_inv_std[group] = inv_std;
             if (RUNNING) {
                 o.running_mean[index] = (1 - o.momentum) * running_mean + o.momentum * mean;
-                o.running_var[index] = (1 - o.momentum) * running_var + o.momentum * (variance * UNBIAS);
+                o.running_var[index] = (1 - o.momentum) * running_var + o.momentum * (variance * unbias);
             }
         }
         return found;

@@ -46,7 +46,7 @@ template <Pass PASS> DEVICE Item read(const Operands& o, Position at) {
 }
 
 template <bool READ_AGAIN = false> DEVICE void write(T* tensor, Position at, const Values& values) {
-    if (at.first > 0 || at.end < VECTOR) {
+    if (at.partial()) {
         UNROLL for (int e = 0; e < VECTOR; e++) if (at.has(e)) tensor[at.offset + e] = values[e];
     } else if (READ_AGAIN) store(tensor + at.offset, values);
     else store_streaming((Values*)(tensor + at.offset), values);
@@ -69,8 +69,9 @@ DEVICE void in_batches(const P& part, int first, int count, Fetch fetch, Visit v
 
 // Visit the steps from `first` on, from memory. The second pass goes backwards, to start on what is still cached.
 template <Pass PASS, class P, class Visit> DEVICE void stream(const Operands& o, const P& part, int first, Visit& visit) {
+    const Sizes sizes = o.sizes;
     in_batches<UNROLLED, PASS == FIRST ? 1 : -1>(
-        part, PASS == FIRST ? first : P::STEPS - 1, P::STEPS - first, [&](Position at, int) { return read<PASS>(o, at); },
+        part, PASS == FIRST ? first : STEPS - 1, STEPS - first, [&](Position at, int) { return read<PASS>(o, at); },
         [&](Position at, Item& item, int) { visit(at, item); });
 }
 
@@ -128,7 +129,12 @@ struct FirstPass {
         }
     }
 
+    // In the dynamic form any plane may be ragged, and the masks would slow every vector down.
     template <bool READ_AGAIN = true> DEVICE void add(Position at, Item& item) {
+        if (DYNAMIC && !at.partial()) add_masked<READ_AGAIN>({at.offset, true, 0, VECTOR}, item);
+        else add_masked<READ_AGAIN>(at, item);
+    }
+    template <bool READ_AGAIN> DEVICE void add_masked(Position at, Item& item) {
         Floats dz = {};
         UNROLL for (int e = 0; e < VECTOR; e++) {
             if (BACKWARD) dz[e] = gradient(o, coefficients[e % SETS], item, e);
@@ -146,6 +152,7 @@ struct FirstPass {
         sum_by_channel(by_channel, sums);
         if constexpr (GROUP_NORM && BACKWARD && AFFINE) {
             if (own.live) {
+                const Sizes sizes = o.sizes;
                 float* mine = by_channel + 2 * thread();
                 i64 row = i64(part.image) * TEAM + part.turn;
                 Vec<float, 2> term = {{mine[0], mine[1] * own.channel.inv_std}};
@@ -181,25 +188,27 @@ struct SecondPass {
     }
 };
 
-// The second pass of a block that has only a few steps. A thread asks for all its vectors before `prepare` fills
+// The second pass of a block that has only COUNT steps. A thread asks for all its vectors before `prepare` fills
 // in the coefficients, so that the two waits overlap.
-template <class P, class Prepare> DEVICE void short_second_pass(const Operands& o, const P& part, Prepare prepare) {
+template <int COUNT, class P, class Prepare> DEVICE void short_second_pass(const Operands& o, const P& part, Prepare prepare) {
     __shared__ TileState state;
-    Item items[P::STEPS];
-    UNROLL for (int step = 0; step < P::STEPS; step++) items[step] = read<SECOND>(o, part.at(step));
+    Item items[COUNT];
+    UNROLL for (int step = 0; step < COUNT; step++) items[step] = read<SECOND>(o, part.at(step));
     prepare(state);
     SecondPass pass(o, state);
-    UNROLL for (int step = 0; step < P::STEPS; step++)
+    UNROLL for (int step = 0; step < COUNT; step++)
         if (Position at = part.at(step); at.live) pass(at, items[step]);
 }
 
 #if GROUP_NORM && BACKWARD && AFFINE
 // Adds up the terms that FirstPass::reduce left. TERM_LANES lanes share a channel.
-KERNEL BOUNDS(THREADS, 1) finfarm_groupnorm_parameter_gradients(const float* terms, float* dscale, float* dbias) {
+KERNEL BOUNDS(THREADS, 1)
+finfarm_groupnorm_parameter_gradients(const float* terms, float* dscale, float* dbias SIZE_PARAMETERS) {
+    const Sizes sizes{SIZE_ARGUMENTS};
     const i64 channel = (i64(blockIdx.x) * THREADS + thread()) / TERM_LANES;
     float totals[SUMS];
     await_earlier();
-    add_up_strided<TERM_LANES, i64(IMAGES) * TEAM>(totals, terms + 2 * channel, 2 * i64(CHANNELS), channel < CHANNELS);
+    add_up_strided<TERM_LANES>(totals, terms + 2 * channel, i64(IMAGES) * TEAM, 2 * i64(CHANNELS), channel < CHANNELS);
     if (channel < CHANNELS && thread() % TERM_LANES == 0) dbias[channel] = totals[0], dscale[channel] = totals[1];
 }
 #endif

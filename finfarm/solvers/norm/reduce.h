@@ -76,13 +76,17 @@ DEVICE void sum_by_channel(float* channel_sums, const float (&sums)[SETS][SUMS])
 }
 #endif
 
-// totals[s] = Σ terms[j · stride + s] for j < TERMS, in each of LANES neighbouring lanes. Zeros unless `live`.
-template <int LANES, i64 TERMS>
-DEVICE void add_up_strided(float (&totals)[SUMS], const float* terms, i64 stride, bool live) {
+// A loop of unknown length would wait for each of its last loads in turn. So it goes by whole batches, and masks them.
+constexpr int TERM_BATCH = DYNAMIC ? 8 : 1, UNROLLED_BATCHES = DYNAMIC ? 1 : 16;
+
+// totals[s] = Σ terms[j · stride + s] for j < count, in each of LANES neighbouring lanes. Zeros unless `live`.
+template <int LANES> DEVICE void add_up_strided(float (&totals)[SUMS], const float* terms, i64 count, i64 stride, bool live) {
     UNROLL for (float& total : totals) total = 0;
-    if (live) _Pragma("unroll 16") for (i64 j = thread() % LANES; j < TERMS; j += LANES) {
-        auto term = load<SUMS>(terms + j * stride);
-        UNROLL for (int s = 0; s < SUMS; s++) totals[s] += term[s];
-    }
+    if (live) _Pragma("unroll UNROLLED_BATCHES") for (i64 first = thread() % LANES; first < count; first += TERM_BATCH * LANES)
+        UNROLL for (int i = 0; i < TERM_BATCH; i++) {
+            const i64 j = first + i * LANES;
+            const auto term = load<SUMS>(terms + (j < count ? j : first) * stride);
+            UNROLL for (int s = 0; s < SUMS; s++) totals[s] += j < count ? term[s] : 0;
+        }
     UNROLL for (float& total : totals) total = neighbours_sum<LANES>(total);
 }

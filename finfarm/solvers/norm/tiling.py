@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from math import gcd, lcm
 
 from finfarm.core import Target
-from finfarm.core.plan import WORKSPACE, Buffer, Build, Launch
+from finfarm.core.plan import WORKSPACE, Argument, Buffer, Build, Launch, Scalar
 from finfarm.operations.epilogue import Activation
 from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
 from finfarm.solvers.norm.view import Norm
+from finfarm.solvers.sizes import Divisor, Macros, Size, bind
 
 MAX_STATIC_BYTES = 46 * 1024
 MAX_PARTS_BYTES = 24 * 1024
@@ -25,9 +27,16 @@ def power_of_two_within(limit: int) -> int:
     return 1 << max(limit.bit_length() - 1, 0)
 
 
-def lanes_for(terms: int) -> int:
-    """How many lanes share a sum of so many terms."""
-    return min(power_of_two_within(terms), 32)
+@dataclass(frozen=True)
+class Kernels:
+    """A build, with the sizes that end the arguments of each of its kernels."""
+
+    build: Build
+    threads: int
+    sizes: tuple[Scalar, ...]
+
+    def launch(self, name: str, blocks: int, *args: Argument) -> Launch:
+        return Launch(self.build, name, (blocks, 1, 1), self.threads, (*args, *self.sizes), early=True)
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,7 @@ class Tiling:
     def params(self, **more: int) -> Params:
         return {
             "columns": self.columns,
-            **({"planes": self.planes} if self.norm.group_norm and self.norm.plane > 1 else {}),
+            **({"planes": self.planes} if self.norm.group_norm and self.norm.planar else {}),
             "vector": self.vector,
             "threads": self.threads,
             "per_cu": self.per_cu,
@@ -58,7 +67,7 @@ class Tiling:
     @cached_property
     def tile(self) -> int:
         """The channels that a block covers."""
-        return self.columns * self.vector // self.norm.plane or self.planes
+        return self.columns * self.vector // self.norm.plane if self.columns else self.planes
 
     @cached_property
     def slab(self) -> int:
@@ -134,16 +143,30 @@ class Tiling:
         return min(pool // self.per_cu, target.shared_per_block) - self.static_bytes - 2048
 
     @cached_property
+    def _per_plane(self) -> int:
+        """The most aligned vectors that one plane can touch."""
+        plane, vector = self.norm.plane, self.vector
+        return (plane + (2 * vector - 2) * min(plane % vector, 1)) // vector
+
+    @cached_property
     def _tile_steps(self) -> int:
         norm = self.norm
         if self.columns:
             return ceil_div(norm.rows, self.threads // self.columns)
-        per_plane = (norm.plane + (2 * self.vector - 2 if norm.plane % self.vector else 0)) // self.vector
-        return ceil_div(norm.rows * per_plane, self.per_channel)
+        return ceil_div(norm.rows * self._per_plane, self.per_channel)
 
     def steps(self, team: int) -> int:
         """The vectors that a thread visits, where `team` blocks share each tile."""
         return ceil_div(self._tile_steps, team)
+
+    def short_steps(self, most: int) -> tuple[int, int]:
+        """The blocks that share a tile if a thread takes at most so many steps, and the steps that it is compiled for."""
+        team = ceil_div(self._tile_steps, most)
+        return team, most if self.norm.dynamic else self.steps(team)
+
+    def lanes_for(self, terms: int) -> int:
+        """How many lanes share a sum of so many terms."""
+        return 32 if self.norm.dynamic else min(power_of_two_within(terms), 32)
 
     def partials_bytes(self, members: int) -> int:
         return round_up(4 * self.slabs * members * self.totals, 16)
@@ -151,19 +174,15 @@ class Tiling:
     def terms_bytes(self, team: int) -> int:
         """For the terms of group norm's dscale and dbias."""
         norm = self.norm
-        return 8 * norm.images * team * norm.channels * (norm.group_norm and "dscale" in norm.names)
+        return 8 * norm.images * team * norm.channels if norm.has_terms else 0
 
-    def parameter_gradients(self, build: Build, team: int, offset: int) -> list[Launch]:
+    def parameter_gradients(self, kernels: Kernels, team: int, offset: int) -> list[Launch]:
         """The launch that adds up those terms, which lie at this offset of the workspace."""
-        if not self.terms_bytes(team):
+        if not self.norm.has_terms:
             return []
-        blocks = ceil_div(self.norm.channels * lanes_for(self.norm.images * team), self.threads)
+        blocks = ceil_div(self.norm.channels * self.lanes_for(self.norm.images * team), self.threads)
         args = (Buffer(WORKSPACE, offset), Buffer("dscale"), Buffer("dbias"))
-        return [
-            Launch(
-                build, "finfarm_groupnorm_parameter_gradients", (blocks, 1, 1), self.threads, args, early=True
-            )
-        ]
+        return [kernels.launch("finfarm_groupnorm_parameter_gradients", blocks, *args)]
 
     def estimate_us(self, team: int, kept: int, pause_us: float, *, clustered: bool = False) -> float:
         """A rough time, if `kept` steps stay on chip and each block spends `pause_us` between its passes.
@@ -208,10 +227,14 @@ class Tiling:
         splits_sectors = norm.plane == 1 and run % 32
         return 1 + ((32 if in_rounds else 16) / run) ** 2 + (24 if splits_sectors else 8) / run
 
-    def build(self, folder: str, team: int, **more: int | str) -> Build:
+    def kernels(self, folder: str, team: int, **more: int | str) -> Kernels:
+        """A `team` that depends on the batch or the image must be marked."""
         norm = self.norm
-        macros: dict[str, int | str] = {
-            "INDEX": "u64" if norm.size + 2 * team * self.threads * self.vector >= 2**31 else "u32",
+        wide = not norm.dynamic and norm.size + 2 * team * self.threads * self.vector >= 2**31
+        macros: Macros = {
+            "INDEX": "u64" if wide else "u32",
+            "SLABS": Divisor(self.slabs) if norm.group_norm else self.slabs,
+            "STEPS": Size(self.steps(team)),
             "TILE": self.tile,
             "COLUMNS": self.columns,
             "VECTOR": self.vector,
@@ -220,45 +243,58 @@ class Tiling:
             "TEAM": team,
             "SUMS_AT_ONCE": "SUMS" if self.sums_at_once > 1 else 1,
             "UNROLLED": max((4 if self.few_registers else 8) // norm.reads, 2),
-            **({"TERM_LANES": lanes_for(norm.images * team)} if self.terms_bytes(team) else {}),
         }
-        return kernel_build(f"norm/{folder}/kernel.hip", {**norm.macros, **macros, **more})
+        if not self.columns:
+            macros["PER_PLANE"] = Divisor(self._per_plane)
+            macros["RAGGED"] = self.vector > 1 if norm.dynamic else norm.plane % self.vector > 0
+        if norm.has_terms:
+            macros["TERM_LANES"] = self.lanes_for(norm.images * team)
+        defines, sizes = bind({**norm.macros, **macros, **more}, norm.dynamic)
+        return Kernels(kernel_build(f"norm/{folder}/kernel.hip", defines), self.threads, sizes)
 
 
 def tilings(norm: Norm, target: Target) -> Iterator[Tiling]:
+    """Some may come twice."""
     shapes = BLOCK_SHAPES if target.arch != "cpu" else ((64, 1),)
-    cuts = [
-        *((0, *cut) for cut in _along_planes(norm)),
-        *((columns, 1, vector) for columns, vector in _in_columns(norm)),
-    ]
-    found = {}
+    cuts = chain(
+        ((0, *cut) for cut in _along_planes(norm)),
+        ((columns, 1, vector) for columns, vector in _in_columns(norm)),
+    )
     for columns, planes, vector in cuts:
         for most, per_cu in shapes:
             threads = most if columns else round_up(planes * power_of_two_within(most // planes), target.wave)
-            found[Tiling(norm, target, columns, planes, vector, threads, per_cu)] = most
-    for tiling, most in found.items():
-        fits = max(tiling.columns, tiling.tile) <= most and most * tiling.per_cu <= target.threads_per_cu
-        if fits and tiling.static_bytes <= MAX_STATIC_BYTES and tiling.room() >= 0 and tiling.slabs < 2**31:
-            yield tiling
+            tiling = Tiling(norm, target, columns, planes, vector, threads, per_cu)
+            fits = max(columns, tiling.tile) <= most and most * per_cu <= target.threads_per_cu
+            if (
+                fits
+                and tiling.static_bytes <= MAX_STATIC_BYTES
+                and tiling.room() >= 0
+                and tiling.slabs < 2**31
+            ):
+                yield tiling
 
 
 def _along_planes(norm: Norm) -> Iterator[tuple[int, int]]:
     """(planes, vector). Group norm's planes may be short, so a tile may take several groups."""
-    if norm.plane == 1:
+    if not norm.planar:
         return
     widest = 16 // norm.dtype.size
-    vectors = sorted(each for each in {gcd(norm.plane, widest), gcd(norm.size, widest)} if each <= norm.plane)
-    tiles = [norm.group << doublings for doublings in range(8 if norm.group_norm else 1)]
-    tiles = [
-        tile for tile in tiles if tile <= norm.channels and (tile == norm.group or tile * norm.plane < 2**16)
-    ]
-    for tile in [*tiles, *[8] * (norm.group > SMALL_TILE)]:
-        yield from ((tile, vector) for vector in vectors)
+    if norm.dynamic:  # the tensor must end with a whole vector
+        vectors = [gcd(norm.channels, widest)]
+    else:
+        vectors = sorted(
+            each for each in {gcd(norm.plane, widest), gcd(norm.size, widest)} if each <= norm.plane
+        )
+    for tile in (norm.group << doublings for doublings in range(8 if norm.group_norm else 1)):
+        if tile == norm.group or (tile <= norm.channels and tile * norm.plane < 2**16):
+            yield from ((tile, vector) for vector in vectors)
+        if tile == norm.group > SMALL_TILE:
+            yield from ((8, vector) for vector in vectors)
 
 
 def _in_columns(norm: Norm) -> Iterator[tuple[int, int]]:
     """(columns, vector)."""
-    if norm.group_norm and norm.plane > 1:
+    if norm.planar and (norm.group_norm or norm.dynamic):
         return
     widest, width = 16 // norm.dtype.size, norm.channels * norm.plane
     longest = gcd(width, widest)

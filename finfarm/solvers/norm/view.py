@@ -4,13 +4,14 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from finfarm.core import DType
+from finfarm.core import DType, Target
 from finfarm.core.operation import P
 from finfarm.core.plan import Argument, Buffer, Scalar, Setting
 from finfarm.operations.batchnorm.problem import BatchNorm, Phase
 from finfarm.operations.epilogue import Activation, Epilogue
 from finfarm.operations.groupnorm.problem import GroupNorm
 from finfarm.solvers.base import Solver
+from finfarm.solvers.sizes import Macros, Size
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Norm:
     """x is [images][rows][channels][plane], and each `group` channels of an image have one mean.
 
     Batch norm is one image with groups of one channel. `names` are the problem's tensors and scalars.
+    A plane is 1 unless the norm is `planar`. Those sizes that depend on the batch or the image are marked as `Size`.
     """
 
     group_norm: bool
@@ -31,6 +33,8 @@ class Norm:
     saved: bool
     epilogue: Epilogue
     names: frozenset[str]
+    planar: bool
+    dynamic: bool
 
     @property
     def prefix(self) -> str:
@@ -58,6 +62,11 @@ class Norm:
     def three_passes(self) -> bool:
         """The first pass needs the activation's input, and so the statistics, which were not saved."""
         return self.through_activation and not self.saved
+
+    @property
+    def has_terms(self) -> bool:
+        """Whether dscale and dbias are sums over the images, which a kernel of their own adds up."""
+        return self.group_norm and "dscale" in self.names
 
     @property
     def early_dz(self) -> bool:
@@ -91,7 +100,7 @@ class Norm:
         return 2 * self.streams + 1 + residuals + ("dresidual" in self.names)
 
     @property
-    def macros(self) -> dict[str, int | str]:
+    def macros(self) -> Macros:
         return {
             **{phase.name: self.phase is phase for phase in Phase},
             **self.epilogue.macros,
@@ -130,18 +139,30 @@ class Norm:
 
 class NormSolver(Solver[P]):
     supports = frozenset({"epilogue"})
+    inference = False  # the only phase that it takes, or the only one that it declines
 
     @abstractmethod
     def view(self, problem: P) -> Norm: ...
+
+    def why_not(self, problem: P, target: Target) -> str | None:
+        norm = self.view(problem)
+        if (norm.phase is Phase.INFERENCE) != self.inference:
+            return "it computes no statistics" if self.inference else "inference has no statistics to compute"
+        if self.dynamic and isinstance(problem, BatchNorm) and not problem.spatial:
+            return "its dynamic form takes one mean a channel, not one an activation"
+        if self.dynamic and norm.size >= 2**31:
+            return "its dynamic form has 32-bit offsets"
+        return None
 
 
 class BatchNormSolver(NormSolver[BatchNorm]):
     kind = BatchNorm
 
     def view(self, p: BatchNorm) -> Norm:
-        return Norm(
-            False, p.phase, p.dtype, 1, p.rows, p.features, p.plane, 1, p.saved, p.epilogue, _names(p)
-        )
+        planar = not p.channels_last if self.dynamic else p.plane > 1
+        rows, plane = (p.n, Size(p.plane)) if planar else (p.rows, 1)
+        sizes = (1, Size(rows), p.features, plane, 1)
+        return Norm(False, p.phase, p.dtype, *sizes, p.saved, p.epilogue, _names(p), planar, self.dynamic)
 
 
 class GroupNormSolver(NormSolver[GroupNorm]):
@@ -149,8 +170,10 @@ class GroupNormSolver(NormSolver[GroupNorm]):
 
     def view(self, p: GroupNorm) -> Norm:
         phase = Phase.BACKWARD if p.backward else Phase.TRAINING
-        rows, plane = (p.pixels, 1) if p.channels_last else (1, p.pixels)
-        return Norm(True, phase, p.dtype, p.n, rows, p.c, plane, p.group_size, True, p.epilogue, _names(p))
+        planar = not p.channels_last and (self.dynamic or p.pixels > 1)
+        rows, plane = (1, Size(p.pixels)) if planar else (Size(p.pixels), 1)
+        sizes = (Size(p.n), rows, p.c, plane, p.group_size)
+        return Norm(True, phase, p.dtype, *sizes, True, p.epilogue, _names(p), planar, self.dynamic)
 
 
 def _names(problem: BatchNorm | GroupNorm) -> frozenset[str]:

@@ -2,9 +2,9 @@
 //
 // An image's channels are cut into slabs of whole groups, and a team of blocks shares a slab. A block covers TILE
 // channels: the whole slab, unless a group is wider than that. A thread always visits the same channels.
+// There are SLABS in all. TEAM blocks share a tile, and each of their threads visits STEPS vectors.
 
 constexpr Index SLAB = greater<Index>(TILE, GROUP), SLABS_PER_IMAGE = ceil_div(CHANNELS, SLAB);
-constexpr Index SLABS = IMAGES * SLABS_PER_IMAGE;
 constexpr int TILES = ceil_div(SLAB, TILE);  // across a slab
 
 // threadIdx.x. In a loop over slabs, this stops LLVM hoisting index arithmetic, which spills on AMD.
@@ -25,6 +25,7 @@ struct Position {
     bool live;
     int first, end;  // the elements of the vector that belong to this thread's channels
     DEVICE bool has(int element) const { return element >= first && element < end; }
+    DEVICE bool partial() const { return first > 0 || end < VECTOR; }
 };
 
 #if COLUMNS
@@ -32,47 +33,45 @@ struct Position {
 // vectors always has the same channel. For channels-last, per-activation, and batch norm's small planes.
 constexpr int SETS = VECTOR;  // of sums and coefficients, in each thread
 constexpr int ROWS_AT_ONCE = THREADS / COLUMNS;
-constexpr i64 TILE_STEPS = ceil_div(ROWS, ROWS_AT_ONCE);
 
 DEVICE int channel_of(int set) { return (thread() % COLUMNS * VECTOR + set) / PLANE; }
 
-DEVICE Position position(Index image, Index first_channel, u32 channels, Index step) {
+DEVICE Position position(Sizes sizes, Index image, Index first_channel, u32 channels, Index step) {
     Index row = step * ROWS_AT_ONCE + thread() / COLUMNS;
     u32 column = thread() % COLUMNS * VECTOR;
     bool live = thread() < ROWS_AT_ONCE * COLUMNS && row < ROWS && column < channels * PLANE;
     return {((image * ROWS + row) * CHANNELS + first_channel) * PLANE + column, live, 0, VECTOR};
 }
 #else
-// PER_CHANNEL neighbouring threads walk one channel's planes end to end. Where a plane is not a whole number of
-// aligned vectors, the ones that straddle its ends are loaded whole and masked.
+// PER_CHANNEL neighbouring threads walk one channel's planes end to end, PER_PLANE vectors in each. Where a plane may
+// be RAGGED, not a whole number of aligned vectors, the ones that straddle its ends are loaded whole and masked.
 constexpr int SETS = 1;
 constexpr int PER_CHANNEL = power_of_two_within(THREADS / TILE);
-constexpr bool RAGGED = PLANE % VECTOR != 0;
-constexpr Index PER_PLANE = RAGGED ? (PLANE + 2 * VECTOR - 2) / VECTOR : PLANE / VECTOR;
-constexpr i64 TILE_STEPS = ceil_div(i64(ROWS) * PER_PLANE, PER_CHANNEL);
 
 DEVICE u32 own_channel() { return PER_CHANNEL == THREADS ? 0 : thread() / PER_CHANNEL; }
 DEVICE int channel_of(int) { return lesser<u32>(own_channel(), TILE - 1); }
 
-DEVICE Position position(Index image, Index first_channel, u32 channels, Index step) {
+DEVICE Position position(Sizes sizes, Index image, Index first_channel, u32 channels, Index step) {
     Index vector = step * PER_CHANNEL + (PER_CHANNEL == THREADS ? thread() : thread() % PER_CHANNEL);
-    Index row = ROWS > 1 ? vector / PER_PLANE : 0, along = (vector - row * PER_PLANE) * VECTOR;
+    Index row = !GROUP_NORM && (DYNAMIC || ROWS > 1) ? vector / PER_PLANE : 0, along = (vector - row * PER_PLANE) * VECTOR;
     Index start = ((image * ROWS + row) * CHANNELS + first_channel + own_channel()) * PLANE;
     bool live = vector < Index(ROWS) * PER_PLANE && own_channel() < channels;
     if (!RAGGED) return {start + along, live, 0, VECTOR};
-    int early = start % VECTOR, end = lesser<i64>(i64(PLANE) + early - i64(along), VECTOR);
+    int early = start % VECTOR;
+    int end = DYNAMIC ? lesser<int>(Index(PLANE) + early - along, VECTOR) : lesser<i64>(i64(PLANE) + early - i64(along), VECTOR);
     return {start - early + along, live && end > 0, along ? 0 : early, end};
 }
 #endif
 
-// One block's part of a slab, where DEPTH blocks share each tile. Their steps alternate, so that a team sweeps
-// through memory together. Blocks that run one after another take CONSECUTIVE steps, to the same effect.
-template <int DEPTH, bool CONSECUTIVE = false> struct Part {
-    static constexpr int STEPS = ceil_div(TILE_STEPS, DEPTH);
+// One block's part of a slab. A team's steps alternate, so that it sweeps through memory together. Blocks that run
+// one after another take so many CONSECUTIVE steps, to the same effect.
+template <int CONSECUTIVE = 0> struct Part {
+    EMPTY_IF_STATIC Sizes sizes;
     Index image, first_channel, turn;
     u32 channels;  // TILE, or fewer at the end of a group or an image
 
-    DEVICE Part(Index slab, Index member) : image(IMAGES > 1 ? slab / SLABS_PER_IMAGE : 0), turn(member / TILES) {
+    DEVICE Part(Sizes sizes, Index slab, Index member)
+        : sizes(sizes), image(IMAGES > 1 ? slab / SLABS_PER_IMAGE : 0), turn(member / TILES) {
         Index start = (slab - image * SLABS_PER_IMAGE) * SLAB, within = member % TILES * TILE;
         first_channel = start + within;
         constexpr bool EVEN = CHANNELS % SLAB == 0 && SLAB % TILE == 0;
@@ -80,6 +79,6 @@ template <int DEPTH, bool CONSECUTIVE = false> struct Part {
     }
 
     DEVICE Position at(int step) const {
-        return position(image, first_channel, channels, CONSECUTIVE ? turn * STEPS + step : Index(step) * DEPTH + turn);
+        return position(sizes, image, first_channel, channels, CONSECUTIVE ? turn * CONSECUTIVE + step : Index(step) * TEAM + turn);
     }
 };

@@ -7,7 +7,7 @@
 #include "norm/fused/team.h"
 
 static_assert(TILES == 1);
-using OwnPart = Part<TEAM>;
+using OwnPart = Part<>;
 
 // Each thread has slots of its own, so they need no barrier.
 enum Slot { X, DY };
@@ -21,8 +21,14 @@ constexpr int STAGES = 4;
 #else
 constexpr int STAGES = 1;
 #endif
-constexpr int STAGE = ceil_div(KEPT, STAGES);
-DEVICE constexpr int stage_size(int stage) { return lesser(KEPT - stage * STAGE, STAGE); }
+struct Stage {
+    int first, count;  // of steps
+
+    DEVICE Stage(Sizes sizes, int number) {
+        const int length = (KEPT + STAGES - 1) / STAGES;
+        first = number * length, count = lesser(KEPT - first, length);
+    }
+};
 #define FOR_STAGES(stage) _Pragma("unroll 1") for (int stage = 0; stage < STAGES; stage++)
 
 // What is kept is not read again, so it should leave the cache before the data that is.
@@ -39,16 +45,17 @@ DEVICE void keep(Values* to, const T* from) {
     copy_async(to, (const Values*)from);
 }
 
-DEVICE void fetch_stage(const Operands& o, const OwnPart& part, int stage) {
+DEVICE void fetch_stage(const Operands& o, const OwnPart& part, int number) {
+    const Stage stage(o.sizes, number);
 #if HAS_ASYNC_COPY
-    _Pragma("unroll 2") for (int step = stage * STAGE; step < stage * STAGE + stage_size(stage); step++)
+    _Pragma("unroll 2") for (int step = stage.first; step < stage.first + stage.count; step++)
         if (Position at = part.at(step); at.live) {
             keep(slot(step, X), o.x + at.offset);
             if (BACKWARD) keep(slot(step, DY), o.dy + at.offset);
         }
 #else  // the copies go through registers, several at a time
     in_batches<BACKWARD ? 2 : 4, 1>(
-        part, stage * STAGE, stage_size(stage),
+        part, stage.first, stage.count,
         [&](Position at, int) { return Item{read(o.x, at), BACKWARD ? read(o.dy, at) : Values{}}; },
         [&](Position, const Item& item, int step) {
             store(slot(step, X)->at, item.x);
@@ -60,9 +67,10 @@ DEVICE void fetch_stage(const Operands& o, const OwnPart& part, int stage) {
 
 // The residual is never kept, since most problems read it in only one pass.
 template <Pass PASS, class Visit>
-DEVICE void visit_stage(const Operands& o, const OwnPart& part, int stage, Visit visit) {
+DEVICE void visit_stage(const Operands& o, const OwnPart& part, int number, Visit visit) {
+    const Stage stage(o.sizes, number);
     in_batches<READS_RESIDUAL<PASS> ? 4 : 2, 1>(
-        part, stage * STAGE, stage_size(stage),
+        part, stage.first, stage.count,
         [&](Position at, int) { return READS_RESIDUAL<PASS> ? Item{{}, {}, read(o.residual, at)} : Item{}; },
         [&](Position at, Item& item, int step) {
             item.x = load<VECTOR>(slot(step, X)->at);
@@ -71,17 +79,18 @@ DEVICE void visit_stage(const Operands& o, const OwnPart& part, int stage, Visit
         });
 }
 
-KERNEL BOUNDS(THREADS, PER_CU) NAME(OPERANDS, u32* counters, float* partials, float* terms) {
+KERNEL BOUNDS(THREADS, PER_CU) NAME(OPERANDS, u32* counters, float* partials, float* terms SIZE_PARAMETERS) {
     __shared__ TileState state;
+    const Sizes sizes{SIZE_ARGUMENTS};
     const Operands o = GATHER_OPERANDS;
     const int member = blockIdx.x % TEAM;
-    constexpr Index LAST_START = SLABS > TEAMS ? SLABS - TEAMS : 0;
+    const Index last_start = CLUSTERED ? 0 : SLABS - TEAMS;
 
     await_earlier();
-    OwnChannel own(o, OwnPart(blockIdx.x / TEAM, member));
-    FOR_STAGES(stage) fetch_stage(o, OwnPart(blockIdx.x / TEAM, member), stage);
+    OwnChannel own(o, OwnPart(sizes, blockIdx.x / TEAM, member));
+    FOR_STAGES(stage) fetch_stage(o, OwnPart(sizes, blockIdx.x / TEAM, member), stage);
     for (Index slab = blockIdx.x / TEAM;; slab += TEAMS) {
-        const OwnPart part(slab, member), next(slab + TEAMS, member);
+        const OwnPart part(sizes, slab, member), next(sizes, slab + TEAMS, member);
         own.prepare_first_pass(state);
         FirstPass first(o, state);
         stream<FIRST>(o, part, KEPT, first);
@@ -96,10 +105,10 @@ KERNEL BOUNDS(THREADS, PER_CU) NAME(OPERANDS, u32* counters, float* partials, fl
             });
         }
         first.reduce(state, part, own, terms);
-        if (TEAM > 1) exchange_totals(state, partials, counters, slab, member);
+        if (TEAM > 1) exchange_totals(sizes, state, partials, counters, slab, member);
         own.prepare_second_pass(state, o, member == 0);
 
-        const bool more = slab < LAST_START;
+        const bool more = slab < last_start;
         if (more) own = OwnChannel(o, next);
         SecondPass second(o, state);
         if (more && BACKWARD && ACTIVATED) __syncthreads();  // the next first pass sets coefficients too

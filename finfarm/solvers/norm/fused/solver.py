@@ -2,17 +2,20 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from finfarm.core import Target
+from finfarm.core import RefusedError, Target
 from finfarm.core.operation import P
-from finfarm.core.plan import WORKSPACE, Buffer, Clear, Launch, Plan
-from finfarm.operations.batchnorm.problem import BatchNorm, Phase
+from finfarm.core.plan import WORKSPACE, Buffer, Clear, Plan
+from finfarm.operations.batchnorm.problem import BatchNorm
 from finfarm.operations.groupnorm.problem import GroupNorm
 from finfarm.solvers.base import Params, ceil_div, round_up
 from finfarm.solvers.norm.tiling import Tiling, fastest, tilings
 from finfarm.solvers.norm.view import BatchNormSolver, GroupNormSolver, Norm, NormSolver
+from finfarm.solvers.sizes import Divisor, Size
 
 MAX_STEPS = 2048  # for a thread; a longer sum is slow, and its rounding errors add up
+LOADS = (125, 200)
 WORDS_PER_US = 5000  # of partial totals, that the blocks of one compute unit wait for and add up
 
 
@@ -33,27 +36,33 @@ class Fused(NormSolver[P]):
     clustered = cooperative = False
 
     @abstractmethod
-    def teams(self, tiling: Tiling) -> Iterable[int]:
-        """The team sizes worth trying."""
+    def teams(self, tiling: Tiling) -> Iterable[Params]:
+        """The parameters for each size of team that is worth trying."""
+
+    def team(self, tiling: Tiling, params: Params) -> int:
+        if tiling.steps(params["team"]) > MAX_STEPS:
+            raise RefusedError(f"a thread would add up more than {MAX_STEPS} vectors")
+        return params["team"]
 
     def why_not(self, problem: P, target: Target) -> str | None:
         norm = self.view(problem)
-        if norm.phase is Phase.INFERENCE:
-            return "inference has no statistics to compute"
+        if reason := super().why_not(problem, target):
+            return reason
         if self.clustered and not target.has("cluster"):
             return "the target has no thread-block clusters"
         if norm.three_passes:
             return "going back through an activation without saved statistics takes a third pass"
-        if not (usable := self._tilings(norm, target)):
-            return f"a group of {norm.group} channels is too wide for a block"
-        if not any(team for tiling in usable for team in self.teams(tiling)):
+        if any(any(self.teams(tiling)) for tiling in self._tilings(norm, target)):
+            return None
+        if any(self._tilings(norm, target)):
             return f"the {norm.count} values of a mean are too {self.wrong_size}"
-        return None
+        return f"a group of {norm.group} channels is too wide for a block"
 
     def space(self, problem: P, target: Target) -> list[Params]:
         estimates = []
         for tiling in self._tilings(self.view(problem), target):
-            for team in self.teams(tiling):
+            for sharing in self.teams(tiling):
+                team = self.team(tiling, sharing)
                 for atomic in self._exchanges(tiling, team):
                     words_read = (
                         team * tiling.totals * tiling.per_cu if self.cooperative and not atomic else 0
@@ -62,12 +71,12 @@ class Fused(NormSolver[P]):
                     time = tiling.estimate_us(
                         team, self._kept(tiling, team), pause_us, clustered=self.clustered
                     )
-                    estimates.append((time, tiling.params(team=team, atomic=atomic)))
+                    estimates.append((time, tiling.params(**sharing, atomic=atomic)))
         return fastest(estimates)
 
-    def _tilings(self, norm: Norm, target: Target) -> list[Tiling]:
+    def _tilings(self, norm: Norm, target: Target) -> Iterator[Tiling]:
         whole_groups = (tiling for tiling in tilings(norm, target) if tiling.tiles == 1)
-        return [tiling for tiling in whole_groups if tiling.room(cooperative=self.cooperative) >= 0]
+        return (tiling for tiling in whole_groups if tiling.room(cooperative=self.cooperative) >= 0)
 
     def _kept(self, tiling: Tiling, team: int) -> int:
         return min(tiling.steps(team), tiling.room(cooperative=self.cooperative) // tiling.step_bytes)
@@ -78,8 +87,9 @@ class Fused(NormSolver[P]):
         return (0, 1) if many and not self.clustered else (0,)
 
     def plan(self, problem: P, target: Target, params: Params) -> Plan:
-        norm, team, atomic = self.view(problem), params["team"], params["atomic"]
+        norm, atomic = self.view(problem), params["atomic"]
         tiling = Tiling.of(norm, target, params)
+        team = self.team(tiling, params)
         kept, name = self._kept(tiling, team), f"{norm.prefix}_{self.kernel}"
         teams = tiling.slabs if self.clustered else min(tiling.slabs, tiling.resident // team)
 
@@ -89,28 +99,26 @@ class Fused(NormSolver[P]):
         terms = tiling.terms_bytes(team)
         offsets = ((counters, 0), (partials, counters), (terms, counters + partials))
 
-        build = tiling.build(
+        kernels = tiling.kernels(
             "fused",
             team,
             NAME=name,
-            TEAMS=teams,
-            KEPT=kept,
+            TEAMS=Size(teams),
+            KEPT=Size(kept),
+            MOST_MEMBERS=tiling.resident if self.dynamic else team,
             CLUSTERED=self.clustered,
             ATOMIC=atomic,
         )
-        launch = Launch(
-            build,
-            name,
-            (teams * team, 1, 1),
-            tiling.threads,
-            (*norm.operands(), *(Buffer(WORKSPACE, at) if size else Buffer(None) for size, at in offsets)),
+        buffers = (Buffer(WORKSPACE, at) if size else Buffer(None) for size, at in offsets)
+        launch = replace(
+            kernels.launch(name, teams * team, *norm.operands(), *buffers),
             shared_bytes=kept * tiling.step_bytes,
             cluster=team if self.clustered else 1,
             cooperative=self.cooperative,
             early=not self.cooperative,
         )
         clears = [Clear(Buffer(WORKSPACE), counters + partials)] if self.cooperative else []
-        trailing = tiling.parameter_gradients(build, team, counters + partials)
+        trailing = tiling.parameter_gradients(kernels, team, counters + partials)
         return Plan((*clears, launch, *trailing), counters + partials + terms, deterministic=not atomic)
 
 
@@ -119,8 +127,8 @@ class Block(Fused[P]):
     pause_us = 2.0
     wrong_size = "many for one block"
 
-    def teams(self, tiling: Tiling) -> Iterable[int]:
-        return [1] if tiling.steps(1) <= MAX_STEPS else []
+    def teams(self, tiling: Tiling) -> Iterable[Params]:
+        return [{"team": 1}] if tiling.steps(1) <= MAX_STEPS else []
 
 
 class Cluster(Fused[P]):
@@ -129,8 +137,10 @@ class Cluster(Fused[P]):
     wrong_size = "few or too many for a cluster"
     clustered = True
 
-    def teams(self, tiling: Tiling) -> Iterable[int]:
-        return [team for team in (2, 4, 8) if team <= tiling.steps(1) <= team * MAX_STEPS]
+    def teams(self, tiling: Tiling) -> Iterable[Params]:
+        if self.dynamic:  # it must take the smallest images too
+            return ({"team": team} for team in (8, 4, 2) if tiling.steps(team) <= MAX_STEPS)
+        return [{"team": team} for team in (2, 4, 8) if team <= tiling.steps(1) <= team * MAX_STEPS]
 
 
 class Team(Fused[P]):
@@ -139,11 +149,22 @@ class Team(Fused[P]):
     wrong_size = "few to share among blocks"
     cooperative = True
 
-    def teams(self, tiling: Tiling) -> Iterable[int]:
+    def teams(self, tiling: Tiling) -> Iterable[Params]:
         """The sizes that use every resident block and need the fewest rounds, from one slab at a time to all."""
+        if self.dynamic:
+            return [{"load": load} for load in LOADS]
         slabs, resident, steps = tiling.slabs, tiling.resident, tiling.steps(1)
         sizes = {min(resident // teams, steps) for teams in _fewest_teams(slabs, resident)}
-        return sorted(sizes - {1})
+        return [{"team": team} for team in sorted(sizes - {1})]
+
+    def team(self, tiling: Tiling, params: Params) -> int:
+        """The dynamic form takes the fewest rounds in which a thread has `load` percent of what it can keep."""
+        if not self.dynamic:
+            return params["team"]
+        slabs, resident, steps = tiling.slabs, tiling.resident, tiling.steps(1)
+        most = max(1, tiling.room(cooperative=True) // tiling.step_bytes * params["load"] // 100)
+        rounds = ceil_div(slabs, max(1, resident // ceil_div(steps, most)))
+        return Divisor(min(resident // ceil_div(slabs, rounds), steps))
 
 
 class BatchNormBlock(Block[BatchNorm], BatchNormSolver):
@@ -168,3 +189,39 @@ class GroupNormCluster(Cluster[GroupNorm], GroupNormSolver):
 
 class GroupNormTeam(Team[GroupNorm], GroupNormSolver):
     """Up to the whole chip holds a group, so even the largest are read only once."""
+
+
+class BatchNormBlockDynamic(BatchNormBlock):
+    """BatchNormBlock with the batch and the image's sizes as arguments."""
+
+    dynamic = True
+
+
+class BatchNormClusterDynamic(BatchNormCluster):
+    """BatchNormCluster with the batch and the image's sizes as arguments."""
+
+    dynamic = True
+
+
+class BatchNormTeamDynamic(BatchNormTeam):
+    """BatchNormTeam with the batch and the image's sizes as arguments."""
+
+    dynamic = True
+
+
+class GroupNormBlockDynamic(GroupNormBlock):
+    """GroupNormBlock with the batch and the image's sizes as arguments."""
+
+    dynamic = True
+
+
+class GroupNormClusterDynamic(GroupNormCluster):
+    """GroupNormCluster with the batch and the image's sizes as arguments."""
+
+    dynamic = True
+
+
+class GroupNormTeamDynamic(GroupNormTeam):
+    """GroupNormTeam with the batch and the image's sizes as arguments."""
+
+    dynamic = True

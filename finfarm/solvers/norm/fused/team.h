@@ -4,7 +4,7 @@
 
 #if CLUSTERED && defined(__CUDA_ARCH__)
 // The blocks of a cluster read each other's shared memory, so none may exit before all have done so.
-DEVICE void exchange_totals(TileState& state, float*, u32*, Index, int) {
+DEVICE void exchange_totals(Sizes, TileState& state, float*, u32*, Index, int) {
     __shared__ float own[TOTALS];
     for_each<TOTALS>([&](int i) { own[i] = state.totals[i]; });
     // Unlike cluster_sync, this does not wait for writes to global memory.
@@ -22,7 +22,7 @@ DEVICE void leave_team() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 #elif CLUSTERED
 // The CPU's imitation of a cluster shares no memory. `partials` is [SLABS][TEAM][TOTALS].
-DEVICE void exchange_totals(TileState& state, float* partials, u32*, Index slab, int member) {
+DEVICE void exchange_totals(Sizes sizes, TileState& state, float* partials, u32*, Index slab, int member) {
     partials += i64(slab) * TEAM * TOTALS;
     for_each<TOTALS>([&](int i) { partials[member * TOTALS + i] = state.totals[i]; });
     cluster_sync();
@@ -33,7 +33,7 @@ DEVICE void leave_team() {}
 #elif ATOMIC
 // A large team adds its totals up in place, in no fixed order, and then waits at a counter.
 // `partials` is [SLABS][TOTALS]. It and the counters start as zeros.
-DEVICE void exchange_totals(TileState& state, float* partials, u32* counters, Index slab, int) {
+DEVICE void exchange_totals(Sizes sizes, TileState& state, float* partials, u32* counters, Index slab, int) {
     partials += i64(slab) * TOTALS;
     for_each<TOTALS>([&](int i) { atomic_add(partials + i, state.totals[i]); });
     __syncthreads();
@@ -64,20 +64,24 @@ DEVICE u32 peek(const u32* from) { return __atomic_load_n(from, __ATOMIC_RELAXED
 
 // `partials` is [SLABS][TEAM][TOTALS], and starts as zeros. A total of 0 is written as -0, so each word shows by
 // itself that it has arrived. That saves the two round trips to memory of a fence and a counter.
-DEVICE void exchange_totals(TileState& state, float* partials, u32*, Index slab, int member) {
+DEVICE void exchange_totals(Sizes sizes, TileState& state, float* partials, u32*, Index slab, int member) {
     constexpr u32 NEGATIVE_ZERO = 0x80000000;
     u32* words = (u32*)partials + i64(slab) * TEAM * TOTALS;
     for_each<TOTALS>([&](int i) {
         post(words + member * TOTALS + i, state.totals[i] == 0 ? NEGATIVE_ZERO : bit_cast<u32>(state.totals[i]));
     });
     __syncthreads();
-    add_up_parts<TOTALS, TEAM>(state.totals, [&](int i, int first, int step) {
+    add_up_parts<TOTALS, MOST_MEMBERS>(state.totals, [&](int i, int first, int step) {
         for (;;) {
             float sum = 0;
             u32 least = 1;
-            _Pragma("unroll 16") for (int j = 0; j < TEAM; j += step) {
-                u32 word = first + j < TEAM ? peek(words + (first + j) * TOTALS + i) : NEGATIVE_ZERO;
-                sum += bit_cast<float>(word), least = lesser(least, word);
+            _Pragma("unroll UNROLLED_BATCHES") for (int j = 0; j < TEAM; j += TERM_BATCH * step) {
+                u32 batch[TERM_BATCH];
+                UNROLL for (int k = 0; k < TERM_BATCH; k++) {
+                    const int other = first + j + k * step;
+                    batch[k] = other < TEAM ? peek(words + other * TOTALS + i) : NEGATIVE_ZERO;
+                }
+                UNROLL for (u32 word : batch) sum += bit_cast<float>(word), least = lesser(least, word);
             }
             if (least) return sum;
 #if ON_CPU

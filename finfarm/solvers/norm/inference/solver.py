@@ -1,18 +1,18 @@
 """Inference: one pass, with the running statistics."""
 
 from finfarm.core import Target
-from finfarm.core.plan import Launch, Plan
-from finfarm.operations.batchnorm.problem import BatchNorm, Phase
+from finfarm.core.plan import Plan
+from finfarm.operations.batchnorm.problem import BatchNorm
 from finfarm.solvers.base import Params, ceil_div
 from finfarm.solvers.norm.tiling import Tiling, fastest, tilings
 from finfarm.solvers.norm.view import BatchNormSolver
+from finfarm.solvers.sizes import Size
 
 
 class BatchNormInference(BatchNormSolver):
     """Inference in one pass, by many short blocks."""
 
-    def why_not(self, problem: BatchNorm, target: Target) -> str | None:
-        return None if problem.phase is Phase.INFERENCE else "it computes no statistics"
+    inference = True
 
     def space(self, problem: BatchNorm, target: Target) -> list[Params]:
         norm, estimates = self.view(problem), []
@@ -30,9 +30,12 @@ class BatchNormInference(BatchNormSolver):
     def plan(self, problem: BatchNorm, target: Target, params: Params) -> Plan:
         norm = self.view(problem)
         tiling = Tiling.of(norm, target, params)
-        team = ceil_div(tiling.steps(1), params["steps"])
-        build = tiling.build("inference", team, PER_CU=tiling.short_per_cu)
-        grid = (tiling.slabs * team, 1, 1)
-        return Plan(
-            (Launch(build, "finfarm_batchnorm_inference", grid, tiling.threads, norm.operands(), early=True),)
-        )
+        team, steps = tiling.short_steps(params["steps"])
+        kernels = tiling.kernels("inference", Size(team), SHORT_STEPS=steps, PER_CU=tiling.short_per_cu)
+        return Plan((kernels.launch("finfarm_batchnorm_inference", tiling.slabs * team, *norm.operands()),))
+
+
+class BatchNormInferenceDynamic(BatchNormInference):
+    """BatchNormInference with the batch and the image's sizes as arguments."""
+
+    dynamic = True

@@ -10,36 +10,38 @@ from finfarm.operations.batchnorm.problem import BatchNorm, Phase
 from finfarm.operations.epilogue import NO_EPILOGUE
 from finfarm.operations.groupnorm.problem import GroupNorm
 from finfarm.solvers.base import Params, ceil_div, round_up
-from finfarm.solvers.norm.tiling import Tiling, fastest, lanes_for, tilings
+from finfarm.solvers.norm.tiling import Tiling, fastest, tilings
 from finfarm.solvers.norm.view import BatchNormSolver, GroupNormSolver, NormSolver
+from finfarm.solvers.sizes import Size
 
 
 class Split(NormSolver[P]):
-    """`team` blocks share a tile in the first pass. In the second, each thread takes `steps` vectors."""
+    """`team` blocks share a tile in the first pass. In the second, each thread takes `steps` vectors.
+
+    The dynamic form has no fixed team: it has as many blocks as fill the chip `rounds` times.
+    """
 
     precedence = 1  # it fills the chip whatever the shape
-
-    def why_not(self, problem: P, target: Target) -> str | None:
-        inference = self.view(problem).phase is Phase.INFERENCE
-        return "inference has no statistics to compute" if inference else None
 
     def space(self, problem: P, target: Target) -> list[Params]:
         norm, estimates = self.view(problem), []
         for tiling in tilings(norm, target):
             most = (4 if tiling.few_registers else 8) // min(norm.reads, 2)
             for rounds in (1, 4):
-                team = max(1, min(rounds * tiling.resident // (tiling.slabs * tiling.tiles), tiling.steps(1)))
+                team = _team(tiling, rounds)
+                blocks = {"rounds": rounds} if self.dynamic else {"team": team}
                 for steps in (most, most // 2):
                     overhead = (
                         1 + (4 * norm.coefficients * tiling.tile + 300) / (steps * tiling.step_bytes) / 2
                     )
-                    params = tiling.params(team=team, steps=min(steps, tiling.steps(1)))
+                    params = tiling.params(**blocks, steps=min(steps, tiling.steps(1)))
                     estimates.append((overhead * tiling.estimate_us(team, 0, 4), params))
         return fastest(estimates)
 
     def plan(self, problem: P, target: Target, params: Params) -> Plan:
-        norm, team, steps = self.view(problem), params["team"], params["steps"]
+        norm, steps = self.view(problem), params["steps"]
         tiling = Tiling.of(norm, target, params)
+        team = _team(tiling, params["rounds"]) if self.dynamic else params["team"]
         table = tiling.partials_bytes(team * tiling.tiles)
         terms = table + round_up(4 * norm.coefficients * norm.images * norm.channels, 16)
         end = terms + tiling.terms_bytes(team)
@@ -59,29 +61,31 @@ class Split(NormSolver[P]):
         return Plan((*statistics[:2], *backward), end + 8 * norm.channels)
 
 
+def _team(tiling: Tiling, rounds: int) -> int:
+    return max(1, min(rounds * tiling.resident // (tiling.slabs * tiling.tiles), tiling.steps(1)))
+
+
 def _launches(
     tiling: Tiling, team: int, steps: int, table_at: int, terms_at: int, saved: Mapping[str, Buffer]
 ) -> list[Launch]:
     norm, tiles = tiling.norm, tiling.slabs * tiling.tiles
-    apply_team, lanes = ceil_div(tiling.steps(1), steps), lanes_for(max(team * tiling.tiles, norm.group))
-    build = tiling.build(
-        "split", team, GROUP_LANES=lanes, APPLY_TEAM=apply_team, APPLY_PER_CU=tiling.short_per_cu
+    apply_team, steps = tiling.short_steps(steps)
+    lanes = tiling.lanes_for(max(team * tiling.tiles, norm.group))
+    kernels = tiling.kernels(
+        "split", Size(team), GROUP_LANES=lanes, SHORT_STEPS=steps, APPLY_PER_CU=tiling.short_per_cu
     )
-    partials, table = Buffer(WORKSPACE), Buffer(WORKSPACE, table_at)
-    terms = Buffer(WORKSPACE, terms_at) if tiling.terms_bytes(team) else Buffer(None)
+    operands, partials, table = norm.operands(saved), Buffer(WORKSPACE), Buffer(WORKSPACE, table_at)
+    terms = Buffer(WORKSPACE, terms_at) if norm.has_terms else Buffer(None)
 
     def launch(kernel: str, blocks: int, *buffers: Buffer) -> Launch:
-        args = (*norm.operands(saved), *buffers)
-        return Launch(
-            build, f"{norm.prefix}_split_{kernel}", (blocks, 1, 1), tiling.threads, args, early=True
-        )
+        return kernels.launch(f"{norm.prefix}_split_{kernel}", blocks, *operands, *buffers)
 
     groups = norm.images * norm.channels // norm.group
     return [
         launch("sums", tiles * team, partials, terms),
         launch("coefficients", ceil_div(groups * lanes, tiling.threads), partials, table),
         launch("apply", tiles * apply_team, table),
-        *tiling.parameter_gradients(build, team, terms_at),
+        *tiling.parameter_gradients(kernels, team, terms_at),
     ]
 
 
@@ -91,3 +95,15 @@ class BatchNormSplit(Split[BatchNorm], BatchNormSolver):
 
 class GroupNormSplit(Split[GroupNorm], GroupNormSolver):
     """Splits each group over enough blocks to fill the chip, and reads the data twice."""
+
+
+class BatchNormSplitDynamic(BatchNormSplit):
+    """BatchNormSplit with the batch and the image's sizes as arguments."""
+
+    dynamic = True
+
+
+class GroupNormSplitDynamic(GroupNormSplit):
+    """GroupNormSplit with the batch and the image's sizes as arguments."""
+
+    dynamic = True
