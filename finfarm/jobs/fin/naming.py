@@ -18,6 +18,8 @@ _BUILT_IN = (
     *("BatchNormSplit", "BatchNormInference", "ConvHopperSplitK"),
     *("ConvDirectDynamic", "ConvRegisterTiledDynamic", "ConvImplicitGemmDynamic"),
     *("ConvHopperDataDynamic", "ConvHopperWeightsDynamic"),
+    *("ConvDepthwiseDynamic", "BatchNormBlockDynamic", "BatchNormClusterDynamic", "BatchNormTeamDynamic"),
+    *("BatchNormSplitDynamic", "BatchNormInferenceDynamic"),
 )
 PLUG_IN_IDS = range(500, 1000)
 

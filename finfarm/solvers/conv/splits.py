@@ -62,6 +62,7 @@ def filtering_plan(
     grid: tuple[int, int],
     threads: int,
     shared_bytes: int,
+    dynamic: bool = False,
 ) -> Plan:
     """The plan of a kernel that takes the source, the filters and the target, and whose folder has its name.
 
@@ -71,14 +72,15 @@ def filtering_plan(
     partial = problem.direction is Direction.BACKWARD_WEIGHTS and splits > 1
     macros = {
         **defines,
-        **epilogue_macros(problem),
+        **epilogue_macros(problem, dynamic),
         "THREADS": threads,
         "Weight": "float" if partial else "T",
     }
-    build = kernel_build(f"conv/{kernel}/kernel.hip", macros)
+    bound, sizes = bind(macros, dynamic)
+    build = kernel_build(f"conv/{kernel}/kernel.hip", bound)
     source, result = source_and_target(problem)
     filters = Buffer(WORKSPACE if partial else problem.w.name)
-    args = (Buffer(source.name), filters, Buffer(result.name), *epilogue_arguments(problem))
+    args = (Buffer(source.name), filters, Buffer(result.name), *epilogue_arguments(problem), *sizes)
     launch = Launch(
         build, f"finfarm_conv_{kernel}", (blocks * splits, 1, 1), threads, args, shared_bytes, early=True
     )

@@ -7,6 +7,7 @@ from math import gcd
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div, round_up
 from finfarm.solvers.conv.shape import comma_separated, source_and_target
+from finfarm.solvers.sizes import Divisor, Size
 
 NARROW_LIMIT = 2**30  # the sum of two offsets below this fits in 32 bits
 
@@ -101,16 +102,16 @@ def index_type(problem: Conv) -> str:
 class Strip:
     """A thread's share of a row: `steps` steps of `target_vec` channels, and its window of `vec`."""
 
-    def __init__(self, problem: Conv, steps: int, vec: int, target_vec: int) -> None:
+    def __init__(self, problem: Conv, steps: int, vec: int, target_vec: int, dynamic: bool = False) -> None:
         self.problem, self.steps, self.vec, self.target_vec = problem, steps, vec, target_vec
         self.axis = axis = axes(problem)[-1]
         self.count = ceil_div(axis.steps, steps)  # of strips in a row
         self.targets = steps * axis.up
         (source, target), word = source_and_target(problem), 16 // problem.dtype.size
-        # The columns that one access moves, in the source and in the target.
+        # The columns that one access moves, in the source and in the target. A dynamic row may have any length.
         self.vector_pixels = (
-            1 if source.channels_last else gcd(word, axis.source, steps * axis.down),
-            1 if target.channels_last else gcd(word, axis.target, self.targets),
+            1 if source.channels_last or dynamic else gcd(word, axis.source, steps * axis.down),
+            1 if target.channels_last or dynamic else gcd(word, axis.target, self.targets),
         )
         self.corner = axis.first // self.vector_pixels[0] * self.vector_pixels[0]
         # The window's width, rounded up to whole accesses, and the number of its columns that are used.
@@ -130,8 +131,9 @@ class Strip:
             "SPAN": self.span,
             "AXIS_W": self.axis.arguments(self.corner),
             "CORNER_W": self.corner,
-            "SOURCE_W": self.axis.source,
-            "TARGET_W": self.axis.target,
+            "SOURCE_W": Size(self.axis.source),
+            "TARGET_W": Size(self.axis.target),
+            "STRIPS": Divisor(self.count),
             "SOURCE_PIECE": self.vector_pixels[0] * self.vec,
             "TARGET_PIECE": self.vector_pixels[1] * self.target_vec,
             "SOURCE_PIXEL": f"Index({source.strides[-1]})",

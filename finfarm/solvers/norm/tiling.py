@@ -160,7 +160,7 @@ class Tiling:
         return ceil_div(self._tile_steps, team)
 
     def short_steps(self, most: int) -> tuple[int, int]:
-        """The blocks that share a tile if a thread takes at most so many steps, and the steps that it is compiled for."""
+        """The blocks that share a tile if a thread takes at most so many steps, and the steps to compile for."""
         team = ceil_div(self._tile_steps, most)
         return team, most if self.norm.dynamic else self.steps(team)
 

@@ -1,24 +1,26 @@
 """The work of one thread and one block of kernel.hip, whose opening comment defines the terms."""
 
 from collections import Counter
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from math import hypot
 
 from finfarm.core import Target
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div, round_up
-from finfarm.solvers.conv.estimate import balanced_lengths
+from finfarm.solvers.conv.estimate import balanced_length, balanced_lengths
 from finfarm.solvers.conv.window import Strip, axes
+
+FILTER_BYTES = 16384  # of shared memory, in a dynamic block of many small planes
 
 
 class Thread:
     """It has `vec` channels of a strip, and slides down them step by step."""
 
-    def __init__(self, problem: Conv, vec: int, strip: int) -> None:
-        self.problem, self.vec, self.strip = problem, vec, strip
+    def __init__(self, problem: Conv, vec: int, strip: int, dynamic: bool) -> None:
+        self.problem, self.vec, self.strip, self.dynamic = problem, vec, strip, dynamic
         self.gradient = problem.direction is Direction.BACKWARD_WEIGHTS
         self.down = down = axes(problem)[0]
-        self.across = across = Strip(problem, strip, vec, vec)
+        self.across = across = Strip(problem, strip, vec, vec, dynamic)
         self.taps = down.taps * across.axis.taps
         self.slots = (down.last(1) - down.first) // down.down + 1
         self.products = self.taps * strip * vec  # multiply-adds in a step
@@ -46,23 +48,30 @@ class Thread:
 
 
 class Block:
-    """Up to `most` threads, as lanes times parts, each of which takes `run` steps."""
+    """Up to `most` threads, as lanes times parts, each of which takes `run` steps.
+
+    A dynamic block always has `most` threads. Unless it is staged, `run` is only the most that they take.
+    """
 
     def __init__(self, thread: Thread, target: Target, run: int, staged: int, most: int) -> None:
-        self.thread, self.target, self.run, self.staged = thread, target, run, staged
         problem, down = thread.problem, thread.down
+        if thread.dynamic and not staged:
+            run = balanced_length(down.steps, run)
+        self.thread, self.target, self.run, self.staged = thread, target, run, staged
         self.steps = run + thread.slots - 1
         runs = ceil_div(down.steps, run)
         self.lanes, self.parts, self.bands = self._shape(runs, most)
         self.runs = round_up(runs, self.bands)
-        self.threads = round_up(self.lanes * self.parts, target.wave)
+        self.band = self.runs // self.bands * run  # in steps
+        self.threads = most if thread.dynamic else round_up(self.lanes * self.parts, target.wave)
         self.chunks = ceil_div(problem.c, self.lanes * thread.vec)
         self.jobs = ceil_div(problem.n * self.runs * thread.across.count, self.parts)
         self.shared_sizes = self._shared_sizes()
         sums = thread.gradient * 4 * thread.across.axis.taps * thread.vec * (self.threads + 1)
         self.shared_bytes = max(sum(self.shared_sizes) * problem.dtype.size, sums)
-        self.fits = self.threads <= max(most, target.wave) and self.shared_bytes <= target.shared_per_block
-        self.work, self.waste = self._work(), self._waste()
+        self.fits = (
+            self.lanes * self.parts <= max(most, target.wave) and self.shared_bytes <= target.shared_per_block
+        )
 
     def _shape(self, runs: int, most: int) -> tuple[int, int, int]:
         """Lanes, parts and bands."""
@@ -72,8 +81,11 @@ class Block:
         if self.staged:
             bands = ceil_div(runs, max(1, most // strips))
             parts = ceil_div(runs, bands) * strips
+            if thread.dynamic:
+                planes = min(most // (runs * strips), FILTER_BYTES // (thread.taps * problem.dtype.size))
+                return balanced_length(vectors, max(1, planes)), parts, bands
             return (_filling_lanes(parts, vectors, most, wave) if bands == 1 else 1), parts, bands
-        parts = min(problem.n * runs * strips, most)
+        parts = most if thread.dynamic else min(problem.n * runs * strips, most)
         if not problem.x_last:
             return _filling_lanes(parts, vectors, most, wave), parts, 1
         lanes = _wide_lanes(parts, vectors, most, thread.vec * problem.dtype.size, thread.gradient)
@@ -82,8 +94,11 @@ class Block:
     def _shared_sizes(self) -> tuple[int, int, int]:
         """The elements of shared memory for the source, the target and the filters."""
         thread, word = self.thread, 16 // self.thread.problem.dtype.size
-        down, across, band = thread.down, thread.across.axis, self.runs // self.bands * self.run
-        rows = (down.source, down.target) if self.bands == 1 else (down.sources(band), band * down.up)
+        down, across, whole = thread.down, thread.across.axis, 1 // self.bands
+        rows = (  # of a whole plane if there is one band. This has no branch, so it holds for every size
+            whole * down.source + (1 - whole) * down.sources(self.band),
+            whole * down.target + (1 - whole) * self.band * down.up,
+        )
 
         def padded(count: int) -> int:
             return round_up(self.lanes * count, word) + word
@@ -94,7 +109,8 @@ class Block:
             0 if thread.gradient else padded(thread.vec * thread.taps),
         )
 
-    def _work(self) -> float:
+    @cached_property
+    def work(self) -> float:
         """A thread's instructions, or the clocks of the banks, which four schedulers share."""
         thread, run = self.thread, self.run
         if not self.staged:
@@ -112,7 +128,8 @@ class Block:
         parts = min(self.parts, together)
         return _conflicts(together, parts, strips, size * height * width, size * rows * width, size * columns)
 
-    def _waste(self) -> float:
+    @cached_property
+    def waste(self) -> float:
         """How much longer its accesses to memory take than ideal ones."""
         thread, across, size = self.thread, self.thread.across, self.thread.problem.dtype.size
         if thread.problem.x_last:

@@ -7,17 +7,17 @@
 // Channels-last rows are read in place. The rows of a small channels-first plane are too short for that, so
 // the block moves whole planes, or a band of one, through shared memory in 16-byte words: the source's if
 // STAGED is 1, and the target's as well if it is 2.
+//
+// In the dynamic form, the host works out how a block divides the image, and passes that with the sizes.
 
 #include "conv/thread_layout.h"
 #include "conv/window.h"
 
 using AxisH = Axis<AXIS_H>;
 constexpr int TAPS = AxisH::taps * AxisW::taps;
-constexpr int STEPS = RUN + SLOTS - 1;  // a target row is finished SLOTS - 1 steps after it was begun
 constexpr int WORD = 16 / sizeof(T);
-constexpr Index SOURCE_ROW = SOURCE_W * SOURCE_PIXEL, TARGET_ROW = TARGET_W * TARGET_PIXEL;
-constexpr Index SOURCE_PLANE = Index(SOURCE_H) * SOURCE_W, TARGET_PLANE = Index(TARGET_H) * TARGET_W;
-constexpr int CHUNKS = (C + LANES * VEC - 1) / (LANES * VEC);
+#define SOURCE_ROW (SOURCE_W * SOURCE_PIXEL)
+#define TARGET_ROW (TARGET_W * TARGET_PIXEL)
 
 // Where a unit begins in the source or the target, which may be in the padding.
 struct Corner {
@@ -29,13 +29,14 @@ using Filter = float[AxisH::taps][AxisW::taps][VEC];
 using Rows = float[AxisH::up][TARGETS][VEC];
 
 // Calls step(index, window) for each step, with its source rows. They are loaded AHEAD steps early.
-template <class Step> DEVICE void slide(const Corner& source, Step step) {
+template <class Step> DEVICE void slide(Sizes sizes, const Corner& source, Step step) {
+    SIZED int STEPS = RUN + SLOTS - 1;  // a target row is finished SLOTS - 1 steps after it was begun
     Window ahead[AHEAD][AxisH::down];
     auto load_global = [&](Window (&rows)[AxisH::down], int index) {
         UNROLL for (int i = 0; i < AxisH::down; i++) {
             const int row = index * AxisH::down + i;
             const bool inside = row < RUN_ROWS && u32(source.row + row) < SOURCE_H;
-            rows[i].read(source.address + row * SOURCE_ROW, source.column, inside);
+            rows[i].read(source.address + row * SOURCE_ROW, source.column, inside, sizes);
         }
     };
     UNROLL for (int a = 0; a < AHEAD; a++) load_global(ahead[a], a);
@@ -58,9 +59,10 @@ template <class Product> DEVICE void for_each_row(int age, Product product) {
 }
 
 // finish(piece, its distance from the target's corner) applies the epilogue.
-template <class Finish> DEVICE void convolve(const Corner& source, const Corner& target, const Filter& filter, Finish finish) {
+template <class Finish>
+DEVICE void convolve(Sizes sizes, const Corner& source, const Corner& target, const Filter& filter, Finish finish) {
     Rows sums[SLOTS] = {};  // by age; each moves up a slot with its next multiply-add, so moving is free
-    slide(source, [&](int step, int, const auto& window) {
+    slide(sizes, source, [&](int step, int, const auto& window) {
         UNROLL for (int age = SLOTS - 1; age >= 0; age--) {
             if (u32(step - age) >= RUN) continue;
             UNROLL for (int u = 0; u < AxisH::up; u++)
@@ -74,22 +76,23 @@ template <class Finish> DEVICE void convolve(const Corner& source, const Corner&
             if (age < SLOTS - 1) continue;
             UNROLL for (int u = 0; u < AxisH::up; u++) {
                 const int row = (step - age) * AxisH::up + u;
-                if (RUNS * RUN * AxisH::up == TARGET_H || target.row + row < TARGET_H)
-                    Strip::write(target.address + row * TARGET_ROW, target.column, sums[age][u],
-                                 [&](const auto& piece, Index distance) { return finish(piece, row * TARGET_ROW + distance); });
+                if ((!DYNAMIC && RUNS * RUN * AxisH::up == TARGET_H) || target.row + row < TARGET_H)
+                    Strip::write(
+                        target.address + row * TARGET_ROW, target.column, sums[age][u],
+                        [&](const auto& piece, Index distance) { return finish(piece, row * TARGET_ROW + distance); }, sizes);
             }
         }
     });
 }
 
-DEVICE void correlate(const Corner& source, const Corner& target, Filter& sums) {
+DEVICE void correlate(Sizes sizes, const Corner& source, const Corner& target, Filter& sums) {
     Strip ahead[AHEAD];
     auto load_global = [&](Strip& strip, int row) {
-        strip.read(target.address + row * TARGET_ROW, target.column, row < RUN && target.row + row < TARGET_H);
+        strip.read(target.address + row * TARGET_ROW, target.column, row < RUN && target.row + row < TARGET_H, sizes);
     };
     UNROLL for (int a = 0; a < AHEAD; a++) load_global(ahead[a], a);
     float dy[SLOTS][TARGETS][VEC] = {};  // by age
-    slide(source, [&](int step, int a, const auto& window) {
+    slide(sizes, source, [&](int step, int a, const auto& window) {
         UNROLL for (int age = SLOTS - 1; age > 0; age--)
             UNROLL for (int t = 0; t < TARGETS; t++)
                 UNROLL for (int v = 0; v < VEC; v++) dy[age][t][v] = dy[age - 1][t][v];
@@ -106,9 +109,10 @@ DEVICE void correlate(const Corner& source, const Corner& target, Filter& sums) 
     });
 }
 
-// `count` neighbouring elements of a tensor of SIZE, copied to shared memory with the same alignment in a 16-byte word.
-template <Index SIZE> struct SharedCopy {
+// `count` neighbouring elements of a tensor of `size`, copied to shared memory with the same alignment in a 16-byte word.
+struct SharedCopy {
     T* tensor;
+    Index size;
     T* shared;
     Index start;
     int count;
@@ -119,10 +123,10 @@ template <Index SIZE> struct SharedCopy {
     DEVICE void fetch() const {
         const Index origin = start - lead();
         _Pragma("unroll 4") for (int i = int(threadIdx.x) * WORD; i < lead() + count; i += THREADS * WORD) {
-            if (SIZE % WORD == 0 || origin + i + WORD <= SIZE)
+            if (size % WORD == 0 || origin + i + WORD <= size)
                 copy_async((Vec<u32, 4>*)(shared + i), (const Vec<u32, 4>*)(tensor + origin + i));
             else
-                for (int j = i; j < i + SIZE % WORD; j++) shared[j] = tensor[origin + j];
+                for (int j = i; j < i + size % WORD; j++) shared[j] = tensor[origin + j];
         }
     }
 
@@ -138,17 +142,18 @@ template <Index SIZE> struct SharedCopy {
 };
 
 // The rows from `first`, `rows` of them, in each of `planes` planes: whole planes, unless there is one band.
-template <int HEIGHT, int WIDTH> DEVICE auto band(T* tensor, T* shared, Index plane, int planes, int first, int rows) {
-    const int top = BANDS == 1 ? 0 : lesser(greater(first, 0), HEIGHT);
-    const int bottom = BANDS == 1 ? planes * HEIGHT : lesser(greater(first + rows, 0), HEIGHT);
-    const Index start = (plane * HEIGHT + top) * WIDTH;
-    return SharedCopy<Index(N) * C * HEIGHT * WIDTH>{tensor, shared, start, (bottom - top) * WIDTH};
+DEVICE SharedCopy band(Sizes sizes, T* tensor, int height, int width, T* shared, Index plane, int planes, int first, int rows) {
+    const int top = BANDS == 1 ? 0 : lesser(greater(first, 0), height);
+    const int bottom = BANDS == 1 ? planes * height : lesser(greater(first + rows, 0), height);
+    return {tensor, Index(N) * C * height * width, shared, (plane * height + top) * width, (bottom - top) * width};
 }
 
 KERNEL BOUNDS(THREADS, RESIDENT)
-finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETERS) {
+finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETERS SIZE_PARAMETERS) {
+    const Sizes sizes{SIZE_ARGUMENTS};
+    SIZED Index SOURCE_PLANE = Index(SOURCE_H) * SOURCE_W, TARGET_PLANE = Index(TARGET_H) * TARGET_W;
     const Epilogue epilogue{EPILOGUE_ARGUMENTS};
-    const int lane = channel_index(), part = pixel_index();
+    const int lane = channel_index(sizes), part = pixel_index(sizes);
     const int first_channel = blockIdx.x % CHUNKS * (LANES * VEC), split = blockIdx.x / CHUNKS;
     const int channels = lesser(LANES * VEC, C - first_channel), channel = first_channel + lane * VEC;
     const bool working = part < PARTS && lane * VEC < channels;
@@ -158,7 +163,7 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
     await_earlier();
 #if !WEIGHT_GRADIENT
     // A thread's filters are far from its neighbour's, so the block fetches them together.
-    const SharedCopy<Index(C) * TAPS> weights{filters, shared + FILTER_AT, Index(first_channel) * TAPS, channels * TAPS};
+    const SharedCopy weights{filters, Index(C) * TAPS, shared + FILTER_AT, Index(first_channel) * TAPS, channels * TAPS};
     weights.fetch();
     const auto channel_bias = epilogue.load_bias<VEC>(channel);
 #endif
@@ -174,13 +179,12 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
         const Index target_at = (Index(n) * C + (CHANNELS_LAST ? 0 : channel)) * TARGET_PLANE +
                                 (CHANNELS_LAST ? channel : 0) + target.row * TARGET_ROW + target.column * TARGET_PIXEL;
 #if STAGED
-        constexpr int BAND = RUNS / BANDS * RUN;  // in steps
         const Index plane = Index(n) * C + first_channel;
-        const int top = job % BANDS * BAND;
-        const auto source_band = band<SOURCE_H, SOURCE_W>(sources, shared, plane, channels, top * AxisH::down + CORNER_H,
-                                                          (BAND - RUN) * AxisH::down + RUN_ROWS);
+        const int top = job % BANDS * BAND;  // in steps
+        const auto source_band = band(sizes, sources, SOURCE_H, SOURCE_W, shared, plane, channels,
+                                      top * AxisH::down + CORNER_H, (BAND - RUN) * AxisH::down + RUN_ROWS);
         const auto target_band =
-            band<TARGET_H, TARGET_W>(targets, shared + TARGET_AT, plane, channels, top * AxisH::up, BAND * AxisH::up);
+            band(sizes, targets, TARGET_H, TARGET_W, shared + TARGET_AT, plane, channels, top * AxisH::up, BAND * AxisH::up);
         source_band.fetch();
         if (STAGED == 2 && WEIGHT_GRADIENT) target_band.fetch();
         source.address = source_band.at(source_at);
@@ -196,7 +200,7 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
         }
         if (working && n < N) {
 #if WEIGHT_GRADIENT
-            correlate(source, target, filter);
+            correlate(sizes, source, target, filter);
 #else
             const T* own = weights.at(Index(channel) * TAPS);
             UNROLL for (int i = 0; i < TAPS; i++) {
@@ -207,7 +211,7 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
                     filter[tap / AxisW::taps][tap % AxisW::taps][(i * VEC + j) / TAPS] = piece[j];
                 }
             }
-            convolve(source, target, filter, [&](const Vec<float, TARGET_PIECE>& piece, Index distance) {
+            convolve(sizes, source, target, filter, [&](const Vec<float, TARGET_PIECE>& piece, Index distance) {
 #if FUSED
                 return epilogue.apply(piece, {channel_bias, epilogue.load_residual<TARGET_PIECE>(target_at + distance)});
 #else
@@ -226,6 +230,6 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
     UNROLL for (int r = 0; r < AxisH::taps; r++)
         reduce_parts(filter[r], [&](int lane, int s, int v, float total) {
             if (lane * VEC < channels) filters[(lane * VEC + v) * TAPS + r * AxisW::taps + s] = total;
-        });
+        }, sizes);
 #endif
 }

@@ -16,6 +16,7 @@ from finfarm.solvers.conv.estimate import (
     max_resident_threads,
 )
 from finfarm.solvers.conv.splits import filtering_plan
+from finfarm.solvers.sizes import Divisor, Size
 
 MAX_REGISTERS = 240
 SAFE_FP32_REGISTERS = 216  # with fp32, the compiler takes up to a sixth more than the estimate
@@ -33,18 +34,24 @@ def fits(thread: Thread, target: Target, ahead: int) -> bool:
 
 
 class Schedule:
-    """A compute unit holds `resident` blocks. A chunk's jobs go to `splits` blocks, `repeat` to each."""
+    """A compute unit holds `resident` blocks. A chunk's jobs go to `splits` blocks, `repeat` to each.
 
-    def __init__(self, block: Block, ahead: int) -> None:
+    In dynamic backward weights, `splits` is a parameter, since the kernel that adds them up is compiled for it.
+    """
+
+    def __init__(self, block: Block, ahead: int, splits: int | None = None) -> None:
         self.block, self.ahead, target = block, ahead, block.target
         self.registers = block.thread.registers(ahead, target)
         threads = min(max_resident_threads(self.registers), target.threads_per_cu // 2)
-        self.resident = max(
-            1, min(threads // block.threads, target.shared_per_cu // (block.shared_bytes + 1024))
-        )
-        room = self.resident * target.num_cu
-        self.repeat = _repeat(block.chunks, block.jobs, room) if block.thread.gradient else 1
-        self.splits = ceil_div(block.jobs, self.repeat)
+        by_registers = max(1, threads // block.threads)
+        self.resident = max(1, min(by_registers, target.shared_per_cu // (block.shared_bytes + 1024)))
+        self.launch_bound = by_registers if block.thread.dynamic else self.resident
+        if splits:
+            self.repeat, self.splits = ceil_div(block.jobs, splits), splits
+        else:
+            room = self.resident * target.num_cu
+            self.repeat = _repeat(block.chunks, block.jobs, room) if block.thread.gradient else 1
+            self.splits = ceil_div(block.jobs, self.repeat)
 
     def clocks(self) -> float:
         """An estimate for ranking, from the instruction count, the memory bandwidth and the latency."""
@@ -76,32 +83,38 @@ class Schedule:
     def plan(self) -> Plan:
         block, thread, target = self.block, self.block.thread, self.block.target
         problem, down = thread.problem, thread.down
+        # What depends on the sizes: a staged block's shape, or else the length of a run.
+        shape, divisor, run = (Size, Divisor, int) if block.staged else (int, int, Size)
         defines: dict[str, int | str] = thread.across.defines | {
             "WEIGHT_GRADIENT": thread.gradient,
             "CHANNELS_LAST": problem.x_last,
             "STAGED": block.staged,
-            "N": problem.n,
+            "N": Size(problem.n),
             "C": problem.c,
             "AXIS_H": down.arguments(down.first),
             "CORNER_H": down.first,
-            "SOURCE_H": down.source,
-            "TARGET_H": down.target,
-            "RUN": block.run,
-            "RUNS": block.runs,
-            "RUN_ROWS": down.sources(block.run),
+            "SOURCE_H": Size(down.source),
+            "TARGET_H": Size(down.target),
+            "RUN": run(block.run),
+            "RUNS": Divisor(block.runs),
+            "RUN_ROWS": run(down.sources(block.run)),
             "SLOTS": thread.slots,
             "AHEAD": self.ahead,
             "UNROLLED": self._unrolled(),
-            "LANES": block.lanes,
-            "PARTS": block.parts,
-            "BANDS": block.bands,
-            "REPEAT": self.repeat,
-            "RESIDENT": self.resident if target.platform == "nvidia" else 1,
-            "TARGET_AT": block.shared_sizes[0],
-            "FILTER_AT": sum(block.shared_sizes[:2]),
+            "LANES": shape(block.lanes),
+            "PARTS": divisor(block.parts),
+            "BANDS": divisor(block.bands),
+            "BAND": Size(block.band),
+            "CHUNKS": divisor(block.chunks),
+            "REPEAT": Size(self.repeat) if thread.gradient else 1,
+            "RESIDENT": self.launch_bound if target.platform == "nvidia" else 1,
+            "TARGET_AT": shape(block.shared_sizes[0]),
+            "FILTER_AT": shape(sum(block.shared_sizes[:2])),
         }
         grid = (block.chunks, self.splits)
-        return filtering_plan(problem, target, "depthwise", defines, grid, block.threads, block.shared_bytes)
+        return filtering_plan(
+            problem, target, "depthwise", defines, grid, block.threads, block.shared_bytes, thread.dynamic
+        )
 
 
 @lru_cache(maxsize=1024)
