@@ -30,7 +30,7 @@ from finfarm.sdk import Build, Launch, Target
 from finfarm.solvers import applicable
 
 ROOT = Path(__file__).resolve().parents[1]
-KERNEL = re.compile(r"(\bKERNEL BOUNDS\(.*?\))\s+(\w+)(?=\()")
+KERNEL = re.compile(r"(\bKERNEL BOUNDS\(.*?\))\s+(?!NAMED?\()(\w+)(?=\()")  # a macro makes those names
 REMARK = re.compile(r'("(?:\\.|[^"\\\n])*")|//.*|^#line .*', re.MULTILINE)
 
 Place = tuple[str, str, str]  # arch, problem, solver

@@ -46,7 +46,7 @@ template <Pass PASS> DEVICE Item read(const Operands& o, Position at) {
 }
 
 template <bool READ_AGAIN = false> DEVICE void write(T* tensor, Position at, const Values& values) {
-    if (at.partial()) {
+    if (at.first > 0 || at.end < VECTOR) {
         UNROLL for (int e = 0; e < VECTOR; e++) if (at.has(e)) tensor[at.offset + e] = values[e];
     } else if (READ_AGAIN) store(tensor + at.offset, values);
     else store_streaming((Values*)(tensor + at.offset), values);
@@ -131,7 +131,7 @@ struct FirstPass {
 
     // In the dynamic form any plane may be ragged, and the masks would slow every vector down.
     template <bool READ_AGAIN = true> DEVICE void add(Position at, Item& item) {
-        if (DYNAMIC && !at.partial()) add_masked<READ_AGAIN>({at.offset, true, 0, VECTOR}, item);
+        if (DYNAMIC && at.first == 0 && at.end == VECTOR) add_masked<READ_AGAIN>({at.offset, true, 0, VECTOR}, item);
         else add_masked<READ_AGAIN>(at, item);
     }
     template <bool READ_AGAIN> DEVICE void add_masked(Position at, Item& item) {

@@ -25,7 +25,6 @@ struct Position {
     bool live;
     int first, end;  // the elements of the vector that belong to this thread's channels
     DEVICE bool has(int element) const { return element >= first && element < end; }
-    DEVICE bool partial() const { return first > 0 || end < VECTOR; }
 };
 
 #if COLUMNS

@@ -16,10 +16,11 @@ class BatchNormInference(BatchNormSolver):
 
     def space(self, problem: BatchNorm, target: Target) -> list[Params]:
         norm, estimates = self.view(problem), []
+        in_flight = (4, 8) if target.platform == "amd" else (2, 4, 8)  # loads of a thread
         for tiling in tilings(norm, target):
             if not tiling.few_registers and target.arch != "cpu":
                 continue  # low occupancy buys registers and shared memory, and this kernel needs neither
-            for steps in sorted({min(loads // norm.reads, tiling.steps(1)) for loads in (2, 4, 8)}):
+            for steps in sorted({min(loads // norm.reads, tiling.steps(1)) for loads in in_flight}):
                 team, moved = ceil_div(tiling.steps(1), steps), steps * tiling.step_bytes * norm.reads
                 # Small blocks keep the access order closest to linear, but each works out its own coefficients.
                 overhead = 1 + (16 * tiling.tile + 300) / moved + moved / 3e5
