@@ -18,7 +18,7 @@ def test_there_is_a_team_size_for_every_number_of_rounds():
             slabs, resident = tiling.slabs, tiling.resident
             rounds = {ceil_div(slabs, teams) for teams in range(1, min(slabs, resident) + 1)}
             sizes = {min(resident // ceil_div(slabs, count), tiling.steps(1)) for count in rounds}
-            assert BatchNormTeam().teams(tiling) == sorted(sizes - {1})
+            assert [each["team"] for each in BatchNormTeam().teams(tiling)] == sorted(sizes - {1})
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
