@@ -17,6 +17,7 @@ template <class V> DEVICE V buffer_load(const void* base, u32 offset) {
     return offset < BUFFER_BYTES ? *(const V*)((const char*)base + offset) : V{};
 }
 
+#if HAS_LDS_LOAD
 template <class V> DEVICE void buffer_load_to_shared(V* to, const void* base, u32 offset) {
     if (wave_gather(to)[0] != to) fiber_fail("the lanes of a load to LDS differ in its address");
     const V value = buffer_load<V>(base, offset);
@@ -24,6 +25,7 @@ template <class V> DEVICE void buffer_load_to_shared(V* to, const void* base, u3
 }
 
 DEVICE void await_loads_to_shared() { copy_commit(), copy_wait<0>(); }
+#endif
 #else
 // The last word says that the elements have 32 bits and, on RDNA, that the range is checked in bytes.
 DEVICE __amdgpu_buffer_rsrc_t buffer_descriptor(const void* base) {
@@ -87,5 +89,9 @@ template <class V, class T, class Offset> DEVICE V load_or_zero(const T* tensor,
 template <class V, class T, class Offset> DEVICE void copy_async(V* to, const T* tensor, Offset offset, bool valid) {
     copy_async(to, (const V*)(tensor + offset), valid);
 }
+#endif
+
+#if !(BUFFER_LOADS && HAS_LDS_LOAD)
+DEVICE void await_loads_to_shared() {}
 #endif
 #endif

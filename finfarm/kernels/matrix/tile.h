@@ -26,33 +26,70 @@ using Fragment = Vec<u32, FRAGMENT_WORDS>;
 #include "matrix/PLATFORM.h"
 #include "matrix/schedule.h"
 
+template <class In> struct SumOf { using type = float; };
+template <> struct SumOf<i8> { using type = int; };
+
 // gfx90a's MFMA reads fp16 subnormals (under 6.1e-5) as zero, and gradients are often that small. With
 // KEEP_SUBNORMALS_A or _B, that operand's subnormals are scaled by 2¹⁰, which makes them normal, and multiplied in a
 // second instruction. Unlike a conversion to bf16, this loses no precision.
 #if KEEP_SUBNORMALS_A || KEEP_SUBNORMALS_B
 DEVICE Fragment scaled_subnormals(Fragment fragment) {
+    using Bits = unsigned short __attribute__((ext_vector_type(2)));
     using Pair = _Float16 __attribute__((ext_vector_type(2)));
     UNROLL for (int i = 0; i < FRAGMENT_WORDS; i++) {
-        const u32 is_normal = ((fragment[i] & 0x7c007c00) + 0x7c007c00) >> 15 & 0x10001;
-        fragment[i] = __builtin_bit_cast(u32, __builtin_bit_cast(Pair, fragment[i] & ~(is_normal * 0xffff)) * _Float16(1024));
+        const Bits bits = __builtin_bit_cast(Bits, fragment[i]);
+        const Bits is_subnormal = __builtin_elementwise_sub_sat(Bits(1), bits & 0x7c00);
+        fragment[i] = __builtin_bit_cast(u32, __builtin_bit_cast(Pair, Bits(bits * is_subnormal)) * _Float16(1024));
     }
     return fragment;
 }
 
-DEVICE void accumulate(half, Vec<float, SUMS>& sums, const Fragment& a, const Fragment& b) {
-    Vec<float, SUMS> small = {};
+DEVICE void multiply_subnormals(Vec<float, SUMS>& scaled, const Fragment& a, const Fragment& b) {
 #if KEEP_SUBNORMALS_A
-    multiply_add(half(), small, scaled_subnormals(a), b);
+    multiply_add(half(), scaled, scaled_subnormals(a), b);
 #else
-    multiply_add(half(), small, a, scaled_subnormals(b));
+    multiply_add(half(), scaled, a, scaled_subnormals(b));
 #endif
-    multiply_add(half(), sums, a, b);
-    UNROLL for (int i = 0; i < SUMS; i++) sums[i] += small[i] * (1.0f / 1024);
 }
+
+DEVICE Vec<float, SUMS> with_subnormals(Vec<float, SUMS> sums, const Vec<float, SUMS>& scaled) {
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] += scaled[i] * (1.0f / 1024);
+    return sums;
+}
+
+DEVICE void accumulate(half, Vec<float, SUMS>& sums, const Fragment& a, const Fragment& b) {
+    Vec<float, SUMS> scaled = {};
+    multiply_subnormals(scaled, a, b);
+    multiply_add(half(), sums, a, b);
+    sums = with_subnormals(sums, scaled);
+}
+
+// DOWN × ACROSS tiles of sums. Where the registers allow, the subnormals' sums stay apart until they are read.
+template <class In, int DOWN, int ACROSS> struct Accumulators {
+    static constexpr bool APART = DOWN * ACROSS * SUMS <= 64;
+    Vec<float, SUMS> sums[DOWN][ACROSS] = {}, scaled[APART ? DOWN : 1][APART ? ACROSS : 1] = {};
+
+    DEVICE void add_to(int i, int j, const Fragment& a, const Fragment& b) {
+        if constexpr (APART) multiply_add(In(), sums[i][j], a, b), multiply_subnormals(scaled[i][j], a, b);
+        else accumulate(In(), sums[i][j], a, b);
+    }
+    DEVICE Vec<float, SUMS> total(int i, int j) const {
+        if constexpr (APART) return with_subnormals(sums[i][j], scaled[i][j]);
+        else return sums[i][j];
+    }
+};
 #else
 template <class In, class Sums> DEVICE void accumulate(In, Sums& sums, const Fragment& a, const Fragment& b) {
     multiply_add(In(), sums, a, b);
 }
+
+template <class In, int DOWN, int ACROSS> struct Accumulators {
+    using Sums = Vec<typename SumOf<In>::type, SUMS>;
+    Sums sums[DOWN][ACROSS] = {};
+
+    DEVICE void add_to(int i, int j, const Fragment& a, const Fragment& b) { multiply_add(In(), sums[i][j], a, b); }
+    DEVICE const Sums& total(int i, int j) const { return sums[i][j]; }
+};
 #endif
 
 // One word from the low halves of two, or from their high halves.
@@ -65,9 +102,6 @@ DEVICE u32 join_halves(u32 first, u32 second, bool high) {
     return __builtin_amdgcn_perm(second, first, high ? 0x07060302 : 0x05040100);
 #endif
 }
-
-template <class In> struct SumOf { using type = float; };
-template <> struct SumOf<i8> { using type = int; };
 
 // mma.sync truncates a float to TF32, so adding half a unit first rounds it to nearest. This takes two instructions,
 // and unlike an integer addition it keeps every NaN.
@@ -175,17 +209,17 @@ DEVICE u32 sum_column(int i) { return threadIdx.x % WAVE / 16 * SUMS + i; }
 #endif
 
 // The sums of a wave: DOWN × ACROSS tiles.
-template <class In, int DOWN, int ACROSS, bool TRANSPOSED_A, bool TRANSPOSED_B> struct WaveTile {
+template <class In, int DOWN, int ACROSS, bool TRANSPOSED_A, bool TRANSPOSED_B>
+struct WaveTile : Accumulators<In, DOWN, ACROSS> {
     using Sum = typename SumOf<In>::type;
     using A = Fragments<In, DOWN, TRANSPOSED_A, false>;
     using B = Fragments<In, ACROSS, TRANSPOSED_B, true>;
     static constexpr int DEPTH = FRAGMENT_BYTES / sizeof(In), RUN = B::INTERLEAVE == 1 ? SUM_RUN : 1;
-    Vec<Sum, SUMS> sums[DOWN][ACROSS] = {};
 
     DEVICE void add(const A& a, const B& b) {
         begin_products();
         UNROLL for (int i = 0; i < DOWN; i++)
-            UNROLL for (int j = 0; j < ACROSS; j++) accumulate(In(), sums[i][j], a.of[i], b.of[j]);
+            UNROLL for (int j = 0; j < ACROSS; j++) this->add_to(i, j, a.of[i], b.of[j]);
         end_products();
     }
 
@@ -195,7 +229,7 @@ template <class In, int DOWN, int ACROSS, bool TRANSPOSED_A, bool TRANSPOSED_B> 
             UNROLL for (int j = 0; j < ACROSS; j++)
                 UNROLL for (int first = 0; first < SUMS; first += RUN) {
                     Vec<Sum, RUN> values;
-                    UNROLL for (int k = 0; k < RUN; k++) values[k] = sums[i][j][first + k];
+                    UNROLL for (int k = 0; k < RUN; k++) values[k] = this->total(i, j)[first + k];
                     visit(A::line(i, sum_row(first)), B::line(j, sum_column(first)), values);
                 }
     }

@@ -1,18 +1,21 @@
 """What the solvers that use kernels/matrix/tile.h have in common."""
 
+from collections.abc import Callable
 from math import cbrt
 from typing import Literal
 
 from finfarm.core import DType, Target
 from finfarm.core.plan import Argument, Build, Launch
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import ceil_div
+from finfarm.solvers.base import Params, ceil_div, combinations
 from finfarm.solvers.conv.estimate import REGISTER_FILE
 
 MAX_REGISTERS = 250
 MAX_SUM_LENGTH = 32768  # matrix cores may truncate as they add; a longer sum's bias exceeds the error bound
 REDUCE_THREADS = 256
 L2_RATE, SHARED_RATE = 28, 128  # bytes per clock on one compute unit
+VECTOR_RATE = {64: 64, 32: 128}  # by wave size: the lanes that one of AMD's compute units runs in a clock
+VARIED = 8
 
 
 def available(target: Target) -> bool:
@@ -42,14 +45,42 @@ def why_tf32_is_faster(problem: Conv, target: Target) -> str | None:
 
 def subnormal_macros(problem: Conv, target: Target, dy_operand: Literal["A", "B"] = "A") -> dict[str, int]:
     """What keeps small fp16 gradients on a chip that flushes them. See kernels/matrix/tile.h."""
+    return {f"KEEP_SUBNORMALS_{dy_operand}": 1} if products(problem, target) == 2 else {}
+
+
+def products(problem: Conv, target: Target) -> int:
+    """The matrix products for each one of the convolution's: keeping subnormals takes a second."""
     backward = problem.direction is not Direction.FORWARD
-    flushed = backward and problem.dtype is DType.FP16 and target.has("mfma_flush")
-    return {f"KEEP_SUBNORMALS_{dy_operand}": 1} if flushed else {}
+    return 2 if backward and problem.dtype is DType.FP16 and target.has("mfma_flush") else 1
 
 
 def schedules(target: Target) -> range:
     """The values of SCHEDULE in kernels/matrix/schedule.h."""
     return range(3 if target.has("mfma") else 1 if target.has("mma") else 2)
+
+
+def with_choices(
+    ranked: list[Params], target: Target, fits_32: Callable[[Params], bool] = lambda _: False
+) -> list[Params]:
+    """On AMD, adds the choices that no estimate can make, for the first few configurations.
+
+    `schedule` is SCHEDULE. `mfma_32` takes MFMA's 32 × 32 instructions, where `fits_32`.
+    """
+    if len(schedules(target)) == 1:
+        return ranked
+    plain, *others = combinations(schedule=schedules(target), mfma_32=range(1 + target.has("mfma")))
+    varied = [
+        params | choice
+        for params in ranked[:VARIED]
+        for choice in others
+        if not choice["mfma_32"] or fits_32(params)
+    ]
+    ranked = [params | plain for params in ranked]
+    return ranked[:VARIED] + varied + ranked[VARIED:]
+
+
+def choice_macros(params: Params) -> dict[str, int]:
+    return {name.upper(): params[name] for name in ("schedule", "mfma_32") if name in params}
 
 
 def fragment_bytes(target: Target) -> int:
@@ -73,6 +104,17 @@ def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: 
     reserve, file = (1024, REGISTER_FILE) if target.has("mma") else (0, 2 * REGISTER_FILE)
     by_size = min(target.shared_per_cu // (shared_bytes + reserve), file // (registers * threads))
     return min(by_size, target.threads_per_cu // threads, 8)
+
+
+def shared_rate(target: Target) -> int:
+    """Bytes per clock. gfx950 and RDNA's work-group processors have twice the banks."""
+    wide = target.has("lds_transpose") or (target.has("buffer_load") and target.wave == 32)
+    return 2 * SHARED_RATE if wide else SHARED_RATE
+
+
+def lone_wave_slowdown(target: Target, resident_waves: int) -> float:
+    """On AMD, the matrix unit of a SIMD with one wave idles through that wave's barriers and reads."""
+    return 1.5 if target.has("buffer_load") and resident_waves < 8 else 1
 
 
 def min_blocks_per_cu(target: Target, resident: int) -> int:

@@ -24,7 +24,7 @@ def conv(flags, last=False):
     return replace(request.problem, x_last=last, w_last=last, y_last=last)
 
 
-def tiling(rows=32, columns=32, depth=32, waves=2, stages=2, splits=1, staged=0):
+def tiling(rows=32, columns=32, depth=32, waves=2, stages=2, splits=1, staged=0, to_lds=0, mfma_32=0):
     return locals()
 
 
@@ -41,6 +41,7 @@ QUICK = [
     (GEMM, "gfx942", conv(f"{ODD} -F 4"), tiling(64, 64, splits=2, staged=1)),
     (GEMM, "gfx1100", conv(f"convint8 {EVEN} -F 1", last=True), tiling(depth=64)),
     (GEMM, "gfx950", conv(f"{EVEN} -F 2", last=True), tiling(stages=1)),  # one stage
+    (GEMM, "gfx950", conv(f"{EVEN} -F 4", last=True), tiling(64, 64, 64, to_lds=1, mfma_32=1)),
     (PATCH, "gfx1201", conv(f"{STEM} -F 4"), box(features=32)),
     (PATCH, "sm_80", conv(f"{VOLUME} -F 2"), box(depth=3)),
 ]
@@ -57,6 +58,20 @@ BRANCHES = [
     (PATCH, conv(f"{EVEN} -F 2", last=True), box()),  # several rounds, which AMD prefetches
     (PATCH, conv(f"{VOLUME} -F 4", last=True), box(depth=2, height=3, width=7)),
 ]
+# The ways that AMD copies a tile, as (a's, b's), with both sizes of MFMA.
+COPIES = [
+    ("gfx950", f"{EVEN} -F 1 {LAST}", tiling(64, 32, to_lds=1), "TO_LDS TO_LDS"),
+    ("gfx950", f"{EVEN} -F 2 {LAST}", tiling(128, 32, 64, 4, to_lds=1, mfma_32=1), "TO_LDS TO_LDS"),
+    ("gfx950", f"{EVEN} -F 4 {LAST}", tiling(128, 256, 32, 4, to_lds=1), "TO_LDS HELD"),
+    ("gfx950", f"convint8 {EVEN} -F 1 {LAST}", tiling(64, 64, 128, to_lds=1, mfma_32=1), "TO_LDS TO_LDS"),
+    ("gfx942", f"{EVEN} -F 4 {LAST}", tiling(128, 256, 64, 4, 1), "TRANSPOSING TRANSPOSING"),
+    ("gfx942", f"{EVEN} -u 2 -v 2 -F 2 {LAST}", tiling(64, 64, mfma_32=1), "HELD TRANSPOSING"),
+    ("gfx942", "-n 3 -c 40 -H 6 -W 6 -k 24 -y 1 -x 1 -F 1", tiling(32, 128), "HELD TRANSPOSING"),
+    ("gfx942", f"conv --tf32 1 {EVEN} -F 4 {LAST}", tiling(64, 64, 16, mfma_32=1), "HELD HELD"),
+    ("gfx90a", f"{EVEN} -F 4 {LAST}", tiling(64, 64, mfma_32=1, splits=2), "TRANSPOSING TRANSPOSING"),
+    ("gfx1100", f"{VOLUME} -F 4 {LAST}", tiling(32, 64, 64), "TRANSPOSING TRANSPOSING"),
+    ("gfx1201", f"{EVEN} -x 1 -q 0 -F 1", tiling(64, 64), "HELD TRANSPOSING"),
+]
 LAYOUTS = ("sm_80", "gfx942", "gfx1100", "gfx1201")
 
 
@@ -68,6 +83,14 @@ def test_verifies(solver, arch, problem, params, pool, evaluator):
     target = TARGETS[arch].imitated(num_cu=16)
     plan = solver.plan(problem, target, params)
     assert evaluator.verify(problem, plan, pool.compile(plan, target)) is None
+
+
+@FULL
+@pytest.mark.parametrize(("arch", "flags", "params", "copies"), COPIES)
+def test_copies(arch, flags, params, copies, verify):
+    command = flags if flags.startswith("conv") else f"convfp16 {flags}"
+    macros = dict(verify("ConvImplicitGemm", command, arch, **params).launches[0].build.defines)
+    assert [macros["A_COPY"], macros["B_COPY"]] == copies.split()
 
 
 @FULL
@@ -104,6 +127,7 @@ def test_a_tensor_past_32_bits_gets_wide_offsets_and_short_sums(solver):
         (build,) = solver.plan(problem, target, params).builds
         macros = dict(build.defines)
         assert macros["OFFSET"] == "i64"
+        assert not macros.get("BUFFER_LOADS")
         assert 240 * 162 * 92 / macros["SPLITS"] <= 32768
 
 

@@ -13,79 +13,20 @@
 #include "buffer.h"
 #include "matrix/tile.h"
 #include "sizes.h"
+#include "wave.h"
 #include "conv/implicit_gemm/gemm_view.h"
+#include "conv/implicit_gemm/loader.h"
 #include "conv/partial_sums.h"
 #include "conv/epilogue.h"
 
-constexpr int THREADS = WAVES_DOWN * WAVES_ACROSS * WAVE;
 constexpr Count ROW_TILES = ceil_div(max_length(ROW_AXIS), TILE_ROWS);
 constexpr Count COLUMN_TILES = ceil_div(max_length(COLUMN_AXIS), TILE_COLUMNS);
 
-// How the threads cover an array of OUTER × INNER in vectors of VECTOR, with neighbours along the inner axis.
-template <int OUTER, int INNER, int VECTOR> struct ThreadLayout {
-    static constexpr int LANES = lesser(INNER / VECTOR, THREADS), LINES = lesser(THREADS / LANES, OUTER);
-    static constexpr int INNERS = INNER / VECTOR / LANES, OUTERS = OUTER / LINES;
-    static DEVICE bool active() { return LANES * LINES == THREADS || threadIdx.x < LANES * LINES; }
-    static DEVICE u32 inner(int i) { return (threadIdx.x % LANES + i * LANES) * VECTOR; }
-    static DEVICE u32 outer(int o) { return threadIdx.x / LANES % LINES + o * LINES; }
-};
-
-// Loads the tiles of a or b into shared memory. A tile keeps the orientation that it has in global memory, where
-// VECTOR elements are contiguous: along the depth, or along AXIS if TRANSPOSED.
-template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR> struct TileLoader {
-    using Threads = ThreadLayout<TRANSPOSED ? TILE_DEPTH : TILE, TRANSPOSED ? TILE : TILE_DEPTH, VECTOR>;
-    using Words = typename Raw<VECTOR * sizeof(In)>::type;
-    static constexpr int SIZE = TILE * TILE_DEPTH;
-    static constexpr int LINES = TRANSPOSED ? Threads::INNERS : Threads::OUTERS;
-    static constexpr int DEPTHS = TRANSPOSED ? Threads::OUTERS : Threads::INNERS;
-    static constexpr bool ASYNC = ASYNC_COPIES && VECTOR * sizeof(In) >= 4;  // else through `held`
-
-    const In* tensor;
-    Location lines[LINES];
-    Words held[DEPTHS][LINES];
-
-    static DEVICE u32 line(int i) { return TRANSPOSED ? Threads::inner(i) : Threads::outer(i); }
-    static DEVICE u32 depth(int i) { return TRANSPOSED ? Threads::outer(i) : Threads::inner(i); }
-    static DEVICE u32 slot(u32 line, u32 depth) {
-        return TRANSPOSED ? swizzled_transposed<In, TILE>(depth, line) : swizzled<In, TILE_DEPTH>(line, depth);
-    }
-
-    // Lines past the end repeat the first; their sums are never stored.
-    DEVICE TileLoader(const In* tensor, const View& view, Count first) : tensor(tensor) {
-        UNROLL for (int i = 0; i < LINES; i++) {
-            bool exists = max_length(AXIS) % TILE == 0 || first + line(i) < length(view.sizes, AXIS);
-            lines[i] = view.locate<AXIS, DEPTH_AXIS, TILE>(first, exists ? line(i) : 0);
-        }
-    }
-
-    // Starts loading the tile at depth `first`, with zeros from `end` on.
-    DEVICE void fetch(In* tile, const View& view, Count first, Count end) {
-        constexpr bool whole = (DEPTH_AXIS == TAPS && PHASES > 1 ? CHANNELS : max_length(DEPTH_AXIS)) % TILE_DEPTH == 0;
-        if (!Threads::active()) return;
-        UNROLL for (int d = 0; d < DEPTHS; d++) {
-            Location term = view.locate<DEPTH_AXIS, AXIS, TILE_DEPTH>(first, depth(d));
-            bool exists = term.valid & (first + (whole ? 0 : depth(d)) < end);
-            UNROLL for (int i = 0; i < LINES; i++) {
-                const Offset offset = lines[i].offset + term.offset;
-                bool valid = exists & inside(view.sizes, lines[i].at + term.at);
-                if constexpr (ASYNC) copy_async((Words*)(tile + slot(line(i), depth(d))), tensor, offset, valid);
-                else held[d][i] = load_or_zero<Words>(tensor, offset, valid);
-            }
-        }
-    }
-
-    DEVICE void store_shared(In* tile) const {
-        if (ASYNC || !Threads::active()) return;
-        UNROLL for (int d = 0; d < DEPTHS; d++)
-            UNROLL for (int i = 0; i < LINES; i++)
-                store(tile + slot(line(i), depth(d)), bit_cast<Vec<In, VECTOR>>(held[d][i]));
-    }
-};
-
-using LoaderA = TileLoader<ROW_AXIS, TILE_ROWS, A_TRANSPOSED, A_VECTOR>;
-using LoaderB = TileLoader<COLUMN_AXIS, TILE_COLUMNS, B_TRANSPOSED, B_VECTOR>;
+using LoaderA = TileLoader<ROW_AXIS, TILE_ROWS, A_TRANSPOSED, A_VECTOR, A_COPY>;
+using LoaderB = TileLoader<COLUMN_AXIS, TILE_COLUMNS, B_TRANSPOSED, B_VECTOR, B_COPY>;
 constexpr int WAVE_ROWS = TILE_ROWS / WAVES_DOWN, WAVE_COLUMNS = TILE_COLUMNS / WAVES_ACROSS;
-using Sums = WaveTile<In, WAVE_ROWS / 16, WAVE_COLUMNS / 16, A_TRANSPOSED, B_TRANSPOSED>;
+using Sums = WaveTile<In, WAVE_ROWS / MATRIX_SIDE, WAVE_COLUMNS / MATRIX_SIDE, LoaderA::STORED_TRANSPOSED,
+                      LoaderB::STORED_TRANSPOSED>;
 using Sum = Sums::Sum;
 constexpr int STAGE_SIZE = LoaderA::SIZE + LoaderB::SIZE, TILE_SIZE = TILE_ROWS * TILE_COLUMNS;
 
@@ -146,16 +87,7 @@ DEVICE void multiply_tiles(Sums& sums, const In* a, const In* b, const OutTile& 
     };
     auto store_shared = [&](In* stage) { loader_a.store_shared(stage), loader_b.store_shared(stage + LoaderA::SIZE); };
 
-#if STAGES == 1
-    fetch(stages, begin);
-    _Pragma("unroll 1") for (Count first = begin; first < end; first += TILE_DEPTH) {
-        __syncthreads();  // the one stage needs a second barrier, before it is overwritten
-        store_shared(stages);
-        __syncthreads();
-        fetch(stages, first + TILE_DEPTH);
-        multiply_stage(sums, stages);
-    }
-#else
+#if HAS_ASYNC_COPY
     _Pragma("unroll 1") for (int s = 0; s < STAGES - 1; s++) {
         fetch(stages + s * STAGE_SIZE, begin + s * TILE_DEPTH);
         if (s < STAGES - 2) store_shared(stages + s * STAGE_SIZE);
@@ -172,6 +104,21 @@ DEVICE void multiply_tiles(Sums& sums, const In* a, const In* b, const OutTile& 
         reading = next(reading);
     }
     copy_wait<0>();
+#else
+    // Without __restrict__, the reads would wait for the loads to LDS.
+    auto overlap = [&](const In* __restrict__ reading, In* __restrict__ filling, Count next) {
+        if (next < end) fetch(filling, next);
+        multiply_stage(sums, reading);
+    };
+    fetch(stages, begin);
+    _Pragma("unroll 1") for (Count first = begin; first < end;)
+        UNROLL for (int s = 0; s < STAGES && first < end; s++) {  // unrolled, the stages' addresses are constants
+            if (STAGES == 1) __syncthreads();  // the one stage needs a second barrier, before it is overwritten
+            store_shared(stages + s * STAGE_SIZE);
+            if (A_COPY == TO_LDS || B_COPY == TO_LDS) await_loads_to_shared();
+            __syncthreads();
+            overlap(stages + s * STAGE_SIZE, stages + (1 - s) * STAGE_SIZE, first += TILE_DEPTH);
+        }
 #endif
 }
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from functools import lru_cache
-from itertools import product
+from itertools import compress, product
 from math import hypot, prod
 from typing import NamedTuple
 
@@ -44,10 +45,30 @@ class Tiling(NamedTuple):
         return rows, columns
 
 
-class Product:
-    """A tiling applied to a problem. `stages` are the pipeline's, and `splits` blocks share a tile."""
+class Copy(Enum):
+    """The ways to copy a tile to shared memory, which loader.h describes."""
 
-    def __init__(self, view: GemmView, target: Target, tiling: Tiling) -> None:
+    ASYNC = auto()
+    TO_LDS = auto()
+    HELD = auto()
+    TRANSPOSING = auto()
+
+
+class Loads(NamedTuple):
+    """What a thread loads of one operand in a step."""
+
+    copy: Copy
+    vectors: int
+    held: int  # the registers that each passes through
+
+
+class Product:
+    """A tiling applied to a problem. `stages` are the pipeline's, and `splits` blocks share a tile.
+
+    With `to_lds`, the operands that allow it are loaded straight to LDS.
+    """
+
+    def __init__(self, view: GemmView, target: Target, tiling: Tiling, to_lds: bool = False) -> None:
         self.view, self.target, self.tiling = view, target, tiling
         (a, b, out), (rows, columns, depth, waves) = view.operands, tiling
         self.threads, self.wave_tile = waves * target.wave, tiling.wave_tile
@@ -56,29 +77,41 @@ class Product:
         self.steps = ceil_div(view.lengths[view.depth_axis], view.phases * depth)  # of an average tile
         self.stage_bytes = (rows + columns) * depth * view.problem.dtype.size
         self.result_bytes = rows * columns * (4 if view.problem.epilogue else view.problem.y.dtype.size)
-        # For a and b: the vectors that a thread copies in a step, and the registers that each passes through.
-        self.copies = [
-            (ceil_div(lines * depth, side.vector * self.threads), self._held(side))
-            for side, lines in ((a, rows), (b, columns))
-        ]
+        self.buffer_loads = buffer_loads(target, a.tensor, b.tensor)
+        self.loads = [self._loads(a, rows, to_lds), self._loads(b, columns, to_lds)]
+        self.to_lds = any(loads.copy is Copy.TO_LDS for loads in self.loads)
         self.registers = self._registers()
 
-    def _held(self, side: Matrix) -> int:
-        """An asynchronous copy needs no registers."""
-        nbytes = side.vector * side.tensor.dtype.size
-        return 0 if nbytes >= 4 and self.target.has("async_copy") else ceil_div(nbytes, 4)
+    def _loads(self, side: Matrix, lines: int, to_lds: bool) -> Loads:
+        size, transposed = side.tensor.dtype.size, side.inner is not self.view.depth_axis
+        nbytes, vectors = side.vector * size, ceil_div(lines * self.tiling.depth, side.vector * self.threads)
+        if self.target.has("async_copy"):
+            return Loads(Copy.ASYNC, vectors, 0) if nbytes >= 4 else Loads(Copy.HELD, vectors, 1)
+        # A thread's vectors must all have the same swizzle, which repeats every 16 rows.
+        every_thread = lines * self.tiling.depth >= side.vector * self.threads
+        one_swizzle = not transposed or 16 * lines <= side.vector * self.threads
+        if to_lds and self.buffer_loads and nbytes == 16 and every_thread and one_swizzle:
+            return Loads(Copy.TO_LDS, vectors, 0)
+        blocks = size == 2 and side.vector >= 4 and 2 <= vectors <= 8
+        transposing = transposed and blocks and not self.target.has("lds_transpose")
+        return Loads(Copy.TRANSPOSING if transposing else Copy.HELD, vectors, ceil_div(nbytes, 4))
+
+    def _transposed_reads(self) -> list[bool]:
+        """For a and b: whether each wave rearranges the words of its fragments."""
+        by_hand = self.target.has("buffer_load") and not self.target.has("lds_transpose")
+        return [
+            by_hand and side.inner is not self.view.depth_axis and loads.copy is not Copy.TRANSPOSING
+            for side, loads in zip(self.view.operands[:2], self.loads, strict=True)
+        ]
 
     def _registers(self) -> int:
-        """An estimate of a thread's: sums, fragments, and each copy's address and data."""
+        """An estimate of a thread's: sums, fragments, and each load's address and data."""
         rows, columns = self.wave_tile
+        sums = rows * columns // self.target.wave * cores.products(self.view.problem, self.target)
         fragments = (rows + columns) * cores.fragment_words(self.target) // 16
-        total = 40 + 8 * self.view.dynamic + rows * columns // self.target.wave + fragments
-        address = 2 if self.target.has("mma") and not self.view.wide else 4
-        transposed = all(side.inner is not self.view.depth_axis for side in self.view.operands[:2])
-        total += 8 * (transposed and not self.target.has("mma"))  # both are read first, and then rearranged
-        for copies, held in self.copies:
-            total += copies * (held + address)
-        return total
+        total = 40 + 8 * self.view.dynamic + sums + fragments + 8 * all(self._transposed_reads())
+        address = 1 if self.buffer_loads else 2 if self.target.has("mma") and not self.view.wide else 4
+        return total + sum(loads.vectors * (loads.held + address) for loads in self.loads)
 
     def clustered(self, splits: int, resident: int) -> bool:
         """A cluster saves a launch, but large clusters cannot occupy the whole chip."""
@@ -101,16 +134,21 @@ class Product:
         """The stage counts that fit, if any. Only asynchronous copies can use more than two."""
         if min(self.wave_tile) < 16 or max(self.wave_tile) > 64 or self.registers > cores.MAX_REGISTERS:
             return []
-        counts: tuple[int, ...] = (2,) if all(held for _, held in self.copies) else (2, 3, 4)
+        counts: tuple[int, ...] = (2,) if all(loads.held for loads in self.loads) else (2, 3, 4)
         if not self.target.has("async_copy"):
-            counts = (1, 2)
+            counts = (2,) if self.to_lds else (1, 2)
         return [count for count in counts if self.shared_bytes(count, 1) <= self.target.shared_per_block]
 
     def _step_clocks(self) -> float:
         t, dtype = self.tiling, self.view.problem.dtype
         multiply = t.rows * t.columns * t.depth / cores.matrix_rate(self.target, dtype)
-        shared = (t.waves * sum(self.wave_tile) * t.depth * dtype.size + self.stage_bytes) / cores.SHARED_RATE
-        issue = sum(copies * (4 if held else 2) + 8 for copies, held in self.copies) * t.waves
+        multiply *= cores.products(self.view.problem, self.target)
+        copies = cores.fragment_words(self.target) // 4  # on gfx11, both halves of a wave read a fragment
+        line_bytes = t.waves * t.depth * dtype.size * copies
+        shared = (line_bytes * sum(self.wave_tile) + self.stage_bytes) / cores.shared_rate(self.target)
+        issue = sum(loads.vectors * (4 if loads.held else 2) + 8 for loads in self.loads) * t.waves
+        permutes = line_bytes * sum(compress(self.wave_tile, self._transposed_reads())) / 4
+        multiply += permutes / cores.VECTOR_RATE[self.target.wave]
         return cores.overlapped(multiply, shared + issue / 2, issue, self.stage_bytes / cores.L2_RATE)
 
     def estimates(self) -> Iterator[tuple[int, int, float]]:
@@ -121,7 +159,7 @@ class Product:
         if not (choices := self._stages()):
             return
         units, area = self.target.num_cu, self.tiling.rows * self.tiling.columns
-        step, synchronous = self._step_clocks(), any(held for _, held in self.copies)
+        step, synchronous = self._step_clocks(), any(loads.held for loads in self.loads)
         memory = self.view.problem.traffic / (BYTES_PER_CLOCK * units)
         storing = area * (0.05 + 0.15 / self.view.operands[2].vector)
         for stages in choices:
@@ -142,12 +180,12 @@ class Product:
                     sync = LATENCY if self.clustered(splits, resident) else LAUNCH_CLOCKS
                     reducing = 1.5 * self.workspace(splits) / (cores.L2_RATE * units) + sync
                 throughput = blocks_per_cu * (steps * step + finish)
+                throughput *= cores.lone_wave_slowdown(self.target, resident * self.tiling.waves)
                 latency = ceil_div(blocks_per_cu, resident) * (steps * step_latency + finish + 1.5 * LATENCY)
                 yield stages, splits, LAUNCH_CLOCKS + cores.overlapped(throughput, latency, memory) + reducing
 
-    def launches(
-        self, stages: int, splits: int, inputs: Mapping[str, Buffer], staging: Staging
-    ) -> list[Launch]:
+    def launches(self, params: Params, inputs: Mapping[str, Buffer], staging: Staging) -> list[Launch]:
+        stages, splits = params["stages"], params["splits"]
         t, view, resident = self.tiling, self.view, self.resident(stages, splits)
         clustered = self.clustered(splits, resident)
         a, b, out = view.operands
@@ -155,6 +193,7 @@ class Product:
             **view.macros,
             **epilogue_macros(view.problem, view.dynamic),
             **cores.subnormal_macros(view.problem, self.target, "B" if b.tensor.name == "dy" else "A"),
+            **cores.choice_macros(params),
             "ROW_AXIS": out.outer.name,
             "COLUMN_AXIS": out.inner.name,
             "DEPTH_AXIS": view.depth_axis.name,
@@ -162,6 +201,8 @@ class Product:
             "B_TRANSPOSED": b.inner is not view.depth_axis,
             "A_VECTOR": a.vector,
             "B_VECTOR": b.vector,
+            "A_COPY": self.loads[0].copy.name,
+            "B_COPY": self.loads[1].copy.name,
             "OUT_VECTOR": out.vector,
             "TILE_ROWS": t.rows,
             "TILE_COLUMNS": t.columns,
@@ -172,8 +213,7 @@ class Product:
             "SPLITS": splits,
             "THREADS_PER_SUM": cores.threads_per_sum(splits),
             "CLUSTERED": clustered,
-            "BUFFER_LOADS": buffer_loads(self.target, a.tensor, b.tensor),
-            "ASYNC_COPIES": self.target.has("async_copy"),
+            "BUFFER_LOADS": self.buffer_loads,
             "BLOCKS_PER_CU": cores.min_blocks_per_cu(self.target, resident),
         }
         defines, sizes = bind(macros, view.dynamic)
@@ -213,7 +253,14 @@ def _products(view: GemmView, target: Target) -> Iterator[Product]:
     depths = [64 // size, 128 // size][: 1 + (view.lengths[view.depth_axis] > 64 // size)]
     for rows, columns, depth in product(*sides, depths):
         for waves in {min(rows * columns // 256, most) for most in (4, 8)}:
-            yield Product(view, target, Tiling(rows, columns, depth, waves))
+            tiling = Tiling(rows, columns, depth, waves)
+            yield Product(view, target, tiling)
+            if target.has("lds_load") and (direct := Product(view, target, tiling, to_lds=True)).to_lds:
+                yield direct
+
+
+def _tiling(params: Params) -> Tiling:
+    return Tiling(*(params[name] for name in Tiling._fields))
 
 
 @lru_cache
@@ -274,17 +321,20 @@ class ConvImplicitGemm(ConvSolver):
                 continue
             copying = staged * LAUNCH_CLOCKS + 2.5 * staging.workspace / (BYTES_PER_CLOCK * target.num_cu)
             for tiled in _products(view, target):
-                params = tiled.tiling._asdict()
+                params = tiled.tiling._asdict() | (
+                    {"to_lds": int(tiled.to_lds)} if target.has("lds_load") else {}
+                )
                 estimates += [
                     (clocks + copying, dict(params, stages=stages, splits=splits, staged=staged))
                     for stages, splits, clocks in tiled.estimates()
                 ]
-        return shortlist(estimates, ("rows", "columns", "staged"))
+        ranked = shortlist(estimates, ("rows", "columns", "staged"))
+        return cores.with_choices(ranked, target, lambda params: min(_tiling(params).wave_tile) >= 32)
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
         view, inputs, staging = _prepare(problem, bool(params["staged"]), self.dynamic)
-        tiled = Product(view, target, Tiling(*(params[name] for name in Tiling._fields)))
-        launches = tiled.launches(params["stages"], params["splits"], inputs, staging)
+        tiled = Product(view, target, _tiling(params), bool(params.get("to_lds")))
+        launches = tiled.launches(params, inputs, staging)
         return Plan((*staging.steps(), *launches), staging.workspace)
 
 
