@@ -7,7 +7,7 @@ from typing import Literal
 from finfarm.core import DType, Target
 from finfarm.core.plan import Argument, Build, Launch
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, ceil_div, combinations
+from finfarm.solvers.base import Params, ceil_div, combinations, round_up
 from finfarm.solvers.conv.estimate import REGISTER_FILE
 
 MAX_REGISTERS = 250
@@ -100,10 +100,14 @@ def matrix_rate(target: Target, dtype: DType) -> float:
 
 
 def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:
-    """Blocks per compute unit. NVIDIA reserves 1 KiB of shared memory for each; AMD has twice the registers."""
-    reserve, file = (1024, REGISTER_FILE) if target.has("mma") else (0, 2 * REGISTER_FILE)
-    by_size = min(target.shared_per_cu // (shared_bytes + reserve), file // (registers * threads))
-    return min(by_size, target.threads_per_cu // threads, 8)
+    """Blocks per compute unit. NVIDIA reserves 1 KiB of shared memory for each."""
+    reserve, by_registers = 1024, REGISTER_FILE // (registers * threads)
+    if target.has("buffer_load"):  # each of four SIMDs gives out its own registers, in eights
+        file = 1024 if target.wave == 32 else 512 if target.has("mfma") else 256
+        reserve, by_registers = 0, file // round_up(registers, 8) * 4 * target.wave // threads
+    return min(
+        target.shared_per_cu // (shared_bytes + reserve), by_registers, target.threads_per_cu // threads, 8
+    )
 
 
 def shared_rate(target: Target) -> int:

@@ -1,6 +1,8 @@
 #ifndef FINFARM_CONV_WORDS
 #define FINFARM_CONV_WORDS
 
+#include "buffer.h"
+
 // COUNT loaded elements, kept as packed words until they are used. Unpacking them earlier would cost instructions,
 // and would make the thread wait for the load.
 template <class V, int COUNT> struct Words {
@@ -12,6 +14,12 @@ template <class V, int COUNT> struct Words {
     DEVICE void read(const V* from, bool valid = true) {
         if constexpr (COUNT < PER_WORD) words[0] = load_or_zero((const Packed*)from, valid);
         else words = load_or_zero((const Vec<u32, WORDS>*)from, valid);
+    }
+
+    // The same, as a load of buffer.h.
+    template <class Offset> DEVICE void read(const V* tensor, Offset offset, bool valid, i64 ahead = 0) {
+        if constexpr (COUNT < PER_WORD) words[0] = load_or_zero<Packed>(tensor, offset, valid, ahead);
+        else words = load_or_zero<Vec<u32, WORDS>>(tensor, offset, valid, ahead);
     }
 
     DEVICE void write(V* to) const {

@@ -333,7 +333,7 @@ class ConvImplicitGemm(ConvSolver):
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
         view, inputs, staging = _prepare(problem, bool(params["staged"]), self.dynamic)
-        tiled = Product(view, target, _tiling(params), bool(params.get("to_lds")))
+        tiled = Product(view, target, _tiling(params), target.has("lds_load") and bool(params.get("to_lds")))
         launches = tiled.launches(params, inputs, staging)
         return Plan((*staging.steps(), *launches), staging.workspace)
 

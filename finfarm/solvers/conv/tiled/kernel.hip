@@ -1,14 +1,14 @@
-// Convolution as a matrix product on the ordinary multiply-add units: target = Leftᵀ · Right.
+// Convolution as a matrix product on the ordinary multiply-add units, or on fp32 MFMA: target = Leftᵀ · Right.
 //
 // A block computes ROWS × COLUMNS of the target, and a thread OWN_ROWS × OWN_COLUMNS of that in registers. The
 // sum advances DEPTH terms a step. While one step is multiplied from shared memory, the next is loaded into
 // registers. It is then converted and transposed into the other buffer, where a term's values are contiguous.
 
+#include "block_order.h"
 #include "sizes.h"
 #include "conv/epilogue.h"
 #include "conv/tiled/operands.h"
-
-constexpr int ACROSS = COLUMNS / OWN_COLUMNS, THREADS = ROWS / OWN_ROWS * ACROSS;
+#include "conv/tiled/thread_tile.h"
 
 // Loads one operand's tile of EXTENT × DEPTH from global to shared memory. LANES neighbouring threads, and
 // the WIDTH elements of one load, run along whichever is contiguous in memory: the terms if DEEP, else the extent.
@@ -48,11 +48,10 @@ template <class Operand, int EXTENT, bool DEEP, int WIDTH, int LANES, bool INTER
         UNROLL for (int j = 0; j < MOVING; j++) {
             const Location moving = operand.moving(step, term(j), phase);
             const Index offset = NEXT_MOVING ? operand.moving(step, term(0), phase).offset : moving.offset;
-            UNROLL for (int i = 0; i < FIXED; i++) {
-                const T* from = tensor + (fixed[NEXT_FIXED ? 0 : i].offset + offset);
-                loaded[i][j].read(from + (i * i64(NEXT_FIXED) + j * i64(NEXT_MOVING)),
-                                  active() & moving.valid & operand.inside(fixed[i], moving));
-            }
+            UNROLL for (int i = 0; i < FIXED; i++)
+                loaded[i][j].read(tensor, fixed[NEXT_FIXED ? 0 : i].offset + offset,
+                                  active() & moving.valid & operand.inside(fixed[i], moving),
+                                  i * i64(NEXT_FIXED) + j * i64(NEXT_MOVING));
         }
     }
 
@@ -79,16 +78,6 @@ template <class Operand, int EXTENT, bool DEEP, int WIDTH, int LANES, bool INTER
     }
 };
 
-// One term's values for a thread, read four at a time from places that are spread evenly over the tile.
-template <int COUNT, int EXTENT> struct Fragment {
-    static constexpr int GAP = EXTENT / (COUNT / 4);
-    Vec<Sum, 4> quads[COUNT / 4];
-
-    DEVICE void read(const Sum* from) { UNROLL for (int q = 0; q < COUNT / 4; q++) quads[q] = load<4>(from + q * GAP); }
-    DEVICE Sum operator[](int i) const { return quads[i / 4][i % 4]; }
-    static DEVICE int position(int thread, int i) { return i / 4 * GAP + thread * 4 + i % 4; }
-};
-
 KERNEL BOUNDS(THREADS, RESIDENT)
 finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ rights,
                             Out* __restrict__ targets EPILOGUE_PARAMETERS SIZE_PARAMETERS) {
@@ -100,7 +89,7 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
     // Blocks that share the larger operand, or write the same cache lines, run concurrently.
     const u32 ROW_TILES = (left_operand.SIZE + ROWS - 1) / ROWS;
     const u32 COLUMN_TILES = (right_operand.SIZE + COLUMNS - 1) / COLUMNS;
-    u32 block = blockIdx.x, row_tile, column_tile;
+    u32 block = block_in_cache_order(), row_tile, column_tile;
     const Phase phase(sizes, pop_digit(block, PHASES));
     if (left_operand.SIZE <= right_operand.SIZE)
         row_tile = pop_digit(block, ROW_TILES), column_tile = pop_digit(block, COLUMN_TILES);
@@ -116,14 +105,9 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
     LeftLoader left(sizes, lefts + group * left_operand.GROUP, shared, row_tile * ROWS, phase);
     RightLoader right(sizes, rights + group * right_operand.GROUP, shared + RIGHT_AT, column_tile * COLUMNS, phase);
 
-    // Four neighbouring threads form a square: a 16-byte read that pairs of them share takes half the time.
-    const int square = threadIdx.x / 4;
-    const int down = square / (ACROSS / 2) * 2 + threadIdx.x / 2 % 2;
-    const int across = square % (ACROSS / 2) * 2 + threadIdx.x % 2;
-    const Sum *from_left = shared + down * 4, *from_right = shared + RIGHT_AT + across * 4;
-    Fragment<OWN_ROWS, ROWS> a[2];
-    Fragment<OWN_COLUMNS, COLUMNS> b[2];
-    Sum sums[OWN_ROWS][OWN_COLUMNS] = {};
+    ThreadTile own;
+    const Sum* from_left = shared + own.term * LeftLoader::PITCH + own.first_row;
+    const Sum* from_right = shared + RIGHT_AT + own.term * RightLoader::PITCH + own.across * 4;
 
     auto load_global = [&](int step) { left.load_global(step, phase), right.load_global(step, phase); };
     // The next loads start here, a whole iteration before their use. Anywhere else, a compiler may move them
@@ -132,25 +116,25 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
         left.store_shared(), right.store_shared();
         __syncthreads();
         load_global(lesser(step + 1, end - 1));
+#if HAS_BUFFER_LOAD
+        copy_commit();
+#endif
     };
-    auto read = [&](int term) {
-        a[term % 2].read(from_left + term * LeftLoader::PITCH);
-        b[term % 2].read(from_right + term * RightLoader::PITCH);
+    constexpr int PASSES = DEPTH / ThreadTile::TERMS;
+    auto read = [&](int pass) {
+        const int term = pass * ThreadTile::TERMS;
+        own.read(pass % 2, from_left + term * LeftLoader::PITCH, from_right + term * RightLoader::PITCH);
     };
 
     if (begin < end) load_global(begin), store_shared(begin), read(0);
     _Pragma("unroll 1") for (int step = begin, flip = BUFFER; step < end; step++, flip = -flip) {
-        UNROLL for (int term = 0; term < DEPTH; term++) {
-            if (term == DEPTH - 1) {  // this term is already in registers, and its products hide the buffer swap
+        UNROLL for (int pass = 0; pass < PASSES; pass++) {
+            if (pass == PASSES - 1) {  // its terms are already in registers, and their products hide the buffer swap
                 left.to += flip, right.to += flip, from_left += flip, from_right += flip;
                 store_shared(step + 1);
             }
-            read((term + 1) % DEPTH);
-            UNROLL for (int i = 0; i < OWN_ROWS; i++)
-                UNROLL for (int k = 0; k < OWN_COLUMNS; k++) {
-                    const int j = i % 2 ? OWN_COLUMNS - 1 - k : k;  // serpentine order: each product reuses an operand
-                    sums[i][j] += a[term % 2][i] * b[term % 2][j];
-                }
+            read((pass + 1) % PASSES);
+            own.multiply(pass % 2);
         }
     }
 
@@ -158,12 +142,12 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
     targets += split * i64(TARGET_SIZE) + group * (WEIGHT_GRADIENT ? Filters::GROUP : gradients.GROUP);
     Location columns[OWN_COLUMNS / STORE];
     UNROLL for (int j = 0; j < OWN_COLUMNS; j += STORE) {
-        const int column = column_tile * COLUMNS + (INTERLEAVED ? j * ACROSS + across : b[0].position(across, j));
+        const int column = column_tile * COLUMNS + (INTERLEAVED ? j * ACROSS + own.across : Columns::position(own.across, j));
         columns[j / STORE] = right_operand.target(column, phase);
         columns[j / STORE].valid &= Right::MULTIPLE % COLUMNS == 0 || column < right_operand.SIZE;
     }
     UNROLL for (int i = 0; i < OWN_ROWS; i++) {
-        const int index = row_tile * ROWS + a[0].position(down, i);
+        const int index = row_tile * ROWS + own.row(i);
         const Location row = left_operand.target(index, phase);
         if (!row.valid || (Left::MULTIPLE % ROWS && index >= left_operand.SIZE)) continue;
         UNROLL for (int j = 0; j < OWN_COLUMNS; j += STORE) {
@@ -171,7 +155,7 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
             // Adding zero forces a copy. Otherwise the vector store constrains the sums' registers, which causes
             // register bank conflicts with the fragments in most of the loop's products.
             Vec<Sum, STORE> run;
-            UNROLL for (int e = 0; e < STORE; e++) run[e] = sums[i][j + e] + 0;
+            UNROLL for (int e = 0; e < STORE; e++) run[e] = own.sum(i, j + e) + 0;
             const Location& column = columns[j / STORE];
             run = epilogue.apply_at(run, column.valid ? group * gradients.GROUP + row.offset + column.offset : 0);
             UNROLL for (int e = 0; e < STORE; e++) values[e] = Out(run[e]);

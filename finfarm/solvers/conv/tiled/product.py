@@ -9,6 +9,7 @@ from finfarm.core import DType, Target, Tensor
 from finfarm.core.plan import Argument, Buffer, Launch
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
+from finfarm.solvers.buffer_loads import buffer_loads
 from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
 from finfarm.solvers.conv.estimate import (
     BYTES_PER_CLOCK,
@@ -17,6 +18,7 @@ from finfarm.solvers.conv.estimate import (
     clocks_for_blocks,
     issue_clocks,
 )
+from finfarm.solvers.conv.matrix_cores import resident_blocks
 from finfarm.solvers.conv.shape import comma_separated, in_3d, source_and_target
 from finfarm.solvers.conv.window import axes_3d, index_type, stride_macros
 from finfarm.solvers.sizes import DIVISOR_ONE, Divisor, Macros, Size, bind
@@ -43,6 +45,21 @@ TILES = (
     (128, 16, 4, 8),
     (8, 128, 4, 4),
     (128, 8, 4, 4),
+)
+# With MFMA, a wave is 4 × 16 threads.
+MFMA_TILES = (
+    (256, 128, 16, 4),
+    (128, 256, 16, 4),
+    (128, 128, 16, 4),
+    (128, 128, 8, 4),
+    (256, 64, 16, 4),
+    (64, 256, 16, 4),
+    (128, 64, 8, 4),
+    (64, 128, 8, 4),
+    (64, 64, 4, 4),
+    (32, 256, 8, 4),
+    (32, 128, 4, 4),
+    (16, 256, 4, 4),
 )
 MAX_CELLS = 4  # beyond this, the stores of the zeros would make a long kernel
 MAX_PARTIALS = 1 << 28  # bytes
@@ -182,9 +199,12 @@ class Product:
 
     def estimates(self, target: Target) -> Iterator[tuple[float, Params]]:
         """The valid tilings, with their estimated clocks."""
-        for rows, columns, own_rows, own_columns in TILES:
+        choice = target.has("mfma") and self.problem.dtype is not DType.INT8
+        tiles = [(*tile, 0) for tile in TILES] + [(*tile, 1) for tile in MFMA_TILES if choice]
+        for rows, columns, own_rows, own_columns, mfma in tiles:
             for depth in (8, 16) if own_rows * own_columns <= 64 else (8,):  # at most 1,024 products a step
                 shape = {"rows": rows, "columns": columns, "own_rows": own_rows, "own_columns": own_columns}
+                shape |= {"mfma": mfma} if choice else {}
                 whole = Tiling(self, target, **shape, depth=depth, splits=1)
                 if not whole.valid:
                     continue
@@ -205,6 +225,8 @@ class Tiling:
     own_columns: int
     depth: int
     splits: int
+    mfma: int = 0
+    schedule: int = 0
 
     @cached_property
     def threads(self) -> int:
@@ -274,6 +296,8 @@ class Tiling:
 
     @cached_property
     def resident(self) -> int:
+        if self.target.has("buffer_load"):
+            return resident_blocks(self.target, self.threads, self.registers, self.shared_bytes)
         by_registers = REGISTER_FILE // self.registers // 128 * 128 // self.threads
         return min(by_registers, self.target.shared_per_cu // (self.shared_bytes + 1024))
 
@@ -285,8 +309,10 @@ class Tiling:
     @cached_property
     def _step_clocks(self) -> float:
         own = self.own_rows * self.own_columns
-        reads = self.depth * (self.own_rows + self.own_columns) / 4
-        instructions, transfers = self.depth * own + reads + 16, 2 * reads
+        products, reads = self.depth * own, self.depth * (self.own_rows + self.own_columns) / 4
+        if self.mfma:  # it has twice the rate of unpacked multiply-adds, and two reads serve four terms
+            products, reads = products // 2, self.depth / 2
+        instructions, transfers = products + reads + 16, 2 * reads
         for operand, extent in self.operands:
             loads, width = self._loads(operand, extent), self.width(operand, extent)
             fixed, moving = self._locations(operand, extent)
@@ -303,8 +329,11 @@ class Tiling:
         blocks = ceil_div(self.tiles * splits, self.target.num_cu)
         steps = ceil_div(product.mean_terms, self.depth * splits)
         work, latency = steps * step + own + 150, (steps / 4 + 2) * LATENCY
+        if self.target.wave == 64:  # an instruction takes a SIMD four clocks
+            work *= 4
+        threads = self.threads * 32 // self.target.wave
         busy = clocks_for_blocks(
-            blocks, self.resident, lambda count: hypot(work * issue_clocks(count * self.threads), latency)
+            blocks, self.resident, lambda count: hypot(work * issue_clocks(count * threads), latency)
         )
         partials = 0 if splits == 1 else 8 * splits * product.result.size
         finish = partials / self.target.num_cu / BYTES_PER_CLOCK + (splits > 1) * 4 * LATENCY
@@ -322,6 +351,9 @@ class Tiling:
             "OWN_COLUMNS": self.own_columns,
             "DEPTH": self.depth,
             "CHUNK": self.chunk,
+            "MFMA": self.mfma,
+            "SCHEDULE": self.schedule,
+            "BUFFER_LOADS": buffer_loads(self.target, product.left.tensor, product.right.tensor),
             "SPLITS": self.splits,
             "STORE": store,
             "INTERLEAVED": store == 1 and not product.right.deep,
