@@ -60,7 +60,7 @@ def schedules(target: Target) -> range:
 
 
 def with_choices(
-    ranked: list[Params], target: Target, fits_32: Callable[[Params], bool] = lambda _: False
+    ranked: list[Params], target: Target, fits_32: Callable[[Params], bool] | None = None
 ) -> list[Params]:
     """On AMD, adds the choices that no estimate can make, for the first few configurations.
 
@@ -68,12 +68,13 @@ def with_choices(
     """
     if len(schedules(target)) == 1:
         return ranked
-    plain, *others = combinations(schedule=schedules(target), mfma_32=range(1 + target.has("mfma")))
+    sides = {"mfma_32": (0, 1)} if fits_32 and target.has("mfma") else {}
+    plain, *others = combinations(schedule=schedules(target), **sides)
     varied = [
         params | choice
         for params in ranked[:VARIED]
         for choice in others
-        if not choice["mfma_32"] or fits_32(params)
+        if not choice.get("mfma_32") or (fits_32 and fits_32(params))
     ]
     ranked = [params | plain for params in ranked]
     return ranked[:VARIED] + varied + ranked[VARIED:]

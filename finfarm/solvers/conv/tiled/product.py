@@ -1,6 +1,6 @@
 """A convolution as a register-tiled matrix product: the launch of kernel.hip, and its estimated time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, hypot, prod
@@ -17,8 +17,9 @@ from finfarm.solvers.conv.estimate import (
     REGISTER_FILE,
     clocks_for_blocks,
     issue_clocks,
+    shortlist,
 )
-from finfarm.solvers.conv.matrix_cores import resident_blocks
+from finfarm.solvers.conv.matrix_cores import resident_blocks, with_choices
 from finfarm.solvers.conv.shape import comma_separated, in_3d, source_and_target
 from finfarm.solvers.conv.window import axes_3d, index_type, stride_macros
 from finfarm.solvers.sizes import DIVISOR_ONE, Divisor, Macros, Size, bind
@@ -63,6 +64,14 @@ MFMA_TILES = (
 )
 MAX_CELLS = 4  # beyond this, the stores of the zeros would make a long kernel
 MAX_PARTIALS = 1 << 28  # bytes
+
+
+def ranked(estimates: Iterable[tuple[float, Params]], target: Target, *family: str) -> list[Params]:
+    """The best tilings. The first few that use MFMA come in every schedule."""
+    space = shortlist(estimates, (*family, "rows", "columns", "own_rows", "depth"))
+    if "mfma" not in space[0]:
+        return space
+    return [params for params in with_choices(space, target) if params["mfma"] or not params["schedule"]]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Implicit GEMM on the ordinary multiply-add units."""
+"""Implicit GEMM on the ordinary multiply-add units, or on fp32 MFMA."""
 
 from dataclasses import replace
 from functools import lru_cache
@@ -11,11 +11,11 @@ from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
 from finfarm.solvers.conv import matrix_cores
 from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.depthwise.solver import ConvDepthwise
-from finfarm.solvers.conv.estimate import first_applicable, shortlist
+from finfarm.solvers.conv.estimate import first_applicable
 from finfarm.solvers.conv.few_channels.solver import ConvFewChannels
 from finfarm.solvers.conv.implicit_gemm.solver import ConvImplicitGemmDynamic
 from finfarm.solvers.conv.splits import sum_splits
-from finfarm.solvers.conv.tiled.product import Product, Tiling
+from finfarm.solvers.conv.tiled.product import Product, Tiling, ranked
 
 REORDER_THREADS = 256
 
@@ -43,9 +43,7 @@ def _reorder(problem: Conv, to: Buffer) -> Launch:
 
 @lru_cache(maxsize=64)
 def _ranked(problem: Conv, target: Target, dynamic: bool) -> list[Params]:
-    return shortlist(
-        Product(_reordered(problem), dynamic).estimates(target), ("rows", "columns", "own_rows", "depth")
-    )
+    return ranked(Product(_reordered(problem), dynamic).estimates(target), target)
 
 
 class ConvRegisterTiled(ConvSolver):

@@ -15,10 +15,10 @@ from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
 from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
-from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, shortlist
+from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK
 from finfarm.solvers.conv.matrix_cores import why_tf32_is_faster
 from finfarm.solvers.conv.shape import inputs_and_result, source_and_target
-from finfarm.solvers.conv.tiled.product import Product, Tiling
+from finfarm.solvers.conv.tiled.product import Product, Tiling, ranked
 from finfarm.solvers.conv.window import axes
 
 # The finite points for each tile size. Points near 1 keep the transforms' entries, and so the errors, small.
@@ -181,7 +181,7 @@ def _ranked(problem: Conv, target: Target) -> list[Params]:
             (transforming + time, {"tile": size} | params)
             for time, params in Product(products).estimates(target)
         ]
-    return shortlist(estimates, ("tile", "rows", "columns", "own_rows", "depth"))
+    return ranked(estimates, target, "tile")
 
 
 class ConvWinograd(ConvSolver):
