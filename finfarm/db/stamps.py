@@ -1,59 +1,61 @@
-"""One quick query that tells a cache whether `find`'s measured answers for some problems have changed."""
+"""One quick query that tells a cache whether the rows behind its answers have changed."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
+import json
+from collections import defaultdict
+from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import Engine, Executable, bindparam, event, null, select, union_all
+from sqlalchemy import Engine, Executable, any_, bindparam, event, func, null, select, union_all
 
-from finfarm.core import Problem
-from finfarm.core.registry import operation_of
-from finfarm.db.schema import campaigns, imported, problems, tunings
+from finfarm.db.schema import campaigns, devices, imported, problems, tunings
+
+Stamp = frozenset[tuple[Any, ...]]
+"""It changes whenever a key's measured or imported rows do."""
 
 
-@dataclass(frozen=True)
-class StampQuery:
-    arch: str
-    keys: dict[str, str]  # each problem's key and its other spellings, by the name of their parameter
-
-    @staticmethod
-    def of(wanted: Sequence[Problem], arch: str) -> "StampQuery":
-        keys = (key for each in wanted for key in (each.key, *operation_of(each).key_spellings(each)))
-        return StampQuery(arch, {f"key{number}": key for number, key in enumerate(dict.fromkeys(keys))})
-
-    def read(self, engine: Engine) -> frozenset[tuple[Any, ...]]:
-        """It covers the imported rows too, since a measured answer shows the fastest of them."""
-        with engine.connect() as connection:
-            rows = connection.execute(_statement(tuple(self.keys)), {"arch": self.arch, **self.keys})
-            return frozenset(map(tuple, rows.all()))
+def read_stamps(engine: Engine, wanted: Collection[tuple[str, str]]) -> dict[tuple[str, str], Stamp]:
+    """The stamp of each (arch, key)."""
+    encode = json.dumps if engine.name == "sqlite" else list
+    values = {"archs": encode(list({arch for arch, _ in wanted})), "keys": encode([key for _, key in wanted])}
+    found = defaultdict(set)
+    with engine.connect() as connection:
+        for arch, key, *row in connection.execute(_STATEMENTS[engine.name], values).all():
+            found[arch, key].add(tuple(row))
+    return {pair: frozenset(found[pair]) for pair in wanted}
 
 
 def prefer_indexes(engine: Engine) -> None:
-    """For an engine that only looks keys up.
+    """For an engine that only looks keys up: PostgreSQL is to plan each statement once, and always with indexes.
 
-    PostgreSQL keeps the plan that it made while a table was empty, so during a first import every read would
-    scan all that has been imported so far.
+    It keeps a plan that it made while a table was empty, so during a first import every read would otherwise scan
+    all that has been imported so far. The cost that it gives a forbidden scan would start its JIT compiler.
     """
     if engine.name == "postgresql":
 
         @event.listens_for(engine, "connect")
         def configure(connection: Any, _: Any) -> None:
-            connection.execute(
-                "SET enable_seqscan = off; SET jit = off"
-            )  # a scan's high cost would start the JIT
+            connection.execute("SET enable_seqscan = off; SET jit = off")
+            connection.execute("SET plan_cache_mode = force_generic_plan")
             connection.commit()
 
 
-@cache
-def _statement(names: tuple[str, ...]) -> Executable:
-    """One for each number of keys: with an expanding parameter, a read takes nearly twice as long."""
-    keys: list[Any] = [bindparam(name) for name in names]
-    measured = select(
-        tunings.c.id, tunings.c.revision, tunings.c.floor_ms, campaigns.c.precedence, null(), null()
-    )
-    lines = select(imported.c.num_cu, null(), null(), null(), imported.c.key, imported.c.solvers)
+def _statement(dialect: str) -> Executable:
+    """Each list is one parameter, so the same prepared statement serves any number of keys."""
+
+    def among(column: Any, name: str) -> Any:
+        if dialect == "sqlite":
+            return column.in_(select(func.json_each(bindparam(name)).table_valued("value")))
+        return column == any_(bindparam(name))
+
+    measured = select(devices.c.arch, problems.c.key, *tunings.c["id", "revision", "floor_ms"])
+    measured = measured.add_columns(campaigns.c.precedence, null())
+    lines = select(*imported.c["arch", "key", "num_cu"], null(), null(), null(), imported.c.solvers)
     return union_all(
-        measured.select_from(tunings.join(problems).join(campaigns)).where(problems.c.key.in_(keys)),
-        lines.where(imported.c.arch == bindparam("arch"), imported.c.key.in_(keys)),
+        measured.select_from(tunings.join(problems).join(devices).join(campaigns)).where(
+            among(problems.c.key, "keys")
+        ),
+        lines.where(among(imported.c.arch, "archs"), among(imported.c.key, "keys")),
     )
+
+
+_STATEMENTS = {dialect: _statement(dialect) for dialect in ("sqlite", "postgresql")}

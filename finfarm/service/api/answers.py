@@ -5,63 +5,63 @@ out of date: a row goes stale only when the code changes, and that takes a resta
 """
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 from sqlalchemy.exc import DBAPIError
 
 from finfarm.core import Target
+from finfarm.core.registry import operation_of
 from finfarm.db import Store
-from finfarm.db.stamps import StampQuery, prefer_indexes
+from finfarm.db.stamps import Stamp, prefer_indexes, read_stamps
 from finfarm.formats import Reading, Request, parse_problem
 from finfarm.jobs.batch import each
 from finfarm.jobs.find.lookup import Limits, find, recall
 from finfarm.jobs.results import E, Report, Result, Survey
 from finfarm.jobs.solvers import applicability
-from finfarm.service.api.device_kinds import lookup_target
+from finfarm.service.api.batching import BatchedQuery
+from finfarm.service.api.device_kinds import DeviceKinds
 from finfarm.service.api.errors import as_field_error
 from finfarm.service.api.subprocesses import Pool, Subprocesses
 from finfarm.solvers import registry
 
 CACHE_SIZE = 30_000  # entries, of about 4 KB each
 
+T = TypeVar("T")
 
-@dataclass
+
+@dataclass(slots=True)
 class _Entry:
-    """`answer` pairs the stamp of the problems' rows with the JSON, which is None if there is no measured one."""
-
-    target: Target
-    requests: list[Request]
-    stamp: StampQuery
-    answer: tuple[object, bytes | None] = (None, None)
+    keys: tuple[tuple[str, str], ...]  # the arch with each spelling of each direction's key
+    stamps: tuple[Stamp, ...] | None = None
+    body: bytes | None = None  # None if there is no measured answer
 
 
 class Answers:
     """A cached answer waits for neither a first answer, which has its own thread, nor a prediction."""
 
     def __init__(self, store: Store, subprocesses: Subprocesses) -> None:
-        self._store = Store(store.url, reader=True)
-        prefer_indexes(self._store.engine)
+        self._store = store = Store(store.url, reader=True)
+        prefer_indexes(store.engine)
         self._subprocesses = subprocesses
-        self._checking, self._recalling = ThreadPoolExecutor(4, "check"), ThreadPoolExecutor(1, "recall")
+        self._checking, self._recalling = ThreadPoolExecutor(1, "check"), ThreadPoolExecutor(1, "recall")
+        self._stamps = BatchedQuery(partial(_reconnecting, read_stamps, store.engine), self._checking)
+        self._kinds = BatchedQuery(lambda _: _reconnecting(DeviceKinds.of, store), self._checking)
         self._entry = lru_cache(CACHE_SIZE)(_new_entry)
 
     async def find(self, problem: str, arch: str | None, num_cu: int | None, limits: Limits) -> bytes:
         """A Report as JSON. A prediction is not cached, since it depends on other problems' rows too."""
-        loop = asyncio.get_running_loop()
-        check = partial(loop.run_in_executor, self._checking, self._check, problem, arch, num_cu, limits)
-        try:
-            entry, stamp = await check()
-        except DBAPIError as error:
-            if not error.connection_invalidated:  # if it is, the database has restarted
-                raise
-            entry, stamp = await check()
-        cached_stamp, body = entry.answer
-        if stamp != cached_stamp:  # read before the rows, in case they change meanwhile
-            body = await loop.run_in_executor(self._recalling, self._recall, entry.requests, limits)
-            entry.answer = stamp, body
-        return body or await self._subprocesses.run(Pool.PREDICT, _find, problem, entry.target, limits)
+        kinds = DeviceKinds([]) if arch and num_cu else await self._kinds()
+        target = kinds.target(arch, num_cu)
+        entry = self._entry(problem, target, limits)
+        found = await self._stamps(entry.keys)  # read before the rows, in case they change meanwhile
+        if (stamps := tuple(found[key] for key in entry.keys)) != entry.stamps:
+            recalled = self._recalling.submit(_recall, self._store, problem, target, limits)
+            entry.body, entry.stamps = await asyncio.wrap_future(recalled), stamps
+        return entry.body or await self._subprocesses.run(Pool.PREDICT, _find, problem, target, limits)
 
     async def warm_up(self) -> None:
         """Start a subprocess, so that the first prediction does not wait for one."""
@@ -72,27 +72,34 @@ class Answers:
             threads.shutdown(wait=False, cancel_futures=True)
         self._store.close()
 
-    def _check(
-        self, problem: str, arch: str | None, num_cu: int | None, limits: Limits
-    ) -> tuple[_Entry, object]:
-        entry = self._entry(problem, lookup_target(self._store, arch, num_cu), limits)
-        return entry, entry.stamp.read(self._store.engine)
-
-    def _recall(self, requests: list[Request], limits: Limits) -> bytes | None:
-        results = [result for request in requests if (result := recall(self._store, request, limits))]
-        return _json(Report[Result](results=results)) if len(results) == len(requests) else None
-
 
 def survey(store: Store, problem: str, arch: str | None, num_cu: int | None) -> bytes:
     """Which solvers apply, as a Report in JSON."""
-    requests = _requests(problem, lookup_target(store, arch, num_cu))
+    requests = _requests(problem, DeviceKinds.of(store).target(arch, num_cu))
     return _json(each(Reading(requests), applicability, Report[Survey]()))
+
+
+def _reconnecting(query: Callable[..., T], *args: Any) -> T:
+    """The first query after the database has restarted finds its connection closed."""
+    try:
+        return query(*args)
+    except DBAPIError as error:
+        if not error.connection_invalidated:
+            raise
+    return query(*args)
 
 
 def _new_entry(problem: str, target: Target, _limits: Limits) -> _Entry:
     """The arguments are the cache's key."""
+    problems = [request.problem for request in _requests(problem, target)]
+    keys = {key for one in problems for key in (one.key, *operation_of(one).key_spellings(one))}
+    return _Entry(tuple((target.arch, key) for key in keys))
+
+
+def _recall(store: Store, problem: str, target: Target, limits: Limits) -> bytes | None:
     requests = _requests(problem, target)
-    return _Entry(target, requests, StampQuery.of([request.problem for request in requests], target.arch))
+    results = [result for request in requests if (result := recall(store, request, limits))]
+    return _json(Report[Result](results=results)) if len(results) == len(requests) else None
 
 
 def _requests(problem: str, target: Target) -> list[Request]:

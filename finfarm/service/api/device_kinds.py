@@ -20,8 +20,8 @@ class DeviceKinds:
     kinds: list[Device]
 
     @staticmethod
-    def of(workers: Workers) -> "DeviceKinds":
-        kinds = sorted({(device["arch"], device["num_cu"]) for device in workers.devices()})
+    def of(store: Store) -> "DeviceKinds":
+        kinds = sorted({(device["arch"], device["num_cu"]) for device in Workers(store.engine).devices()})
         return DeviceKinds([Device(arch=arch, num_cu=num_cu) for arch, num_cu in kinds])
 
     def matching(self, arch: str | None, num_cu: int | None) -> list[Device]:
@@ -41,24 +41,21 @@ class DeviceKinds:
             raise RefusedError(f"name the {'num_cu' if arch else 'arch'}: the workers have {_listed(found)}")
         return found[0]
 
+    def target(self, arch: str | None, num_cu: int | None) -> Target:
+        """The target of a request that needs no device.
 
-def lookup_target(store: Store, arch: str | None, num_cu: int | None) -> Target:
-    """The target of a request that needs no device.
-
-    What is left out is taken from the workers, as it is for tuning, so that a job's results are found.
-    """
-    with as_field_error("arch"):
-        named = None if arch is None else Target.parse(arch, num_cu)
-        if named and num_cu:
+        What is left out is taken from the workers, as it is for tuning, so that a job's results are found.
+        """
+        with as_field_error("arch"):
+            named = None if arch is None else Target.parse(arch, num_cu)
+            kinds = self.matching(named.arch if named else None, num_cu)
+            if len(kinds) == 1:
+                return Target.parse(arch or kinds[0].arch, kinds[0].num_cu)
+            if named is None:
+                raise RefusedError(
+                    "name the arch: it may be left out only where the workers have one kind of device"
+                )
             return named
-        kinds = DeviceKinds.of(Workers(store.engine)).matching(named.arch if named else None, num_cu)
-        if len(kinds) == 1:
-            return Target.parse(arch or kinds[0].arch, kinds[0].num_cu)
-        if named is None:
-            raise RefusedError(
-                "name the arch: it may be left out only where the workers have one kind of device"
-            )
-        return named
 
 
 def _listed(kinds: list[Device]) -> str:

@@ -10,13 +10,13 @@ from typing import Any
 from finfarm.core import Problem, RefusedError, Target
 from finfarm.core.signature import command, describe
 from finfarm.db import Store
-from finfarm.db.farm import Item, Jobs, KeyReusedError, QueueFullError, Submission, Work, Workers
+from finfarm.db.farm import Item, Jobs, KeyReusedError, QueueFullError, Submission, Work
 from finfarm.formats import FinJob, Reading, Request
 from finfarm.jobs.batch import aim
 from finfarm.jobs.results import Device, Error
 from finfarm.jobs.tune.tuner import DEFAULT_BUDGET
 from finfarm.service.api.body import add_quotes, read_body
-from finfarm.service.api.device_kinds import DeviceKinds, NoWorkerError, lookup_target
+from finfarm.service.api.device_kinds import DeviceKinds, NoWorkerError
 from finfarm.service.api.documents import job_json
 from finfarm.service.api.errors import ApiError, as_field_error
 from finfarm.service.settings import Settings
@@ -64,8 +64,8 @@ def submit(
 
 class _Intake:
     def __init__(self, store: Store, options: JobOptions, settings: Settings) -> None:
-        self._store, self._options, self._settings = store, options, settings
-        self._kinds = DeviceKinds.of(Workers(store.engine))
+        self._options, self._settings = options, settings
+        self._kinds = DeviceKinds.of(store)
         self._items: list[Item] = []
         self._errors: list[dict[str, Any]] = []
         self._archs = set[str]()
@@ -124,7 +124,7 @@ class _Intake:
             self._lacks_worker |= isinstance(error, NoWorkerError)
 
     def _compiling(self) -> Callable[[Problem], Work]:
-        target = lookup_target(self._store, self._options.arch, self._options.num_cu)
+        target = self._kinds.target(self._options.arch, self._options.num_cu)
         self._archs.add(target.arch)
 
         def make(problem: Problem) -> Work:
