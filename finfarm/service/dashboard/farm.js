@@ -12,7 +12,7 @@ const QUEUES = {
 };
 
 const WORKERS = {
-  Worker: (worker) => prose(worker.id, small(worker.device ? device(worker.device) : "no device: it compiles")),
+  Worker: (worker) => prose(worker.id, small(worker.device ? device(worker.device) : "compiles only")),
   State: (worker) => state(worker.state),
   Busy: (worker) => percent(worker.busy_share),
   Version: (worker) => worker.version,

@@ -5,7 +5,7 @@ import { h } from "./dom.js";
 import { doing } from "./farm.js";
 import { amount, device, done, moment, parameters, place, plural, progress, ratio, reason, time } from "./format.js";
 import { purpose, title } from "./jobs.js";
-import { action, card, code, errorList, form, heading, link, note, problemLink, prose, row, small, state, table } from "./view.js";
+import { action, bar, card, code, errorList, form, heading, link, note, problemLink, prose, row, small, state, table } from "./view.js";
 import { workload } from "./workload.js";
 
 const pageSize = ({ kind }) => (kind === "tune" ? 1000 : 50); // a compiled problem may have hundreds of objects
@@ -45,7 +45,7 @@ function head(job, path, visit) {
     note(`${purpose(job)} · ${progress(job.progress)} · submitted ${moment(job.created_at)} · `, code(job.id)),
     job.state !== "failed" && reason(job) && h("p", { className: "notice" }, reason(job)),
     skipped.length > 0 && note(`Skipped, as finfarm has no such operation: ${skipped.join(", ")}.`),
-    open && h("progress", { max: job.progress.total, value: done(job.progress) }),
+    open && bar(done(job.progress) / job.progress.total),
     open && form(cancel, row(action("Cancel", visit))),
     job.kind === "fin" && ["succeeded", "failed"].includes(job.state) &&
       form(() => download(`${path}/fin`), h("button", {}, "Download Fin's output")),
@@ -90,7 +90,7 @@ function built(compilation, open) {
     Kernel: ({ use }) => code(use.kernel),
     Registers: ({ use }) => use.registers,
     Spills: ({ use }) => (use.spill_bytes ? h("span", { className: "bad" }, amount(use.spill_bytes, "B")) : "none"),
-    "Shared memory": ({ use }) => amount(use.shared_bytes, "B"),
+    "Static shared memory": ({ use }) => amount(use.shared_bytes, "B"),
     Object: ({ object }) => [code(object.sha256.slice(0, 8)), ` ${amount(object.size, "B")}`],
   };
   const counts = `${objects} ${plural(objects, "object")} for ${device(compilation.device)}${spilling ? `; ${spilling} with spills` : ""}`;

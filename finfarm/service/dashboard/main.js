@@ -14,7 +14,7 @@ const SECTIONS = { job: "jobs", problem: "find" }; // the menu's entry for a pag
 const [main, status] = ["main", "[role=status]"].map((selector) => document.querySelector(selector));
 let current = new AbortController();
 
-/** What a page gets for one stay on it. Once that has ended, its late answers change nothing. */
+/** The handle that a page gets for one visit. Once that has ended, its late answers change nothing. */
 function begin() {
   current.abort();
   const { signal } = (current = new AbortController());

@@ -64,7 +64,7 @@ async function tried(filter) {
 const isOf = ({ key, device, best }, rows) =>
   rows.some((each) => each.key === key && each.device.name === device.name && each.time_ms === best?.time_ms);
 
-function unmeasured({ source, description, device: where, notes, candidates }) {
+function unmeasured({ source, device: where, notes, candidates }) {
   const columns = {
     Solver: (each) => h("b", {}, each.solver),
     ...(source === "imported" && { Time: (each) => time(each.time_ms) }),
@@ -72,15 +72,19 @@ function unmeasured({ source, description, device: where, notes, candidates }) {
   };
   return card(
     `${source === "imported" ? "Imported" : "Predicted"} for ${device(where)}`,
-    note(state(source), ` ${description}: finfarm has no current measurement of it on this device.`),
+    note(state(source), " finfarm has no current measurement of this problem on this device."),
     table(candidates, columns),
     notes.map((text) => small(text)),
   );
 }
 
 function declined({ device: where, solvers }) {
-  const columns = { Solver: (each) => each.solver, Why: (each) => prose(each.reason) };
-  return card(`Solvers that declined on ${where.arch}`, table(solvers.filter((each) => each.reason), columns));
+  const byReason = Map.groupBy(solvers.filter((each) => each.reason), (each) => each.reason);
+  const columns = {
+    Solvers: ([, same]) => prose(same.map((each) => h("div", {}, h("b", {}, each.solver)))),
+    Why: ([reason]) => prose(reason),
+  };
+  return card(`Solvers that declined on ${where.arch}`, table([...byReason], columns));
 }
 
 /** `answer` is what `find` says of this tuning, if it is the one that is served. */
@@ -101,11 +105,12 @@ function tuning(rows, answer = {}) {
     Why: (each) => prose(h("pre", {}, each.evidence)),
   };
   const timed = [...leaders, ...others].filter((each) => each?.time_ms);
+  const untimed = vendor && !vendor.time_ms ? [vendor, ...failed] : failed;
   return [
     winner(rows, leaders, answer),
     pair(card("Solvers", ranking(timed)), card("The search", search(rows))),
     card("Each solver's best parameters", table(leaders, settings)),
-    card("Failed or pruned", table(vendor && !vendor.time_ms ? [vendor, ...failed] : failed, reasons)),
+    untimed.length > 0 && card("Failed or pruned", table(untimed, reasons)),
   ];
 }
 
@@ -123,7 +128,7 @@ function winner(rows, leaders, { floor_ms: floor, baseline, imported, flops, byt
     `The winner on ${place}`,
     figures([
       [best.solver, `the fastest of ${rows.length} ${plural(rows.length, "candidate")}`],
-      [time(best.time_ms), "a call"],
+      [time(best.time_ms), "per call"],
       against(second, `the runner-up, ${second?.solver}`),
       against(baseline, `the vendor, ${baseline?.library}`),
       against(imported, `the imported ${imported?.solver}`),

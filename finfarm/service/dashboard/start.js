@@ -6,7 +6,7 @@ import { action, check, field, form, go, row, wide } from "./view.js";
 
 const EXAMPLE = "MIOpenDriver convfp16 -n 32 -c 64 -H 56 -W 56 -k 64 -y 3 -x 3 -p 1 -q 1 -F 1";
 
-const file = h("input", { type: "file" }); // one for every visit, since a chosen file cannot be stored
+const file = h("input", { type: "file" }); // shared by all visits, since a chosen file cannot be stored
 
 const stored = (name) => JSON.parse(sessionStorage.getItem(name)) ?? {};
 
@@ -50,9 +50,9 @@ export function starter(visit) {
     row(h("label", {}, "Or a file, which may be gzipped. You can drop it on this page.", file), removeFile, clearText),
     row(
       field("Name", { name: "name", placeholder: "optional" }),
-      field("Arch", { name: "arch", placeholder: "the workers'" }),
-      field("Compute units", { name: "num_cu", type: "number" }),
-      field("Seconds a problem", { name: "budget", type: "number", step: "any" }),
+      field("Arch", { name: "arch", placeholder: "automatic" }),
+      field("Compute units", { name: "num_cu", type: "number", placeholder: "automatic" }),
+      field("Seconds per problem", { name: "budget", type: "number", step: "any", placeholder: "default" }),
     ),
     row(
       check("Time the vendor too", "baseline"),

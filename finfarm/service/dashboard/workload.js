@@ -65,7 +65,7 @@ function roofline(floored, total) {
     }
   }
   return [
-    plot({ xLabel: "FLOP a byte", yLabel: "TFLOP/s", lines, dots, legend: [...roofs.keys()] }),
+    plot({ xLabel: "FLOP per byte", yLabel: "TFLOP/s", lines, dots, legend: [...roofs.keys()] }),
     floored.some((result) => result.best.time_ms < result.floor_ms) &&
       note("The roof counts a direct convolution's arithmetic. Winograd does less, so it can pass the roof."),
   ];

@@ -180,7 +180,7 @@ def test_searching_the_find_db(site, page):
     page.get_by_label("Arch").select_option("gfx90a")
     press(page, "Search")
     follow(page, "See what is predicted")
-    shows(page, re.compile("Predicted for gfx90a.*backward data"), "section")
+    shows(page, re.compile("backward data.*Predicted for gfx90a"))
 
 
 @pytest.mark.slow
