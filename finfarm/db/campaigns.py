@@ -9,7 +9,7 @@ from finfarm.db.connection import writing_alone
 from finfarm.db.schema import campaigns, tunings
 
 UNLABELLED = ""
-"""The campaign of results that were given no label. It is always served, beneath all others."""
+"""The campaign of results that were given no label. It is always served, with the lowest precedence."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +35,13 @@ class Campaigns:
             return [Campaign(*row) for row in connection.execute(query)]
 
     def serve(self, label: str) -> None:
-        """Lay a campaign over those that are served already."""
+        """Serve a campaign, with precedence over those that are served already."""
         self._set(
             label, select(func.coalesce(func.max(campaigns.alias().c.precedence), 0) + 1).scalar_subquery()
         )
 
     def withdraw(self, label: str) -> None:
-        """Stop serving a campaign. Its rows stay, and what lay beneath it is served again."""
+        """Stop serving a campaign. Its rows stay, and `find` falls back to the other campaigns."""
         self._set(label, None)
 
     def _set(self, label: str, precedence: ScalarSelect[int] | None) -> None:

@@ -1,6 +1,6 @@
 """Who is tuning what, so that two processes asked for one problem do the work once.
 
-The holder of a claim keeps rewriting it. A claim that stands still for LEASE_SECONDS, on the waiter's own
+The holder of a claim keeps rewriting it. A claim that is unchanged for LEASE_SECONDS, on the waiter's own
 clock, is a dead or frozen process's and is taken over. No two clocks are compared, and since results are
 upserts, a frozen holder that wakes does no harm.
 """
@@ -58,5 +58,5 @@ def claim(engine: Engine, tuning_id: int, waiting: Callable[[], None]) -> Iterat
         yield
     finally:
         done.set()
-        with suppress(DBAPIError):  # then it lapses
+        with suppress(DBAPIError):  # then it expires
             replace(mine, None)

@@ -73,8 +73,8 @@ def connect_reader(url: URL) -> Engine:
     """An engine for quick reads of a database that is open already: no transactions, and no ping before each."""
     if (path := _path(url)) and _is_read_only(path):
         return connect(url)
-    waiting = {"timeout": _BUSY_SECONDS} if url.get_backend_name() == "sqlite" else {"connect_timeout": 2}
-    return create_engine(url, connect_args=waiting, isolation_level="AUTOCOMMIT")
+    timeouts = {"timeout": _BUSY_SECONDS} if path else {"connect_timeout": 2, "tcp_user_timeout": 10_000}
+    return create_engine(url, connect_args=timeouts, isolation_level="AUTOCOMMIT")
 
 
 @contextmanager
@@ -93,6 +93,19 @@ def writing_alone(engine: Engine, name: bytes) -> Iterator[Connection]:
         if engine.name == "postgresql":
             connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": int.from_bytes(name)})
         yield connection
+
+
+def configure_postgres(engine: Engine, **settings: object) -> None:
+    """Give every connection these settings, if the database is PostgreSQL."""
+    if engine.name == "postgresql":
+
+        @event.listens_for(engine, "connect")
+        def configure(connection: Any, _: Any) -> None:
+            for name, value in settings.items():
+                connection.execute("SELECT set_config(%s, %s, false)", (name, str(value)))
+            connection.commit()
+
+        engine.dispose()  # the connections that are open lack them
 
 
 def insert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
@@ -175,7 +188,7 @@ def _configure_sqlite(connection: sqlite3.Connection, _: Any) -> None:
 
 
 def _use_wal(connection: Connection) -> None:
-    """Where two connections switch a file at once, SQLite turns one away instead of making it wait."""
+    """Where two connections switch a file at once, SQLite fails one instead of making it wait."""
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sqlalchemy import ColumnElement, Engine, or_, select
 
 from finfarm.db.rows import PERF_ROWS, TUNINGS, PerfRow, Tuning
-from finfarm.db.schema import code_objects, devices, find_db, perf_db, problems, tunings
+from finfarm.db.schema import devices, find_db, perf_db, problems, tunings
 
 
 @dataclass(frozen=True)
@@ -62,12 +62,6 @@ def stored_keys(engine: Engine, text: str) -> tuple[str, ...]:
     query = select(problems.c.key).where((problems.c.key == text) | (problems.c.command == text))
     with engine.connect() as connection:
         return tuple(connection.scalars(query))
-
-
-def code_object(engine: Engine, digest: str) -> bytes | None:
-    with engine.connect() as connection:
-        binary: bytes | None = connection.scalar(select(code_objects.c.binary).filter_by(digest=digest))
-        return binary
 
 
 def spellings(word: str) -> set[str]:

@@ -34,6 +34,12 @@ class Objects:
             row = connection.execute(_OBJECTS.join(builds).where(builds.c.key == key)).first()
         return _read(row) if row else None
 
+    def with_digest(self, digest: str) -> CodeObject | None:
+        """None if it is missing or damaged."""
+        with self.engine.connect() as connection:
+            row = connection.execute(_OBJECTS.where(code_objects.c.digest == digest)).first()
+        return _read(row) if row else None
+
     def put(self, key: str, code: CodeObject) -> None:
         link = {"digest": code.digest}
         with writing(self.engine) as connection:
@@ -77,7 +83,7 @@ class Objects:
         }
 
     def _load(self, perf_ids: Iterable[int]) -> tuple[dict[int, tuple[CodeObject, ...]], dict[int, str]]:
-        """Each row's sound objects, and for each row that has a damaged one, its digest."""
+        """Each row's intact objects, and for each row that has a damaged one, its digest."""
         found: dict[int, tuple[CodeObject, ...]] = dict.fromkeys(perf_ids, ())
         damaged: dict[int, str] = {}
         links = (*perf_objects.c["perf_id", "position"], perf_objects.c.digest.label("wanted"))

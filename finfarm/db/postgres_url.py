@@ -31,9 +31,8 @@ def parse(name: str) -> URL:
         url = make_url(_with_escaped_password(name.strip()))
     except (ArgumentError, ValueError):
         raise RefusedError(_MALFORMED) from None
-    if passwords := url.normalized_query.get(
-        "password"
-    ):  # in the query, libraries that log a URL would show it
+    # Libraries that log a URL hide its password, but not one that is in the query.
+    if passwords := url.normalized_query.get("password"):
         url = url.difference_update_query(["password"]).set(password=passwords[-1])
     return url
 

@@ -34,7 +34,7 @@ LEADERS = (
     .order_by(find_db.c.rank)
 )
 _leader, _other = perf_db.alias("leader"), perf_db.alias("other")
-_STAND_IN = (  # the fastest row of a leader's solver that is within the limits
+_FASTEST_WITHIN = (  # the fastest row of a leader's solver that is within the limits
     select(_other.c.id)
     .filter_by(tuning_id=_leader.c.tuning_id, solver=_leader.c.solver)
     .where(_other.c.time_ms.is_not(None), _other.c.workspace <= bindparam("max_workspace"))
@@ -46,7 +46,7 @@ _STAND_IN = (  # the fastest row of a leader's solver that is within the limits
 LEADERS_WITHIN = (
     PERF_ROWS.add_columns(perf_db.c.tuning_id)
     .select_from(find_db.join(_leader, find_db.c.perf_id == _leader.c.id))
-    .join(perf_db, perf_db.c.id == _STAND_IN)
+    .join(perf_db, perf_db.c.id == _FASTEST_WITHIN)
     .where(_AMONG)
     .order_by(perf_db.c.time_ms, perf_db.c.id)
 )

@@ -1,4 +1,4 @@
-"""The tables. The migration in migrations/versions builds the same, and a test holds the two together."""
+"""The tables. A test checks that the migrations in migrations/versions build the same."""
 
 from typing import Any
 
@@ -90,7 +90,7 @@ tunings = Table(
     _required("seconds", Double),  # what those searches really took
     Column("floor_ms", Double),
     _required("revision", BigInteger, server_default="0"),  # rises whenever its perf-db rows change
-    Column("baseline", JSON),  # the vendor's library, kept apart from the kernels that can be served
+    Column("baseline", JSON),  # the vendor library's time, which is never served as a winner
     Column("claim", Text),  # keeps changing while some process is tuning
     UniqueConstraint("problem_id", "device_id", "campaign_id"),
 )

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from sqlalchemy import Engine, Executable, any_, bindparam, event, func, null, select, union_all
+from sqlalchemy import Engine, Executable, any_, bindparam, func, null, select, union_all
 
+from finfarm.db.connection import configure_postgres
 from finfarm.db.schema import campaigns, devices, imported, problems, tunings
 
 Stamp = frozenset[tuple[Any, ...]]
@@ -30,13 +31,7 @@ def prefer_indexes(engine: Engine) -> None:
     It keeps a plan that it made while a table was empty, so during a first import every read would otherwise scan
     all that has been imported so far. The cost that it gives a forbidden scan would start its JIT compiler.
     """
-    if engine.name == "postgresql":
-
-        @event.listens_for(engine, "connect")
-        def configure(connection: Any, _: Any) -> None:
-            connection.execute("SET enable_seqscan = off; SET jit = off")
-            connection.execute("SET plan_cache_mode = force_generic_plan")
-            connection.commit()
+    configure_postgres(engine, enable_seqscan="off", jit="off", plan_cache_mode="force_generic_plan")
 
 
 def _statement(dialect: str) -> Executable:

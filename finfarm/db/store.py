@@ -32,7 +32,7 @@ _MAX_EVIDENCE = 16_000
 _MAX_INTEGER = 2**63 - 1
 _PLAN = TypeAdapter(Plan)
 _TUNING_COLUMNS = len(TUNINGS.selected_columns)
-_RADII = (0.75, 3, inf)  # neighbours are sought near by first, where few problems have to be joined
+_RADII = (0.75, 3, inf)  # a small radius is tried first, since it joins few problems
 
 
 class Store:
@@ -61,7 +61,7 @@ class Store:
         return writing(self.engine)
 
     def tuning(self, problem: Problem, device: DeviceInfo, campaign: str = UNLABELLED) -> Tuning:
-        """The tuning of this problem on this model of device, begun if there is none."""
+        """The tuning of this problem on this model of device, added if there is none."""
         facts = {
             "command": command(problem),
             "family": operation_of(problem).family(problem),
@@ -73,8 +73,11 @@ class Store:
         card = {"arch": device.target.arch, "num_cu": device.target.num_cu, "name": device.name}
         precedence = 0 if campaign == UNLABELLED else None
         with self.write() as connection:
+            problem_id = _ensure(connection, problems, {"key": problem.key}, **facts)
+            # Release 0.1.0 stored no description, and a user's operation may have been edited since.
+            connection.execute(update(problems).where(problems.c.id == problem_id), facts)
             parents = {
-                "problem_id": _ensure(connection, problems, {"key": problem.key}, **facts),
+                "problem_id": problem_id,
                 "device_id": _ensure(connection, devices, card),
                 "campaign_id": _ensure(connection, campaigns, {"label": campaign}, precedence=precedence),
             }
@@ -130,14 +133,14 @@ class Store:
             _rank(connection, tuning)
 
     def set_budgets(self, tuning: Tuning, budgets: Mapping[str, float], seconds: float) -> None:
-        """Note the budgets that these solvers have had, and the time that all searches of the tuning took."""
+        """Store the budgets that these solvers have had, and the time that all searches of the tuning took."""
         with self.write() as connection:
             changed = {solver: None if seconds == inf else seconds for solver, seconds in budgets.items()}
             values = {"budgets": _lock(connection, tuning) | changed, "seconds": seconds}
             connection.execute(update(tunings).where(tunings.c.id == tuning.id).values(values))
 
     def set_floor(self, tuning: Tuning, floor_ms: float, rates: Mapping[str, float]) -> None:
-        """Note the problem's floor, and the device's measured rates that it comes from."""
+        """Store the problem's floor, and the device's measured rates that it comes from."""
         device = select(tunings.c.device_id).where(tunings.c.id == tuning.id).scalar_subquery()
         with self.write() as connection:
             connection.execute(update(tunings).where(tunings.c.id == tuning.id).values(floor_ms=floor_ms))

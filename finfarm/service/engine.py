@@ -47,7 +47,7 @@ class Engine:
         return tasks.dispatch(partial(self._enqueue, compile_ahead), BATCH) == BATCH
 
     def withdraw(self, tasks: Iterable[Record]) -> None:
-        """Take cancelled tasks off the queues. One that stays there is passed over, which only costs time."""
+        """Take cancelled tasks off the queues. One that stays there is skipped, which only costs time."""
         ids = [f"{name}-{task.id}-{task.round}" for task in tasks for name in ("perform", "prepare")]
         for start in range(0, len(ids), 1000):
             # A running one stops by itself, and DBOS would log a traceback if it were cancelled here.
@@ -113,7 +113,7 @@ class Engine:
         rank = 1 + MAX_PRIORITY - task.priority  # DBOS takes the lowest first
         places = [] if is_holding(task.queue) else [("perform", task.queue, rank)]
         if compile_ahead and task.kind == TUNE:
-            places.append(("prepare", COMPILE_QUEUE, rank + 3 * MAX_PRIORITY))  # after all that is waited for
+            places.append(("prepare", COMPILE_QUEUE, rank + 3 * MAX_PRIORITY))  # after every real task
         for name, queue, priority in places:
             options: EnqueueOptions = {
                 "workflow_name": name,

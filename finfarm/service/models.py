@@ -1,4 +1,4 @@
-"""The JSON that only the service speaks."""
+"""The service's own JSON. What it shares with the command line is in jobs/results.py."""
 
 from datetime import datetime
 from typing import Literal

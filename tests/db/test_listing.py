@@ -1,6 +1,9 @@
+from sqlalchemy import update
+
 from finfarm.db.listing import Filter, page
+from finfarm.db.schema import problems
 from finfarm.tuning.records import Verdict
-from tests.db.helpers import CONV, outcome
+from tests.db.helpers import CONV, DEVICE, outcome
 
 
 def test_pages_follow_each_other_and_filters_narrow_them(store, tuning):
@@ -24,3 +27,10 @@ def test_pages_follow_each_other_and_filters_narrow_them(store, tuning):
     assert listed(ranked=True, keys=(CONV.key,), arch="gfx942", num_cu=304) == [(1, 1), (2, 2)]
     assert listed(solver="B", verdict="ok") == [(1, 1)]
     assert listed(keys=("other",)) == listed(arch="gfx950") == listed(num_cu=2) == []
+
+
+def test_a_problem_that_was_stored_with_no_description_gets_one_when_it_is_tuned_again(store, tuning):
+    with store.write() as connection:
+        connection.execute(update(problems).values(definition={}))
+    store.record(store.tuning(CONV, DEVICE), outcome("A", 1))
+    assert len(page(store.engine, Filter(words=("forward",)), 0, 9)) == 1

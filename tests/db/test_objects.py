@@ -35,13 +35,13 @@ def test_a_damaged_object_is_refused_by_name_until_it_is_stored_again(store, tun
     with store.write() as connection:
         connection.execute(DAMAGE[damage])
 
-    assert store.objects.get("a") is None
+    assert store.objects.get("a") is store.objects.with_digest(CODE.digest) is None
     assert store.objects.intact({row.id: kept.candidate.plan}) == {}
     with pytest.raises(RefusedError, match=f"{CODE.digest[:16]} of A for {tuning.key} is damaged"):
         store.objects.of_rows([row.id])
 
     store.objects.put("a", CODE)
-    assert store.objects.get("a") == CODE
+    assert store.objects.get("a") == store.objects.with_digest(CODE.digest) == CODE
     assert store.objects.intact({row.id: kept.candidate.plan}) == {row.id: (CODE,)}
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
@@ -28,8 +28,8 @@ from sqlalchemy import (
 )
 
 from finfarm.core import RefusedError
-from finfarm.db.connection import insert, writing
-from finfarm.db.farm.tables import OPEN, Now, Record, State, farm, job_items, jobs, tasks
+from finfarm.db.connection import writing_alone
+from finfarm.db.farm.tables import OPEN, Now, Record, State, job_items, jobs, tasks
 from finfarm.db.listing import spellings
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class Work:
     kind: str
     queue: str
     payload: dict[str, Any]
-    command: str | None = None  # only to be shown
+    command: str | None = None  # for display only
 
     @cached_property
     def identity(self) -> str:
@@ -127,7 +127,7 @@ class Jobs:
             facts = {name: value for name, value in vars(submission).items() if name != "items"}
             refused = len(submission.errors)
             connection.execute(jobs.insert().values(id=job, created_at=Now(), refused=refused, **facts))
-            ids = _join_or_add(connection, [item.work for item in submission.items], submission.priority)
+            ids = _share_or_add(connection, [item.work for item in submission.items], submission.priority)
             links = [
                 {"job_id": job, "position": position, "task_id": ids[item.work.identity], "label": item.label}
                 for position, item in enumerate(submission.items)
@@ -210,7 +210,7 @@ class Jobs:
             ).all()
 
     def unfinished(self, job: str, after: int, limit: int) -> Sequence[Record]:
-        """Among the same items, the others."""
+        """As `results`, but the items that have not run."""
         window = job_items.c.position.between(after, after + limit - 1)
         query = _items(job, "command", "state").where(window, tasks.c.state.not_in(_RAN))
         with self.engine.connect() as connection:
@@ -220,13 +220,9 @@ class Jobs:
         with self.engine.connect() as connection:
             return connection.execute(_ended(job, "payload", "fin_output", "error")).all()
 
-    @contextmanager
-    def _exclusive(self) -> Iterator[Connection]:
+    def _exclusive(self) -> AbstractContextManager[Connection]:
         """A transaction that no other submission, cancelling or pruning overlaps. Workers are not blocked."""
-        with writing(self.engine) as connection:
-            lock = insert(connection, farm).values(id=1)
-            connection.execute(lock.on_conflict_do_update(index_elements=["id"], set_={"id": 1}))
-            yield connection
+        return writing_alone(self.engine, b"jobs")
 
 
 def _items(job: str, *columns: str) -> Select[Any]:
@@ -248,7 +244,7 @@ def _retried(connection: Connection, submission: Submission) -> str | None:
     return earlier and earlier.id
 
 
-def _join_or_add(connection: Connection, works: Sequence[Work], priority: int) -> dict[str, int]:
+def _share_or_add(connection: Connection, works: Sequence[Work], priority: int) -> dict[str, int]:
     """The open task for each identity: an existing one, with its priority raised if need be, or a new one."""
     wanted = {work.identity: work for work in works}
     ids = _open_tasks(connection, list(wanted))

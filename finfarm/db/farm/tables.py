@@ -75,7 +75,7 @@ tasks = Table(
     Column("state", Text, nullable=False),
     Column(
         "round", Integer, nullable=False
-    ),  # rises when it is queued again, which invalidates its older workflow
+    ),  # rises when it is requeued, so that an older workflow is ignored
     Column("dispatched", Boolean, nullable=False),  # the engine has this round's workflow
     Column("attempts", Integer, nullable=False),
     Column("worker", Text),
@@ -109,7 +109,7 @@ workers = Table(
     Column("version", Text, nullable=False),
     Column("queue", Text, nullable=False),
     Column("device", JSON(none_as_null=True)),
-    Column("state", Text, nullable=False),  # as it last said
+    Column("state", Text, nullable=False),  # as it last reported
     Column("reason", Text),  # why it is broken or refused
     Column("started_at", Double, nullable=False),
     Column("seen_at", Double, nullable=False),

@@ -29,7 +29,7 @@ def candidates(lines: list[Line]) -> list[Candidate]:
 
 
 def imported(store: Store, request: Request, target: Target, max_workspace: int | None) -> Result | None:
-    """What imported files say of a problem on this very chip, if anything."""
+    """What imported files say of a problem on exactly this chip, if anything."""
     keys = operation_of(request.problem).key_spellings(request.problem)
     lines = store.imported.under(keys, Chip(target.arch, hip_count(target.arch, target.num_cu)))
     found = [

@@ -27,7 +27,7 @@ _CLOSE = 1.25  # a prediction names the other solvers that are expected to be at
 class Limits:
     max_workspace: int | None = None
     deterministic: bool = False
-    runnable: bool = False  # pass over imported rows
+    runnable: bool = False  # ignore imported rows
     dynamic: bool = False
 
     def allow(self, kernel: Plan | PerfRow) -> bool:
@@ -60,12 +60,16 @@ class _Resized(NamedTuple):
 def find(store: Store, request: Request, limits: Limits = NO_LIMITS) -> results.Result:
     """The answer for a request's target, or for the local device if it has none."""
     lookup = _Lookup.of(store, request, limits)
-    return _recalled(lookup, request) or _imported(lookup, request) or _predicted(lookup, request)
+    return (
+        _from_measurements(lookup, request)
+        or _from_imports(lookup, request)
+        or _from_prediction(lookup, request)
+    )
 
 
-def recall(store: Store, request: Request, limits: Limits = NO_LIMITS) -> results.Result | None:
+def find_measured(store: Store, request: Request, limits: Limits = NO_LIMITS) -> results.Result | None:
     """The quick part of `find`: the measured answer, if there is one."""
-    return _recalled(_Lookup.of(store, request, limits), request)
+    return _from_measurements(_Lookup.of(store, request, limits), request)
 
 
 def choose(
@@ -217,24 +221,25 @@ def _close_behind(best: str, expected: dict[str, float]) -> list[str]:
     return [name for name in names[names.index(best) + 1 :] if expected[name] <= _CLOSE * expected[best]]
 
 
-def _recalled(lookup: _Lookup, request: Request) -> results.Result | None:
+def _from_measurements(lookup: _Lookup, request: Request) -> results.Result | None:
     for tuning, rows in lookup.leaders():
         notes = [f"from the campaign {tuning.campaign}"] if tuning.campaign else []
         result = measured(request, tuning, rows, *notes)
-        theirs = _imported(lookup, request)
+        theirs = _from_imports(lookup, request)
         result.imported = theirs.best if theirs else None
         return result
     return None
 
 
-def _imported(lookup: _Lookup, request: Request) -> results.Result | None:
+def _from_imports(lookup: _Lookup, request: Request) -> results.Result | None:
     limits = lookup.limits
-    if limits.runnable or limits.deterministic or limits.dynamic:  # the files do not say which rows are
+    # MIOpen's files do not say which kernels are deterministic or dynamic.
+    if limits.runnable or limits.deterministic or limits.dynamic:
         return None
     return imported(lookup.store, request, lookup.target, limits.max_workspace)
 
 
-def _predicted(lookup: _Lookup, request: Request) -> results.Result:
+def _from_prediction(lookup: _Lookup, request: Request) -> results.Result:
     if resized := lookup.resized():
         best = resized.candidate
         notes = [

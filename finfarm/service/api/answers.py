@@ -1,14 +1,14 @@
 """`find`, with a cache of measured answers.
 
-A cached answer is used only after one indexed read has shown that its problem's rows are unchanged. So it is never
-out of date: a row goes stale only when the code changes, and that takes a restart.
+A cached answer is used only after a query has shown that its problem's rows are unchanged, and concurrent requests
+share that query. A row also goes stale when its kernel changes, but that takes a restart.
 """
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from sqlalchemy.exc import DBAPIError
@@ -19,7 +19,7 @@ from finfarm.db import Store
 from finfarm.db.stamps import Stamp, prefer_indexes, read_stamps
 from finfarm.formats import Reading, Request, parse_problem
 from finfarm.jobs.batch import each
-from finfarm.jobs.find.lookup import Limits, find, recall
+from finfarm.jobs.find.lookup import Limits, find, find_measured
 from finfarm.jobs.results import E, Report, Result, Survey
 from finfarm.jobs.solvers import applicability
 from finfarm.service.api.batching import BatchedQuery
@@ -28,7 +28,7 @@ from finfarm.service.api.errors import as_field_error
 from finfarm.service.api.subprocesses import Pool, Subprocesses
 from finfarm.solvers import registry
 
-CACHE_SIZE = 30_000  # entries, of about 4 KB each
+CACHE_SIZE = 30_000  # entries, of a few KB each
 
 T = TypeVar("T")
 
@@ -47,9 +47,10 @@ class Answers:
         self._store = store = Store(store.url, reader=True)
         prefer_indexes(store.engine)
         self._subprocesses = subprocesses
-        self._checking, self._recalling = ThreadPoolExecutor(1, "check"), ThreadPoolExecutor(1, "recall")
-        self._stamps = BatchedQuery(partial(_reconnecting, read_stamps, store.engine), self._checking)
-        self._kinds = BatchedQuery(lambda _: _reconnecting(DeviceKinds.of, store), self._checking)
+        self._checking = checking = ThreadPoolExecutor(1, "check")
+        self._filling = ThreadPoolExecutor(1, "fill")
+        self._stamps = BatchedQuery(lambda keys: _reconnecting(read_stamps, store.engine, keys), checking)
+        self._kinds = BatchedQuery(lambda _: _reconnecting(DeviceKinds.of, store), checking)
         self._entry = lru_cache(CACHE_SIZE)(_new_entry)
 
     async def find(self, problem: str, arch: str | None, num_cu: int | None, limits: Limits) -> bytes:
@@ -59,8 +60,8 @@ class Answers:
         entry = self._entry(problem, target, limits)
         found = await self._stamps(entry.keys)  # read before the rows, in case they change meanwhile
         if (stamps := tuple(found[key] for key in entry.keys)) != entry.stamps:
-            recalled = self._recalling.submit(_recall, self._store, problem, target, limits)
-            entry.body, entry.stamps = await asyncio.wrap_future(recalled), stamps
+            body = self._filling.submit(_find_measured, self._store, problem, target, limits)
+            entry.body, entry.stamps = await asyncio.wrap_future(body), stamps
         return entry.body or await self._subprocesses.run(Pool.PREDICT, _find, problem, target, limits)
 
     async def warm_up(self) -> None:
@@ -68,7 +69,7 @@ class Answers:
         await self._subprocesses.run(Pool.PREDICT, _load_solvers)
 
     def close(self) -> None:
-        for threads in (self._checking, self._recalling):
+        for threads in (self._checking, self._filling):
             threads.shutdown(wait=False, cancel_futures=True)
         self._store.close()
 
@@ -96,9 +97,9 @@ def _new_entry(problem: str, target: Target, _limits: Limits) -> _Entry:
     return _Entry(tuple((target.arch, key) for key in keys))
 
 
-def _recall(store: Store, problem: str, target: Target, limits: Limits) -> bytes | None:
+def _find_measured(store: Store, problem: str, target: Target, limits: Limits) -> bytes | None:
     requests = _requests(problem, target)
-    results = [result for request in requests if (result := recall(store, request, limits))]
+    results = [result for request in requests if (result := find_measured(store, request, limits))]
     return _json(Report[Result](results=results)) if len(results) == len(requests) else None
 
 

@@ -111,7 +111,7 @@ def _unfinished(job: JobSummary, label: dict[str, Any], command: str | None, sta
 
 def _summary(job: Record, counts: list[Record], served: set[str]) -> JobSummary:
     states = Counter[str]()
-    for count in counts:  # a cancelled job has left the tasks that go on for other jobs
+    for count in counts:  # a cancelled job's tasks may still be open for other jobs
         states[State.CANCELLED if job.cancelled_at and count.state in OPEN else count.state] += count.number
     needed = {count.queue for count in counts if count.state in OPEN} if job.state in OPEN else set()
     unserved = " or ".join(sorted(needed - served))
@@ -125,5 +125,5 @@ def _summary(job: Record, counts: list[Record], served: set[str]) -> JobSummary:
         **fields,
         finished_at=None if job.state in OPEN else job.cancelled_at or last,
         progress=Progress(total=states.total(), refused=job.refused, **states),
-        waiting=f"no worker is serving {unserved}; it goes on when one joins" if unserved else None,
+        waiting=f"no worker is serving {unserved}; the job continues when one joins" if unserved else None,
     )

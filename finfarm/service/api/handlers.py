@@ -6,6 +6,7 @@ from fastapi.responses import JSONResponse
 from sqlalchemy.exc import OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from finfarm.backends.child import ChildDiedError
 from finfarm.core import RefusedError
@@ -14,15 +15,15 @@ from finfarm.jobs.results import Error
 from finfarm.service.api.errors import ApiError, Refusal, database_unreachable
 from finfarm.service.logs import log
 
-_DATABASE_ERRORS = (OperationalError, PoolTimeoutError)
+DATABASE_ERRORS = (OperationalError, PoolTimeoutError)
+_REQUEST_ERRORS = (HTTPException, RequestValidationError, RefusedError, ClientDisconnect)
 
 
 def handle_errors(app: FastAPI) -> None:
     async def handle(_: Request, error: Exception) -> JSONResponse:
         return reply_to(error)
 
-    kinds = (HTTPException, RequestValidationError, RefusedError, ChildDiedError, OSError, *_DATABASE_ERRORS)
-    for kind in kinds:
+    for kind in (*_REQUEST_ERRORS, *DATABASE_ERRORS, ChildDiedError, OSError):
         app.add_exception_handler(kind, handle)
 
 
@@ -35,14 +36,16 @@ def _api_error(error: Exception) -> ApiError:
     match error:
         case ApiError():
             return error
-        case HTTPException(status_code=404 | 405):
-            hint = "there is no such route; /openapi.json lists them"
-            return ApiError(error.status_code, "request", hint, error.headers)
+        case HTTPException(status_code=404 | 405 as status):
+            fault = "there is no such route" if status == 404 else "this route does not take that method"
+            return ApiError(status, "request", f"{fault}; /openapi.json lists the routes", error.headers)
         case HTTPException():
             return ApiError(error.status_code, "request", error.detail, error.headers)
         case RequestValidationError():
             faults = [Error(where=_field(fault["loc"]), message=fault["msg"]) for fault in error.errors()]
             return ApiError.of(422, faults)
+        case ClientDisconnect():  # nobody reads this reply, and it is no fault to log
+            return ApiError(400, "body", "the connection was closed before the body had been sent")
         case RefusedError():
             return ApiError(422, "request", str(error))
     cause = {"error": getattr(error, "orig", error)}
@@ -50,7 +53,7 @@ def _api_error(error: Exception) -> ApiError:
         log.error("a disk is full", extra=cause)
         owner = "server" if isinstance(error, OSError) else "database"
         return ApiError(507, owner, f"the {owner}'s disk is full")
-    if isinstance(error, _DATABASE_ERRORS):
+    if isinstance(error, DATABASE_ERRORS):
         log.warning("the database cannot be reached", extra=cause)
         return database_unreachable()
     log.error("a request failed", exc_info=error)

@@ -72,7 +72,7 @@ class _Intake:
         self._lacks_worker = False
 
     def read(self, body: bytes, key: str | None) -> Submission:
-        """Bad entries become the job's errors. If there are only such, ApiError says so."""
+        """Bad entries become the job's errors. Raises ApiError if every entry is bad."""
         options, origin = self._options, self._options.name or "body"
         if options.compile_only and (options.baseline or options.budget):
             raise ApiError(422, "compile_only", "nothing is timed, so it takes no budget and no baseline")
@@ -80,9 +80,9 @@ class _Intake:
             arch = None if options.arch is None else Target.parse(options.arch, options.num_cu).arch
         reading = read_body(body, origin, self._settings)
         if reading.jobs:
-            self._take_fin(reading, arch)
+            self._add_fin(reading, arch)
         else:
-            self._take_commands(reading, arch)
+            self._add_commands(reading, arch)
         add_quotes(self._errors, body, origin)
         if not self._items:
             errors = [Error.model_validate(error) for error in self._errors]
@@ -101,22 +101,22 @@ class _Intake:
             skipped=dict(reading.skipped),
         )
 
-    def _take_commands(self, reading: Reading, arch: str | None) -> None:
+    def _add_commands(self, reading: Reading, arch: str | None) -> None:
         self._errors += [{"where": fault.where, "message": fault.message} for fault in reading.errors]
         if not reading.requests:
             return
         make = self._compiling() if self._options.compile_only else self._tuning(arch)
         for request in reading.requests:
-            self._take(partial(make, request.problem), _label(request))
+            self._add(partial(make, request.problem), _label(request))
 
-    def _take_fin(self, reading: Reading, arch: str | None) -> None:
+    def _add_fin(self, reading: Reading, arch: str | None) -> None:
         """A refused Fin job keeps its place in the output, so its error carries it and its position."""
         with as_field_error("arch" if arch else "num_cu"):
             aim([request for request in reading.requests if request.target], arch, self._options.num_cu)
         for position, job in enumerate(reading.jobs):
-            self._take(partial(self._fin, job), _fin_label(job, position), position=position, job=job.raw)
+            self._add(partial(self._fin, job), _fin_label(job, position), position=position, job=job.raw)
 
-    def _take(self, make: Callable[[], Work], label: dict[str, Any], **if_refused: Any) -> None:
+    def _add(self, make: Callable[[], Work], label: dict[str, Any], **if_refused: Any) -> None:
         try:
             self._items.append(Item(make(), label))
         except RefusedError as error:
@@ -136,7 +136,7 @@ class _Intake:
     def _tuning(self, named: str | None) -> Callable[[Problem], Work]:
         options = self._options
         try:
-            arch, num_cu, queue = self._place(named, options.num_cu)
+            arch, num_cu, queue = self._choose_device(named, options.num_cu)
         except RefusedError as error:
             status = 409 if isinstance(error, NoWorkerError) else 422
             raise ApiError(status, "num_cu" if named and status == 422 else "arch", str(error)) from None
@@ -164,21 +164,20 @@ class _Intake:
         queue = COMPILE_QUEUE
         if job.target:
             if job.needs_device:
-                *_, queue = self._place(job.target.arch, job.target.num_cu if "num_cu" in job.raw else None)
+                *_, queue = self._choose_device(
+                    job.target.arch, job.target.num_cu if "num_cu" in job.raw else None
+                )
             self._archs.add(job.target.arch)
         work = FinWork(job.raw, self._options.budget)
         return Work(FIN, queue, vars(work), command(job.problem) if job.problem else None)
 
-    def _place(self, arch: str | None, num_cu: int | None) -> tuple[str, int | None, str]:
+    def _choose_device(self, arch: str | None, num_cu: int | None) -> tuple[str, int | None, str]:
         """The arch, the compute units and the queue of the device that is to do the timing."""
         if self._options.wait_for_worker and not self._kinds.matching(arch, num_cu):
             if arch is None:
                 raise RefusedError("name the arch of the worker to wait for")
-            return (
-                arch,
-                num_cu,
-                queue_for(Device(arch=arch, num_cu=num_cu)) if num_cu else holding_queue(arch),
-            )
+            queue = queue_for(Device(arch=arch, num_cu=num_cu)) if num_cu else holding_queue(arch)
+            return arch, num_cu, queue
         device = self._kinds.choose(arch, num_cu)
         return device.arch, device.num_cu, queue_for(device)
 

@@ -1,8 +1,9 @@
-"""The service from Python."""
+"""`finfarm.Client`."""
 
 import json
 import os
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -18,7 +19,7 @@ from finfarm.formats import command, read_inputs
 from finfarm.formats.output import atomic
 from finfarm.formats.records import Json
 from finfarm.jobs.results import Error, Report, Result, SolverInfo
-from finfarm.service.client.remote import RemoteRun, aims, as_asked
+from finfarm.service.client.remote import RemoteRun, wanted_devices, with_count_and_notes
 from finfarm.service.models import (
     Job,
     JobList,
@@ -154,10 +155,11 @@ class Client:
             "runnable": runnable or None,
             "dynamic": dynamic or None,
         }
-        for request, own in zip(reading.requests, aims(reading.requests, arch, num_cu), strict=True):
-            query = {"problem": command(request.problem), "arch": own[0], "num_cu": own[1], **limits}
+        devices = wanted_devices(reading.requests, arch, num_cu)
+        for request, device in zip(reading.requests, devices, strict=True):
+            query = {"problem": command(request.problem), "arch": device[0], "num_cu": device[1], **limits}
             answer = self._call(Report[Result], "GET", "/v1/find", query)
-            report.results += (as_asked(result, request) for result in answer.results)
+            report.results += (with_count_and_notes(result, request) for result in answer.results)
             report.errors += (Error(where=request.where, message=each.message) for each in answer.errors)
         return report
 
@@ -192,6 +194,9 @@ class Client:
         response = self._send("GET", "/v1/export", query)
         with atomic(Path(out)) as file:
             file.buffer.write(response.content)
+        if left_out := int(response.headers.get("Finfarm-Left-Out", 0)):
+            message = f"the bundle lacks the problems whose operation the server lacks: {left_out} in all"
+            warnings.warn(message, stacklevel=2)
 
     def code_object(self, sha256: str) -> bytes:
         """The bytes of a code object that one of a job's `compilations` lists."""

@@ -11,18 +11,18 @@ from finfarm.jobs.batch import aim
 from finfarm.jobs.results import Compilation, E, Error, Report, Result, SolverInfo
 from finfarm.service.models import Job, JobSummary
 
-Aim = tuple[str | None, int | None]
+WantedDevice = tuple[str | None, int | None]
 """An arch and a number of compute units. The server takes what is None from its workers."""
 
 
-def aims(requests: list[Request], arch: str | None, num_cu: int | None) -> list[Aim]:
-    """A Fin job has its own, which must agree with these."""
+def wanted_devices(requests: list[Request], arch: str | None, num_cu: int | None) -> list[WantedDevice]:
+    """One for each request. A Fin job names its own, which must agree with the arguments."""
     aim([request for request in requests if request.target], arch, num_cu)
-    return [_own_aim(request) or (arch, num_cu) for request in requests]
+    return [_named_device(request) or (arch, num_cu) for request in requests]
 
 
-def as_asked(result: E, request: Request) -> E:
-    """Put back what the canonical command left out."""
+def with_count_and_notes(result: E, request: Request) -> E:
+    """The server saw only the canonical command, which has neither."""
     return result.model_copy(update={"count": request.count, "notes": [*request.notes, *result.notes]})
 
 
@@ -68,12 +68,12 @@ class RemoteRun(Generic[E]):
         **options: Any,
     ) -> None:
         """Fill `report`. If it is interrupted, the jobs are cancelled, and it has what was done by then."""
-        groups: dict[Aim, list[Request]] = defaultdict(list)
+        groups: dict[WantedDevice, list[Request]] = defaultdict(list)
         installed = {solver.operation for solver in self._client.solvers()}
-        for request, own in zip(self._requests, aims(self._requests, arch, num_cu), strict=True):
+        for request, device in zip(self._requests, wanted_devices(self._requests, arch, num_cu), strict=True):
             if (name := operation_of(request.problem).name) in installed:
-                groups[own].append(request)
-            else:  # the server would pass over its command, as it does any other line of a log
+                groups[device].append(request)
+            else:  # the server would skip its command, as it does any other line of a log
                 message = f"the server lacks the operation {name}: install it there and on the workers"
                 self.report.errors.append(Error(where=request.where, message=message))
         started: dict[str, list[Request]] = {}
@@ -101,7 +101,7 @@ class RemoteRun(Generic[E]):
         by_command = {result.command: result for result in self._entries(job)}
         for request in requests:
             if result := by_command.get(command(request.problem)):
-                self.report.results.append(as_asked(result, request))
+                self.report.results.append(with_count_and_notes(result, request))
         places = {f"body:{line}": request.where for line, request in enumerate(requests, 1)}
         self.report.errors += [
             Error(where=places.get(e.where, e.where), message=e.message) for e in job.errors
@@ -111,7 +111,7 @@ class RemoteRun(Generic[E]):
             self.report.errors.append(Error(where=f"job {job.id}", message=message))
 
 
-def _own_aim(request: Request) -> Aim | None:
+def _named_device(request: Request) -> WantedDevice | None:
     """A Fin job's arch, and its compute units if it gives them."""
     if request.target is None:
         return None

@@ -4,14 +4,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
-from sqlalchemy import event
 from sqlalchemy.exc import DBAPIError, OperationalError
 
 from finfarm.backends.child import InterruptedCallError
 from finfarm.core import RefusedError
 from finfarm.db import Store
+from finfarm.db.connection import configure_postgres
 from finfarm.db.farm import Status, Task, TaskResult, Tasks, WorkerReport, Workers
 from finfarm.db.farm.health import is_disk_full
 from finfarm.jobs.results import Device
@@ -60,7 +60,8 @@ class Worker:
         self._refusal: str | None = None
         self._fault: str | None = None
         self._stopwatch: tuple[float, float | None] = (0, None)  # seconds on tasks, and when this one began
-        _release_locks_if_frozen(store, self._timeout)
+        # If this process freezes inside a transaction, its locks must not block the other workers.
+        configure_postgres(store.engine, idle_in_transaction_session_timeout=round(1000 * self._timeout))
         self._engine = Engine(store)
 
     def serve(self, ready: Callable[[], None]) -> None:
@@ -220,15 +221,3 @@ def _retrying(action: Callable[[], T], check: Callable[[], None] = lambda: None)
             log.warning(cause, extra={"error": error.orig})
         time.sleep(1)
         check()
-
-
-def _release_locks_if_frozen(store: Store, seconds: float) -> None:
-    """Have PostgreSQL end a transaction in which this process has stalled, so that others can go on."""
-    if store.engine.name == "postgresql":
-
-        @event.listens_for(store.engine, "connect")
-        def limit(connection: Any, _: Any) -> None:
-            connection.execute(f"SET idle_in_transaction_session_timeout = {int(seconds * 1000)}")
-            connection.commit()
-
-        store.engine.dispose()  # the connections that are open have no such limit

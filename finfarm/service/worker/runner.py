@@ -16,9 +16,9 @@ from finfarm.jobs.find.lookup import find
 from finfarm.jobs.results import Device
 from finfarm.jobs.tune.tuner import Options, Tuner, Watch
 from finfarm.service.work import CompileWork, FinWork, TuneWork, problem_of, work_of
-from finfarm.service.worker.ahead import compile_ahead
-from finfarm.service.worker.built import compilation_of
+from finfarm.service.worker.compile_ahead import compile_ahead
 from finfarm.service.worker.device import WorkerDevice
+from finfarm.service.worker.fin_objects import compilation_of
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.records import Outcome
@@ -71,7 +71,7 @@ class JobRunner:
             self._device.close()
 
     def _counting(self, check: Callable[[], None]) -> Watch:
-        counted = set()  # finalists come twice
+        counted = set()  # a finalist is reported again after its last trials
 
         def watch(outcome: Outcome | None) -> None:
             if outcome and (verdict := _verdict(outcome)) not in counted:
@@ -84,25 +84,24 @@ class JobRunner:
     def _run(
         self, work: TuneWork | CompileWork | FinWork, evaluator: Evaluator | None, watch: Watch
     ) -> TaskResult:
-        if isinstance(work, FinWork):
-            return self._run_fin(work, evaluator, watch)
-        if isinstance(work, CompileWork):
-            return self._compile(work)
-        assert evaluator, "only a worker with a device listens where these are queued"
         try:
-            options = Options(work.budget, tuple(work.solvers), baseline=work.baseline)
-            request = Request(problem_of(work))
-            result = Tuner(self._store, self._pool, evaluator).tune(request, options, watch)
+            if isinstance(work, FinWork):
+                return self._run_fin(work, evaluator, watch)
+            if isinstance(work, CompileWork):
+                return self._compile(work)
+            assert evaluator, "only a worker with a device listens where these are queued"
+            return self._tune(work, evaluator, watch)
         except RefusedError as error:
             return TaskResult(error=str(error))
+
+    def _tune(self, work: TuneWork, evaluator: Evaluator, watch: Watch) -> TaskResult:
+        options = Options(work.budget, tuple(work.solvers), baseline=work.baseline)
+        result = Tuner(self._store, self._pool, evaluator).tune(Request(problem_of(work)), options, watch)
         return TaskResult(result.model_dump(mode="json"), error=result.failure())
 
     def _compile(self, work: CompileWork) -> TaskResult:
-        try:
-            request = Request(problem_of(work), target=Target.parse(work.arch, work.num_cu))
-            built = Builder(self._store, self._pool, tuple(work.solvers)).compile(request)
-        except RefusedError as error:
-            return TaskResult(error=str(error))
+        request = Request(problem_of(work), target=Target.parse(work.arch, work.num_cu))
+        built = Builder(self._store, self._pool, tuple(work.solvers)).compile(request)
         return TaskResult(compilation=built.model_dump(mode="json"), error=built.failure())
 
     def _run_fin(self, work: FinWork, evaluator: Evaluator | None, watch: Watch) -> TaskResult:
@@ -111,10 +110,9 @@ class JobRunner:
         output = Fin(self._store, self._pool, evaluator, budget=work.budget or inf, watch=watch).run(job)
         if job.problem and job.target and (built := compilation_of(output, Request(job.problem), job.target)):
             compilation = built.model_dump(mode="json")
-        if "error" in output:  # Fin's own words are terse, and the notes say what to do
-            return TaskResult(
-                None, output, "; ".join([output["error"], *output.get("notes", ())]), compilation
-            )
+        if "error" in output:  # Fin's messages are terse, and the notes say what to do
+            error = "; ".join([output["error"], *output.get("notes", ())])
+            return TaskResult(fin_output=output, error=error, compilation=compilation)
         if job.problem and job.target:
             target = evaluator.info.target if evaluator else job.target
             with suppress(RefusedError):  # no solver applies, which is a fine answer to `applicability`

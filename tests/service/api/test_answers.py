@@ -38,8 +38,8 @@ def test_a_prediction_delays_no_measured_answer(api, monkeypatch):
 
 
 def test_a_cached_answer_is_never_out_of_date(any_api, monkeypatch):
-    store, computed, recall = any_api.store, [], answers.recall
-    monkeypatch.setattr(answers, "recall", lambda *arguments: computed.append(1) or recall(*arguments))
+    store, computed, find = any_api.store, [], answers.find_measured
+    monkeypatch.setattr(answers, "find_measured", lambda *arguments: computed.append(1) or find(*arguments))
 
     def best_ms(num_cu=304):
         return ask(any_api, num_cu)["best"]["time_ms"]

@@ -11,8 +11,7 @@ from benchmarks import postgres
 from benchmarks.farm import Farm, until
 from finfarm.db.connection import locate
 from finfarm.db.farm import health
-from finfarm.db.stamps import StampQuery
-from finfarm.service.api import monitor
+from finfarm.service.api import answers, monitor
 from finfarm.service.api.monitor import DatabaseMonitor
 
 FIND = "/v1/find?arch=gfx942&num_cu=304&problem=conv -n 1 -F 1"
@@ -30,7 +29,7 @@ def test_a_database_that_is_down_is_a_503_that_gives_nothing_away(api, monkeypat
     def down(*_):
         raise OperationalError("SELECT", {}, Exception("password=hunter2"))
 
-    monkeypatch.setattr(StampQuery, "read", down)
+    monkeypatch.setattr(answers, "read_stamps", down)
     replies = [api.get(FIND)]
     monkeypatch.setattr(monitor, "ping", down)
     replies.append(api.get("/healthz"))
@@ -38,8 +37,10 @@ def test_a_database_that_is_down_is_a_503_that_gives_nothing_away(api, monkeypat
 
 
 def test_a_request_that_waits_for_a_silent_database_is_refused_and_others_are_answered(api, monkeypatch):
-    waiting, awake, stamp = threading.Event(), threading.Event(), StampQuery.read
-    monkeypatch.setattr(StampQuery, "read", lambda *args: waiting.set() or (awake.wait(60) and stamp(*args)))
+    waiting, awake, stamp = threading.Event(), threading.Event(), answers.read_stamps
+    monkeypatch.setattr(
+        answers, "read_stamps", lambda *args: waiting.set() or (awake.wait(60) and stamp(*args))
+    )
     with ThreadPoolExecutor() as pool:
         find = pool.submit(api.get, FIND)
         assert waiting.wait(60)

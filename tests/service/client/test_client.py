@@ -58,3 +58,11 @@ def test_an_operation_that_the_server_lacks_is_named(api, client, monkeypatch):
     monkeypatch.setattr("finfarm.service.api.routes.results.catalogue", list)
     assert "the server lacks the operation convolution" in client.tune(CONV).errors[0].message
     assert api.queued() == []
+
+
+def test_a_bundle_that_lacks_problems_comes_with_a_warning(api, client, monkeypatch, tmp_path):
+    reply = httpx.Response(200, content=b"bundle", headers={"Finfarm-Left-Out": "2"})
+    monkeypatch.setattr(api, "send", lambda *_, **__: reply)
+    with pytest.warns(UserWarning, match="2 in all"):
+        client.bundle(tmp_path / "out.bundle")
+    assert (tmp_path / "out.bundle").read_bytes() == b"bundle"

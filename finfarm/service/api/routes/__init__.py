@@ -1,5 +1,5 @@
 """The REST routes. Each module in ROUTERS has a `router`."""
 
-from finfarm.service.api.routes import dashboard, exchange, find, jobs, operations, results
+from finfarm.service.api.routes import dashboard, exchange, farm, find, jobs, results
 
-ROUTERS = [find.router, jobs.router, results.router, exchange.router, operations.router, dashboard.router]
+ROUTERS = [find.router, jobs.router, results.router, exchange.router, farm.router, dashboard.router]

@@ -19,7 +19,7 @@ class FindQuery(BaseModel, extra="forbid"):
     num_cu: NumCu = None
     max_workspace: Annotated[int | None, Query(ge=0, le=MAX_INTEGER, description="In bytes")] = None
     deterministic: bool = False
-    runnable: Annotated[bool, Query(description="Pass over imported rows, which finfarm cannot run")] = False
+    runnable: Annotated[bool, Query(description="Ignore imported rows, which finfarm cannot run")] = False
     dynamic: Annotated[bool, Query(description="Only kernels that take their sizes at run time")] = False
 
 

@@ -7,7 +7,6 @@ import anyio
 from fastapi import APIRouter, Depends, Header, Path, Query, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.sse import EventSourceResponse, ServerSentEvent
-from sqlalchemy.exc import OperationalError
 
 from finfarm.db.farm import OPEN
 from finfarm.jobs.solvers import solver_names
@@ -16,6 +15,7 @@ from finfarm.service.api import documents
 from finfarm.service.api.context import TheFarm
 from finfarm.service.api.documents import EVERY_PROBLEM
 from finfarm.service.api.errors import ApiError, as_field_error, refusals
+from finfarm.service.api.handlers import DATABASE_ERRORS
 from finfarm.service.api.intake import JobOptions, submit
 from finfarm.service.api.routes.parameters import (
     AFTER,
@@ -120,7 +120,7 @@ def list_jobs(
 async def get_job(
     farm: TheFarm,
     id: JobId,
-    after: Annotated[int, Query(ge=0, le=EVERY_PROBLEM, description="How many problems to pass over")] = 0,
+    after: Annotated[int, Query(ge=0, le=EVERY_PROBLEM, description="How many problems to skip")] = 0,
     limit: Annotated[int, Query(ge=0, le=EVERY_PROBLEM, description="By default, all")] = EVERY_PROBLEM,
     unfinished: Annotated[bool, Query(description="Also list the problems that have no result")] = False,
 ) -> Response:
@@ -155,7 +155,7 @@ async def follow_job(
         await anyio.sleep(EVENT_SECONDS + job.progress.total / 10_000)  # a large job takes longer to count
         try:
             job = await run_in_threadpool(documents.summary, farm.store, job.id)
-        except OperationalError:
+        except DATABASE_ERRORS:
             continue
         except ApiError:  # it has been pruned
             return

@@ -5,7 +5,6 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Path, Query, Response
 
 from finfarm.core import TARGETS
-from finfarm.db.listing import code_object
 from finfarm.jobs.results import Report, Survey
 from finfarm.jobs.solvers import catalogue
 from finfarm.service.api.answers import survey
@@ -79,9 +78,9 @@ async def list_perf_db(
 )
 def get_code_object(farm: TheFarm, sha256: Annotated[str, Path(pattern="^[0-9a-f]{64}$")]) -> Response:
     """A code object that a job has built."""
-    if (binary := code_object(farm.store.engine, sha256)) is None:
-        raise ApiError(404, "sha256", "there is no such code object; it may have been pruned")
-    return Response(binary, media_type="application/octet-stream")
+    if (code := farm.store.objects.with_digest(sha256)) is None:
+        raise ApiError(404, "sha256", "there is no such code object; it may have been pruned, or be damaged")
+    return Response(code.binary, media_type="application/octet-stream")
 
 
 @router.get("/solvers")
