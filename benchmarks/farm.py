@@ -60,7 +60,7 @@ class Node:
         return until(logged)
 
     def signal(self, number: int) -> None:
-        """Signal the process and the workers that it keeps, as if their host were hit."""
+        """Signal the process and its workers, as if their host had failed."""
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, number)
 

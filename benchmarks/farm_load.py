@@ -1,13 +1,21 @@
-"""How the service bears load, on loopback.
+"""The service under load. The server, PostgreSQL, the workers and the load generator share this machine.
 
-    python -m benchmarks.farm_load find [--rows 1000000] [--rate 500] [--seconds 10] [--keep FOLDER]
+    python -m benchmarks.farm_load find [--rows 1000000] [--rate 500]... [--seconds 10] [--keep FOLDER]
     python -m benchmarks.farm_load accept [--problems 10000]
     python -m benchmarks.farm_load schedule [--workers 16] [--task-seconds 2] [--problems 320]
 
-Each runs on a PostgreSQL of its own, or on the database that --db names, which it fills with made-up rows.
-`find` times measured answers alone, and then beside predictions and imports. With --keep, its PostgreSQL's files
-stay in that folder, and the next run only renews the rows that a changed kernel would make stale.
-`schedule` SIMULATES the devices: its workers are real, but they sleep where they would tune.
+Each runs on a PostgreSQL of its own, or on the database that --db names.
+
+`find` stores made-up rows, 200 for each problem, and asks /v1/find for measured answers over 32 connections. Requests
+are due on a fixed schedule, and a wait counts from when its request was due. First answers are timed at a low rate,
+at which they share no query. Cached answers are then timed at each --rate: alone, and beside back-to-back
+predictions and imports for the same chip. With --keep, PostgreSQL's files stay in that folder, and the next run
+only renews the rows that a changed kernel would make stale.
+
+`accept` times one large job until it is accepted, and until all of its tasks are queued.
+
+`schedule` SIMULATES the devices: its workers are real, but they sleep where they would tune, and store no verdicts.
+With --task-seconds 0.001 it gives the scheduler's ceiling, which on a small machine is set by the workers' own CPU.
 """
 
 import argparse
@@ -22,6 +30,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import count, islice
+from math import inf
 from pathlib import Path
 from statistics import median, quantiles
 from urllib.parse import urlencode, urlsplit
@@ -30,8 +39,7 @@ import httpx
 import uvloop
 
 from benchmarks.farm import Farm, Node, until
-from benchmarks.farm_rows import prepare
-from benchmarks.find import ROWS_A_PROBLEM, commands
+from benchmarks.made_up_rows import ROWS_A_PROBLEM, commands, fill
 from benchmarks.postgres import Postgres
 from finfarm import Client
 from finfarm.core import TARGETS
@@ -43,6 +51,7 @@ ARCH = "gfx942"
 DEVICE = {"arch": ARCH, "num_cu": TARGETS[ARCH].num_cu}
 CONNECTIONS = 32
 IMPORT_LINES = 20_000
+FIRST_RATE = 100  # requests a second, for problems that are not cached yet
 
 
 def find(farm: Farm, options: argparse.Namespace) -> None:
@@ -50,7 +59,7 @@ def find(farm: Farm, options: argparse.Namespace) -> None:
     stored = list(islice(source, options.rows // ROWS_A_PROBLEM))
     began = time.perf_counter()
     with Store(farm.database) as store:
-        rows = prepare(store, stored, TARGETS[ARCH])
+        rows = fill(store, stored, TARGETS[ARCH])
     print(
         f"/v1/find over {rows:,} perf rows of {len(stored):,} problems, prepared in {time.perf_counter() - began:.0f} s"
     )
@@ -58,15 +67,14 @@ def find(farm: Farm, options: argparse.Namespace) -> None:
     farm.serve("--no-worker")
     uvloop.run(_ask(farm.url, [f"{command} -t 1" for command in stored[:20]], 20))  # loads the last modules
     random.Random(0).shuffle(stored)
-    _time_finds(farm, "each asked for the first time", stored, options.rate)
-    drawn = random.Random(1).choices(stored, k=int(options.rate * options.seconds))
-    _time_finds(farm, "asked again at random", drawn, options.rate)
+    _time_finds(
+        farm, "each asked for the first time", stored[: int(FIRST_RATE * options.seconds)], FIRST_RATE
+    )
+    uvloop.run(_ask(farm.url, stored, inf))  # fills the cache
 
     def predict(http: httpx.Client) -> None:
-        assert (
-            b'"source":"predicted"'
-            in http.get("/v1/find", params={"problem": next(source), **DEVICE}).content
-        )
+        answer = http.get("/v1/find", params={"problem": next(source), **DEVICE})
+        assert answer.json()["results"][0]["source"] == "predicted"
 
     def import_file(http: httpx.Client) -> None:
         assert http.post("/v1/import", params=DEVICE, content=next(files)).json()["results"][0]["changed"]
@@ -74,12 +82,15 @@ def find(farm: Farm, options: argparse.Namespace) -> None:
     def check_health(http: httpx.Client) -> None:
         assert http.get("/healthz").is_success
 
-    with (
-        _repeating(farm, "predictions, back to back", predict),
-        _repeating(farm, f"imports of {IMPORT_LINES:,} lines for the same chip, back to back", import_file),
-        _repeating(farm, "health checks", check_health, pause=0.5),
-    ):
-        _time_finds(farm, "the same, beside the requests below", drawn, options.rate)
+    for rate in options.rate or [500]:
+        drawn = random.Random(1).choices(stored, k=int(rate * options.seconds))
+        _time_finds(farm, "asked again at random", drawn, rate)
+        with (
+            _repeating(farm, "predictions", predict),
+            _repeating(farm, f"imports of {IMPORT_LINES:,} lines", import_file),
+            _repeating(farm, "health checks", check_health, pause=0.5),
+        ):
+            _time_finds(farm, "the same, beside the requests below", drawn, rate)
 
 
 def _find_db_files(problems: list[str]) -> Iterator[bytes]:
@@ -127,7 +138,7 @@ def _time_finds(farm: Farm, label: str, problems: list[str], rate: float) -> Non
 
 
 async def _ask(url: str, problems: list[str], rate: float) -> tuple[list[float], float]:
-    """Ask for the problems on a fixed schedule. A wait counts from when its request was due."""
+    """Returns each request's wait in milliseconds, and the seconds that all took."""
     address = urlsplit(url)
     streams = [await asyncio.open_connection(address.hostname, address.port) for _ in range(CONNECTIONS)]
     waits, began = [], time.perf_counter()
@@ -203,7 +214,7 @@ def main() -> None:
     parser.add_argument("--db", help="a path or a URL; `find` keeps its rows there for the next time")
     parser.add_argument("--keep", type=Path, help="a folder to keep the PostgreSQL of `find` in")
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--rate", type=float, default=500)
+    parser.add_argument("--rate", type=float, action="append", help="500 by default; may be repeated")
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--problems", type=int)
     parser.add_argument("--workers", type=int, default=16)

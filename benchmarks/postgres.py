@@ -71,7 +71,7 @@ class Postgres:
         self._run("pg_ctl", "-D", "data", "-l", "log", "-o", options, "-w", "start")
 
     def crash(self) -> None:
-        """Stop with no checkpoint and no goodbye, so that the next start has to recover."""
+        """Stop with no checkpoint, so that the next start has to recover."""
         self._run("pg_ctl", "-D", "data", "-m", "immediate", "-w", "stop")
 
     @contextmanager

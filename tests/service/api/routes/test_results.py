@@ -3,7 +3,7 @@ import json
 import pytest
 from sqlalchemy import update
 
-from benchmarks.find import fill
+from benchmarks.made_up_rows import fill
 from finfarm.cli import main
 from finfarm.core import TARGETS
 from finfarm.db.schema import perf_db, problems
@@ -72,8 +72,7 @@ def test_find_answers_for_any_target_with_no_worker(api):
 
 def test_the_find_db_is_searched_by_words_and_paged_both_ways(any_api):
     small, large = "convfp16 -n 2 -c 4 -H 14 -W 14 -k 4 -F 1", "conv -n 2 -c 4 -H 28 -W 28 -k 4 -F 2"
-    for command in (small, large):
-        fill(any_api.store, command, TARGETS["gfx942"])
+    fill(any_api.store, [small, large], TARGETS["gfx942"])
 
     def page(**query):
         return any_api.get("/v1/find-db", params=query).json()
@@ -103,7 +102,7 @@ def test_the_find_db_is_searched_by_words_and_paged_both_ways(any_api):
 
 
 def test_the_rows_of_an_operation_that_is_not_installed_are_listed(api):
-    fill(api.store, CONV, TARGETS["gfx942"])
+    fill(api.store, [CONV], TARGETS["gfx942"])
     with api.store.write() as connection:
         stored = connection.execute(problems.select()).one().definition
         names = {"key": "gone-7", "command": "gone --size 7"}
@@ -114,7 +113,7 @@ def test_the_rows_of_an_operation_that_is_not_installed_are_listed(api):
         assert {(row["description"], row["stale"]) for row in rows} == {("gone, size 7", True)}
     for form in ("csv", "bundle"):
         assert "gone is not installed" in api.get("/v1/export", params={"format": form}).text
-    fill(api.store, BACKWARD, TARGETS["gfx942"])
+    fill(api.store, [BACKWARD], TARGETS["gfx942"])
     assert api.get("/v1/export", params={"format": "csv"}).headers["Finfarm-Left-Out"] == "1"
 
 
