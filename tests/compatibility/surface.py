@@ -86,6 +86,8 @@ def python():
 
 def torch():
     yield from exports(import_module("finfarm.torch"))
+    options = fields(import_module("finfarm.torch.backend.options").Options)
+    yield from (f"torch.compile option {each.name}={each.default}" for each in options)
     yield from (str(op) for op in import_module("torch")._C._jit_get_all_schemas() if "finfarm::" in op.name)
 
 
