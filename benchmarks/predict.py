@@ -5,6 +5,9 @@
 The database must have been tuned on this model of device. A prediction sees no problem of its layer's shape, and
 none of the shipped winners. The two kernels are verified, then timed in turns. Problems come in a seeded random
 order, so a run that is cut short is still a fair sample.
+
+The manual's figure is a geometric mean over 99 of the benchmark problems. How far a prediction trusts a neighbour's
+parameters was chosen on those problems' times, so expect somewhat worse on others.
 """
 
 import argparse

@@ -4,6 +4,13 @@
 
 Each way gets the same share of a problem's candidates, and knows no neighbours. A figure is the best time that it
 found over the best of all, as a geometric mean over problems and seeds. --kernel-tuner needs that package.
+
+results/search.jsonl has ten batch norms and then convolutions, on an H200 with NVRTC 13.0. The strategy's settings were
+chosen on the odd-numbered problems, and the manual's figures are for the six even-numbered ones, with 20 seeds and 18
+compiles in flight. finfarm's strategy learns a time only when that candidate's recorded compile would have ended, and
+seeds vary those times by 20%. Kernel Tuner 1.5 runs its strategies with their defaults, sees each time at once, and has
+the solver as one more parameter. Repeats and points outside the space cost it no try, up to 1,000 calls. Its best
+strategy was picked on these same six problems. Differences of 1% are within the noise of the records.
 """
 
 import argparse

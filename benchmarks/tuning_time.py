@@ -4,6 +4,8 @@
 
 Each case is one `finfarm tune` in a new process, with an empty database and empty compile caches. Its
 winners are then timed in turns with the winning configurations in WINNERS, for the problems that the file has.
+
+The model is ResNet-50 at batch 128, in fp16 and channels-last. PyTorch's files should be in the page cache.
 """
 
 import argparse

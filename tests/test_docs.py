@@ -165,4 +165,5 @@ def test_the_links_resolve(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert set(PAGES[1:]) <= {file for file, _ in links(PAGES[0])}
+    assert (opening := ROOT / "docs/README.md") in {file for file, _ in links(PAGES[0])}
+    assert set(PAGES[1:]) <= {file for file, _ in links(opening)} | {opening}
