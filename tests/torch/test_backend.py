@@ -115,6 +115,35 @@ def test_a_decoders_block(torch, compiled, all_tuned, learn):
     assert forward_passes() == ["norm1: Fwd silu", "conv1: F bias", "norm2: Fwd silu", "conv2: F bias add"]
 
 
+@pytest.mark.parametrize(
+    ("shape", "conv", "how", "way"),
+    [
+        ((2, 4, 16, 32), nn.Conv2d(4, 6, 3, padding=1), {"scale_factor": 2.0}, "B"),
+        (
+            (2, 4, 32, 17),
+            nn.Conv2d(4, 2, (2, 5), padding=(0, 3)),
+            {"size": (96, 17), "mode": "nearest-exact"},
+            "B",
+        ),
+        ((1, 2, 4, 16, 16), nn.Conv3d(2, 2, 3, padding="same"), {"scale_factor": (1, 2, 2)}, "B"),
+        ((4, 2, 256), nn.Conv1d(2, 4, 7, padding=3), {"scale_factor": 4}, "B"),
+        ((64, 2, 4, 4), nn.Conv2d(2, 2, 3), {"scale_factor": 3.2}, "F bias"),
+        ((2, 4, 16, 32), nn.Conv2d(4, 2, 3), {"scale_factor": 2, "mode": "bilinear"}, "F bias"),
+        ((2, 4, 16, 32), nn.Conv2d(4, 2, 3, stride=2), {"scale_factor": 2}, "F bias"),
+        ((2, 4, 4, 4), nn.Conv2d(4, 2, 3), {"scale_factor": 2}, "F bias"),
+    ],
+)
+def test_upsampling_becomes_a_transposed_convolution(compiled, all_tuned, shape, conv, how, way):
+    model = models.Function(lambda m, x: m.conv(F.interpolate(x, **how)), conv=conv)
+    assert_as_accurate(*compiled(model, shape))
+    assert ran()[0] == f"conv: {way}"
+
+
+def test_a_division_by_one_hides_no_activation(compiled, all_tuned):
+    assert_as_accurate(*compiled(convs(lambda m, x: ((m.a(x) + x) / 1.0).relu_())))
+    assert forward_passes() == ["a: F bias add relu"]
+
+
 def test_1d_transposed_and_weight_norm(torch, compiled, all_tuned):
     ours, theirs, x = compiled(models.AudioStem(), (2, 8, 12), force_layout_optimization=True)
     assert_as_accurate(ours, theirs, x)

@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule
 
 from finfarm.runtime import internals
 from finfarm.torch import conv, coverage, norm, router, winners
-from finfarm.torch.backend import nodes, patterns
+from finfarm.torch.backend import nodes, patterns, upsampling
 from finfarm.torch.backend.decisions import Decision, channels_last_ranks, decide
 from finfarm.torch.backend.options import Options
 from finfarm.torch.backend.rewrite import rewrite
@@ -63,6 +63,7 @@ def take_blocks(
     graphs = [each.graph for each in _with_checkpoints(module)]
     for graph in graphs:
         nodes.simplify(graph)
+        upsampling.merge(graph)
     blocks = [block for graph in graphs for block in patterns.find(graph)]
     ranks = channels_last_ranks(blocks, force_layout) if choose_layout else set()
 

@@ -92,6 +92,18 @@ def simplify(graph: Graph) -> None:
             graph.erase_node(node)
         elif written(node) is first and first.op != "placeholder":
             first.replace_all_uses_with(node, lambda user: order[user] > order[node])  # noqa: B023
+    for node in filter(_is_needless_copy, list(graph.nodes)):
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        graph.erase_node(node)
+
+
+def _is_needless_copy(node: Node) -> bool:
+    """A product with 1, as diffusion models have after each block, of a sum that nothing else uses."""
+    if name(node) not in ("mul", "truediv", "div") or node.kwargs or node.args[1:] != (1,):
+        return False
+    first: Any = node.args[0]
+    is_own_sum = value(first) is not None and name(first) == "add" and "out" not in first.kwargs
+    return is_own_sum and len(first.users) == 1 and is_like(value(node), value(first))
 
 
 def _does_nothing(node: Node, first: Node) -> bool:

@@ -56,7 +56,7 @@ class Block:
 def find(graph: Graph) -> list[Block]:
     """In the order of their results. Later heads match first, so a sum goes to the later of its operands."""
     aliases, blocks = Aliases(graph), []
-    heads = {node: head for node in graph.nodes if (head := _head(node))}
+    heads = {node: head for node in graph.nodes if (head := head_of(node))}
     taken: set[Node] = set()
     for node, head in reversed(heads.items()):
         if _is_frozen(head):
@@ -160,7 +160,7 @@ _HEADS: dict[Any, Callable[..., Convolution | Norm | None]] = {
 }
 
 
-def _head(node: Node) -> Convolution | Norm | None:
+def head_of(node: Node) -> Convolution | Norm | None:
     if node.op != "call_function" or node.target not in _HEADS or value(node) is None:
         return None
     wrapped = (
@@ -222,7 +222,7 @@ class _Matcher:
         return other
 
     def _per_channel(self, node: Node) -> tuple[Any, ...] | None:
-        if isinstance(norm := _head(node), Norm) and _is_frozen(norm) and norm.x is self._end:
+        if isinstance(norm := head_of(node), Norm) and _is_frozen(norm) and norm.x is self._end:
             return "norm", norm.mean, norm.var, norm.scale, norm.bias, norm.epsilon
         y = self._block.result
         for kind in ("add", "mul"):
