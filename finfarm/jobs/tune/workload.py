@@ -170,9 +170,14 @@ class Workload:
 
 
 def _excess(result: Result) -> float:
-    """The most that further tuning could save. Floors are rough, so a kernel at one gets a little."""
-    time_ms = result.best.time_ms if result.best else None
-    return result.count * max(time_ms - (result.floor_ms or 0), time_ms / 50) if time_ms else 0
+    """The most that further tuning could save. A kernel at its floor gets a little, since floors are rough.
+
+    One well under it, such as Winograd, is not limited by it.
+    """
+    if not (time_ms := result.best and result.best.time_ms):
+        return 0
+    floor_ms = result.floor_ms or 0
+    return result.count * (time_ms if time_ms < 0.9 * floor_ms else max(time_ms - floor_ms, time_ms / 50))
 
 
 def _shares(weights: Sequence[float], end: float) -> Iterator[tuple[int, float]]:

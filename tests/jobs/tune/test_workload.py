@@ -117,3 +117,9 @@ def test_progress_shows_on_a_terminal_only(tuner, terminal, monkeypatch, capsys)
         Workload(tuner, Options(inf), progress, finished=progress.advance).tune(BOTH)
     shown = capsys.readouterr().err
     assert "2/2" in shown if terminal else not shown.strip()
+
+
+@pytest.mark.parametrize(("floor_ms", "excess"), [(0.25, 0.75), (1.01, 0.02), (2.0, 1.0)])
+def test_a_floor_that_was_beaten_limits_nothing(floor_ms, excess):
+    result = SimpleNamespace(count=1, best=SimpleNamespace(time_ms=1.0), floor_ms=floor_ms)
+    assert workload._excess(result) == excess
