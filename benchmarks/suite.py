@@ -64,10 +64,8 @@ def measure(problems: list[Problem], db: Path) -> Iterator[dict]:
             choice = choose(store, problem, device.info.target, name=device.info.name)
             if not choice.rows:
                 sys.exit(f"{problem.key} has no verified winner")
-            plan, objects = kernel(store, problem, device.info)
-            with closing(
-                Program(device, plan, [code.binary for code in objects], problem.scalars)
-            ) as program:
+            plan, binaries = kernel(store, problem, device.info)
+            with closing(Program(device, plan, binaries, problem.scalars)) as program:
                 times = peers.race(problem, {"finfarm": peers.ours(problem, program), **peers.peers(problem)})
             torch.cuda.empty_cache()
             own, best = times.pop("finfarm"), min(times, key=times.get)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
-from finfarm.cli.options import Db, Json, NumCu
+from finfarm.cli.options import Db, Dynamic, Json, NumCu
 
 if TYPE_CHECKING:
     from finfarm.jobs.results import Error
@@ -83,6 +83,7 @@ def export(
             help="For a bundle or C: give untuned problems their predicted, unverified kernels.",
         ),
     ] = False,
+    dynamic: Dynamic = False,
     user_db: Annotated[
         bool,
         typer.Option(
@@ -116,8 +117,9 @@ def export(
     kernels = form in (Format.BUNDLE, Format.C)
     if kernels and source is Source.IMPORTED:
         raise RefusedError("imported rows cannot be run, so a bundle has none")
-    if not kernels and (inputs or predicted):
-        raise RefusedError(f"only a bundle or C takes {'an INPUT' if inputs else '--predicted'}")
+    if not kernels and (inputs or predicted or dynamic):
+        given = "an INPUT" if inputs else "--predicted" if predicted else "--dynamic"
+        raise RefusedError(f"only a bundle or C takes {given}")
     if out == "-" and form is Format.C:
         raise RefusedError("C is two files, so it cannot go to standard output")
     if out == "-" and as_json:
@@ -136,7 +138,7 @@ def export(
             written = save_user_db(store, selection, cast("Kind", form.value), out, miopen_version)
         elif kernels:
             gather = bundling.gather_or_predict if predicted else bundling.gather
-            contents, missing = gather(store, selection, reading.requests or None)
+            contents, missing = gather(store, selection, reading.requests or None, dynamic)
             errors += missing
             if out == "-":
                 sys.stdout.buffer.write(contents.pack())

@@ -73,13 +73,22 @@ _WON_BY_SOLVERS = exists().where(
     find_db.c.perf_id == perf_db.c.id,
     perf_db.c.solver.in_(bindparam("solvers", expanding=True)),
 )
+_OF_LAYER = [
+    problems.c.family == bindparam("family"),
+    *(problems.c[f"log_{axis}"] == bindparam(axis) for axis in ("channels", "filters", "taps", "groups")),
+]
 SAME_LAYER = (
-    SERVED.where(problems.c.family == bindparam("family"), _WON_BY_SOLVERS)
+    SERVED.where(*_OF_LAYER, _WON_BY_SOLVERS)
     .where(devices.c.arch == bindparam("arch"), devices.c.num_cu == bindparam("num_cu"))
-    .where(
-        *(problems.c[f"log_{axis}"] == bindparam(axis) for axis in ("channels", "filters", "taps", "groups"))
-    )
     .order_by(_DISTANCE, campaigns.c.precedence.desc(), tunings.c.id)
+)
+LAYER_STAMP = (
+    select(
+        exists().where(problems.alias("own").c.key == bindparam("key")),
+        *(func.sum(each) for each in (tunings.c.id, tunings.c.revision, campaigns.c.precedence)),
+    )
+    .select_from(tunings.join(problems).join(campaigns))
+    .where(*_OF_LAYER, campaigns.c.precedence.is_not(None))
 )
 
 _FASTEST = (perf_db.c.time_ms, perf_db.c.id)

@@ -221,6 +221,14 @@ class Store:
         with self.engine.connect() as connection:
             return [Tuning.read(row) for row in connection.execute(queries.SAME_LAYER, values)]
 
+    def layer_stamp(self, layer: Problem, key: str) -> tuple[bool, tuple[Any, ...]]:
+        """Whether this key was ever tuned, and a value that changes whenever the results of `same_layer` do."""
+        operation = operation_of(layer)
+        values = {"key": key, "family": operation.family(layer), **operation.shape(layer)._asdict()}
+        with self.engine.connect() as connection:
+            known, *stamp = connection.execute(queries.LAYER_STAMP, values).one()
+        return known, tuple(stamp)
+
     def tunings(self, campaign: str | None = None) -> list[Tuning]:
         """A campaign's tunings; by default, for each problem and card, the one that is served."""
         query = queries.SERVED if campaign is None else TUNINGS.where(campaigns.c.label == campaign)

@@ -97,8 +97,8 @@ def prepare(
     """The best known kernel for one problem, loaded on a device such as "nvidia:1". Call it with arrays."""
     request, device = one_request(command), device or default_device()
     limits = Limits(max_workspace, deterministic)
-    plan, objects = kernel(opened(for_reading(db)), request.problem, open_device(device).info, limits)
-    return Kernel(device, request.problem, plan, [code.binary for code in objects], request.names)
+    plan, binaries = kernel(opened(for_reading(db)), request.problem, open_device(device).info, limits)
+    return Kernel(device, request.problem, plan, binaries, request.names)
 
 
 def run(

@@ -1,16 +1,19 @@
 """`finfarm.Bundle`: running from a bundle. It never imports the database, and the solvers only to plan a new size."""
 
 import os
-from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from finfarm.backends import default_device, open_device
 from finfarm.core import Problem, RefusedError
 from finfarm.core.signature import UnknownProblem
 from finfarm.formats import Request, parse_problem
-from finfarm.runtime.bundle import Contents
+from finfarm.runtime.bundle import Contents, Winner
 from finfarm.runtime.kernel import Kernel, run_once
+
+if TYPE_CHECKING:
+    from finfarm.jobs.resizing import Resizer
 
 
 class Bundle:
@@ -19,6 +22,7 @@ class Bundle:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._contents = Contents.read(Path(path))
         self._winners = {winner.problem.key: winner for winner in self._contents.manifest.winners}
+        self._by_text = self._winners | {winner.problem.command: winner for winner in self._winners.values()}
 
     @property
     def arch(self) -> str:
@@ -36,29 +40,31 @@ class Bundle:
 
     def prepare(self, command: str | Problem, *, device: str | None = None) -> Kernel:
         """As `finfarm.prepare`. A problem is refused if the bundle lacks it and no dynamic winner can run it."""
-        (key, names), device = self._identify(command), device or default_device()
-        winner = self._winners.get(key)
+        device = device or default_device()
+        if isinstance(command, str) and (
+            winner := self._by_text.get(command)
+        ):  # this needs no operation to read it
+            request = Request(UnknownProblem(winner.problem), command)
+        else:
+            request = one_request(command)
+            winner = self._winners.get(request.problem.key) or self._resized(request.problem)
         self._contents.admit(open_device(device).info, winner)
-        if winner is None and self._contents.manifest.dynamic:
-            from finfarm.jobs.resizing import resized_winner
-
-            winner = resized_winner(self._contents.manifest, one_request(command).problem)
         if winner is None:
-            raise RefusedError(f"this bundle has no kernel for {key}")
-        binaries = [self._contents.binaries[digest] for digest in winner.objects]
-        return Kernel(device, UnknownProblem(winner.problem), winner.plan, binaries, names)
+            raise RefusedError(f"this bundle has no kernel for {request.problem.key}")
+        return Kernel(device, request.problem, winner.plan, self._contents.code_of(winner), request.names)
 
     def run(self, command: str | Problem, **inputs: Any) -> dict[str, Any]:
         """As `finfarm.run`."""
         return run_once(lambda device: self.prepare(command, device=device), inputs)
 
-    def _identify(self, command: str | Problem) -> tuple[str, Mapping[str, str]]:
-        """The key, and the caller's names for the tensors. A stored command or key needs no operation to read it."""
-        for winner in self._winners.values():
-            if command in (winner.problem.command, winner.problem.key):
-                return winner.problem.key, {}
-        request = one_request(command)
-        return request.problem.key, request.names
+    def _resized(self, problem: Problem) -> Winner | None:
+        return self._resizer.winner(problem) if self._contents.manifest.dynamic else None
+
+    @cached_property
+    def _resizer(self) -> "Resizer":
+        from finfarm.jobs.resizing import Resizer
+
+        return Resizer(self._contents)
 
 
 def one_request(command: str | Problem) -> Request:

@@ -1,22 +1,33 @@
 """Running a size that was never tuned on the code objects of a dynamic kernel that was tuned for another."""
 
+from collections import defaultdict
 from dataclasses import replace
+from functools import cache
+from typing import cast
 
 from finfarm.core import Problem, RefusedError, Target
+from finfarm.core.expression import tracing
+from finfarm.core.operation import Shape
 from finfarm.core.plan import Plan
 from finfarm.core.registry import operation_of
-from finfarm.core.signature import Signature
 from finfarm.kernels import fingerprint
-from finfarm.runtime.bundle import Manifest, Winner
+from finfarm.runtime.bundle import Contents, Winner
+from finfarm.runtime.c.sizes import Traced
 from finfarm.solvers import Params, is_dynamic, registry, why_not
 from finfarm.tuning.predict import PREDICTED_WORKSPACE, distance
 
+_ANY_SIZE = 2**20  # longer than any filter
 
-def differ_only_in_size(tuned: Problem, problem: Problem) -> bool:
-    if type(tuned) is not type(problem):
-        return False
-    edges = operation_of(problem).edge_sizes
-    return bool(edges(problem)) and edges(problem) == edges(tuned)
+
+def layer_of(problem: Problem) -> Problem | None:
+    """The same for all problems that differ only in batch and image. None if the operation has no such sizes."""
+    try:
+        layer: Problem = operation_of(problem).resized(
+            problem, 1, (_ANY_SIZE,) * len(problem.tensors[0].shape[2:])
+        )
+    except RefusedError:
+        return None
+    return layer
 
 
 def resized_plan(
@@ -33,25 +44,63 @@ def resized_plan(
     return plan if plan.builds == tuned.builds else None
 
 
-def resized_winner(manifest: Manifest, problem: Problem) -> Winner | None:
-    """The nearest of a bundle's dynamic winners that can run the problem, with a plan for it and no time."""
-    target, shape = Target.parse(manifest.arch, manifest.num_cu), operation_of(problem).shape
-    stored = ((winner, winner.problem.problem()) for winner in manifest.dynamic if is_dynamic(winner.solver))
-    alike = [(winner, tuned) for winner, tuned in stored if differ_only_in_size(tuned, problem)]
-    for winner, _ in sorted(alike, key=lambda pair: distance(shape(pair[1]), shape(problem))):
-        if not _is_current(winner, target):
-            continue
-        plan = resized_plan(winner.solver, winner.params, winner.plan, problem, target)
-        if plan and plan.workspace <= max(PREDICTED_WORKSPACE, winner.plan.workspace):
-            unmeasured = replace(winner, time_ms=None, vendor_ms=None, tuned_as=winner.problem.key)
-            return replace(unmeasured, problem=Signature.of(problem), plan=plan)
-    return None
+class Resizer:
+    """A bundle's dynamic winners, ready to be planned for other sizes."""
+
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
+        self._target = Target.parse(contents.manifest.arch, contents.manifest.num_cu)
+        self._stored: dict[Problem | None, list[tuple[Problem, Winner]]] = defaultdict(list)
+        for winner in contents.manifest.dynamic:
+            if is_dynamic(winner.solver):
+                tuned = winner.problem.problem()
+                self._stored[layer_of(tuned)].append((tuned, winner))
+        self._usable = cache(self._current)
+
+    def winner(self, problem: Problem) -> Winner | None:
+        """The fastest of the nearest tuned size that can run the problem, with a plan for it and no time."""
+        if not (layer := layer_of(problem)):
+            return None
+        shape = operation_of(problem).shape(problem)
+        for _, winner in sorted(self._usable(layer), key=lambda pair: distance(pair[0], shape)):
+            plan = resized_plan(winner.solver, winner.params, winner.plan, problem, self._target)
+            if plan and plan.workspace <= max(PREDICTED_WORKSPACE, winner.plan.workspace):
+                tuned_as = winner.problem.key if winner.verified else None
+                return replace(winner, plan=plan, time_ms=None, vendor_ms=None, tuned_as=tuned_as)
+        return None
+
+    def _current(self, layer: Problem) -> list[tuple[Shape, Winner]]:
+        return [
+            (operation_of(tuned).shape(tuned), winner)
+            for tuned, winner in self._stored.get(layer, ())
+            if _is_current(winner, tuned, self._target)
+        ]
 
 
-def _is_current(winner: Winner, target: Target) -> bool:
+def traced(winner: Winner, target: Target) -> Traced:
+    """A dynamic winner's problem and plan, as expressions of the batch and the image's sizes."""
+    tuned = winner.problem.problem()
+    batch, _, *image = tuned.tensors[0].shape
+    names = ("batch", *("depth", "height", "width")[-len(image) :])
+    with tracing() as trace:
+        sizes = [trace.size(name, value) for name, value in zip(names, (batch, *image), strict=True)]
+        numbers = cast(list[int], sizes)
+        try:
+            problem = operation_of(tuned).resized(tuned, numbers[0], tuple(numbers[1:]))
+            plan = resized_plan(winner.solver, winner.params, winner.plan, problem, target)
+        except TypeError as error:
+            raise RefusedError(
+                f"{winner.solver} does more than integer arithmetic on the sizes: {error}"
+            ) from None
+        if plan is None:
+            raise RefusedError(f"{winner.solver} puts a size into the text of a macro")
+        return Traced(winner, trace, sizes, problem.tensors, plan)
+
+
+def _is_current(winner: Winner, tuned: Problem, target: Target) -> bool:
     """Whether the installed solver still makes this kernel. Another release's may take other arguments."""
     try:
-        plan = registry()[winner.solver].plan(winner.problem.problem(), target, winner.params)
+        plan = registry()[winner.solver].plan(tuned, target, winner.params)
     except (LookupError, ValueError, ArithmeticError, TypeError, AssertionError):
         return False  # the solver's parameters are no longer these
     return fingerprint(plan, target) == winner.fingerprint

@@ -35,7 +35,9 @@ class Winner:
     objects: tuple[str, ...]  # the SHA-256 of each of the plan's builds
     vendor_ms: float | None = None  # the baseline's time, if it has one
     fingerprint: str | None = None  # of a dynamic kernel, whose solver plans other sizes
-    tuned_as: str | None = None  # the key that it was verified on, if it runs another size here
+    tuned_as: str | None = (
+        None  # the key that it was verified on, if `plan` is for another size than `problem`
+    )
 
     @property
     def verified(self) -> bool:
@@ -49,7 +51,9 @@ class Manifest:
     num_cu: int
     model: str
     winners: tuple[Winner, ...]
-    dynamic: tuple[Winner, ...] = ()  # each problem's fastest dynamic kernel, for sizes that were not tuned
+    dynamic: tuple[
+        Winner, ...
+    ] = ()  # for other sizes: each dynamic solver's kernel, a problem's fastest first
 
 
 _MANIFEST = TypeAdapter(Manifest)
@@ -59,6 +63,9 @@ _MANIFEST = TypeAdapter(Manifest)
 class Contents:
     manifest: Manifest
     binaries: Mapping[str, bytes] = field(repr=False)
+
+    def code_of(self, winner: Winner) -> list[bytes]:
+        return [self.binaries[digest] for digest in winner.objects]
 
     def admit(self, device: DeviceInfo, winner: Winner | None = None) -> None:
         """Refuse a device that the bundle, or this one of its kernels, cannot run on."""
@@ -72,7 +79,7 @@ class Contents:
                 f"the kernel for {winner.problem.key} needs all {made.num_cu} compute units of "
                 f"{made.model} at once, and {device.name} has {here.num_cu}"
             )
-        if winner and not winner.verified:
+        if winner and not (winner.verified or winner.tuned_as):
             warnings.warn(
                 f"the kernel for {winner.problem.key} is predicted and unverified: "
                 "`finfarm qualify BUNDLE` checks it on this device",

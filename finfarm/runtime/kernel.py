@@ -6,6 +6,7 @@ from threading import Lock
 from typing import Any
 
 from finfarm.backends import open_device
+from finfarm.backends.base import Device
 from finfarm.core import Problem, RefusedError, Role
 from finfarm.core.plan import Plan
 from finfarm.runtime import native
@@ -32,7 +33,8 @@ class Kernel:
     ) -> None:
         platform, _, index = device.partition(":")
         self._device = "cpu" if platform == "cpu" else f"{platform}:{int(index or 0)}"
-        self._program, self._lock = _loaded(device, plan, tuple(binaries), tuple(problem.scalars.items()))
+        self._program = Program(open_device(device), plan, binaries, problem.scalars, _module)
+        self._lock = Lock()
         theirs = {ours: name for name, ours in (names or {}).items()}
         self._tensors = {theirs.get(t.name, t.name): t for t in problem.tensors}
         self._wanted = dict.fromkeys(
@@ -84,8 +86,6 @@ def run_once(prepare: Callable[[str | None], Kernel], inputs: dict[str, Any]) ->
 
 
 @cache
-def _loaded(
-    device: str, plan: Plan, binaries: tuple[bytes, ...], scalars: tuple[tuple[str, float], ...]
-) -> tuple[Program, Lock]:
-    """Loaded once and for good, because a captured graph may launch it at any later time."""
-    return Program(open_device(device), plan, binaries, dict(scalars)), Lock()
+def _module(device: Device, binary: bytes) -> int:
+    """Loaded once, for all sizes that it serves, and for good, because a captured graph may launch it at any time."""
+    return device.load(binary)

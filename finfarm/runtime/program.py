@@ -66,15 +66,20 @@ class Arguments:
 class Program:
     """`binaries` are the code objects of `plan.builds`, in order, and `scalars` the problem's defaults.
 
-    One thread calls a program at a time.
+    One thread calls a program at a time. A caller that gives `load` owns the modules, and must not call `close`.
     """
 
     def __init__(
-        self, device: Device, plan: Plan, binaries: Sequence[bytes], scalars: Mapping[str, float] = NO_SCALARS
+        self,
+        device: Device,
+        plan: Plan,
+        binaries: Sequence[bytes],
+        scalars: Mapping[str, float] = NO_SCALARS,
+        load: Callable[[Device, bytes], int] = lambda device, binary: device.load(binary),
     ) -> None:
         self.device, self.plan, self.scalars = device, plan, scalars
         device.activate()
-        self.modules = {build: device.load(code) for build, code in zip(plan.builds, binaries, strict=True)}
+        self.modules = {build: load(device, code) for build, code in zip(plan.builds, binaries, strict=True)}
         self._arguments = Arguments(device, scalars)
         self._steps = [self._prepared(step) for step in plan.steps]
 

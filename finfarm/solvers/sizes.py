@@ -4,8 +4,10 @@ A solver marks each macro value that depends on the batch or the image. `bind` m
 """
 
 from collections.abc import Mapping
-from ctypes import c_int32
+from dataclasses import replace
+from typing import Self, cast
 
+from finfarm.core.expression import Expression
 from finfarm.core.plan import Scalar
 
 DIVISOR_ONE = "DIVISOR_ONE"  # stands where a Divisor is expected, for an axis that the problem lacks
@@ -13,6 +15,11 @@ DIVISOR_ONE = "DIVISOR_ONE"  # stands where a Divisor is expected, for an axis t
 
 class Size(int):
     """A number that the dynamic form takes at run time."""
+
+    def __new__(cls, value: int | Expression) -> Self:
+        if isinstance(value, Expression):  # the plan is being traced
+            return cast(Self, replace(value, mark=cls))
+        return int.__new__(cls, value)
 
 
 class Divisor(Size):
@@ -33,6 +40,10 @@ def magic_number(divisor: int) -> tuple[int, int]:
     return -(-(1 << shift) // divisor), shift
 
 
+def _signed(bits: int) -> int:
+    return (bits + 2**31) % 2**32 - 2**31
+
+
 def bind(
     macros: Mapping[str, int | str | tuple[int | str, ...]], dynamic: bool, *, wide: bool = False
 ) -> tuple[dict[str, int | str], tuple[Scalar, ...]]:
@@ -40,17 +51,20 @@ def bind(
     arguments: list[Scalar] = []
 
     def argument(value: int) -> str:
-        arguments.append(Scalar("i64", int(value)) if wide else Scalar("int", c_int32(value).value))
+        arguments.append(Scalar("i64", value) if wide else Scalar("int", _signed(value)))
         return f"sizes.at[{len(arguments) - 1}]"
 
     def spelled(value: int | str | tuple[int | str, ...]) -> int | str:
         if isinstance(value, tuple):
             return ", ".join(str(spelled(each)) for each in value)
-        if not (dynamic and isinstance(value, Size)):
-            return value if isinstance(value, str) else int(value)
-        if isinstance(value, Divisor) and not wide:
+        if isinstance(value, str):
+            return value
+        mark = getattr(value, "mark", type(value))
+        if not (dynamic and issubclass(mark, Size)):
+            return int(value)
+        if mark is Divisor and not wide:
             return f"Divisor{{{', '.join(map(argument, (value, *magic_number(value))))}}}"
-        return f"u32({argument(value)})" if isinstance(value, Bits) else argument(value)
+        return f"u32({argument(value)})" if mark is Bits else argument(value)
 
     defines = {name: spelled(value) for name, value in macros.items()} | {"DYNAMIC": int(dynamic)}
     if dynamic:

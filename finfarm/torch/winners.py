@@ -3,9 +3,9 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
@@ -19,6 +19,9 @@ from finfarm.runtime.kernel import Kernel
 from finfarm.runtime.libraries import Torch
 from finfarm.torch.coverage import NOT_TUNED, Row
 
+if TYPE_CHECKING:
+    from finfarm.jobs.resizing import Resizer
+
 Found = tuple[Winner, Contents] | None
 Location = str | os.PathLike[str] | None
 
@@ -30,21 +33,27 @@ class File:
 
     def find(self, problem: Problem, device: DeviceInfo) -> Found:
         """A bundle for another arch is refused. One for a larger card of this arch gives what can run here."""
-        if winner := self._winners.get(problem.key):
+        return self._admitted(self._winners.get(problem.key), device)
+
+    def find_resized(self, problem: Problem, device: DeviceInfo) -> Found:
+        manifest = self._contents.manifest
+        if not manifest.dynamic or manifest.arch != device.target.arch:
+            return None
+        return self._admitted(self._resizer.winner(problem), device)
+
+    def _admitted(self, winner: Winner | None, device: DeviceInfo) -> Found:
+        if winner:
             self._contents.admit(device)
             with suppress(RefusedError):
                 self._contents.admit(device, winner)
                 return winner, self._contents
         return None
 
-    def find_resized(self, problem: Problem, device: DeviceInfo) -> Found:
-        manifest = self._contents.manifest
-        if not manifest.dynamic or manifest.arch != device.target.arch:
-            return None
-        from finfarm.jobs.resizing import resized_winner
+    @cached_property
+    def _resizer(self) -> "Resizer":
+        from finfarm.jobs.resizing import Resizer
 
-        winner = resized_winner(manifest, problem)
-        return (winner, self._contents) if winner else None
+        return Resizer(self._contents)
 
 
 class Database:
@@ -65,9 +74,10 @@ class Database:
 
     def find_resized(self, problem: Problem, device: DeviceInfo) -> Found:
         from finfarm.jobs.api import opened
-        from finfarm.jobs.exchange.bundling import pack_resized
+        from finfarm.jobs.exchange.bundling import resizer
 
-        return pack_resized(opened(self._url), problem, device)
+        _, layer = resizer(opened(self._url), problem, device)
+        return (winner, layer.contents) if layer and (winner := layer.winner(problem)) else None
 
 
 Source = File | Database
@@ -133,7 +143,7 @@ class Choice:
         assert self.found and self.problem
         (winner, contents), device = self.found, device_name(place)
         with Torch(device).selected():
-            return Kernel(device, self.problem, winner.plan, [contents.binaries[d] for d in winner.objects])
+            return Kernel(device, self.problem, winner.plan, contents.code_of(winner))
 
     def row(self, layer: str) -> Row:
         if not self.found:

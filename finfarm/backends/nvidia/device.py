@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -27,6 +28,7 @@ from finfarm.core import RefusedError, Target
 from finfarm.core.plan import Launch, TensorMap
 
 PORTABLE_CLUSTER = 8
+_RAISING = Lock()
 _DRIVER = Path("/dev/nvidiactl")
 _FIRST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
 _DRIVER_API = 12000  # the version whose signatures compiled code assumes
@@ -184,9 +186,10 @@ def _function(module: int, launch: Launch) -> Any:
         "MAX_DYNAMIC_SHARED_SIZE_BYTES": launch.shared_bytes,
         "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": int(launch.cluster > PORTABLE_CLUSTER),
     }.items():
-        if value:
-            which = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-            _check(cu.cuFuncSetAttribute(function, which, value))
+        which = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
+        with _RAISING:  # never lowered, since a dynamic kernel's other sizes may need more
+            if value and value > _check(cu.cuFuncGetAttribute(which, function)):
+                _check(cu.cuFuncSetAttribute(function, which, value))
     return function
 
 

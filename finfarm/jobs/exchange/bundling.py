@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from finfarm.backends.base import CodeObject, CompileError, DeviceInfo
@@ -11,11 +12,12 @@ from finfarm.db import Store, Tuning
 from finfarm.formats import Request
 from finfarm.formats.output import as_folder, atomic
 from finfarm.jobs.exchange.selection import Selection
-from finfarm.jobs.find.lookup import choose
+from finfarm.jobs.find.lookup import Limits, choose
 from finfarm.jobs.find.neighbours import other_sizes
-from finfarm.jobs.resizing import resized_winner
+from finfarm.jobs.resizing import Resizer, layer_of, traced
 from finfarm.jobs.results import Error
 from finfarm.jobs.staleness import candidate_if_fresh
+from finfarm.kernels import fingerprint
 from finfarm.runtime import c
 from finfarm.runtime.bundle import VERSION, Contents, Manifest, Winner
 from finfarm.solvers import is_dynamic
@@ -23,18 +25,22 @@ from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.records import Baseline, Candidate
 
 
-def pack(store: Store, tunings: Iterable[Tuning]) -> Contents | None:
+def pack(store: Store, tunings: Iterable[Tuning], dynamic: bool = False) -> Contents | None:
     """The fastest fresh kernel of each of one card's tunings, with the very bytes that were verified.
 
-    The fastest dynamic one is kept too, even if it did not win.
+    Each dynamic solver's fastest is kept too, even if it did not win. With `dynamic`, only those can win.
     """
     winners: dict[str, Winner] = {}
-    dynamic: dict[str, Winner] = {}
+    resizable: dict[tuple[str, str], Winner] = {}
     binaries: dict[str, bytes] = {}
     for tuning in tunings:
         key = tuning.key
         for row in store.rows(tuning):
-            wanted = key not in winners or (key not in dynamic and is_dynamic(row.solver))
+            wanted = (
+                (key, row.solver) not in resizable
+                if is_dynamic(row.solver)
+                else not (dynamic or key in winners)
+            )
             if not (wanted and row.measurement.servable):
                 continue
             if candidate := candidate_if_fresh(row, tuning.problem, tuning.card.target):
@@ -43,27 +49,34 @@ def pack(store: Store, tunings: Iterable[Tuning]) -> Contents | None:
                 winner = _winner(tuning.problem, candidate, objects, row.measurement.time_ms, tuning.baseline)
                 winners.setdefault(key, winner)
                 if is_dynamic(row.solver):
-                    dynamic[key] = replace(winner, fingerprint=row.fingerprint)
+                    resizable[key, row.solver] = replace(winner, fingerprint=row.fingerprint)
     if not winners:
         return None
-    fastest, resizable = (tuple(each[key] for key in sorted(each)) for each in (winners, dynamic))
-    return Contents(Manifest(VERSION, *tuning.card, fastest, resizable), binaries)
+    return Contents(
+        Manifest(VERSION, *tuning.card, _by_key(winners.values()), _by_key(resizable.values())), binaries
+    )
 
 
-def pack_resized(store: Store, problem: Problem, device: DeviceInfo) -> tuple[Winner, Contents] | None:
-    """The dynamic winner of the nearest tuned size, planned for this problem."""
-    for tuning in other_sizes(store, problem, device.target, device.name):
-        if (contents := pack(store, [tuning])) and (winner := resized_winner(contents.manifest, problem)):
-            return winner, contents
-    return None
+def resizer(store: Store, problem: Problem, device: DeviceInfo) -> tuple[bool, Resizer | None]:
+    """Whether the problem was ever tuned, and the dynamic winners of its layer. Only one quick query is repeated."""
+    if not (layer := layer_of(problem)):
+        return True, None
+    known, stamp = store.layer_stamp(layer, problem.key)
+    return known, _resizer(store, layer, device, stamp)
+
+
+@lru_cache(maxsize=1024)
+def _resizer(store: Store, layer: Problem, device: DeviceInfo, _stamp: object) -> Resizer | None:
+    contents = pack(store, other_sizes(store, layer, device.target, device.name), dynamic=True)
+    return Resizer(contents) if contents else None
 
 
 def gather(
-    store: Store, selection: Selection, workload: Sequence[Request] | None = None
+    store: Store, selection: Selection, workload: Sequence[Request] | None = None, dynamic: bool = False
 ) -> tuple[Contents, list[Error]]:
     """One card's winners for a workload, or else for everything, and an error for each problem that has none."""
-    if (contents := pack(store, _one_card(store, selection, workload))) is None:
-        raise selection.lacks("tuned kernels to bundle")
+    if (contents := pack(store, _one_card(store, selection, workload), dynamic)) is None:
+        raise selection.lacks(f"tuned {'dynamic ' * dynamic}kernels to bundle")
     held = {winner.problem.key for winner in contents.manifest.winners}
     return contents, [
         Error(where=request.where, message=f"{request.problem.key} has no fresh winner: tune it first")
@@ -73,23 +86,23 @@ def gather(
 
 
 def gather_or_predict(
-    store: Store, selection: Selection, workload: Sequence[Request] | None
+    store: Store, selection: Selection, workload: Sequence[Request] | None, dynamic: bool = False
 ) -> tuple[Contents, list[Error]]:
     """As `gather`, but a problem with no winner gets its predicted kernel, which needs no device."""
     if not workload or selection.arch is None:
         raise RefusedError("--predicted needs --arch, and an INPUT that names the problems")
-    contents = pack(store, _one_card(store, selection, workload))
+    contents = pack(store, _one_card(store, selection, workload), dynamic)
     if contents is None:
         target = Target.parse(selection.arch, selection.num_cu)
         contents = Contents(Manifest(VERSION, target.arch, target.num_cu, target.arch, ()), {})
     target = Target.parse(contents.manifest.arch, contents.manifest.num_cu)
     winners = {winner.problem.key: winner for winner in contents.manifest.winners}
-    binaries, errors = dict(contents.binaries), []
+    resizable, binaries, errors = list(contents.manifest.dynamic), dict(contents.binaries), []
     with CompilePool() as pool:
         chosen = []
         for request in (request for request in workload if request.problem.key not in winners):
             try:
-                candidate = choose(store, request.problem, target).candidates[0]
+                candidate = choose(store, request.problem, target, Limits(dynamic=dynamic)).candidates[0]
                 chosen.append(
                     (request, candidate, [pool.submit(build, target) for build in candidate.plan.builds])
                 )
@@ -104,11 +117,18 @@ def gather_or_predict(
                 )
                 continue
             binaries |= {code.digest: code.binary for code in objects}
-            winners[request.problem.key] = _winner(request.problem, candidate, objects)
+            winners[request.problem.key] = winner = _winner(request.problem, candidate, objects)
+            if is_dynamic(winner.solver):
+                resizable.append(replace(winner, fingerprint=fingerprint(winner.plan, target)))
     if not winners:
         raise RefusedError(f"no problem has a kernel: {errors[0].message}")
-    ordered = tuple(winners[key] for key in sorted(winners))
-    return Contents(replace(contents.manifest, winners=ordered), binaries), errors
+    manifest = replace(contents.manifest, winners=_by_key(winners.values()), dynamic=_by_key(resizable))
+    return Contents(manifest, binaries), errors
+
+
+def _by_key(winners: Iterable[Winner]) -> tuple[Winner, ...]:
+    """Those of one problem keep their order."""
+    return tuple(sorted(winners, key=lambda winner: winner.problem.key))
 
 
 def _one_card(store: Store, selection: Selection, workload: Sequence[Request] | None) -> list[Tuning]:
@@ -146,7 +166,13 @@ def save_as_c(contents: Contents, out: str) -> list[Path]:
     path = folder / "kernels" if (folder := as_folder(out)) else Path(out)
     name = path.name.removesuffix(".c").removesuffix(".h")
     paths = [path.with_name(name + suffix) for suffix in (".h", ".c")]
-    for each, text in zip(paths, c.render(contents, name), strict=True):
+    manifest = contents.manifest
+    fastest = {winner.problem.key: winner for winner in reversed(manifest.dynamic)}
+    target = Target.parse(manifest.arch, manifest.num_cu)
+    dynamic = [
+        traced(winner, target) for winner in _by_key(fastest.values()) if layer_of(winner.problem.problem())
+    ]
+    for each, text in zip(paths, c.render(contents, dynamic, name), strict=True):
         with atomic(each) as file:
             file.write(text)
     return paths

@@ -14,7 +14,7 @@ from finfarm.core import TARGETS, Problem, Target
 from finfarm.core.registry import operation_of, parse_key
 from finfarm.core.signature import UnknownProblem
 from finfarm.db import Card, PerfRow, Store, Tuning
-from finfarm.jobs.resizing import differ_only_in_size
+from finfarm.jobs.resizing import layer_of
 from finfarm.jobs.staleness import is_fresh
 from finfarm.solvers import registry
 from finfarm.tuning.predict import NEIGHBOURS, Example, closest, similar_archs
@@ -51,8 +51,9 @@ def _without_params(found: Example) -> Example:
 def other_sizes(store: Store, problem: Problem, target: Target, name: str | None) -> Iterator[Tuning]:
     """A card's tunings of the problem on other batches and images that have a dynamic winner, the nearest first."""
     solvers = [each.name for each in registry().values() if each.dynamic and isinstance(problem, each.kind)]
-    for tuning in store.same_layer(problem, target, solvers) if solvers else ():
-        if name in (None, tuning.card.name) and differ_only_in_size(tuning.problem, problem):
+    layer = layer_of(problem)
+    for tuning in store.same_layer(problem, target, solvers) if solvers and layer else ():
+        if name in (None, tuning.card.name) and layer_of(tuning.problem) == layer:
             yield tuning
 
 

@@ -1,21 +1,26 @@
 """From a problem to the kernel that should run it here."""
 
-from finfarm.backends.base import CodeObject, DeviceInfo
+from finfarm.backends.base import DeviceInfo
 from finfarm.core import Problem
 from finfarm.core.plan import Plan
 from finfarm.db import Store
+from finfarm.jobs.exchange.bundling import resizer
 from finfarm.jobs.find.lookup import NO_LIMITS, Limits, choose
 from finfarm.tuning.compiler import CompilePool
 
 
 def kernel(
     store: Store, problem: Problem, device: DeviceInfo, limits: Limits = NO_LIMITS
-) -> tuple[Plan, tuple[CodeObject, ...]]:
+) -> tuple[Plan, list[bytes]]:
     """The measured winner or another size's dynamic one, as it was verified; else the prediction, compiled."""
+    known, layer = resizer(store, problem, device)
+    if layer and not known and (winner := layer.winner(problem)) and limits.allow(winner.plan):
+        return winner.plan, layer.contents.code_of(winner)  # what `choose` would find, but quickly
     choice = choose(store, problem, device.target, limits, device.name)
     plan = choice.candidates[0].plan
     if choice.rows:
         [objects] = store.objects.of_rows([choice.rows[0].id]).values()
-        return plan, objects
-    with CompilePool(workers=len(plan.builds)) as pool:
-        return plan, pool.compile(plan, device.target)
+    else:
+        with CompilePool(workers=len(plan.builds)) as pool:
+            objects = pool.compile(plan, device.target)
+    return plan, [code.binary for code in objects]

@@ -6,23 +6,27 @@ users, so all text passes through `_identifier`, `_comment` or `_string`.
 
 import re
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
+from itertools import starmap
 from string import Template
 
 from finfarm.core import RefusedError, Role, Target, Tensor
-from finfarm.core.plan import WORKSPACE, Argument, Buffer, Clear, Launch, Scalar, Setting, TensorMap
+from finfarm.core.expression import Expression, formula
+from finfarm.core.plan import WORKSPACE, Argument, Buffer, Clear, Launch, Plan, Scalar, Setting, TensorMap
 from finfarm.runtime.bundle import Contents, Winner
+from finfarm.runtime.c.sizes import Traced
 
 _LIBRARIES = {"nvidia": "-lcuda", "amd": "-lamdhip64"}
 _PACKING = {"int": "<i", "i64": "<q", "float": "<f"}
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType, by the size of an element
 _TFLOAT32 = 11
+_UNVERIFIED = "UNVERIFIED: predicted, and never run."
 _SWIZZLES = (0, 32, 64, 128)
 
 
-def render(contents: Contents, name: str) -> tuple[str, str]:
+def render(contents: Contents, dynamic: Sequence[Traced], name: str) -> tuple[str, str]:
     """The texts of NAME.h and NAME.c. Every function's name starts with NAME."""
     manifest = contents.manifest
     target = Target.parse(manifest.arch, manifest.num_cu)
@@ -34,19 +38,22 @@ def render(contents: Contents, name: str) -> tuple[str, str]:
         )
     prefix = _identifier(name)
     functions = [_Function(_function_name(prefix, winner), winner, target) for winner in manifest.winners]
+    functions += [
+        _DynamicFunction(f"{_function_name(prefix, each.winner)}_dynamic", each.winner, target, each)
+        for each in dynamic
+    ]
     header = Template(_part("header.h")).substitute(
         arch=target.arch,
         library=_LIBRARIES[target.platform],
         prefix=prefix,
         declarations="\n".join(function.declaration() for function in functions),
     )
-    most = max(
-        (len(launch.args) for winner in manifest.winners for launch in winner.plan.launches), default=0
-    )
-    used = {digest for winner in manifest.winners for digest in winner.objects}
+    winners = [function.winner for function in functions]
+    most = max((len(launch.args) for winner in winners for launch in winner.plan.launches), default=0)
+    used = {digest for winner in winners for digest in winner.objects}
     parts = [
         f'#include "{name}.h"\n\n#define MAX_ARGUMENTS {max(most, 1)}\nstatic const char arch[] = "{target.arch}";\n',
-        *map(_part, ("plan.c", f"{target.platform}.c", "run.c")),
+        *map(_part, ("plan.c", f"{target.platform}.c", "run.c", *["sizes.c"] * bool(dynamic))),
         *(_code_object(digest, contents.binaries[digest]) for digest in sorted(used)),
         *(function.definition() for function in functions),
     ]
@@ -55,53 +62,72 @@ def render(contents: Contents, name: str) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class _Function:
+    """For one size. Its tables are static."""
+
     name: str
     winner: Winner
     target: Target
 
+    @property
+    def _plan(self) -> Plan:
+        return self.winner.plan
+
     def declaration(self) -> str:
-        problem, plan = self.winner.problem, self.winner.plan
-        proof = "Verified on this shape." if self.winner.verified else "UNVERIFIED: predicted, and never run."
-        lines = [
-            problem.command,
-            f"{proof} Solver: {self.winner.solver}. Pointers are aligned to {plan.alignment} bytes.",
-            *(
-                f"  {_parameter(t)}: {t.dtype.lower()}, shape {t.shape}, strides {t.strides}"
-                for t in problem.tensors
-            ),
-            *(f"  scalar_{name}: usually {default}" for name, default in problem.scalars.items()),
-        ]
-        comment = "/* " + "\n * ".join(map(_comment, lines)) + "\n */"
-        return f"{comment}\n#define {self.name}_WORKSPACE_BYTES ((size_t){plan.workspace})\n{self._prototype()};\n"
+        proof = "Verified on this shape." if self.winner.verified else _UNVERIFIED
+        layouts = (f"shape {t.shape}, strides {t.strides}" for t in self.winner.problem.tensors)
+        workspace = f"#define {self.name}_WORKSPACE_BYTES ((size_t){self._plan.workspace})"
+        return f"{self._description(proof, layouts)}\n{workspace}\n{self._prototype()};\n"
 
     def definition(self) -> str:
-        plan = self.winner.plan
-        units = self.target.num_cu if any(launch.cooperative for launch in plan.launches) else 0
-        count = len(self.winner.problem.tensors) + bool(plan.workspace)
-        scalars = [*map(_scalar, self.winner.problem.scalars), "0"]
+        return _function(self._prototype(), self._body("static const"))
+
+    def _description(self, proof: str, layouts: Iterable[str]) -> str:
+        problem = self.winner.problem
         lines = [
-            *(line for number, step in enumerate(plan.steps) for line in self._arguments(number, step)),
-            "static const struct step steps[] = {",
+            _comment(problem.command),
+            _comment(
+                f"{proof} Solver: {self.winner.solver}. Pointers are aligned to {self._plan.alignment} bytes."
+            ),
+            *(
+                f"  {_parameter(t)}: {t.dtype.lower()}, {text}"
+                for t, text in zip(problem.tensors, layouts, strict=True)
+            ),
+            *(_comment(f"  {_scalar(name)}: usually {default}") for name, default in problem.scalars.items()),
+        ]
+        return "/* " + "\n * ".join(lines) + "\n */"
+
+    def _body(self, storage: str) -> list[str]:
+        plan, problem = self._plan, self.winner.problem
+        units = self.target.num_cu if any(launch.cooperative for launch in plan.launches) else 0
+        count = f"{len(problem.tensors)} + ({plan.workspace} > 0)"
+        fields = ["steps", len(plan.steps), count, plan.alignment, units, "&loaded"]
+        return [
+            *(
+                f"{storage} {table}"
+                for number, step in enumerate(plan.steps)
+                for table in self._arguments(number, step)
+            ),
+            f"{storage} struct step steps[] = {{",
             *(f"    {self._step(number, step)}," for number, step in enumerate(plan.steps)),
             "};",
-            f"static struct plan plan = {_braced(['steps', len(plan.steps), count, plan.alignment, units, 'NULL'])};",
-            f"const void *buffers[] = {_braced([*map(_parameter, self.winner.problem.tensors), WORKSPACE])};",
-            f"const float scalars[] = {_braced(scalars)};",
+            "static struct loaded *loaded;",
+            f"{storage} struct plan plan = {_braced(fields)};",
+            f"const void *buffers[] = {_braced([*map(_parameter, problem.tensors), WORKSPACE])};",
+            f"const float scalars[] = {_braced([*map(_scalar, problem.scalars), 0])};",
             "return run(&plan, buffers, scalars, stream);",
         ]
-        return "\n    ".join([f"{self._prototype()} {{", *lines]) + "\n}\n"
 
-    def _prototype(self) -> str:
+    def _prototype(self, *sizes: str) -> str:
         problem = self.winner.problem
         tensors = (f"{'const ' * (t.role is Role.IN)}void *{_parameter(t)}" for t in problem.tensors)
         scalars = (f"float {_scalar(name)}" for name in problem.scalars)
-        return f"int {self.name}(\n    {', '.join([*tensors, *scalars, 'void *workspace', 'void *stream'])})"
+        return f"int {self.name}(\n    {', '.join([*tensors, *scalars, *sizes, 'void *workspace', 'void *stream'])})"
 
     def _step(self, number: int, step: Launch | Clear) -> str:
         if isinstance(step, Clear):
             return _fields(cleared_bytes=step.nbytes, argument_count=1, arguments=f"arguments_{number}")
         return _fields(
-            code=_code_name(self.winner.objects[self.winner.plan.builds.index(step.build)]),
+            code=_code_name(self.winner.objects[self._plan.builds.index(step.build)]),
             kernel=_string(step.kernel),
             grid=_braced(step.grid),
             block=_braced(step.block or (step.threads, 1, 1)),
@@ -118,14 +144,16 @@ class _Function:
         for position, argument in enumerate(step.args if isinstance(step, Launch) else (step.buffer,)):
             name = f"map_{number}_{position}"
             if isinstance(argument, TensorMap):
-                yield f"static const struct tensor_map {name} = {_tensor_map(argument)};"
+                yield f"struct tensor_map {name} = {_tensor_map(argument)};"
             entries.append(self._argument(argument, name))
         if entries:
-            yield f"static const struct argument arguments_{number}[] = {_braced(entries)};"
+            yield f"struct argument arguments_{number}[] = {_braced(entries)};"
 
     def _argument(self, argument: Argument, map_name: str) -> str:
         buffers = [*(tensor.name for tensor in self.winner.problem.tensors), WORKSPACE]
         match argument:
+            case Scalar(_, value) if isinstance(value, Expression):
+                return _fields(kind="CONSTANT", value=value)
             case Scalar(ctype, value):
                 bits = int.from_bytes(struct.pack(_PACKING[ctype], value), "little")
                 return _fields(kind="CONSTANT", value=f"{bits:#x}")
@@ -139,6 +167,49 @@ class _Function:
                 return _fields(
                     kind="TENSOR_MAP", index=buffers.index(str(name)), value=offset, map=f"&{map_name}"
                 )
+
+
+@dataclass(frozen=True)
+class _DynamicFunction(_Function):
+    """For any batch and image. Its tables are filled in at each call, from the array `v`."""
+
+    traced: Traced
+
+    @property
+    def _plan(self) -> Plan:
+        return self.traced.plan
+
+    @property
+    def _sizes(self) -> list[str]:
+        return [f"int64_t {size.symbol}" for size in self.traced.sizes]
+
+    def declaration(self) -> str:
+        proof = (
+            "On any size; verified on this one and on edge cases." if self.winner.verified else _UNVERIFIED
+        )
+        layouts = (
+            f"shape ({', '.join(map(formula, t.shape))}), dense, channels {'last' if t.channels_last else 'first'}"
+            for t in self.traced.tensors
+        )
+        return f"{self._description(proof, layouts)}\n{self._prototype(*self._sizes)};\n{self._workspace_prototype()};\n"
+
+    def definition(self) -> str:
+        traced, name = self.traced, f"{self.name}_sizes"
+        sizes = ", ".join(size.symbol for size in traced.sizes)
+        start = [f"int64_t v[{len(traced.trace.expressions)}];", f"TRY({name}(v, {sizes}));"]
+        functions = {
+            f"static int {name}(int64_t *v, {', '.join(self._sizes)})": [*traced.statements(), "return 0;"],
+            self._workspace_prototype(): [*start, f"*bytes = (size_t){self._plan.workspace};", "return 0;"],
+            self._prototype(*self._sizes): [*start, *self._body("const")],
+        }
+        return "\n".join(starmap(_function, functions.items()))
+
+    def _workspace_prototype(self) -> str:
+        return f"int {self.name}_workspace_bytes(\n    {', '.join(self._sizes)}, size_t *bytes)"
+
+
+def _function(prototype: str, body: Iterable[str]) -> str:
+    return "\n    ".join([f"{prototype} {{", *body]) + "\n}\n"
 
 
 def _tensor_map(m: TensorMap) -> str:

@@ -1,6 +1,6 @@
 /* The CUDA driver, declared here so that no toolkit is needed. The numbers are those of cuda.h. */
-enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
-enum { MAX_DYNAMIC_SHARED_BYTES = 8, NON_PORTABLE_CLUSTER_ALLOWED = 14, PORTABLE_CLUSTER = 8 };
+enum { MULTIPROCESSOR_COUNT = 16, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76, MAX_SHARED_BYTES_OPT_IN = 97 };
+enum { STATIC_SHARED_BYTES = 1, MAX_DYNAMIC_SHARED_BYTES = 8, NON_PORTABLE_CLUSTER_ALLOWED = 14, PORTABLE_CLUSTER = 8 };
 enum { COOPERATIVE = 2, CLUSTER_DIMENSION = 4, PROGRAMMATIC_SERIALIZATION = 6, L2_PROMOTION_128B = 2 };
 
 struct launch_attribute { uint64_t id; unsigned value[16]; };
@@ -14,7 +14,8 @@ struct launch_config {
 int cuCtxGetCurrent(void **), cuCtxSetCurrent(void *), cuCtxGetId(void *, uint64_t *), cuCtxGetDevice(int *);
 int cuStreamGetCtx(void *, void **), cuDeviceGetAttribute(int *, int, int);
 int cuModuleLoadData(void **, const void *), cuModuleGetFunction(void **, void *, const char *);
-int cuFuncSetAttribute(void *, int, int), cuMemsetD8Async(uint64_t, unsigned char, size_t, void *);
+int cuFuncGetAttribute(int *, int, void *), cuFuncSetAttribute(void *, int, int);
+int cuMemsetD8Async(uint64_t, unsigned char, size_t, void *);
 int cuLaunchKernelEx(const struct launch_config *, void *, void **, void **);
 int cuTensorMapEncodeTiled(void *, int, uint32_t, uint64_t, const uint64_t *, const uint64_t *, const uint32_t *,
                            const uint32_t *, int, int, int, int);
@@ -43,10 +44,14 @@ static int describe_device(int *same_arch, int *compute_units) {
 
 static int load(const struct step *step, void **function) {
     void *module;
+    int device, most, used;
     TRY(cuModuleLoadData(&module, step->code));
     TRY(cuModuleGetFunction(function, module, step->kernel));
     if (step->cluster > PORTABLE_CLUSTER) TRY(cuFuncSetAttribute(*function, NON_PORTABLE_CLUSTER_ALLOWED, 1));
-    return step->shared_bytes ? cuFuncSetAttribute(*function, MAX_DYNAMIC_SHARED_BYTES, (int)step->shared_bytes) : 0;
+    TRY(cuCtxGetDevice(&device));
+    TRY(cuDeviceGetAttribute(&most, MAX_SHARED_BYTES_OPT_IN, device));
+    TRY(cuFuncGetAttribute(&used, STATIC_SHARED_BYTES, *function));
+    return cuFuncSetAttribute(*function, MAX_DYNAMIC_SHARED_BYTES, most - used); /* other sizes may need more */
 }
 
 static int clear(uint64_t address, size_t bytes, void *stream) { return cuMemsetD8Async(address, 0, bytes, stream); }

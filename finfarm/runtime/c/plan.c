@@ -47,5 +47,5 @@ struct plan {
     int step_count, buffer_count;
     uintptr_t alignment;
     int compute_units; /* that must run at once */
-    struct loaded *loaded;
+    struct loaded **loaded;
 };

@@ -10,8 +10,8 @@ static int load_plan(const struct plan *plan, void **functions) {
     return 0;
 }
 
-static int find_or_load(struct plan *plan, uint64_t context, struct loaded **found) {
-    for (*found = plan->loaded; *found; *found = (*found)->next)
+static int find_or_load(const struct plan *plan, uint64_t context, struct loaded **found) {
+    for (*found = *plan->loaded; *found; *found = (*found)->next)
         if ((*found)->context == context) return 0;
     struct loaded *added = calloc(1, sizeof *added + (size_t)plan->step_count * sizeof(void *));
     int failure = added ? load_plan(plan, added->functions) : FINFARM_OUT_OF_MEMORY;
@@ -20,8 +20,8 @@ static int find_or_load(struct plan *plan, uint64_t context, struct loaded **fou
         return failure;
     }
     added->context = context;
-    added->next = plan->loaded;
-    *found = plan->loaded = added;
+    added->next = *plan->loaded;
+    *found = *plan->loaded = added;
     return 0;
 }
 
@@ -42,7 +42,7 @@ static int run_step(const struct step *step, void *function, const void **buffer
 }
 
 /* `buffers` has the tensors, and then the workspace if the plan needs one. */
-static int run(struct plan *plan, const void **buffers, const float *scalars, void *stream) {
+static int run(const struct plan *plan, const void **buffers, const float *scalars, void *stream) {
     uint64_t context;
     struct loaded *loaded;
     for (int i = 0; i < plan->buffer_count; i++)

@@ -17,6 +17,7 @@ static int launched(const char *kernel, const unsigned *g, const unsigned *b, un
 
 int cuModuleLoadData(void **module, const char *code) { return *module = 0, printf("load %.4s\n", code + 1), 0; }
 int cuModuleGetFunction(const char **function, void *module, const char *name) { return *function = name, 0; }
+int cuFuncGetAttribute(int *value, int which, const char *function) { return *value = 24, which != 1; }
 int cuFuncSetAttribute(const char *function, int which, int value) { return printf("set %d=%d\n", which, value), 0; }
 int cuCtxGetCurrent(void **context) { return *context = 0; }
 int cuStreamGetCtx(void *stream, void **context) { return *context = stream, 0; }
@@ -24,7 +25,7 @@ int cuCtxSetCurrent(void *context) { return 0; }
 int cuCtxGetId(void *context, uint64_t *id) { return *id = 1, 0; }
 int cuCtxGetDevice(int *device) { return *device = 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) {
-    return *value = which == 75 ? 9 - setting("OTHER_ARCH", 0) : which == 76 ? 0 : setting("UNITS", 999), 0;
+    return *value = which == 75 ? 9 - setting("OTHER_ARCH", 0) : which == 76 ? 0 : which == 97 ? 1024 : setting("UNITS", 999), 0;
 }
 int cuMemsetD8Async(long address, unsigned char byte, size_t count, long stream) {
     return printf("fill %ld %d %zu stream %ld\n", address, byte, count, stream), 0;

@@ -71,7 +71,7 @@ def build(contents, calls, folder, drivers):
 @pytest.mark.parametrize(
     ("arch", "loads", "cooperative"),
     [
-        ("sm_90", ["load ELFa", "set 8=99", "load ELFb"], "attribute 2=1"),
+        ("sm_90", ["load ELFa", "set 8=1000", "load ELFb", "set 8=1000"], "attribute 2=1"),
         ("gfx942", ["load ELFa", "load ELFb"], "cooperative"),
     ],
 )
@@ -91,7 +91,7 @@ def test_tensor_maps_and_clusters(tmp_path, drivers):
     )
     steps = (Launch(Build("a"), "maps", (32, 1, 1), 64, (tiled, im2col), cluster=16, early=True),)
     assert build(probe("sm_90", steps), [CALL], tmp_path, drivers)() == [
-        *("load ELFa", "set 14=1", "tiled 1 3 7 896 32 3", "im2col 4 -1 -4 64 48"),
+        *("load ELFa", "set 14=1", "set 8=1000", "tiled 1 3 7 896 32 3", "im2col 4 -1 -4 64 48"),
         *("attribute 4=16", "attribute 6=1", "maps 32,1,1 64,1,1 shared 0 stream 7: 1040", "0"),
     ]
 
