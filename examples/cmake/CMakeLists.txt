@@ -1,4 +1,4 @@
-# cmake -B build -DARCH=gfx942 && cmake --build build && build/layers
+# cmake -B build -DARCH=gfx942 -DCMAKE_BUILD_TYPE=Release && cmake --build build && build/layers
 cmake_minimum_required(VERSION 3.18)
 project(layers C)
 
@@ -10,8 +10,13 @@ add_custom_command(
     OUTPUT kernels.c kernels.h
     COMMAND ${FINFARM} export --format c --out kernels --arch ${ARCH} --predicted ${PROJECT_SOURCE_DIR}/problems.txt
     DEPENDS problems.txt VERBATIM)
+add_custom_command(
+    OUTPUT any_size.c any_size.h
+    COMMAND ${FINFARM} export --format c --out any_size --arch ${ARCH} --predicted --dynamic
+            ${PROJECT_SOURCE_DIR}/any_size.txt
+    DEPENDS any_size.txt VERBATIM)
 
-add_executable(layers main.c kernels.c)
+add_executable(layers main.c kernels.c any_size.c)
 target_include_directories(layers PRIVATE ${PROJECT_BINARY_DIR})
 if(ARCH MATCHES "^gfx")
     target_compile_definitions(layers PRIVATE USE_HIP)

@@ -191,7 +191,8 @@ class _DynamicFunction(_Function):
             f"shape ({', '.join(map(formula, t.shape))}), dense, channels {'last' if t.channels_last else 'first'}"
             for t in self.traced.tensors
         )
-        return f"{self._description(proof, layouts)}\n{self._prototype(*self._sizes)};\n{self._workspace_prototype()};\n"
+        prototypes = f"{self._prototype(*self._sizes)};\n{self._workspace_prototype()};\n"
+        return f"{self._description(proof, layouts)}\n{prototypes}"
 
     def definition(self) -> str:
         traced, name = self.traced, f"{self.name}_sizes"

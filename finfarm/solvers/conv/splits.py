@@ -17,11 +17,12 @@ THREADS = 256
 def sum_splits(problem: Conv, partials: Buffer, splits: int, target: Target, dynamic: bool = False) -> Launch:
     """Add `splits` consecutive copies of the result, in 4-byte elements, then apply the epilogue and round."""
     out = inputs_and_result(problem)[2]
-    # With an epilogue, a vector must stay within one pixel or within one channel.
-    vec = gcd((problem.k if out.strides[1] == 1 else out.strides[1]) if problem.epilogue else out.size, 4)
     dynamic &= problem.direction is not Direction.BACKWARD_WEIGHTS  # dw has the same size for any image
+    # With an epilogue, a vector must stay within one pixel or within one channel.
     if dynamic:
         vec = 1 if problem.epilogue and not out.channels_last else gcd(out.shape[1], 4)
+    else:
+        vec = gcd((problem.k if out.strides[1] == 1 else out.strides[1]) if problem.epilogue else out.size, 4)
     vectors = out.size // vec
     threads_per_sum = 1
     while (

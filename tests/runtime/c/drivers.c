@@ -12,6 +12,8 @@ static int launched(const char *kernel, const unsigned *g, const unsigned *b, un
            *(long *)a[0]);
     if (!strcmp(kernel, "probe"))
         printf(" %ld %d %ld %g %g", *(long *)a[1], *(int *)a[2], *(long *)a[3], *(float *)a[4], *(float *)a[5]);
+    if (!strcmp(kernel, "finfarm_batchnorm_inference"))  /* its sizes follow 16 operands */
+        for (int i = 0; i < setting("SIZES", 0); i++) printf(" %d", *(int *)a[16 + i]);
     return puts(""), 0;
 }
 

@@ -11,7 +11,7 @@ import pytest
 
 import finfarm
 from finfarm.backends import open_device
-from finfarm.core import DType, RefusedError, Role, Tensor
+from finfarm.core import DType, RefusedError, Role, Target, Tensor
 from finfarm.core.plan import WORKSPACE, Buffer, Build, Clear, Launch, Plan, Scalar, Setting, TensorMap
 from finfarm.core.signature import Signature
 from finfarm.db import Store
@@ -19,6 +19,7 @@ from finfarm.formats import parse_problem
 from finfarm.jobs.exchange import bundling
 from finfarm.jobs.exchange.selection import Selection
 from finfarm.runtime.bundle import VERSION, Contents, Manifest, Winner
+from finfarm.solvers import registry
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
 
@@ -126,6 +127,34 @@ def test_predicted_kernels_are_built_without_a_card_and_marked(arch, tmp_path, d
     assert (bundle.arch, bundle.unverified) == (arch, bundle.commands)
 
 
+@pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
+def test_a_dynamic_function_launches_as_its_solver_plans(arch, tmp_path, drivers):
+    [request] = parse_problem("bnorm -n 2 -c 8 -H 4 -W 4 -m 1 --forw 2 -r 1")
+    with Store(tmp_path / "db") as store:
+        contents, _ = bundling.gather_or_predict(store, Selection(arch), [request], dynamic=True)
+    [winner], name = contents.manifest.dynamic, f"kernels_{request.problem.key}_dynamic"
+    sizes = [(1, 1, 1), (3, 5, 7), (255, 1024, 1024)]
+    refused = [(0, 4, 4), (2, -4, -4), (256, 1024, 1024), (2**32, 2**32, 1)]
+    calls = [
+        f"{name}({'(void *)1024, ' * 6}1e-5f, 0.1f, {n}, {h}, {w}, NULL, NULL)" for n, h, w in sizes + refused
+    ]
+    calls.append(f"{name}_workspace_bytes(2, 0, 4, NULL)")
+    expected = []
+    for n, *image in sizes:
+        problem = replace(request.problem, n=n, image=tuple(image))
+        [launch] = registry()[winner.solver].plan(problem, Target.parse(arch), winner.params).steps
+        values = " ".join(str(each.value) for each in launch.args[16:])
+        expected += [
+            f"{launch.kernel} {launch.grid[0]},1,1 {launch.threads},1,1 shared 0 stream 0: 1024 {values}",
+            "0",
+        ]
+    printed = build(contents, calls, tmp_path, drivers)(SIZES=str(len(launch.args) - 16))
+    assert [line for line in printed if not line.startswith(("load", "set", "attribute"))] == expected + [
+        "-6"
+    ] * 5
+    assert "shape (batch, 8, height, width)" in (tmp_path / "kernels.h").read_text()
+
+
 def run_example(arch, folder, *options):
     root = Path(__file__).parents[3]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "FINFARM_DB": str(folder / "db")}
@@ -139,7 +168,10 @@ def run_example(arch, folder, *options):
 @pytest.mark.parametrize("arch", ["sm_90", "gfx942"])
 def test_the_example_builds_and_launches(arch, tmp_path, drivers):
     printed = run_example(arch, tmp_path, f"-DDRIVER={drivers}").stdout
-    assert "\nfinfarm_conv_" in printed and "host time a launch" in printed
+    assert all(
+        text in printed
+        for text in ("\nfinfarm_conv_", "\nfinfarm_batchnorm_", "width 37", "host time a call")
+    )
 
 
 @pytest.mark.slow

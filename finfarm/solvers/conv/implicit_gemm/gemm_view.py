@@ -50,8 +50,8 @@ def simplified(p: Conv, dynamic: bool = False) -> Conv:
     """The equivalent convolution on the same memory that has the widest vectors; if `dynamic`, at any size."""
     p = p if dynamic else as_equivalent_conv(p)
     ones = (1,) * p.dims
-    x_last = p.x_last or (p.image == ones and not dynamic)
-    y_last = p.y_last or (p.out == ones and not dynamic)
+    x_last = p.x_last or (not dynamic and p.image == ones)
+    y_last = p.y_last or (not dynamic and p.out == ones)
     w_last = p.w_last or p.filter == ones or p.c == p.groups
     if (x_last, w_last, y_last) == (p.x_last, p.w_last, p.y_last):
         return p
