@@ -152,6 +152,8 @@ class NormSolver(Solver[P]):
             return "its dynamic form takes one mean a channel, not one an activation"
         if self.dynamic and norm.size >= 2**31:
             return "its dynamic form has 32-bit offsets"
+        if norm.images * (norm.channels // norm.group) >= 2**31:
+            return "it has more means than a grid has blocks"
         return None
 
 

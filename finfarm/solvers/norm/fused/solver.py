@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 
 from finfarm.core import RefusedError, Target
 from finfarm.core.operation import P
@@ -52,7 +53,8 @@ class Fused(NormSolver[P]):
             return "the target has no thread-block clusters"
         if norm.three_passes:
             return "going back through an activation without saved statistics takes a third pass"
-        if any(any(self.teams(tiling)) for tiling in self._tilings(norm, target)):
+        tried = islice(self._tilings(norm, target), 1 if self.dynamic else None)  # one limit, for all sizes
+        if any(any(self.teams(tiling)) for tiling in tried):
             return None
         if any(self._tilings(norm, target)):
             return f"the {norm.count} values of a mean are too {self.wrong_size}"
