@@ -11,6 +11,7 @@
 //   Unit: in(target, channel_tile, row) and in(source, channel_tile, row, piece) give the address of 16 values
 //   Filters: read and write
 
+#include "block_order.h"
 #include "conv/axis.h"
 #include "conv/epilogue.h"
 #include "matrix/tile.h"
@@ -30,6 +31,18 @@ struct Corner {
 template <int HEIGHT, int WIDTH> DEVICE Index offset_of(Index n, Index c, Index h, Index w) {
     return CHANNELS_LAST ? ((n * HEIGHT + h) * WIDTH + w) * C + c : ((n * C + c) * HEIGHT + h) * WIDTH + w;
 }
+
+// An element of a patch in its tensor: the offset of the patch's corner, and the element's from there.
+struct Place {
+    Index corner, within;
+
+    DEVICE T* in(T* tensor) const { return tensor + corner + within; }
+
+    template <class Words> DEVICE void read(Words& words, T* tensor, bool valid, i64 ahead = 0) const {
+        if (BUFFER_LOADS) words.read(tensor, corner + within, valid, ahead);
+        else words.read(in(tensor) + ahead, valid);
+    }
+};
 
 template <int HEIGHT, int WIDTH> DEVICE bool is_inside(Corner corner, int image, int row, int column) {
     return (N % IMAGES == 0 || corner.n + image < N) & (u32(corner.row + row) < HEIGHT) &
@@ -113,7 +126,7 @@ DEVICE void correlate(const Source& source, const Target& target, int channel_ti
 
 template <class Source, class Target, class Unit, class Filters>
 DEVICE void run_jobs(T* sources, Weight* filters, T* targets, const Epilogue& epilogue) {
-    u32 member = threadIdx.x / WAVE, split = blockIdx.x;
+    u32 member = threadIdx.x / WAVE, split = block_in_cache_order();
     const int channel_tile = pop_digit(member, CHANNEL_TILES), channel = pop_digit(split, C / CHANNELS) * CHANNELS;
     T* shared = (T*)dynamic_shared();
     Source source{sources, channel, shared};
@@ -149,8 +162,13 @@ DEVICE void run_jobs(T* sources, Weight* filters, T* targets, const Epilogue& ep
         source.store_shared();
         if (WEIGHT_GRADIENT) target.store_shared();
         if (EPILOGUE_ADD) residual.store_shared();
+#if HAS_MMA
         load_global(job + SPLITS);
         __syncthreads();
+#else
+        __syncthreads();  // on RDNA it would wait for the loads
+        load_global(job + SPLITS), copy_commit();
+#endif
 #if WEIGHT_GRADIENT
         correlate<Unit>(source, target, channel_tile, member * Tile::DEPTH, sums);
         __syncthreads();

@@ -12,6 +12,7 @@ from finfarm.core import DType, Target
 from finfarm.core.plan import Plan
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, ceil_div, round_up
+from finfarm.solvers.buffer_loads import buffer_loads
 from finfarm.solvers.conv import matrix_cores
 from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.estimate import (
@@ -116,8 +117,14 @@ class Jobs:
         filters = rows.filter_bytes(self) + (0 if rows.gradient else source.nbytes)
         self.shared_bytes = round_up(max(source.nbytes + target.nbytes, filters), 16)
         self.registers = self._registers()
-        by_size = rows.target.shared_per_cu // (self.shared_bytes + 1024)
-        self.resident = min(max_resident_threads(self.registers + SPARE_REGISTERS) // self.threads, by_size)
+        self.resident = self._resident(self.registers + SPARE_REGISTERS)
+
+    def _resident(self, registers: int) -> int:
+        target = self.rows.target
+        if not target.has("mma"):
+            return matrix_cores.resident_blocks(target, self.threads, registers, self.shared_bytes)
+        by_size = target.shared_per_cu // (self.shared_bytes + 1024)
+        return min(max_resident_threads(registers) // self.threads, by_size)
 
     def _registers(self) -> int:
         (source, target), rows, down = self.patches, self.rows, self.rows.down
@@ -168,9 +175,8 @@ class Jobs:
         filters = blocks * (weights + self.waves * down.taps * rows.pieces * 10)
         total = ceil_div(blocks, self.resident) * LATENCY + (iterations + 0.3) * job + filters
         most = self.registers + rows.extra_registers(self)
-        return total * (
-            SPILL_PENALTY if most > 255 or max_resident_threads(most) < self.resident * self.threads else 1
-        )
+        total *= SPILL_PENALTY if most > 255 or self._resident(most) < self.resident else 1
+        return total * matrix_cores.lone_wave_slowdown(rows.target, self.resident * self.waves) ** 2
 
     def defines(self) -> dict[str, int | str]:
         rows, problem, down = self.rows, self.rows.problem, self.rows.down
@@ -178,6 +184,7 @@ class Jobs:
             **matrix_cores.subnormal_macros(problem, rows.target),
             "T": problem.dtype.ctype,
             "Index": index_type(problem),
+            "BUFFER_LOADS": buffer_loads(rows.target, problem.x, problem.y),
             "FLIPPED": problem.direction is Direction.BACKWARD_DATA,
             "WEIGHT_GRADIENT": rows.gradient,
             "CHANNELS_LAST": problem.x_last,

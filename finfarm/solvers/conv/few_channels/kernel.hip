@@ -6,6 +6,7 @@
 //
 // A block is LANES threads along the channel tiles (of OUTS channels) times PARTS along the units.
 
+#include "block_order.h"
 #include "conv/thread_layout.h"
 #include "conv/window.h"
 
@@ -128,7 +129,7 @@ KERNEL BOUNDS(THREADS, 1)
 finfarm_conv_few_channels(const T* sources, Weight* filters, T* targets EPILOGUE_PARAMETERS) {
     const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     const T* y = targets;
-    u32 split = blockIdx.x;
+    u32 split = block_in_cache_order();
     const FilterRow row(pop_digit(split, WEIGHT_GRADIENT ? FILTER_ROWS : 1));
     const u32 first_tile = pop_digit(split, (CHANNEL_TILES + LANES - 1) / LANES) * LANES;
     const u32 channel_tile = first_tile + channel_index();

@@ -1,15 +1,19 @@
 """The base of every direction's configurations: resource use and estimated time."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 from finfarm.core import Target
 from finfarm.core.plan import Build, Plan
+from finfarm.operations.conv.problem import Direction
 from finfarm.solvers.base import ceil_div, kernel_build
+from finfarm.solvers.buffer_loads import buffer_loads
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, LATENCY
 from finfarm.solvers.conv.patch.tiling import Folded, LoadCost, Tiling
 
 MAX_COLUMN_FRAGMENTS = 8
+ROUND_INSTRUCTIONS = 20
 
 
 class TargetRates:
@@ -19,9 +23,10 @@ class TargetRates:
         problem, self.target = folded.problem, target
         self.depth = cores.fragment_bytes(target)
         self.fragment_words = cores.fragment_words(target)
-        # On RDNA the compiler reads far ahead, and has no second register file to spill to.
-        self.base_registers = 36 + 60 * (target.wave == 32 and not target.has("mma"))
-        self.matrix_rate = cores.matrix_rate(target, problem.dtype)
+        self.base_registers = 36 if target.has("mma") else 66  # LLVM reads fragments far ahead
+        self.matrix_rate = cores.matrix_rate(target, problem.dtype) / cores.products(problem, target)
+        transposing_reads = target.has("mma") or target.has("lds_transpose")
+        self.layers = 2 if problem.direction is Direction.BACKWARD_WEIGHTS and not transposing_reads else 1
         self.memory_clocks = problem.traffic / (BYTES_PER_CLOCK * target.num_cu)
 
 
@@ -42,9 +47,6 @@ class Block(ABC):
         down = features // (16 * self.feature_waves)
         across = ceil_div(self.columns, 16 * waves // self.feature_waves)
         self.fragments, self.products = (down, across), down * across
-        # Gathering and multiplying reuse the same registers.
-        temporaries = max(48 * tiling.gathers, (down + across) * rates.fragment_words)
-        registers = rates.base_registers + self.products * 256 // self.target.wave + across + temporaries
         # How many blocks of channels the patched side has, and the tiled side.
         patched, tiled = tiling.folded.widths
         self.channel_tiles = (
@@ -53,6 +55,13 @@ class Block(ABC):
         )
         self.steps = self._steps()
         self.shared_bytes = self._shared_bytes()
+        sums = cores.products(self.problem, self.target) * self.products * 256 // self.target.wave
+        registers = rates.base_registers + sums + across
+        operands = (down + across) * rates.fragment_words
+        if self.target.has("async_copy"):  # gathering and multiplying reuse the same registers
+            registers += max(48 * tiling.gathers, operands)
+        else:
+            registers += operands + self._prefetched()
         self.resident = cores.resident_blocks(self.target, self.threads, registers, self.shared_bytes)
         self.fits = (
             across <= MAX_COLUMN_FRAGMENTS
@@ -72,19 +81,31 @@ class Block(ABC):
     def _shared_bytes(self) -> int: ...
 
     @abstractmethod
+    def _prefetched(self) -> int:
+        """The registers that hold the next round's loads, and their addresses."""
+
+    @abstractmethod
     def clocks(self) -> float: ...
 
     @abstractmethod
-    def plan(self) -> Plan: ...
+    def plan(self, choices: Mapping[str, int]) -> Plan:
+        """`choices` are more macros."""
 
     def _clocks(self, blocks: int, rounds: int, other: LoadCost, finish: float) -> float:
         """An estimate that combines the compute throughput, the latency and the memory bandwidth."""
         rates, patch, (down, across) = self.rates, self.tiling.load_cost(0, self.chunks), self.fragments
-        nbytes, loading = patch.nbytes + other.nbytes, patch.clocks + other.clocks
+        nbytes, loading = (
+            rates.layers * (patch.nbytes + other.nbytes),
+            rates.layers * (patch.clocks + other.clocks),
+        )
         delay = LATENCY * (patch.trips + other.trips + (patch.loads + other.loads) / (48 * self.threads))
         passes = self.waves * self.steps * rates.depth
         multiply = passes * self.products * 256 / self.problem.dtype.size / rates.matrix_rate
-        reading = passes * 16 * (down + across * self.tiling.bank_conflicts) / cores.SHARED_RATE
+        if not self.target.has("async_copy"):  # about one vector instruction for each prefetched register
+            multiply += (
+                (self._prefetched() + ROUND_INSTRUCTIONS) * self.threads / cores.VECTOR_RATE[self.target.wave]
+            )
+        reading = passes * 16 * (down + across * self.tiling.bank_conflicts) / cores.shared_rate(self.target)
         work = cores.overlapped(multiply, reading + loading, nbytes / cores.L2_RATE)
         round_latency = (
             cores.overlapped(multiply, reading) * 1.2 + LATENCY + delay + max(loading, nbytes / 50)
@@ -92,9 +113,12 @@ class Block(ABC):
         blocks_per_cu = ceil_div(blocks, self.target.num_cu)
         throughput = blocks_per_cu * (rounds * work + finish / 2)
         latency = ceil_div(blocks_per_cu, self.resident) * (rounds * round_latency + finish)
-        return cores.overlapped(throughput, latency, rates.memory_clocks)
+        total = cores.overlapped(throughput, latency, rates.memory_clocks)
+        return total * cores.lone_wave_slowdown(self.target, self.resident * self.waves)
 
     def _build(self, file: str, **more: int | str) -> Build:
         blocks = cores.min_blocks_per_cu(self.target, self.resident)
         own = {"FEATURES": self.features, "CHUNKS": self.chunks, "BLOCKS_PER_CU": blocks}
+        own["LAYERS"] = self.rates.layers
+        own["BUFFER_LOADS"] = buffer_loads(self.target, *self.tiling.folded.loaded)
         return kernel_build(file, {**self.tiling.macros, **own, **more})

@@ -1,8 +1,8 @@
 // Forward and backward-data convolution on the matrix cores, from a patch of the source in shared memory.
 //
 // A block computes one tile of pixels for FEATURES of the dest's channels. For each CHUNKS chunks of the source's
-// channels it loads the patch and the filters, then multiplies them at every tap. Loading overlaps with the other
-// blocks of the compute unit. Backward data is the same with the filters flipped, which the packing kernel does.
+// channels it loads the patch and the filters, then multiplies them at every tap. Backward data is the same with
+// the filters flipped, which the packing kernel does.
 
 #include "conv/epilogue.h"
 #include "conv/patch/patch.h"
@@ -48,7 +48,7 @@ DEVICE int chunk_distance(u32 depth_chunk) {
 
 // UNROLLED steps from `first` on. If no fragment spans two taps, they are whole rows or planes of the filter, so
 // the distance is a sum of three parts, and the one that changes from step to step is a constant.
-DEVICE void multiply_steps(Sums& sums, Patch patch, const Chunk* filters, u32 first) {
+DEVICE void multiply_steps(Sums& sums, const Patch& patch, const Chunk* filters, u32 first) {
     UNROLL for (u32 step = 0; step < UNROLLED; step++) {
         auto pixel_at = [&](u32 line, u32 depth) {
             const Chunk* pixel = patch.chunks + patch_pixel(wave_down() * WAVE_PIXELS + line);
@@ -118,59 +118,55 @@ DEVICE void store_tile(Out* out, const Sums& sums, const OutTile& tile, const Ep
 #endif
 }
 
-// A thread's share of one round's filters, on its way to shared memory.
-struct HeldFilters {
-    Chunk held[ceil_div(FILTER_CHUNKS, THREADS)];
+// One round's filters.
+struct Filters {
+    Chunk* chunks;
+#if HAS_ASYNC_COPY
+    DEVICE void load_global(const Chunk* from) const {
+        from += threadIdx.x;
+        _Pragma("unroll 8") for (u32 i = 0; i < FILTER_CHUNKS; i += THREADS)
+            if (FILTER_CHUNKS % THREADS == 0 || i + threadIdx.x < FILTER_CHUNKS) copy_async(chunks + threadIdx.x + i, from + i);
+    }
+    DEVICE void store_shared() const {}
+#else
+    Chunk loaded[ceil_div(FILTER_CHUNKS, THREADS)];
 
-    DEVICE void fetch(const Chunk* from) {
-        UNROLL for (u32 first = 0; first < FILTER_CHUNKS; first += THREADS)
-            held[first / THREADS] = load<4>(from[lesser(first + threadIdx.x % THREADS, FILTER_CHUNKS - 1)].at);
+    DEVICE void load_global(const Chunk* from) {
+        UNROLL for (u32 first = 0; first < FILTER_CHUNKS; first += THREADS) {
+            const u32 i = first + threadIdx.x % THREADS;
+            loaded[first / THREADS] = load_or_zero<Chunk>(from, i, i < FILTER_CHUNKS);
+        }
     }
-    DEVICE void store_shared(Chunk* to) const {
+    DEVICE void store_shared() const {
         UNROLL for (u32 first = 0; first < FILTER_CHUNKS; first += THREADS)
-            if (u32 i = first + threadIdx.x % THREADS; i < FILTER_CHUNKS) store(to[i].at, held[first / THREADS]);
+            if (u32 i = first + threadIdx.x % THREADS; i < FILTER_CHUNKS) store(chunks[i].at, loaded[first / THREADS]);
     }
+#endif
 };
 
 KERNEL BOUNDS(THREADS, BLOCKS_PER_CU)
 finfarm_conv_patch_data(const In* source, const Chunk* packed, Out* out EPILOGUE_PARAMETERS) {
     const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     await_earlier();
-    u32 piece = blockIdx.x % (GROUPS * FEATURE_TILES), tile = blockIdx.x / (GROUPS * FEATURE_TILES);
+    const u32 block = block_in_cache_order();
+    u32 piece = block % (GROUPS * FEATURE_TILES), tile = block / (GROUPS * FEATURE_TILES);
     u32 group = piece / FEATURE_TILES;
     const OutTile out_tile{group, tile, piece % FEATURE_TILES * FEATURES};
     epilogue.prefetch_bias();
     epilogue.prefetch_residual<OutTile::THREAD_VECTORS>(out_tile);
-    Chunk* filters = (Chunk*)dynamic_shared();
-    Patch patch = {filters + FILTER_CHUNKS};
+    Filters filters = {(Chunk*)dynamic_shared()};
+    Patch patch = {filters.chunks + FILTER_CHUNKS};
     Sums sums;
-    HeldFilters held_filters;
-    Patch::Held held_patch;
-    auto fetch = [&](u32 round) {
-        held_filters.fetch(packed + u64(piece * ROUNDS + round) * FILTER_CHUNKS);
-        patch.fetch(held_patch, source, group, tile, round * CHUNKS * CHUNK);
-    };
-    constexpr bool PREFETCH = ROUNDS > 1 && Patch::WHOLE_CHUNKS && prefetches<Sums>(sizeof(held_filters) + sizeof(held_patch));
-    if constexpr (PREFETCH) fetch(0), copy_commit();
-    _Pragma("unroll 1") for (u32 round = 0; round < ROUNDS; round++) {
-        if constexpr (PREFETCH) {
-            held_filters.store_shared(filters), patch.store_shared(held_patch);
-            __syncthreads();
-            if (round + 1 < ROUNDS) fetch(round + 1);
-            copy_commit();
-        } else {
-            const Chunk* from = packed + u64(piece * ROUNDS + round) * FILTER_CHUNKS + threadIdx.x;
-            _Pragma("unroll 8") for (u32 i = 0; i < FILTER_CHUNKS; i += THREADS)
-                if (FILTER_CHUNKS % THREADS == 0 || i + threadIdx.x < FILTER_CHUNKS)
-                    copy_async(filters + threadIdx.x + i, from + i);
-            patch.fill(source, group, tile, round * CHUNKS * CHUNK);
-            copy_commit();
-            copy_wait<0>();
-            __syncthreads();
-        }
-        _Pragma("unroll 1") for (u32 first = 0; first < STEPS; first += UNROLLED)
-            multiply_steps(sums, patch, filters, first);
-        __syncthreads();
-    }
+    for_each_round(
+        0, ROUNDS, 1,
+        [&](u32 round) {
+            filters.load_global(packed + u64(piece * ROUNDS + round) * FILTER_CHUNKS);
+            patch.load_global(source, group, tile, round * CHUNKS * CHUNK);
+        },
+        [&] { filters.store_shared(), patch.store_shared(); },
+        [&] {
+            _Pragma("unroll 1") for (u32 first = 0; first < STEPS; first += UNROLLED)
+                multiply_steps(sums, patch, filters.chunks, first);
+        });
     store_tile(out, sums, out_tile, epilogue);
 }

@@ -1,5 +1,6 @@
 """Forward and backward data, with data.hip."""
 
+from collections.abc import Mapping
 from math import prod
 
 from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
@@ -32,6 +33,10 @@ class DataBlock(Block):
         staged_size = 4 if self.problem.epilogue else dest.dtype.size
         return max(loaded, rows * (columns + 16 // dest.dtype.size) * staged_size)
 
+    def _prefetched(self) -> int:
+        patch = self.tiling.prefetched(0, self.chunks, self.threads)
+        return patch + 5 * ceil_div(self.filter_bytes, 16 * self.threads)
+
     @property
     def blocks(self) -> int:
         return self.tiling.tiles * self.problem.groups * self.channel_tiles[1]
@@ -52,7 +57,7 @@ class DataBlock(Block):
         choices = [self.steps, 1] if spans_taps else [shortest * prod(taps[first:]) for first in range(1, 5)]
         return next((steps for steps in choices if steps * self.products <= MAX_UNROLLED), choices[-1])
 
-    def plan(self) -> Plan:
+    def plan(self, choices: Mapping[str, int]) -> Plan:
         source, dest = self.tiling.folded.sides
         pixel_waves = self.waves // self.feature_waves
         build = self._build(
@@ -61,6 +66,7 @@ class DataBlock(Block):
             WAVES_ACROSS=self.feature_waves,
             UNROLLED=self.unrolled,
             **epilogue_macros(self.problem),
+            **choices,
             **cores.subnormal_macros(self.problem, self.target, "A" if dest.channels_last else "B"),
         )
         packed = self.problem.groups * prod(self.channel_tiles) * self.filter_bytes

@@ -7,7 +7,9 @@
 // Strides are folded into the channels: the pixels of x in one cell of stride × stride count as one pixel with that
 // many times the channels. This leaves a stride of 1, and gives a first layer's three channels a useful depth.
 
-#include "matrix/tile.h"
+#include "block_order.h"
+#include "buffer.h"
+#include "matrix/lanes.h"
 
 using In = ELEMENT;
 using Out = RESULT;
@@ -127,71 +129,58 @@ template <int BITS> struct Word { using type = u32; };
 template <> struct Word<16> { using type = unsigned short; };
 template <> struct Word<8> { using type = unsigned char; };
 
-// Without asynchronous copies, the next loads wait in registers during a multiplication, if there is room for them
-// and their addresses beside the sums and the fragments.
-template <class Sums> DEVICE constexpr bool prefetches(int held_bytes) {
-#if HAS_ASYNC_COPY
-    return false;
-#else
-    return (sizeof(Sums) + 2 * (sizeof(typename Sums::A) + sizeof(typename Sums::B)) + 2 * held_bytes) / 4 <= 240;
-#endif
-}
-
 // COUNT chunks of a tile or a patch of `Tensor`, with room for SLOTS pixels. Padding is zero.
+//
+// If the tensor does not have whole chunks, a thread reads a run of pixels, one channel after another, and writes
+// each pixel's chunk: the change of layout.
+//
+// With two LAYERS, the box holds two consecutive tiles. A word then has one channel of the same pixel in both, and a
+// chunk's channels take two chunks of shared memory.
 template <class Tensor, bool PATCH, int COUNT, u32 SLOTS> struct Box {
-    static constexpr u32 PIXELS = PATCH ? PATCH_PIXELS : TILE_PIXELS;
+    static constexpr u32 PIXELS = PATCH ? PATCH_PIXELS : TILE_PIXELS, BITS = 8 * sizeof(In);
     // The chunks of a pixel are written together, so each begins in other banks.
-    static constexpr int PITCH = ceil_div(SLOTS, 8) * 8 + greater(8 / COUNT, 1), SIZE = COUNT * PITCH;
+    static constexpr int PITCH = ceil_div(SLOTS, 8) * 8 + (LAYERS == 1 ? greater(8 / COUNT, 1) : 1), SIZE = LAYERS * COUNT * PITCH;
+    static constexpr bool WHOLE_CHUNKS = Tensor::LAST && Tensor::RUN == CHUNK;
+    static constexpr u32 RUN = Tensor::LAST ? 1 : Tensor::RUN, RUNS = SLOTS / RUN;
+    using Bits = typename Word<RUN * BITS>::type;
     Chunk* chunks;
 
     DEVICE const In* at(int pixel, u32 channel) const {
-        return (const In*)(chunks + channel / CHUNK * PITCH + pixel) + channel % CHUNK;
+        return (const In*)(chunks + channel * LAYERS / CHUNK * PITCH + pixel) + channel * LAYERS % CHUNK;
     }
 
-    DEVICE void fill(const In* tensor, u32 group, u32 tile, u32 first_channel) const {
-        if constexpr (WHOLE_CHUNKS) copy(tensor, group, tile, first_channel);
-        else gather(tensor, group, tile, first_channel);
-    }
-
-    // `fill` in two halves, with the chunks in registers between them.
-    static constexpr bool WHOLE_CHUNKS = Tensor::LAST && Tensor::RUN == CHUNK;
-    using Held = Vec<Chunk, ceil_div(SLOTS * COUNT, THREADS)>;
-
-    DEVICE void fetch(Held& held, const In* tensor, u32 group, u32 tile, u32 first_channel) const {
-        UNROLL for (u32 first = 0; first < SLOTS * COUNT; first += THREADS) {
-            u32 i = first + threadIdx.x % THREADS;
-            Location location = locate(group, tile, i / COUNT).template channel<COUNT * CHUNK>(first_channel + i % COUNT * CHUNK);
-            held[first / THREADS] = load_or_zero((const Chunk*)(tensor + location.offset), location.valid && i < SLOTS * COUNT);
-        }
-    }
-
-    DEVICE void store_shared(const Held& held) const {
-        UNROLL for (u32 first = 0; first < SLOTS * COUNT; first += THREADS)
-            if (u32 i = first + threadIdx.x % THREADS; i < SLOTS * COUNT)
-                store(chunks[i % COUNT * PITCH + i / COUNT].at, held[first / THREADS]);
-    }
-
-  private:
     static DEVICE Tensor locate(u32 group, u32 tile, u32 pixel) {
         Tensor found = Tensor::template of<PATCH>(group, tile, pixel);
         found.pixel.valid &= SLOTS == PIXELS || pixel < PIXELS;
         return found;
     }
 
+    // The chunk of a run's nth pixel, from the run in each channel.
+    static DEVICE Chunk chunk_of(const u32* runs, u32 nth) {
+        Chunk chunk = {};
+        UNROLL for (u32 c = 0; c < CHUNK; c++) chunk[c * BITS / 32] |= ((runs[c] >> nth * BITS) & ~0u >> (32 - BITS)) << c * BITS % 32;
+        return chunk;
+    }
+
+#if HAS_ASYNC_COPY
+    DEVICE void load_global(const In* tensor, u32 group, u32 tile, u32 first_channel) const {
+        if constexpr (WHOLE_CHUNKS) copy(tensor, group, tile, first_channel);
+        else gather(tensor, group, tile, first_channel);
+    }
+    DEVICE void store_shared() const {}
+
     DEVICE void copy(const In* tensor, u32 group, u32 tile, u32 first_channel) const {
         _Pragma("unroll 4") for (u32 i = threadIdx.x; i < SLOTS * COUNT; i += THREADS) {
             u32 pixel = i / COUNT, chunk = i % COUNT;
             Location location = locate(group, tile, pixel).template channel<COUNT * CHUNK>(first_channel + chunk * CHUNK);
-            copy_async(chunks + chunk * PITCH + pixel, (const Chunk*)(tensor + location.offset), location.valid);
+            copy_async(chunks + chunk * PITCH + pixel, tensor, location.offset, location.valid);
         }
     }
 
-    // A thread reads a few pixels, one channel after another, and writes whole chunks: the change of layout.
-    // It issues about 32 loads before it waits for any.
+    // A thread issues about 32 loads before it waits for any.
     DEVICE void gather(const In* tensor, u32 group, u32 tile, u32 first_channel) const {
-        constexpr u32 RUN = Tensor::LAST ? 1 : Tensor::RUN, RUNS = SLOTS / RUN, CHUNKS_PER_PASS = lesser(COUNT, 32 / CHUNK);
-        constexpr u32 BATCH = lesser<u32>(32 / (CHUNKS_PER_PASS * CHUNK), ceil_div(RUNS, THREADS)), BITS = 8 * sizeof(In);
-        using Bits = typename Word<RUN * BITS>::type;
+        constexpr u32 CHUNKS_PER_PASS = lesser(COUNT, 32 / CHUNK);
+        constexpr u32 BATCH = lesser<u32>(32 / (CHUNKS_PER_PASS * CHUNK), ceil_div(RUNS, THREADS));
         _Pragma("unroll 1") for (u32 first = threadIdx.x; first < RUNS; first += BATCH * THREADS)
             _Pragma("unroll 1") for (u32 first_chunk = 0; first_chunk < COUNT; first_chunk += CHUNKS_PER_PASS) {
                 u32 held[BATCH][CHUNKS_PER_PASS * CHUNK];
@@ -200,22 +189,100 @@ template <class Tensor, bool PATCH, int COUNT, u32 SLOTS> struct Box {
                     pixel.pixel.valid &= first + b * THREADS < RUNS;
                     UNROLL for (u32 c = 0; c < CHUNKS_PER_PASS * CHUNK; c++) {
                         Location location = pixel.template channel<COUNT * CHUNK>(first_channel + first_chunk * CHUNK + c);
-                        held[b][c] = load_or_zero((const Bits*)(tensor + location.offset), location.valid);
+                        held[b][c] = load_or_zero<Bits>(tensor, location.offset, location.valid);
                     }
                 }
                 UNROLL for (u32 b = 0; b < BATCH; b++)
                     UNROLL for (u32 i = 0; i < CHUNKS_PER_PASS * RUN; i++) {
-                        Chunk chunk = {};
-                        UNROLL for (u32 c = 0; c < CHUNK; c++) {
-                            u32 value = (held[b][i / RUN * CHUNK + c] >> i % RUN * BITS) & ~0u >> (32 - BITS);
-                            chunk[c * BITS / 32] |= value << c * BITS % 32;
-                        }
+                        Chunk chunk = chunk_of(held[b] + i / RUN * CHUNK, i % RUN);
                         u32 run = first + b * THREADS;
                         if (run < RUNS) store(chunks[(first_chunk + i / RUN) * PITCH + run * RUN + i % RUN].at, chunk);
                     }
             }
     }
+#else
+    // An item is one chunk of a run. Neighbouring threads take the items that are neighbours in the tensor.
+    static constexpr u32 ITEMS = RUNS * COUNT, OWN = ceil_div(ITEMS, THREADS);
+    using Item = Vec<u32, WHOLE_CHUNKS ? 4 : CHUNK>;
+    Item loaded[OWN][LAYERS];
+
+    template <class Visit> static DEVICE void for_each_item(Visit visit) {
+        UNROLL for (u32 i = 0; i < OWN; i++) {
+            const u32 item = i * THREADS + threadIdx.x % THREADS;
+            visit(i, item < ITEMS, Tensor::LAST ? item / COUNT : item % RUNS * RUN, Tensor::LAST ? item % COUNT : item / RUNS);
+        }
+    }
+
+    static DEVICE Item load_item(const In* tensor, const Tensor& pixel, u32 first_channel) {
+        auto channel = [&](u32 c) { return pixel.template channel<COUNT * CHUNK>(first_channel + c); };
+        Item item;
+        if constexpr (WHOLE_CHUNKS) {
+            item = load_or_zero<Chunk>(tensor, channel(0).offset, channel(0).valid);
+        } else if constexpr (Tensor::CHANNELS == Tensor::REAL_CHANNELS) {  // one offset serves all of the channels
+            UNROLL for (u32 c = 0; c < CHUNK; c++)
+                item[c] = load_or_zero<Bits>(tensor, channel(0).offset, channel(Tensor::CHANNELS % CHUNK ? c : 0).valid,
+                                             lesser(c, Tensor::CHANNELS - 1) * i64(Tensor::CHANNEL_STRIDE));
+        } else {
+            UNROLL for (u32 c = 0; c < CHUNK; c++) item[c] = load_or_zero<Bits>(tensor, channel(c).offset, channel(c).valid);
+        }
+        return item;
+    }
+
+    DEVICE void load_global(const In* tensor, u32 group, u32 tile, u32 first_channel) {
+        for_each_item([&](u32 i, bool exists, u32 pixel, u32 chunk) {
+            UNROLL for (u32 layer = 0; layer < LAYERS; layer++) {
+                Tensor found = locate(group, tile + layer, pixel);
+                found.pixel.valid &= exists && (TILES % LAYERS == 0 || tile + layer < TILES);
+                loaded[i][layer] = load_item(tensor, found, first_channel + chunk * CHUNK);
+            }
+        });
+    }
+
+    // The layers' values of channel c, in the nth pixel of an item.
+    static DEVICE u32 joined(const Item (&layers)[2], u32 c, u32 nth) {
+        const u32 word = WHOLE_CHUNKS ? c / 2 : c;
+        return join_halves(layers[0][word], layers[1][word], WHOLE_CHUNKS ? c % 2 : nth);
+    }
+
+    DEVICE void store_shared() const {
+        for_each_item([&](u32 i, bool exists, u32 pixel, u32 chunk) {
+            if (!exists) return;
+            UNROLL for (u32 nth = 0; nth < RUN; nth++)
+                UNROLL for (u32 part = 0; part < LAYERS; part++) {
+                    const Item& item = loaded[i][0];
+                    Chunk words;
+                    if constexpr (LAYERS == 2) UNROLL for (u32 w = 0; w < 4; w++) words[w] = joined(loaded[i], 4 * part + w, nth);
+                    else if constexpr (WHOLE_CHUNKS) words = item;
+                    else words = chunk_of(item.at, nth);
+                    store(chunks[(chunk * LAYERS + part) * PITCH + pixel + nth].at, words);
+                }
+        });
+    }
+#endif
 };
+
+// Calls multiply() for every `step`-th round from `first` on, once load_global(round) and store_shared() have brought
+// its operands. Asynchronous copies overlap with the compute unit's other blocks. Without them, the next round's
+// loads wait in registers during the multiplication.
+template <class Load, class Store, class Multiply>
+DEVICE void for_each_round(u32 first, u32 end, u32 step, Load load_global, Store store_shared, Multiply multiply) {
+#if !HAS_ASYNC_COPY
+    load_global(first), copy_commit();
+#endif
+    _Pragma("unroll 1") for (u32 round = first; round < end; round += step) {
+#if HAS_ASYNC_COPY
+        load_global(round), copy_commit(), copy_wait<0>();
+        __syncthreads();
+#else
+        store_shared();
+        __syncthreads();
+        if (round + step < end) load_global(round + step);
+        copy_commit();
+#endif
+        multiply();
+        __syncthreads();
+    }
+}
 
 DEVICE u32 wave_down() { return threadIdx.x / WAVE / WAVES_ACROSS % WAVES_DOWN; }
 DEVICE u32 wave_across() { return threadIdx.x / WAVE % WAVES_ACROSS; }

@@ -48,7 +48,7 @@ def _widths_and_depths(folded: Folded) -> tuple[list[int], list[int]]:
 def _blocks(problem: Conv, target: Target) -> Iterator[tuple[Params, Block]]:
     folded = _folded(problem)
     (widths, depths), kind, rates = _widths_and_depths(folded), _kind(problem), TargetRates(folded, target)
-    for box in folded.boxes():
+    for box in folded.boxes(rates.layers):
         tiling = Tiling(folded, box)
         tile = dict(zip(("images", "depth", "height", "width"), box, strict=True))
         for features, chunks, waves in product(widths, depths, (4, 8)):
@@ -88,11 +88,12 @@ class ConvPatchGemm(ConvSolver):
 
     def space(self, problem: Conv, target: Target) -> Sequence[Params]:
         estimates = ((block.clocks(), params) for params, block in _blocks(problem, target))
-        return shortlist(estimates, ("features", "chunks", "waves"))
+        return cores.with_choices(shortlist(estimates, ("features", "chunks", "waves")), target)
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
         tiling = Tiling(
             _folded(problem), (params["images"], params["depth"], params["height"], params["width"])
         )
         rates = TargetRates(tiling.folded, target)
-        return _kind(problem)(tiling, rates, params["features"], params["chunks"], params["waves"]).plan()
+        block = _kind(problem)(tiling, rates, params["features"], params["chunks"], params["waves"])
+        return block.plan(cores.choice_macros(params))

@@ -67,6 +67,10 @@ class Folded:
         return source_and_target(self.problem)
 
     @cached_property
+    def loaded(self) -> tuple[Tensor, ...]:
+        return tuple(side for side in self.sides if side.role is Role.IN)
+
+    @cached_property
     def widths(self) -> tuple[int, int]:
         """The channels of a group, on each of the sides."""
         return self.channels(self.sides[0]), self.channels(self.sides[1])
@@ -77,10 +81,10 @@ class Folded:
     def channels(self, side: Tensor) -> int:
         return side.shape[1] // self.problem.groups * self.fold(side)
 
-    def boxes(self) -> Iterator[Box]:
-        """The tiles worth trying, each once."""
+    def boxes(self, layers: int) -> Iterator[Box]:
+        """The tiles worth trying, each once, for a block that takes `layers` at a time."""
         seen = set()
-        for box in (box for pixels in (64, 128, 256, 512) for box in self._boxes(pixels)):
+        for box in (box for pixels in (64, 128, 256, 512) for box in self._boxes(pixels // layers)):
             if box not in seen:
                 seen.add(box)
                 yield box
@@ -112,7 +116,7 @@ class Tiling:
         self.folded, self.tile, self.pixels = folded, tile, prod(tile)
         self.tiles = prod(map(ceil_div, folded.tiled, tile))
         self.runs = self.run(folded.sides[0]), self.run(folded.sides[1])
-        self.gathers = not all(self.is_copied(side) for side in folded.sides if side.role is Role.IN)
+        self.gathers = not all(map(self.is_copied, folded.loaded))
         # A patch's rows are widened to whole runs, and for that they begin `skew` pixels early.
         run = 1 if folded.sides[0].channels_last else self.runs[0]
         *outer, width = (size + span.reach for size, span in zip(tile, folded.spans, strict=True))
@@ -137,6 +141,14 @@ class Tiling:
     def is_copied(self, side: Tensor) -> bool:
         """Whether it is read in whole chunks, or else gathered."""
         return side.channels_last and self.run(side) > 1
+
+    def prefetched(self, which: int, chunks: int, threads: int) -> int:
+        """The registers for a thread's share of this many chunks of the patch (0) or the tile (1), with addresses."""
+        side, pixels = self.folded.sides[which], (self.patch_pixels, self.pixels)[which]
+        words = 4 if self.is_copied(side) else 16 // side.dtype.size
+        addresses = 4 if self.is_copied(side) or self.folded.fold(side) == 1 else 2 * words
+        run = 1 if side.channels_last else self.runs[which]
+        return ceil_div(pixels // run * chunks, threads) * (words + addresses)
 
     def _load_cost(self, which: int, chunks: int) -> LoadCost:
         """For this many 16-byte chunks of channels of the patch (0) or the tile (1)."""
@@ -175,5 +187,5 @@ class Tiling:
         return macros
 
 
-def box_bytes(slots: int, chunks: int) -> int:
-    return 16 * chunks * (round_up(slots, 8) + max(8 // chunks, 1))
+def box_bytes(slots: int, chunks: int, layers: int = 1) -> int:
+    return 16 * layers * chunks * (round_up(slots, 8) + (max(8 // chunks, 1) if layers == 1 else 1))

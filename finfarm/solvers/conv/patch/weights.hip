@@ -3,6 +3,9 @@
 // A block sums FEATURES of dy's channels against CHUNKS chunks of x's at every tap, over every SPLITS-th tile of
 // pixels. The rows are dy's channels, the columns are taps and then x's channels, and the depth is the pixels.
 // A second kernel then adds the blocks' sums in a fixed order, and unfolds them.
+//
+// A fragment's word has two pixels of one channel. Where no read of shared memory transposes, a block takes two tiles
+// at once, as LAYERS: the word is then one pixel of both, and is joined once as it is stored, not again for every tap.
 
 #include "conv/patch/patch.h"
 #include "conv/partial_sums.h"
@@ -11,9 +14,9 @@ constexpr u32 CHANNELS = CHUNKS * CHUNK, COLUMNS = TAPS * CHANNELS;
 constexpr u32 WAVE_FEATURES = FEATURES / WAVES_DOWN, WAVE_COLUMNS = ceil_div(COLUMNS, 16 * WAVES_ACROSS) * 16;
 constexpr u32 FEATURE_TILES = ceil_div(GROUP_K, FEATURES), CHANNEL_TILES = ceil_div(Side<true>::CHANNELS, CHANNELS);
 constexpr u32 PIECES = GROUPS * FEATURE_TILES * CHANNEL_TILES, PIECE_SIZE = FEATURES * COLUMNS;
-using Sums = WaveTile<In, WAVE_FEATURES / 16, WAVE_COLUMNS / 16, true, true>;
+using Sums = WaveTile<In, WAVE_FEATURES / 16, WAVE_COLUMNS / 16, LAYERS == 1, LAYERS == 1>;
 
-constexpr u32 SLOTS = ceil_div(TILE_PIXELS, Sums::DEPTH) * Sums::DEPTH;
+constexpr u32 STEP_PIXELS = Sums::DEPTH / LAYERS, SLOTS = ceil_div(TILE_PIXELS, STEP_PIXELS) * STEP_PIXELS;
 using Patch = Box<Side<true>, true, CHUNKS, PATCH_PIXELS>;
 using Tile = Box<Side<false>, false, FEATURES / CHUNK, SLOTS>;
 
@@ -25,22 +28,30 @@ struct Piece {
           channel(index % CHANNEL_TILES * CHANNELS) {}
 };
 
+// A lane reads at several depths, unless ldmatrix transposes for it. Those in one row of the tile share an address.
 #if HAS_MMA
-constexpr int UNROLLED = 2;
+constexpr u32 ROW_RUN = 1, UNROLLED = 2;
 #else
-constexpr int UNROLLED = 1;  // a fragment needs an address for each of its pixels, so more would spill
+constexpr u32 ROW_RUN = lesser(span(3).tile & -span(3).tile, 8), STEPS = SLOTS / STEP_PIXELS;
+constexpr u32 UNROLLED = STEPS <= 16 ? STEPS : 2;
 #endif
 
-DEVICE void multiply_patch(Sums& sums, Tile tile, Patch patch) {
-    _Pragma("unroll UNROLLED") for (u32 first = 0; first < SLOTS; first += Sums::DEPTH) {
+template <bool IS_B, class Operand, class At> DEVICE void read_operand(Operand& operand, At at) {
+    if constexpr (LAYERS == 1) operand.load_from(at);
+    else UNROLL for (u32 f = 0; f < sizeof(operand) / sizeof(Fragment); f++)
+        operand.of[f] = gather_fragment<IS_B>([&](u32 h, u32 j) { return *(const u32*)at(16 * f + lane_line(h), depth_word(j)); });
+}
+
+DEVICE void multiply_patch(Sums& sums, const Tile& tile, const Patch& patch) {
+    _Pragma("unroll UNROLLED") for (u32 first = 0; first < SLOTS; first += STEP_PIXELS) {
         Sums::A a;
         Sums::B b;
-        a.load_from([&](u32 line, u32 depth) {
+        read_operand<false>(a, [&](u32 line, u32 depth) {
             return tile.at(depth, wave_down() * WAVE_FEATURES + line) + first * CHUNK;
         });
-        b.load_from([&](u32 line, u32 depth) {
+        read_operand<true>(b, [&](u32 line, u32 depth) {
             u32 column = wave_across() * WAVE_COLUMNS + line, tap = lesser(column / CHANNELS, TAPS - 1);
-            return patch.at(tap_distance(tap), column % CHANNELS) + patch_pixel(first + depth) * CHUNK;
+            return patch.at(tap_distance(tap), column % CHANNELS) + (patch_pixel(first + depth / ROW_RUN * ROW_RUN) + depth % ROW_RUN) * CHUNK;
         });
         sums.add(a, b);
     }
@@ -49,37 +60,15 @@ DEVICE void multiply_patch(Sums& sums, Tile tile, Patch patch) {
 KERNEL BOUNDS(THREADS, BLOCKS_PER_CU)
 finfarm_conv_patch_weights(const In* x, const In* dy, float* partials) {
     await_earlier();
-    u32 index = blockIdx.x % PIECES, split = blockIdx.x / PIECES;
+    const u32 block = block_in_cache_order(), index = block % PIECES, split = block / PIECES;
     Piece piece(index);
     Tile tile = {(Chunk*)dynamic_shared()};
     Patch patch = {tile.chunks + Tile::SIZE};
     Sums sums;
-    Tile::Held held_tile;
-    Patch::Held held_patch;
-    auto fetch = [&](u32 t) {
-        if (t < TILES) {
-            tile.fetch(held_tile, dy, piece.group, t, piece.feature);
-            patch.fetch(held_patch, x, piece.group, t, piece.channel);
-        }
-        copy_commit();
-    };
-    constexpr bool PREFETCH = Tile::WHOLE_CHUNKS && Patch::WHOLE_CHUNKS && prefetches<Sums>(sizeof(held_tile) + sizeof(held_patch));
-    if constexpr (PREFETCH) fetch(split);
-    _Pragma("unroll 1") for (u32 t = split; t < TILES; t += SPLITS) {
-        if constexpr (PREFETCH) {
-            tile.store_shared(held_tile), patch.store_shared(held_patch);
-            __syncthreads();
-            fetch(t + SPLITS);
-        } else {
-            tile.fill(dy, piece.group, t, piece.feature);
-            patch.fill(x, piece.group, t, piece.channel);
-            copy_commit();
-            copy_wait<0>();
-            __syncthreads();
-        }
-        multiply_patch(sums, tile, patch);
-        __syncthreads();
-    }
+    for_each_round(
+        split * LAYERS, TILES, SPLITS * LAYERS,
+        [&](u32 t) { tile.load_global(dy, piece.group, t, piece.feature), patch.load_global(x, piece.group, t, piece.channel); },
+        [&] { tile.store_shared(), patch.store_shared(); }, [&] { multiply_patch(sums, tile, patch); });
     float* mine = partials + (u64(index) * SPLITS + split) * PIECE_SIZE + wave_down() * WAVE_FEATURES * COLUMNS;
     sums.each_run([&](u32 r, u32 c, const Vec<float, Sums::RUN>& values) {
         u32 column = wave_across() * WAVE_COLUMNS + c;

@@ -1,9 +1,10 @@
 """Backward weights, with weights.hip."""
 
+from collections.abc import Mapping
 from math import prod
 
 from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
-from finfarm.solvers.base import ceil_div, round_up
+from finfarm.solvers.base import ceil_div
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import balanced_length
 from finfarm.solvers.conv.patch.block import Block
@@ -11,17 +12,27 @@ from finfarm.solvers.conv.patch.tiling import box_bytes
 
 
 class WeightsBlock(Block):
-    """A round is a tile of pixels."""
+    """A round is a tile of pixels for each layer."""
 
     def _columns(self) -> int:
         return self.tiling.folded.taps * self.chunks * 8
 
     def _steps(self) -> int:
-        return ceil_div(2 * self.tiling.pixels, self.rates.depth)
+        return ceil_div(2 * self.rates.layers * self.tiling.pixels, self.rates.depth)
 
     def _shared_bytes(self) -> int:
-        slots = round_up(self.tiling.pixels, self.rates.depth // 2)
-        return box_bytes(slots, self.features // 8) + box_bytes(self.tiling.patch_pixels, self.chunks)
+        layers = self.rates.layers
+        tile = box_bytes(self.steps * self.rates.depth // (2 * layers), self.features // 8, layers)
+        return tile + box_bytes(self.tiling.patch_pixels, self.chunks, layers)
+
+    def _prefetched(self) -> int:
+        tile = self.tiling.prefetched(1, self.features // 8, self.threads)
+        return self.rates.layers * (tile + self.tiling.prefetched(0, self.chunks, self.threads))
+
+    @property
+    def rounds(self) -> int:
+        """Of all splits together."""
+        return ceil_div(self.tiling.tiles, self.rates.layers)
 
     @property
     def pieces(self) -> int:
@@ -32,20 +43,21 @@ class WeightsBlock(Block):
         """As many as can be resident, or fewer if that needs no more rounds."""
         fewest = ceil_div(self.tiling.tiles * self.tiling.pixels, cores.MAX_SUM_LENGTH)
         most = max(self.resident * self.target.num_cu // self.pieces, fewest)
-        return balanced_length(self.tiling.tiles, most)
+        return balanced_length(self.rounds, most)
 
     def clocks(self) -> float:
         tile = self.tiling.load_cost(1, self.features // 8)
         finish = 3 * self.features * self.columns * 4 / cores.L2_RATE
         splits = self.splits
-        return self._clocks(self.pieces * splits, ceil_div(self.tiling.tiles, splits), tile, finish)
+        return self._clocks(self.pieces * splits, ceil_div(self.rounds, splits), tile, finish)
 
-    def plan(self) -> Plan:
+    def plan(self, choices: Mapping[str, int]) -> Plan:
         size, partials = self.features * self.columns, Buffer(WORKSPACE)
         build = self._build(
             "conv/patch/weights.hip",
             WAVES_DOWN=self.feature_waves,
             WAVES_ACROSS=self.waves // self.feature_waves,
+            **choices,
             **cores.subnormal_macros(self.problem, self.target),
             SPLITS=self.splits,
             THREADS_PER_SUM=cores.threads_per_sum(self.splits),

@@ -27,32 +27,32 @@ template <int HEIGHT, int WIDTH, int ROWS, int WIDE, int VECTOR_PIXELS> struct P
 
     // Calls visit(index, whether it exists, in shared memory, in the tensor, whether inside) for a thread's items.
     template <class Visit> DEVICE void for_each_item(Corner corner, Visit visit) const {
-        T* origin = tensor + offset_of<HEIGHT, WIDTH>(corner.n, first_channel, corner.row, corner.column);
+        const Index origin = offset_of<HEIGHT, WIDTH>(corner.n, first_channel, corner.row, corner.column);
         UNROLL for (int i = 0; i < OWN; i++) {
             u32 item = threadIdx.x + i * THREADS;
             const bool exists = (i + 1) * THREADS <= ITEMS || item < ITEMS;
             const int near = pop_digit(item, NEIGHBOURS), column = pop_digit(item, WIDE / VECTOR_PIXELS) * VECTOR_PIXELS, row = pop_digit(item, ROWS);
             const int channel = (near + pop_digit(item, VECTORS / NEIGHBOURS) * NEIGHBOURS) * 8, image = pop_digit(item, IMAGES);
             visit(i, exists, at(image, row, column) + channel,
-                  origin + offset_of<HEIGHT, WIDTH>(image, channel, row, column),
+                  Place{origin, offset_of<HEIGHT, WIDTH>(image, channel, row, column)},
                   exists & is_inside<HEIGHT, WIDTH>(corner, image, row, column));
         }
     }
 
     DEVICE void load_global(Corner corner, bool wanted) {
-        for_each_item(corner, [&](int i, bool, T*, const T* from, bool inside) {
+        for_each_item(corner, [&](int i, bool, T*, Place from, bool inside) {
             UNROLL for (int c = 0; c < (CHANNELS_LAST ? 1 : 8); c++)
-                loaded[i][c].read(from + c * i64(PLANE), wanted & inside);
+                from.read(loaded[i][c], tensor, wanted & inside, c * i64(PLANE));
         });
     }
 
     DEVICE void store_shared() const {
-        for_each_item({}, [&](int i, bool exists, T* to, T*, bool) {
+        for_each_item({}, [&](int i, bool exists, T* to, Place, bool) {
             UNROLL for (int p = 0; p < VECTOR_PIXELS; p++) {
                 Vec<u32, 4> vector;
                 UNROLL for (int w = 0; w < 4; w++) {
                     if constexpr (CHANNELS_LAST) vector[w] = loaded[i][0].words[w];
-                    else vector[w] = pair(loaded[i][2 * w].words[p / 2], loaded[i][2 * w + 1].words[p / 2], p % 2);
+                    else vector[w] = join_halves(loaded[i][2 * w].words[p / 2], loaded[i][2 * w + 1].words[p / 2], p % 2);
                 }
                 if (exists) store((u32*)(to + p * PIXEL), vector);
             }
@@ -60,8 +60,9 @@ template <int HEIGHT, int WIDTH, int ROWS, int WIDE, int VECTOR_PIXELS> struct P
     }
 
     DEVICE void write_back(Corner corner) const {
-        for_each_item(corner, [&](int, bool, const T* from, T* to, bool inside) {
+        for_each_item(corner, [&](int, bool, const T* from, Place place, bool inside) {
             if (!inside) return;
+            T* to = place.in(tensor);
             Vec<u32, 4> vectors[VECTOR_PIXELS];
             UNROLL for (int p = 0; p < VECTOR_PIXELS; p++) vectors[p] = load<4>((const u32*)(from + p * PIXEL));
             if constexpr (CHANNELS_LAST) {
@@ -72,16 +73,11 @@ template <int HEIGHT, int WIDTH, int ROWS, int WIDE, int VECTOR_PIXELS> struct P
                 UNROLL for (int c = 0; c < 8; c++) {
                     Vec<u32, VECTOR_PIXELS / 2> words;
                     UNROLL for (int w = 0; w < VECTOR_PIXELS / 2; w++)
-                        words[w] = pair(vectors[2 * w][c / 2], vectors[2 * w + 1][c / 2], c % 2);
+                        words[w] = join_halves(vectors[2 * w][c / 2], vectors[2 * w + 1][c / 2], c % 2);
                     store((u32*)(to + c * i64(PLANE)), words);
                 }
             }
         });
-    }
-
-    // The low halves of two words, or their high halves.
-    static DEVICE u32 pair(u32 first, u32 second, bool high) {
-        return high ? first >> 16 | (second & 0xffff0000) : (first & 0xffff) | second << 16;
     }
 };
 
@@ -98,11 +94,11 @@ struct Unit {
         if (!exists) column = COLUMNS;
     }
     DEVICE T* in(const Target& target, int channel_tile, int row) const {
-        return target.at(image, run * RUN_HEIGHT + row, column) + channel_tile * 16;
+        return target.at(image, run * RUN_HEIGHT, column) + channel_tile * 16 + row * Target::ROW;
     }
     DEVICE T* in(const Source& source, int channel_tile, int row, int tap) const {
         const int top = run * (RUN_HEIGHT / AxisH::up * AxisH::down);
-        return source.at(image, top + row, AxisW::source(column, AxisW::stored(tap))) + channel_tile * 16;
+        return source.at(image, top, AxisW::source(column, AxisW::stored(tap))) + channel_tile * 16 + row * Source::ROW;
     }
 };
 

@@ -11,6 +11,7 @@ from finfarm.core import Target
 from finfarm.core.plan import Buffer, Build, Launch, Plan
 from finfarm.operations.conv.problem import Conv
 from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
+from finfarm.solvers.buffer_loads import buffer_loads
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
 from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, LATENCY
@@ -25,6 +26,19 @@ class Round(NamedTuple):
     products: int  # of 16 × 16 × 16
     reads: float  # of 16 × 16 elements from shared memory
     nbytes: float  # to and from the L2 cache
+
+
+class Table(NamedTuple):
+    """The arguments of stem.h's Table."""
+
+    rows: int
+    columns: int
+    run: int
+
+    def registers(self, threads: int) -> int:
+        """For a thread's runs and their addresses."""
+        runs = ceil_div(self.columns, threads) * ceil_div(self.rows, max(threads // self.columns, 1))
+        return runs * (ceil_div(self.run, 2) + 2)
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,11 @@ class Block(ABC):
 
     @property
     @abstractmethod
+    def tables(self) -> tuple[Table, ...]:
+        """What a round copies to shared memory."""
+
+    @property
+    @abstractmethod
     def round(self) -> Round: ...
 
     @property
@@ -64,6 +83,10 @@ class Block(ABC):
     @property
     def threads(self) -> int:
         return self.waves * self.target.wave
+
+    @property
+    def shared_stages(self) -> int:
+        return self.stages if self.target.has("async_copy") else 1
 
     @property
     def depth(self) -> int:
@@ -84,7 +107,9 @@ class Block(ABC):
     @cached_property
     def registers(self) -> int:
         tiles, held = self.fragments
-        return 52 + tiles * 256 // self.target.wave + held * self.fragment_words
+        prefetched = () if self.target.has("async_copy") else self.tables
+        loaded = sum(table.registers(self.threads) for table in prefetched)
+        return 52 + tiles * 256 // self.target.wave + held * self.fragment_words + loaded
 
     @cached_property
     def resident(self) -> int:
@@ -93,7 +118,8 @@ class Block(ABC):
     @property
     def fits(self) -> bool:
         return (
-            self.registers <= cores.MAX_REGISTERS
+            (self.stages == 2 or self.target.has("async_copy"))
+            and self.registers <= cores.MAX_REGISTERS
             and self.shared_bytes <= self.target.shared_per_block
             and self.resident > 0
         )
@@ -108,7 +134,8 @@ class Block(ABC):
         wait = (LATENCY / self.stages + nbytes / 32) / min(sharing, self.resident)
         wait += work * max(2 - min(sharing, self.resident) * self.waves / 4, 0) * sharing / 2  # too few waves
         memory = self.problem.traffic / (BYTES_PER_CLOCK * self.target.num_cu)
-        return cores.overlapped(rounds * (sharing * work + wait), memory / 2)
+        total = cores.overlapped(rounds * (sharing * work + wait), memory / 2)
+        return total * cores.lone_wave_slowdown(self.target, self.resident * self.waves)
 
     def _build(self, file: str, **more: int | str) -> Build:
         p = self.problem
@@ -116,6 +143,7 @@ class Block(ABC):
         own = {field.name.upper(): getattr(self, field.name) for field in fields(self)[2:]}
         blocks = cores.min_blocks_per_cu(self.target, self.resident)
         macros = {**shape_macros(p), **epilogue_macros(p), **layouts, **own, "BLOCKS_PER_CU": blocks, **more}
+        macros["BUFFER_LOADS"] = buffer_loads(self.target, p.x, p.w, p.y)
         return kernel_build(f"conv/stem/{file}.hip", macros | cores.subnormal_macros(p, self.target))
 
     def _launch(self, build: Build, kernel: str, *buffers: str) -> Launch:

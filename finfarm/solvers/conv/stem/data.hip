@@ -9,7 +9,6 @@
 // After a step it stores those of the first tap, which are complete, and shifts the others up by one tap.
 
 #include "conv/stem/stem.h"
-#include "conv/words.h"
 
 // Cell i reads dy at i + AHEAD - tap, with the weight at tap · stride + its pixel's place in the cell - SHIFT.
 constexpr int AHEAD_H = ceil_div(PAD_H, STRIDE_H), SHIFT_H = AHEAD_H * STRIDE_H - PAD_H;
@@ -27,13 +26,15 @@ constexpr u32 LOADED = SPAN + TAPS_W - 1, SLOTS = STRIP + ceil_div(TAPS_W - 1, 8
 constexpr u32 PITCH = Y_LAST ? CHANNELS + 8 : SLOTS | 8, STAGE_SIZE = (Y_LAST ? SLOTS : CHANNELS) * PITCH;
 DEVICE u32 stored_at(u32 line, u32 f) { return (f % SPAN * (SLOTS / SPAN) + line + f / SPAN) * PITCH; }
 
-DEVICE void fill(In* stage, const In* dy, u32 strip, u32 row) {
-    for_each_cell<Y_LAST ? SLOTS : CHANNELS, (Y_LAST ? CHANNELS : SLOTS) / Y_RUN>([&](int line, int run) {
+using StageCopy = Table<Y_LAST ? SLOTS : CHANNELS, (Y_LAST ? CHANNELS : SLOTS) / Y_RUN, Y_RUN>;
+
+DEVICE void fill(StageCopy& table, Phase phase, In* stage, const In* dy, u32 strip, u32 row) {
+    table.copy(phase, [&](int line, int run, auto copy) {
         int slot = Y_LAST ? line : run * Y_RUN, k = Y_LAST ? run * Y_RUN : line;
         u32 position = strip * STRIP + ORIGIN + slot, image = position / PERIOD_W, column = position % PERIOD_W;
         In* to = stage + (Y_LAST ? stored_at(u32(slot) / SPAN, u32(slot) % SPAN) + k : k * PITCH + slot);
         bool valid = image < BATCH && column < OUT_W && (GROUP_K == CHANNELS || k < GROUP_K);
-        copy_run<Y_RUN>(to, dy + u64(image) * Y_IMAGE + y_offset(k, row, column), valid);
+        copy(to, dy, i64(image) * Y_IMAGE + y_offset(k, row, column), valid);
     });
 }
 
@@ -99,7 +100,7 @@ finfarm_conv_stem_data(const In* dy, const In* w, In* dx) {
     await_earlier();
     Fragment* weights = (Fragment*)dynamic_shared();
     In* stages = (In*)(weights + STEPS * TAPS_W * ACROSS * WAVE);
-    In* complete = stages + STAGES * STAGE_SIZE + wave() * (WAVE_CELLS * VALUES);
+    In* complete = stages + SHARED_STAGES * STAGE_SIZE + wave() * (WAVE_CELLS * VALUES);
     stage_weights<STEPS * TAPS_W * ACROSS, true>(weights, w, [](u32 f, u32 column, u32 depth) {
         u32 nth = f % ACROSS * LANE_COLUMNS + rank_of(column), value = nth % OWNED * OWNERS + owner_of(column), line = value / CELL_RUN;
         u32 row = nth / OWNED * STRIDE_H + line % STRIDE_H - SHIFT_H;
@@ -111,11 +112,12 @@ finfarm_conv_stem_data(const In* dy, const In* w, In* dx) {
     u32 begin = blockIdx.x * BLOCK_ROWS, start = begin - lesser<u32>(begin, TAPS_H - 1);
     u32 end = lesser<u32>(begin + BLOCK_ROWS, STRIPS * PERIOD_H);
     Sums sums;
+    StageCopy stage_copy;
     pipeline(
         end - start,
-        [&](u32 i, u32 stage) {
+        [&](Phase phase, u32 i, u32 stage) {
             u32 strip = (start + i) / PERIOD_H, row = (start + i) % PERIOD_H;
-            if (row < OUT_H) fill(stages + stage * STAGE_SIZE, dy, strip, row);
+            if (row < OUT_H) fill(stage_copy, phase, stages + stage * STAGE_SIZE, dy, strip, row);
         },
         [&](u32 i, u32 stage) {
             u32 strip = (start + i) / PERIOD_H, row = (start + i) % PERIOD_H, cell_row = row - AHEAD_H;

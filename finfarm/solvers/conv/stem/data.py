@@ -9,7 +9,7 @@ from typing import NamedTuple
 from finfarm.core.plan import Plan
 from finfarm.operations.conv.problem import Conv
 from finfarm.solvers.base import Params, ceil_div, combinations, round_up
-from finfarm.solvers.conv.stem.block import Block, Round
+from finfarm.solvers.conv.stem.block import Block, Round, Table
 
 
 class Axis(NamedTuple):
@@ -79,13 +79,21 @@ class DataBlock(Block):
     def fragments(self) -> tuple[int, int]:
         return self.span * self.across, self.span + self.columns.taps + 6
 
+    @property
+    def slots(self) -> int:
+        return self.strip + round_up(self.columns.taps - 1, 8)
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        lines, line = (self.slots, self.channels) if self.problem.y_last else (self.channels, self.slots)
+        return (Table(lines, line // self.y_run, self.y_run),)
+
     @cached_property
     def shared_bytes(self) -> int:
-        slots = self.strip + round_up(self.columns.taps - 1, 8)
-        stage = slots * (self.channels + 8) if self.problem.y_last else (slots | 8) * self.channels
+        stage = self.slots * (self.channels + 8) if self.problem.y_last else (self.slots | 8) * self.channels
         weights = self.channels // self.depth * self.columns.taps * self.across
         weights *= self.target.wave * self.fragment_words * 4
-        return weights + 2 * (self.stages * stage + self.strip * self.values)
+        return weights + 2 * (self.shared_stages * stage + self.strip * self.values)
 
     @property
     def round(self) -> Round:

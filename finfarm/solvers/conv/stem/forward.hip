@@ -22,7 +22,7 @@ DEVICE void multiply(Sums& sums, Tile tile, const In* window, const Fragment* we
     UNROLL for (u32 f = 0; f < PIXEL_FRAGMENTS; f++)
         UNROLL for (u32 h = 0; h < LANE_LINES; h++)
             pixels[f][h] = (const char*)(window + tile.window_offset<WAVE_PIXELS>(wave(), line_at(!Y_LAST, f, lane_line(h))));
-    constexpr u32 UNROLLED = STEPS <= 12 && LANE_LINES > 1 ? STEPS : LANE_LINES;  // clang would hoist every load, and spill
+    constexpr u32 UNROLLED = STEPS <= 12 && (LANE_LINES > 1 || WAVE == 64) ? STEPS : LANE_LINES;  // RDNA would spill
     _Pragma("unroll UNROLLED") for (u32 step = 0; step < STEPS; step++) {
         Sums::A a;
         Sums::B b;
@@ -35,6 +35,9 @@ DEVICE void multiply(Sums& sums, Tile tile, const In* window, const Fragment* we
         UNROLL for (u32 f = 0; f < FEATURE_FRAGMENTS; f++)
             (Y_LAST ? b.of : a.of)[f] = load<FRAGMENT_WORDS>(weights[(step * FEATURE_FRAGMENTS + f) * WAVE + lane()].at);
         sums.add(a, b);
+#if !HAS_ASYNC_COPY
+        copy_commit();  // LLVM would read the operands of every step first, and spill
+#endif
     }
 }
 
@@ -85,8 +88,9 @@ finfarm_conv_stem_forward(const In* x, const In* w, In* y EPILOGUE_PARAMETERS) {
         return term_location(first_feature() + line_at(Y_LAST, f % FEATURE_FRAGMENTS, line), f / FEATURE_FRAGMENTS * DEPTH + depth);
     });
     _Pragma("unroll 1") for (u32 unit = threadIdx.x; unit < STEPS * DEPTH / PAIR; unit += THREADS) unit_bytes[unit] = unit_offset(unit) * sizeof(In);
+    WindowCopy window_copy;
     pipeline(
-        tile_count(), [&](u32 i, u32 stage) { nth_tile(i).fill(windows + stage * WINDOW_SIZE, x); },
+        tile_count(), [&](Phase phase, u32 i, u32 stage) { nth_tile(i).fill(window_copy, phase, windows + stage * WINDOW_SIZE, x); },
         [&](u32 i, u32 stage) {
             Sums sums;
             multiply(sums, nth_tile(i), windows + stage * WINDOW_SIZE, weights, unit_bytes);

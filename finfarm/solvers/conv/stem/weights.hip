@@ -21,11 +21,13 @@ DEVICE u32 term_at(u32 f, u32 line) {
     return wave() % TERM_WAVES * WAVE_TERMS + (nth / PAIR * LINE_LANES + line % LINE_LANES) * PAIR + nth % PAIR;
 }
 
-DEVICE void fill_dy(In* to, const In* dy, Tile tile) {
+using DyCopy = Table<DY_LINES, DY_LINE / Y_RUN, Y_RUN>;
+
+DEVICE void fill_dy(DyCopy& table, Phase phase, In* to, const In* dy, Tile tile) {
     dy += u64(tile.image) * Y_IMAGE;
-    for_each_cell<DY_LINES, DY_LINE / Y_RUN>([&](int line, int run) {
+    table.copy(phase, [&](int line, int run, auto copy) {
         Location location = tile.y_location(first_feature() + (Y_LAST ? run * Y_RUN : line), Y_LAST ? line : run * Y_RUN);
-        copy_run<Y_RUN>(to + line * DY_PITCH + run * Y_RUN, dy + location.offset, location.valid);
+        copy(to + line * DY_PITCH + run * Y_RUN, dy, location.offset, location.valid);
     });
 }
 
@@ -83,11 +85,13 @@ finfarm_conv_stem_weights(const In* x, const In* dy, float* partials) {
     Sums sums;
     u32 unit_bytes[LANE_UNITS];
     find_units(unit_bytes);
+    WindowCopy window_copy;
+    DyCopy dy_copy;
     pipeline(
         tile_count(),
-        [&](u32 i, u32 stage) {
-            nth_tile(i).fill(stages + stage * STAGE_SIZE, x);
-            fill_dy(stages + stage * STAGE_SIZE + WINDOW_SIZE, dy, nth_tile(i));
+        [&](Phase phase, u32 i, u32 stage) {
+            nth_tile(i).fill(window_copy, phase, stages + stage * STAGE_SIZE, x);
+            fill_dy(dy_copy, phase, stages + stage * STAGE_SIZE + WINDOW_SIZE, dy, nth_tile(i));
         },
         [&](u32 i, u32 stage) {
             const In* window = stages + stage * STAGE_SIZE;

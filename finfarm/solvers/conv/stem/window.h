@@ -24,6 +24,8 @@ DEVICE Location term_location(u32 k, u32 term) {
     return weight_location(k, line % PLANES, line / PLANES, term % (LINE_UNITS * PAIR) - EARLY);
 }
 
+using WindowCopy = Table<WINDOW_ROWS, PLANES * LINE_RUNS, X_RUN>;
+
 struct Tile {
     int image, top, left, skipped;  // it begins `skipped` pixels into its first row
 
@@ -48,19 +50,19 @@ struct Tile {
         return {offset, (GROUP_K % FEATURES == 0 || k < GROUP_K) && (whole || row < OUT_H) && (OUT_W % BAND == 0 || column < OUT_W)};
     }
 
-    DEVICE void fill(In* window, const In* x) const {
+    DEVICE void fill(WindowCopy& table, Phase phase, In* window, const In* x) const {
         x += u64(image) * X_IMAGE;
-        for_each_cell<WINDOW_ROWS, PLANES * LINE_RUNS>([&](int row, u32 run) {
+        table.copy(phase, [&](int row, u32 run, auto copy) {
             int plane = run / LINE_RUNS, along = run % LINE_RUNS * X_RUN;
             int x_row = top * STRIDE_H - PAD_H + row, x_along = (left * STRIDE_W - PAD_W) * PIXEL - SKEW + along;
-            copy_run<X_RUN>(window + (row * PLANES + plane) * PITCH + along, x + ((plane * IMAGE_H + x_row) * X_ROW + x_along),
-                            u32(x_row) < IMAGE_H && u32(x_along) < X_ROW);
+            copy(window + (row * PLANES + plane) * PITCH + along, x, (plane * IMAGE_H + x_row) * X_ROW + x_along,
+                 u32(x_row) < IMAGE_H && u32(x_along) < X_ROW);
         });
     }
 };
 
 // A block takes FEATURES of y's channels, for every SPLITS-th tile.
-DEVICE int first_feature() { return blockIdx.x % FEATURE_TILES * FEATURES; }
-DEVICE u32 split() { return blockIdx.x / FEATURE_TILES; }
+DEVICE int first_feature() { return block_in_cache_order() % FEATURE_TILES * FEATURES; }
+DEVICE u32 split() { return block_in_cache_order() / FEATURE_TILES; }
 DEVICE int tile_count() { return (TILES - split() + SPLITS - 1) / SPLITS; }
 DEVICE Tile nth_tile(u32 i) { return Tile(split() + i * SPLITS); }

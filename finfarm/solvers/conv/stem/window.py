@@ -10,7 +10,7 @@ from finfarm.operations.conv.problem import Conv
 from finfarm.solvers.base import Params, ceil_div, combinations, round_up
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import balanced_lengths
-from finfarm.solvers.conv.stem.block import Block, Round
+from finfarm.solvers.conv.stem.block import Block, Round, Table
 
 SECTOR = 16  # elements
 
@@ -61,6 +61,11 @@ class WindowBlock(Block):
     @cached_property
     def window(self) -> Window:
         return _window(self.problem, self.band, self.tile)
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        window = self.window
+        return (Table(window.rows, window.planes * window.line // window.run, window.run),)
 
     @property
     def nbytes(self) -> float:
@@ -116,7 +121,10 @@ class ForwardBlock(WindowBlock):
     def shared_bytes(self) -> int:
         steps = ceil_div(self.window.terms, self.depth)
         weights = self.features // 16 * self.target.wave * self.fragment_words * 4
-        return steps * (weights + 4 * self.depth // self.window.pair) + self.stages * self.window.shared_bytes
+        return (
+            steps * (weights + 4 * self.depth // self.window.pair)
+            + self.shared_stages * self.window.shared_bytes
+        )
 
     @property
     def round(self) -> Round:
@@ -158,13 +166,20 @@ class WeightsBlock(WindowBlock):
         return self.features // 16 * self.term_fragments, self.features // 16 + self.term_fragments
 
     @property
+    def tables(self) -> tuple[Table, ...]:
+        lines, line = (self.tile, self.features) if self.problem.y_last else (self.features, self.tile)
+        return *super().tables, Table(lines, line // self.y_run, self.y_run)
+
+    @property
     def columns(self) -> int:
         return 16 * self.term_fragments * self.term_waves
 
     @cached_property
     def shared_bytes(self) -> int:
         dy = self.tile * self.features + 8 * (self.tile if self.problem.y_last else self.features)
-        return max(self.stages * (self.window.shared_bytes + 2 * dy), 4 * self.features * (self.columns + 4))
+        return max(
+            self.shared_stages * (self.window.shared_bytes + 2 * dy), 4 * self.features * (self.columns + 4)
+        )
 
     @property
     def fits(self) -> bool:

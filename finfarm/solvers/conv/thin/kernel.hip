@@ -4,9 +4,12 @@
 // So a block keeps all the weights in shared memory, and a tile is ROWS pixels with all their channels: one aligned,
 // contiguous range of each tensor. Each wave processes its own tiles, and loads the next STAGES − 1 meanwhile.
 // A tile's residual is loaded with its inputs, into the buffer where the outputs then replace it.
+// Without asynchronous copies there are two stages, and the next tile's is in registers.
 
+#include "buffer.h"
 #include "conv/epilogue.h"
 #include "matrix/tile.h"
+#include "wave.h"
 
 using T = ELEMENT;
 using Sums = WaveTile<T, ROWS / 16, FRAGMENTS, false, BACKWARD_DATA>;
@@ -29,9 +32,32 @@ template <u32 WIDTH, u32 HIGH, u32 WIDE> struct alignas(16) Matrix {
 
     template <u32 COPIERS> DEVICE void fetch(const T* from, u32 rows) {
         each_word<COPIERS, WIDE>([&](u32 row, u32 column) {
-            copy_async((Word*)&at[row][column], (const Word*)(from + (row * WIDTH + column)), (row < rows) & (column < WIDTH));
+            copy_async((Word*)&at[row][column], from, row * WIDTH + column, (row < rows) & (column < WIDTH));
         });
     }
+
+    // A wave's `fetch` in two halves, with the words in registers between them.
+    struct Prefetch {
+        static constexpr u32 WORDS = HIGH * WIDE / WORD;
+        Word words[ceil_div(WORDS, WAVE)];
+
+        template <class Visit> static DEVICE void each_word(Visit visit) {
+            UNROLL for (u32 first = 0; first < WORDS; first += WAVE) {
+                const u32 word = first + threadIdx.x % WAVE;
+                visit(first / WAVE, word / (WIDE / WORD), word % (WIDE / WORD) * WORD);
+            }
+        }
+        DEVICE void load_global(const T* from, u32 rows) {
+            each_word([&](u32 i, u32 row, u32 column) {
+                words[i] = load_or_zero<Word>(from, row * WIDTH + column, (row < rows) & (column < WIDTH));
+            });
+        }
+        DEVICE void store_shared(Matrix& to) const {
+            each_word([&](u32 i, u32 row, u32 column) {
+                if (WORDS % WAVE == 0 || row < HIGH) store((u32*)&to.at[row][column], words[i]);
+            });
+        }
+    };
 
     DEVICE void write_back(T* to, u32 rows) const {
         each_word<WAVE, WIDTH>([&](u32 row, u32 column) {
@@ -50,8 +76,8 @@ using Weights = Matrix<TERMS, COLUMNS, DEPTH>;
 
 struct Shared {
     Weights weights;
-    Inputs inputs[WAVES][STAGES];
-    Outputs outputs[WAVES][EPILOGUE_ADD ? STAGES : 1];
+    Inputs inputs[WAVES][SHARED_STAGES];
+    Outputs outputs[WAVES][EPILOGUE_ADD ? SHARED_STAGES : 1];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES);
 
@@ -78,12 +104,14 @@ DEVICE void multiply(Outputs& outputs, const Inputs& inputs, const Weights& weig
 
 DEVICE u32 rows_of(u32 tile) { return lesser<u32>(PIXELS - tile * ROWS, ROWS); }
 
+constexpr u32 STRIDE = BLOCKS * WAVES;
+
 KERNEL BOUNDS(THREADS, BLOCKS_PER_CU)
 finfarm_conv_thin_pointwise(const T* in, const T* w, T* out EPILOGUE_PARAMETERS) {
     const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     Shared& shared = *(Shared*)dynamic_shared();
-    const u32 wave = threadIdx.x / WAVE, first = blockIdx.x * WAVES + wave;
-    constexpr u32 STRIDE = BLOCKS * WAVES;
+    const u32 wave = wave_index(), first = blockIdx.x * WAVES + wave;
+#if HAS_ASYNC_COPY
     auto load_global = [&](u32 tile, u32 stage) {
         if (tile < TILES) shared.inputs[wave][stage].fetch<WAVE>(in + u64(tile) * (ROWS * TERMS), rows_of(tile));
 #if EPILOGUE_ADD
@@ -92,6 +120,21 @@ finfarm_conv_thin_pointwise(const T* in, const T* w, T* out EPILOGUE_PARAMETERS)
 #endif
         copy_commit();
     };
+    auto store_shared = [] {};
+#else
+    Inputs::Prefetch next_inputs;
+    Outputs::Prefetch next_residual;
+    auto load_global = [&](u32 tile, u32) {
+        const u32 rows = tile < TILES ? rows_of(tile) : 0;
+        next_inputs.load_global(in + u64(tile) * (ROWS * TERMS), rows);
+        if (EPILOGUE_ADD) next_residual.load_global((const T*)epilogue.residual + u64(tile) * (ROWS * FEATURES), rows);
+        copy_commit();
+    };
+    auto store_shared = [&] {
+        next_inputs.store_shared(shared.inputs[wave][0]);
+        if (EPILOGUE_ADD) wave_sync(), next_residual.store_shared(shared.outputs[wave][0]);
+    };
+#endif
 
     await_earlier();
     epilogue.prefetch_bias();
@@ -101,7 +144,8 @@ finfarm_conv_thin_pointwise(const T* in, const T* w, T* out EPILOGUE_PARAMETERS)
     copy_wait<STAGES - 1>();
     __syncthreads();
 
-    _Pragma("unroll 1") for (u32 tile = first, stage = 0; tile < TILES; tile += STRIDE, stage = (stage + 1) % STAGES) {
+    _Pragma("unroll 1") for (u32 tile = first, stage = 0; tile < TILES; tile += STRIDE, stage = (stage + 1) % SHARED_STAGES) {
+        store_shared();
         load_global(tile + (STAGES - 1) * STRIDE, (stage + STAGES - 1) % STAGES);
         copy_wait<STAGES - 1>();
         wave_sync();

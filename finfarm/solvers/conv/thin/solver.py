@@ -7,6 +7,7 @@ from finfarm.core import DType, Target
 from finfarm.core.plan import Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, ceil_div, combinations, kernel_build, round_up
+from finfarm.solvers.buffer_loads import buffer_loads
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
@@ -29,10 +30,14 @@ class Configuration:
         self.depth = depth = round_up(self.terms, cores.fragment_bytes(target) // 2)
         self.columns = columns = round_up(self.features, 16 * self.fragments)
         weights = depth * (columns + WORD) if self.backward else columns * (depth + WORD)
-        outputs = (stages if problem.epilogue.add else 1) * (columns + WORD)
-        self.shared_bytes = 2 * (weights + waves * rows * (stages * (depth + WORD) + outputs))
+        self.shared_stages = stages if target.has("async_copy") else 1
+        outputs = (self.shared_stages if problem.epilogue.add else 1) * (columns + WORD)
+        self.shared_bytes = 2 * (weights + waves * rows * (self.shared_stages * (depth + WORD) + outputs))
         operands = 2 * (rows // 16 + self.fragments) * cores.fragment_words(target)
-        registers = 64 + rows * 16 * self.fragments // target.wave + operands
+        loaded = rows * (depth + columns * problem.epilogue.add) // WORD
+        prefetched = 0 if target.has("async_copy") else 6 * ceil_div(loaded, target.wave)
+        registers = 64 + rows * 16 * self.fragments // target.wave + operands + prefetched
+        self.fits = self.shared_bytes <= target.shared_per_block and registers <= cores.MAX_REGISTERS
         self.resident = cores.resident_blocks(target, waves * target.wave, registers, self.shared_bytes)
         self.pixels = problem.n * prod(problem.out)
         self.rounds = ceil_div(self.pixels, rows * waves)  # in each, every wave of a block takes a tile
@@ -47,7 +52,8 @@ class Configuration:
         work = moved / 16 + operands / 32 + rows * self.depth * self.columns / 256
         latency = LATENCY + iterations * hypot(work, LATENCY / (self.stages - 1))
         weights = ceil_div(self.blocks, units) * self.problem.w.nbytes / cores.L2_RATE
-        return weights + cores.overlapped(self.problem.traffic / (BYTES_PER_CLOCK * units), shared, latency)
+        total = weights + cores.overlapped(self.problem.traffic / (BYTES_PER_CLOCK * units), shared, latency)
+        return total * cores.lone_wave_slowdown(self.target, self.resident * self.waves)
 
     def plan(self) -> Plan:
         macros: dict[str, int | str] = {
@@ -62,6 +68,8 @@ class Configuration:
             "FRAGMENTS": self.fragments,
             "WAVES": self.waves,
             "STAGES": self.stages,
+            "SHARED_STAGES": self.shared_stages,
+            "BUFFER_LOADS": buffer_loads(self.target),  # each tile is a buffer of its own
             "BLOCKS": self.blocks,
             "BLOCKS_PER_CU": cores.min_blocks_per_cu(self.target, self.resident),
             "SHARED_BYTES": self.shared_bytes,
@@ -77,10 +85,9 @@ class Configuration:
 
 
 def _configurations(problem: Conv, target: Target) -> Iterator[tuple[Params, Configuration]]:
-    for params in combinations(rows=(16, 32), waves=(4, 8), stages=(2, 3)):
-        if (
-            configuration := Configuration(problem, target, **params)
-        ).shared_bytes <= target.shared_per_block:
+    stages = (2, 3) if target.has("async_copy") else (2,)
+    for params in combinations(rows=(16, 32), waves=(4, 8), stages=stages):
+        if (configuration := Configuration(problem, target, **params)).fits:
             yield params, configuration
 
 

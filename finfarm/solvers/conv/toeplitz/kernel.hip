@@ -26,7 +26,7 @@ struct Patch {
 
     // Calls visit(index, whether it exists, in shared memory, in the tensor, whether inside) for a thread's items.
     template <class Visit> DEVICE void for_each_item(Corner corner, Visit visit) const {
-        T* origin = tensor + offset_of<HEIGHT, WIDTH>(corner.n, first_channel, corner.row, corner.column);
+        const Index origin = offset_of<HEIGHT, WIDTH>(corner.n, first_channel, corner.row, corner.column);
         UNROLL for (int i = 0; i < OWN; i++) {
             u32 item = threadIdx.x + i * THREADS;
             const bool exists = (i + 1) * THREADS <= ITEMS || item < ITEMS;
@@ -35,19 +35,19 @@ struct Patch {
             const int row = TOP + pop_digit(item, ROWS);
             const int channel = CHANNELS_LAST ? 8 * vector : pop_digit(item, CHANNELS), image = pop_digit(item, IMAGES);
             visit(i, exists, at(channel / PAIR, image, row, column),
-                  origin + offset_of<HEIGHT, WIDTH>(image, channel, row, column),
+                  Place{origin, offset_of<HEIGHT, WIDTH>(image, channel, row, column)},
                   exists & is_inside<HEIGHT, WIDTH>(corner, image, row, column));
         }
     }
 
     DEVICE void load_global(Corner corner, bool wanted) {
-        for_each_item(corner, [&](int i, bool, T*, const T* from, bool inside) {
-            loaded[i].read(from, wanted & inside);
+        for_each_item(corner, [&](int i, bool, T*, Place from, bool inside) {
+            from.read(loaded[i], tensor, wanted & inside);
         });
     }
 
     DEVICE void store_shared() const {
-        for_each_item({}, [&](int i, bool exists, T* to, T*, bool) {
+        for_each_item({}, [&](int i, bool exists, T* to, Place, bool) {
             if (!exists) return;
             if constexpr (CHANNELS_LAST) {
                 UNROLL for (int w = 0; w < 4; w++) *(u32*)(to + w * TILE_PITCH) = loaded[i].words[w];
@@ -58,14 +58,14 @@ struct Patch {
     }
 
     DEVICE void write_back(Corner corner) const {
-        for_each_item(corner, [&](int, bool, const T* from, T* to, bool inside) {
+        for_each_item(corner, [&](int, bool, const T* from, Place to, bool inside) {
             Words<T, MOVED> moved;
             if constexpr (CHANNELS_LAST) {
                 UNROLL for (int w = 0; w < 4; w++) moved.words[w] = *(const u32*)(from + w * TILE_PITCH);
             } else {
                 moved.read(from);
             }
-            if (inside) moved.write(to);
+            if (inside) moved.write(to.in(tensor));
         });
     }
 };
