@@ -11,7 +11,10 @@ from tempfile import TemporaryDirectory
 from finfarm.backends.base import CompileError
 from finfarm.core import RefusedError
 
-_FLAGS = ("-std=c++17", "-nostdinc", "-fno-strict-aliasing", "-fno-exceptions", "-fno-rtti")
+_FLAGS = (
+    *("-std=c++17", "-nostdinc", "-fno-strict-aliasing", "-fno-exceptions", "-fno-rtti"),
+    *("-Xclang", "-no-enable-noundef-analysis"),  # with it, clang 22 may drop the test in `a < b ? f(a) : 0`
+)
 _DEADLINE = 300  # seconds
 
 

@@ -97,3 +97,15 @@ def test_a_named_clang_is_used_with_the_linker_beside_it(tmp_path, monkeypatch):
     binary = tool.compile('extern "C" __attribute__((global)) void k() {}', Target.parse("gfx1100"))
     assert tool.inspect(binary)[0] == "gfx1100"
     assert {path.name for path in tmp_path.glob("*.used")} == {"clang.used", "ld.lld.used"}
+
+
+def test_the_condition_of_a_call_survives():
+    """clang 22 infers `tile < 65` inside the function, moves the call above the test, and then drops the test."""
+    text = """
+    DEVICE u32 rows_of(u32 tile) { return lesser<u32>(1029 - tile * 16, 16); }
+    KERNEL rows(u32* out) {
+        auto put = [&](u32 tile) { out[tile] = tile < 65 ? rows_of(tile) : 0; };
+        put(blockIdx.x), put(blockIdx.y);
+    }"""
+    source = kernels.source(Build("rows.hip", source=text), Target.parse("gfx1100"))
+    assert Clang.bundled().assembly(source, (*compiler.FLAGS, "--offload-arch=gfx1100")).count("s_cmp") == 2
