@@ -6,12 +6,13 @@ it has for the traced sizes, and leaves a guard: the recorded arithmetic holds f
 
 import builtins
 import operator
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import partial, reduce
 from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 OPERATORS: dict[str, Callable[[int, int], int]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv, "%": operator.mod},
@@ -27,14 +28,20 @@ _NEUTRAL = {"+": 0, "*": 1, "/": 1, "<<": 0, ">>": 0}
 _PATCHING = Lock()
 
 
+class Guard(NamedTuple):
+    symbol: str
+    operands: tuple["Expression", "Operand"]
+
+
 @dataclass
 class Trace:
     """`expressions` and `guards` are in the order in which they came up, and are keyed so that none comes twice."""
 
     expressions: dict[tuple[object, ...], "Expression"] = field(default_factory=dict)
-    guards: dict[tuple[object, ...], tuple["Expression", str, "Operand"]] = field(default_factory=dict)
+    guards: dict[tuple[object, ...], Guard] = field(default_factory=dict)
 
     def size(self, name: str, value: int) -> "Expression":
+        """The sizes must come first, so that they have the first numbers."""
         return self._expression(name, (), value)
 
     def apply(self, symbol: str, left: "Operand", right: "Operand") -> "Operand":
@@ -56,7 +63,7 @@ class Trace:
         outcome = COMPARISONS[symbol](left.value, _value(right))
         if _key(left) != _key(right):
             symbol = symbol if outcome else _OPPOSITES[symbol]
-            self.guards.setdefault((_key(left), symbol, _key(right)), (left, symbol, right))
+            self.guards.setdefault((_key(left), symbol, _key(right)), Guard(symbol, (left, right)))
         return outcome
 
     def _expression(self, symbol: str, operands: tuple["Operand", ...], value: int) -> "Expression":
@@ -128,25 +135,31 @@ Operand = Expression | int
 
 
 @contextmanager
-def tracing() -> Iterator[Trace]:
-    """Meanwhile `min` and `max` are recorded as arithmetic. The built-in ones would leave guards on the order."""
-    trace, originals = Trace(), {"min": OPERATORS["min"], "max": OPERATORS["max"]}
-
-    def recorded(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-        def choose(*args: Any, **options: Any) -> Any:
-            values = tuple(args[0]) if len(args) == 1 else args
-            if "key" in options or not any(isinstance(each, Expression) for each in values):
-                return original(values, **options)
-            return reduce(lambda left, right: trace.apply(name, left, right), values)
-
-        return choose
-
+def tracing(*packages: str) -> Iterator[Trace]:
+    """Meanwhile these packages get a `min` and a `max` that are recorded as arithmetic, and so leave no guards."""
+    recorded = {name: partial(_extreme, name) for name in ("min", "max")}
     with _PATCHING:
-        vars(builtins).update({name: recorded(name, original) for name, original in originals.items()})
+        modules = [
+            module for name, module in sys.modules.copy().items() if name.partition(".")[0] in packages
+        ]
+        patched = [
+            (vars(module), name) for module in modules for name in recorded if name not in vars(module)
+        ]
+        for namespace, name in patched:
+            namespace[name] = recorded[name]
         try:
-            yield trace
+            yield Trace()
         finally:
-            vars(builtins).update(originals)
+            for namespace, name in patched:
+                del namespace[name]
+
+
+def _extreme(name: str, *args: Any, **options: Any) -> Any:
+    values = tuple(args[0]) if len(args) == 1 else args
+    traces = [each.trace for each in values if isinstance(each, Expression)]
+    if traces and "key" not in options:
+        return reduce(partial(traces[0].apply, name), values)
+    return getattr(builtins, name)(values, **options)
 
 
 def formula(operand: Operand, nested: bool = False) -> str:

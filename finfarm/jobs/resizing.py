@@ -2,17 +2,16 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from functools import cache
+from functools import cached_property
 from typing import cast
 
 from finfarm.core import Problem, RefusedError, Target
 from finfarm.core.expression import tracing
-from finfarm.core.operation import Shape
 from finfarm.core.plan import Plan
 from finfarm.core.registry import operation_of
 from finfarm.kernels import fingerprint
 from finfarm.runtime.bundle import Contents, Winner
-from finfarm.runtime.c.sizes import Traced
+from finfarm.runtime.traced import Traced
 from finfarm.solvers import Params, is_dynamic, registry, why_not
 from finfarm.tuning.predict import PREDICTED_WORKSPACE, distance
 
@@ -49,32 +48,53 @@ class Resizer:
 
     def __init__(self, contents: Contents) -> None:
         self.contents = contents
-        self._target = Target.parse(contents.manifest.arch, contents.manifest.num_cu)
-        self._stored: dict[Problem | None, list[tuple[Problem, Winner]]] = defaultdict(list)
+        target = Target.parse(contents.manifest.arch, contents.manifest.num_cu)
+        self._layers: dict[Problem | None, list[_Resizable]] = defaultdict(list)
         for winner in contents.manifest.dynamic:
-            if is_dynamic(winner.solver):
-                tuned = winner.problem.problem()
-                self._stored[layer_of(tuned)].append((tuned, winner))
-        self._usable = cache(self._current)
+            if is_dynamic(winner.solver) and (layer := layer_of(tuned := winner.problem.problem())):
+                self._layers[layer].append(_Resizable(winner, tuned, target))
 
-    def winner(self, problem: Problem) -> Winner | None:
+    def winner(self, problem: Problem, layer: Problem | None = None) -> Winner | None:
         """The fastest of the nearest tuned size that can run the problem, with a plan for it and no time."""
-        if not (layer := layer_of(problem)):
+        if not (tuned := self._layers.get(layer or layer_of(problem))):
             return None
         shape = operation_of(problem).shape(problem)
-        for _, winner in sorted(self._usable(layer), key=lambda pair: distance(pair[0], shape)):
-            plan = resized_plan(winner.solver, winner.params, winner.plan, problem, self._target)
+        for each in sorted(tuned, key=lambda each: distance(each.shape, shape)):
+            plan, winner = each.plan(problem), each.winner
             if plan and plan.workspace <= max(PREDICTED_WORKSPACE, winner.plan.workspace):
                 tuned_as = winner.problem.key if winner.verified else None
                 return replace(winner, plan=plan, time_ms=None, vendor_ms=None, tuned_as=tuned_as)
         return None
 
-    def _current(self, layer: Problem) -> list[tuple[Shape, Winner]]:
-        return [
-            (operation_of(tuned).shape(tuned), winner)
-            for tuned, winner in self._stored.get(layer, ())
-            if _is_current(winner, tuned, self._target)
-        ]
+
+class _Resizable:
+    def __init__(self, winner: Winner, tuned: Problem, target: Target) -> None:
+        self.winner, self.shape = winner, operation_of(tuned).shape(tuned)
+        self._tuned, self._target = tuned, target
+
+    def plan(self, problem: Problem) -> Plan | None:
+        """The solver is asked only if the trace does not hold for this size."""
+        if not self._is_current:
+            return None
+        winner, (batch, _, *image) = self.winner, problem.tensors[0].shape
+        plan = self._traced and self._traced.plan_for((batch, *image))
+        return plan or resized_plan(winner.solver, winner.params, winner.plan, problem, self._target)
+
+    @cached_property
+    def _is_current(self) -> bool:
+        """Whether the installed solver still makes this kernel. Another release's may take other arguments."""
+        try:
+            plan = registry()[self.winner.solver].plan(self._tuned, self._target, self.winner.params)
+        except (LookupError, ValueError, ArithmeticError, TypeError, AssertionError):
+            return False  # the solver's parameters are no longer these
+        return fingerprint(plan, self._target) == self.winner.fingerprint
+
+    @cached_property
+    def _traced(self) -> Traced | None:
+        try:
+            return traced(self.winner, self._target)
+        except RefusedError:
+            return None
 
 
 def traced(winner: Winner, target: Target) -> Traced:
@@ -82,25 +102,16 @@ def traced(winner: Winner, target: Target) -> Traced:
     tuned = winner.problem.problem()
     batch, _, *image = tuned.tensors[0].shape
     names = ("batch", *("depth", "height", "width")[-len(image) :])
-    with tracing() as trace:
+    with tracing("finfarm", registry()[winner.solver].__module__.partition(".")[0]) as trace:
         sizes = [trace.size(name, value) for name, value in zip(names, (batch, *image), strict=True)]
         numbers = cast(list[int], sizes)
         try:
             problem = operation_of(tuned).resized(tuned, numbers[0], tuple(numbers[1:]))
             plan = resized_plan(winner.solver, winner.params, winner.plan, problem, target)
-        except TypeError as error:
+        except (TypeError, AttributeError) as error:
             raise RefusedError(
                 f"{winner.solver} does more than integer arithmetic on the sizes: {error}"
             ) from None
         if plan is None:
             raise RefusedError(f"{winner.solver} puts a size into the text of a macro")
         return Traced(winner, trace, sizes, problem.tensors, plan)
-
-
-def _is_current(winner: Winner, tuned: Problem, target: Target) -> bool:
-    """Whether the installed solver still makes this kernel. Another release's may take other arguments."""
-    try:
-        plan = registry()[winner.solver].plan(tuned, target, winner.params)
-    except (LookupError, ValueError, ArithmeticError, TypeError, AssertionError):
-        return False  # the solver's parameters are no longer these
-    return fingerprint(plan, target) == winner.fingerprint

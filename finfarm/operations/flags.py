@@ -44,7 +44,8 @@ class Flags:
             value = value if joined else next(rest, "")
             if not value or value in self.names:
                 raise RefusedError(f"{flag} has no value")
-            if value.isalnum() and value not in (commands := driver_commands()) and value.endswith(commands):
+            named = value.isalnum() and not value.isdigit()
+            if named and value not in (commands := driver_commands()) and value.endswith(commands):
                 raise RefusedError(
                     f"two commands run together at {shown(value)}: the line ends were lost, as by `curl -d`"
                 )

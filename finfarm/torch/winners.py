@@ -74,10 +74,9 @@ class Database:
 
     def find_resized(self, problem: Problem, device: DeviceInfo) -> Found:
         from finfarm.jobs.api import opened
-        from finfarm.jobs.exchange.bundling import resizer
+        from finfarm.jobs.exchange.bundling import pack_resized
 
-        _, layer = resizer(opened(self._url), problem, device)
-        return (winner, layer.contents) if layer and (winner := layer.winner(problem)) else None
+        return pack_resized(opened(self._url), problem, device)
 
 
 Source = File | Database

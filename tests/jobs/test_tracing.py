@@ -1,38 +1,21 @@
 """A dynamic solver's traced plan is its plan, on exactly the sizes that it takes."""
 
-from dataclasses import is_dataclass, replace
 from math import gcd
 from random import Random
 
 import pytest
 
 from finfarm.core import TARGETS, RefusedError
-from finfarm.core.expression import COMPARISONS, OPERATORS, Expression, formula, tracing
+from finfarm.core.expression import formula, tracing
 from finfarm.core.plan import Build, Launch, Plan
 from finfarm.core.registry import operation_of
 from finfarm.core.signature import Signature
 from finfarm.formats import parse_problem
 from finfarm.jobs.resizing import resized_plan, traced
 from finfarm.runtime.bundle import Winner
+from finfarm.runtime.traced import Traced
 from finfarm.solvers import is_dynamic, registry
 from finfarm.tuning.sweep import cases
-
-
-def evaluated(trace, sizes, value):
-    """The value with numbers in place of its expressions, or None if a guard fails."""
-    known = dict(enumerate(sizes))
-
-    def number(each):
-        if isinstance(each, Expression):
-            if each.number not in known:
-                known[each.number] = OPERATORS[each.symbol](*map(number, each.operands))
-            return known[each.number]
-        if is_dataclass(each):
-            return replace(each, **{name: number(field) for name, field in vars(each).items()})
-        return tuple(map(number, each)) if isinstance(each, tuple) else each
-
-    holds = all(COMPARISONS[symbol](number(a), number(b)) for a, symbol, b in trace.guards.values())
-    return number(value) if holds else None
 
 
 def winner_of(problem, name, params, plan):
@@ -55,18 +38,20 @@ def test_a_traced_plan_is_the_solvers(name, arch, count):
         ]
         for other in (*operation.edge_sizes(problem), *larger):
             plan = resized_plan(name, tuned.params, tuned.plan, other, target)
-            assert evaluated(found.trace, (other.n, *other.image), found.plan) == plan, (
+            assert found.plan_for((other.n, *other.image)) == plan, (
                 problem.key,
                 other.key,
             )
 
 
 def test_what_needs_a_value_leaves_a_guard():
-    with tracing() as trace:
+    with tracing(__name__.partition(".")[0]) as trace:
         a, b = trace.size("a", 12), trace.size("b", 5)
         values = (gcd(a, 8), max(a, b) - 1 if b < 7 else 0)
     assert formula(values[1]) == "(a max b) - 1"
-    assert [evaluated(trace, sizes, values) for sizes in ((12, 6), (12, 7), (4, 5))] == [(4, 11), None, None]
+    assert [
+        Traced(None, trace, (a, b), (), values).plan_for(sizes) for sizes in ((12, 6), (12, 7), (4, 5))
+    ] == [(4, 11), None, None]
 
 
 @pytest.mark.parametrize(

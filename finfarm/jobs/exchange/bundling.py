@@ -57,12 +57,15 @@ def pack(store: Store, tunings: Iterable[Tuning], dynamic: bool = False) -> Cont
     )
 
 
-def resizer(store: Store, problem: Problem, device: DeviceInfo) -> tuple[bool, Resizer | None]:
-    """Whether the problem was ever tuned, and the dynamic winners of its layer. Only one quick query is repeated."""
+def pack_resized(
+    store: Store, problem: Problem, device: DeviceInfo, *, unless_tuned: bool = False
+) -> tuple[Winner, Contents] | None:
+    """The dynamic winner of the nearest tuned size, planned for this problem. A layer's are read only once."""
     if not (layer := layer_of(problem)):
-        return True, None
-    known, stamp = store.layer_stamp(layer, problem.key)
-    return known, _resizer(store, layer, device, stamp)
+        return None
+    tuned, stamp = store.layer_stamp(layer, problem.key)
+    resizer = None if tuned and unless_tuned else _resizer(store, layer, device, stamp)
+    return (winner, resizer.contents) if resizer and (winner := resizer.winner(problem, layer)) else None
 
 
 @lru_cache(maxsize=1024)

@@ -16,13 +16,23 @@ from finfarm.core import RefusedError, Role, Target, Tensor
 from finfarm.core.expression import Expression, formula
 from finfarm.core.plan import WORKSPACE, Argument, Buffer, Clear, Launch, Plan, Scalar, Setting, TensorMap
 from finfarm.runtime.bundle import Contents, Winner
-from finfarm.runtime.c.sizes import Traced
+from finfarm.runtime.traced import Traced
 
 _LIBRARIES = {"nvidia": "-lcuda", "amd": "-lamdhip64"}
 _PACKING = {"int": "<i", "i64": "<q", "float": "<f"}
 _MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # CUtensorMapDataType, by the size of an element
 _TFLOAT32 = 11
 _UNVERIFIED = "UNVERIFIED: predicted, and never run."
+_OPERATIONS = {  # those of sizes.c
+    **{"+": "ADD", "-": "SUBTRACT", "*": "MULTIPLY", "/": "DIVIDE", "%": "MODULO"},
+    **{
+        "<<": "SHIFT_LEFT",
+        ">>": "SHIFT_RIGHT",
+        "min": "MINIMUM",
+        "max": "MAXIMUM",
+        "bit_length": "BIT_LENGTH",
+    },
+}
 _SWIZZLES = (0, 32, 64, 128)
 
 
@@ -199,11 +209,20 @@ class _DynamicFunction(_Function):
         sizes = ", ".join(size.symbol for size in traced.sizes)
         start = [f"int64_t v[{len(traced.trace.expressions)}];", f"TRY({name}(v, {sizes}));"]
         functions = {
-            f"static int {name}(int64_t *v, {', '.join(self._sizes)})": [*traced.statements(), "return 0;"],
+            f"static int {name}(int64_t *v, {', '.join(self._sizes)})": [*self._statements(), "return 0;"],
             self._workspace_prototype(): [*start, f"*bytes = (size_t){self._plan.workspace};", "return 0;"],
             self._prototype(*self._sizes): [*start, *self._body("const")],
         }
         return "\n".join(starmap(_function, functions.items()))
+
+    def _statements(self) -> Iterator[str]:
+        yield from (f"REQUIRE(({size} = {size.symbol}) > 0);" for size in self.traced.sizes)
+        for step in self.traced.steps:
+            left, right = (each if isinstance(each, Expression) else int(each) for each in step.operands)
+            if isinstance(step, Expression):
+                yield f"TRY(compute(&{step}, {left}, {_OPERATIONS[step.symbol]}, {right}));"
+            else:
+                yield f"REQUIRE({left} {step.symbol} {right});"
 
     def _workspace_prototype(self) -> str:
         return f"int {self.name}_workspace_bytes(\n    {', '.join(self._sizes)}, size_t *bytes)"
