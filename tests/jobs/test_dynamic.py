@@ -7,10 +7,12 @@ import numpy as np
 import pytest
 
 import finfarm
+from finfarm.backends import open_device
 from finfarm.core import RefusedError
 from finfarm.core.plan import Plan, Scalar
 from finfarm.db import Store
-from finfarm.jobs.exchange.bundling import gather, save
+from finfarm.formats import parse_problem
+from finfarm.jobs.exchange.bundling import gather, pack_resized, save
 from finfarm.jobs.exchange.selection import Selection
 from finfarm.solvers import registry
 from finfarm.tuning.compiler import CompilePool
@@ -86,6 +88,30 @@ def test_another_size_runs_with_no_compile(tuned, contents, tmp_path, monkeypatc
     bundle = finfarm.Bundle(save(contents, str(tmp_path / "a.bundle")))
     for outputs in (finfarm.run(OTHER, db=tuned, x=x, w=w), bundle.run(OTHER, x=x, w=w)):
         assert np.array_equal(outputs["y"], np.einsum("nchw,kc->nkhw", x, w[..., 0, 0]))
+
+
+@pytest.mark.slow
+def test_later_sizes_are_neither_loaded_nor_read_nor_planned_by_the_solver(tuned, monkeypatch):
+    finfarm.prepare(OTHER, device="cpu", db=tuned)
+    for owner, name in ((open_device("cpu"), "load"), (Store, "rows"), (registry()[NAME], "plan")):
+        monkeypatch.setattr(owner, name, None)
+    x, w = np.ones((5, 4, 2, 3), np.float32), np.ones((4, 4, 1, 1), np.float32)
+    assert np.array_equal(
+        finfarm.run("conv -n 5 -c 4 -H 2 -W 3 -k 4 -y 1 -x 1 -F 1", db=tuned, x=x, w=w)["y"], 4 * x
+    )
+
+
+@pytest.mark.slow
+def test_a_layer_is_read_again_when_its_results_change(tmp_path):
+    problem, device = parse_problem(OTHER)[0].problem, open_device("cpu").info
+    with Store(db := tmp_path / "results.db") as store:
+        assert pack_resized(store, problem, device) is None
+        tune(db)
+        assert pack_resized(store, problem, device, unless_tuned=True)[0].solver == NAME
+        store.tuning(problem, device)
+        assert pack_resized(store, problem, device, unless_tuned=True) is None
+        store.forget(tuning := store.tunings()[0], store.rows(tuning))
+        assert pack_resized(store, problem, device) is None
 
 
 @pytest.mark.slow

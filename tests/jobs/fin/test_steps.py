@@ -1,4 +1,5 @@
 import bz2
+import json
 from base64 import b64decode, b64encode
 from copy import deepcopy
 from dataclasses import replace
@@ -14,7 +15,7 @@ from finfarm.jobs.fin.naming import PLUG_IN_IDS, params_text, solver_id, solver_
 from finfarm.jobs.fin.steps import Fin
 from finfarm.jobs.find.lookup import find
 from finfarm.solvers import applicable
-from tests.samples import BNORM_CONFIG, CONV_CONFIG, CONV_KEY, job
+from tests.samples import BNORM_CONFIG, CONV_CONFIG, CONV_KEY, corpus, job
 
 CPU = {"arch": "cpu", "num_cu": TARGETS["cpu"].num_cu}
 FIELDS = {"kernel_file", "comp_options", "blob", "md5_sum", "uncompressed_size"}
@@ -150,6 +151,16 @@ def test_dynamic_only_compiles_the_solvers_that_are_listed_as_dynamic(fin):
     }
     assert {"ConvDirectDynamic", "ConvRegisterTiledDynamic"} <= compiled <= listed
     assert "ConvDirect" not in listed and "error" not in output
+
+
+@pytest.mark.slow
+def test_fins_own_dynamic_only_job_compiles_kernels(fin):
+    [path] = corpus("fin/fin_input_find_compile2.json")
+    [written] = json.loads(path.read_text())
+    output = fin.run(read_job(written, path.name))
+    objects = [code for item in output["miopen_find_compile_result"] for code in item["kernel_objects"]]
+    assert written["dynamic_only"] and "error" not in output
+    assert {compiler("amd").inspect(binary_of(code))[0] for code in objects} == {"gfx908"}
 
 
 def test_timing_for_another_arch_is_refused_before_compiling(fin):

@@ -16,20 +16,13 @@ from finfarm.operations.conv.sweep import random_conv
 from finfarm.runtime.program import Program
 from finfarm.solvers import configurations, registry, why_not
 from finfarm.tuning.sweep import cases, problems_for
+from tests.solvers.resized import wrong_sizes
 
 NAMES = ["ConvDirectDynamic", "ConvRegisterTiledDynamic", "ConvImplicitGemmDynamic"]
 HOPPER = ["ConvHopperDataDynamic", "ConvHopperWeightsDynamic"]
 LAST = "-I NHWC -f NHWC -O NHWC"
+DEPTHWISE, STAGED = "ConvDepthwiseDynamic", {"staged": 2, "strip": 5, "run": 3, "threads": 64, "ahead": 1}
 TALL = {"groups": 2, "strips": 2}
-
-
-def wrong_sizes(solver, problem, params, target, pool, evaluator):
-    objects = pool.compile(solver.plan(problem, target, params), target)
-    return [
-        f"{each.key} {params}: {failure.evidence}"
-        for each in (problem, *edge_sizes(problem))
-        if (failure := evaluator.verify(each, solver.plan(each, target, params), objects, full=False))
-    ]
 
 
 @pytest.mark.parametrize(
@@ -72,6 +65,9 @@ def test_a_gemm_takes_every_ordinary_problem(arch):
         ("ConvHopperDataDynamic", f"convfp16 -c 8 -k 8 -p 1 -u 2 -v 3 -F 2 {LAST}", {"groups": 3}),
         ("ConvHopperDataDynamic", "conv --tf32 1 -c 40 -k 8 -y 1 -x 1 -F 2", {}),
         ("ConvHopperWeightsDynamic", "convfp16 -c 8 -k 8 -p 1 -u 2 -F 4", {"splits": 3}),
+        (DEPTHWISE, "convfp16 -c 5 -k 5 -g 5 -p 1 -q 1 -F 1 --epilogue bias,add,relu", STAGED),
+        (DEPTHWISE, "convbfp16 -c 5 -k 5 -g 5 -p 1 -u 2 -v 2 -F 4", STAGED | {"splits": 2}),
+        (DEPTHWISE, f"conv -c 12 -k 12 -g 12 -q 1 -u 2 -F 2 {LAST}", {"run": 8}),
     ],
 )
 def test_one_compile_is_right_on_the_edges(name, command, wanted, pool, evaluator):
@@ -83,7 +79,7 @@ def test_one_compile_is_right_on_the_edges(name, command, wanted, pool, evaluato
 
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("name", "arch"), [*product(NAMES, ["sm_90", "gfx942"]), *product(HOPPER, ["sm_90"])]
+    ("name", "arch"), [*product([*NAMES, DEPTHWISE], ["sm_90", "gfx942"]), *product(HOPPER, ["sm_90"])]
 )
 def test_random_problems_are_right_on_the_edges(name, arch, pool, evaluator):
     solver, target = registry()[name], TARGETS[arch].imitated(4)
