@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from functools import lru_cache
-from itertools import compress, product
+from itertools import product
 from math import hypot, prod
 from typing import NamedTuple
 
@@ -139,16 +139,31 @@ class Product:
             counts = (2,) if self.to_lds else (1, 2)
         return [count for count in counts if self.shared_bytes(count, 1) <= self.target.shared_per_block]
 
+    def _vector_instructions(self) -> float:
+        """A thread's in a step on AMD, where they take issue slots from the matrix instructions."""
+        view, target, total = self.view, self.target, 0.0
+        line_words = (
+            self.tiling.depth * view.problem.dtype.size * cores.fragment_words(target) / 16 / target.wave
+        )
+        for side, loads, lines, rearranged in zip(
+            view.operands[:2], self.loads, self.wave_tile, self._transposed_reads(), strict=True
+        ):
+            padded = side.tensor == view.source and any(view.field_bits)
+            total += loads.vectors * (2 + 6 * padded + loads.held * (loads.copy is Copy.TRANSPOSING))
+            scaled = side.tensor.name == "dy" and cores.products(view.problem, target) == 2
+            total += lines * line_words * (rearranged + 4 * scaled)
+        return total
+
     def _step_clocks(self) -> float:
         t, dtype = self.tiling, self.view.problem.dtype
         multiply = t.rows * t.columns * t.depth / cores.matrix_rate(self.target, dtype)
         multiply *= cores.products(self.view.problem, self.target)
         copies = cores.fragment_words(self.target) // 4  # on gfx11, both halves of a wave read a fragment
-        line_bytes = t.waves * t.depth * dtype.size * copies
-        shared = (line_bytes * sum(self.wave_tile) + self.stage_bytes) / cores.shared_rate(self.target)
+        reads = t.waves * sum(self.wave_tile) * t.depth * dtype.size * copies
+        shared = (reads + self.stage_bytes) / cores.shared_rate(self.target)
         issue = sum(loads.vectors * (4 if loads.held else 2) + 8 for loads in self.loads) * t.waves
-        permutes = line_bytes * sum(compress(self.wave_tile, self._transposed_reads())) / 4
-        multiply += permutes / cores.VECTOR_RATE[self.target.wave]
+        if self.target.has("buffer_load"):
+            multiply += self._vector_instructions() * self.threads / cores.VECTOR_RATE[self.target.wave]
         return cores.overlapped(multiply, shared + issue / 2, issue, self.stage_bytes / cores.L2_RATE)
 
     def estimates(self) -> Iterator[tuple[int, int, float]]:

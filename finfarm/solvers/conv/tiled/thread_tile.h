@@ -41,6 +41,21 @@ struct ThreadTile {
     DEVICE int row(int i) const { return down * OWN_ROWS + i; }
 };
 #else
+#if __AMDGCN__
+// A 32-bit multiplication has a quarter of the rate of a 24-bit one, and int8 needs no more.
+DEVICE int product(int a, int b) { return (a << 8 >> 8) * (b << 8 >> 8); }
+DEVICE float product(float a, float b) { return a * b; }
+
+// Ends a term's products. Otherwise LLVM reads a whole step's fragments before it multiplies any, and spills.
+template <class Sums> DEVICE void end_term(Sums& sums) {
+    UNROLL for (auto& row : sums) UNROLL for (Sum& sum : row) asm volatile("" : "+v"(sum));
+    __builtin_amdgcn_sched_barrier(0);
+}
+#else
+DEVICE Sum product(Sum a, Sum b) { return a * b; }
+template <class Sums> DEVICE void end_term(Sums&) {}
+#endif
+
 // Four neighbouring threads form a square: a 16-byte read that pairs of them share takes half the time.
 struct ThreadTile {
     static constexpr int TERMS = 1, term = 0;
@@ -56,8 +71,9 @@ struct ThreadTile {
         UNROLL for (int i = 0; i < OWN_ROWS; i++)
             UNROLL for (int k = 0; k < OWN_COLUMNS; k++) {
                 const int j = i % 2 ? OWN_COLUMNS - 1 - k : k;  // serpentine order: each product reuses an operand
-                sums[i][j] += a[set][i] * b[set][j];
+                sums[i][j] += product(a[set][i], b[set][j]);
             }
+        end_term(sums);
     }
     DEVICE Sum sum(int i, int j) const { return sums[i][j]; }
     DEVICE int row(int i) const { return a[0].position(down, i); }
