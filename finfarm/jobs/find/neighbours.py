@@ -38,13 +38,14 @@ def examples(
         found = list(map(example, tunings, store.leaders(tunings, max_workspace, deterministic)))
         if found := found + _shipped(SHIPPED).get((arch, operation_of(problem).family(problem)), []):
             nearest = [each for _, each in closest(problem, found)]
-            same_make = arch == target.arch or TARGETS[arch].platform == target.platform
-            return nearest if same_make else list(map(_without_params, nearest))
+            other = TARGETS[arch]
+            alike = arch == target.arch or (other.platform, other.wave) == (target.platform, target.wave)
+            return nearest if alike else list(map(_without_params, nearest))
     return []
 
 
 def _without_params(found: Example) -> Example:
-    """Which solver wins carries over to the other make of GPU. Its tiles do not, so its default is the better guess."""
+    """Which solver wins carries over to another make or wave size, but its tiles do not."""
     return replace(found, ranking=[(solver, {}, time_ms) for solver, _, time_ms in found.ranking])
 
 

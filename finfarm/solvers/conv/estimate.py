@@ -18,6 +18,11 @@ SPILL_PENALTY = 1.5  # multiplies the estimate of a configuration that may spill
 FAMILY_PENALTY = 0.1  # added for each better-ranked configuration of the same family
 
 
+def is_amd(target: Target) -> bool:
+    """True too where the CPU imitates the chip, which changes its platform."""
+    return target.arch.startswith("gfx")
+
+
 def first_applicable(problem: Conv, target: Target, *solvers: Solver[Conv]) -> str | None:
     """The name of the first of these solvers that applies. Used to decline when a faster solver applies."""
     return next((solver.name for solver in solvers if solver.why_not(problem, target) is None), None)

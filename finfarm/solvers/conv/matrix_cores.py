@@ -8,7 +8,7 @@ from finfarm.core import DType, Target
 from finfarm.core.plan import Argument, Build, Launch
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, ceil_div, combinations, round_up
-from finfarm.solvers.conv.estimate import REGISTER_FILE
+from finfarm.solvers.conv.estimate import REGISTER_FILE, is_amd
 
 MAX_REGISTERS = 250
 MAX_SUM_LENGTH = 32768  # matrix cores may truncate as they add; a longer sum's bias exceeds the error bound
@@ -103,7 +103,7 @@ def matrix_rate(target: Target, dtype: DType) -> float:
 def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: int) -> int:
     """Blocks per compute unit. NVIDIA reserves 1 KiB of shared memory for each."""
     reserve, by_registers = 1024, REGISTER_FILE // (registers * threads)
-    if target.has("buffer_load"):  # each of four SIMDs gives out its own registers, in eights
+    if is_amd(target):  # each of four SIMDs gives out its own registers, in eights
         file = 1024 if target.wave == 32 else 512 if target.has("mfma") else 256
         reserve, by_registers = 0, file // round_up(registers, 8) * 4 * target.wave // threads
     return min(
@@ -113,13 +113,13 @@ def resident_blocks(target: Target, threads: int, registers: int, shared_bytes: 
 
 def shared_rate(target: Target) -> int:
     """Bytes per clock. gfx950 and RDNA's work-group processors have twice the banks."""
-    wide = target.has("lds_transpose") or (target.has("buffer_load") and target.wave == 32)
+    wide = target.has("lds_transpose") or (is_amd(target) and target.wave == 32)
     return 2 * SHARED_RATE if wide else SHARED_RATE
 
 
 def lone_wave_slowdown(target: Target, resident_waves: int) -> float:
     """On AMD, the matrix unit of a SIMD with one wave idles through that wave's barriers and reads."""
-    return 1.5 if target.has("buffer_load") and resident_waves < 8 else 1
+    return 1.5 if is_amd(target) and resident_waves < 8 else 1
 
 
 def min_blocks_per_cu(target: Target, resident: int) -> int:

@@ -16,7 +16,7 @@ from finfarm.solvers.buffer_loads import buffer_loads
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
-from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, LATENCY, shortlist
+from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, LATENCY, is_amd, shortlist
 from finfarm.solvers.conv.implicit_gemm.gemm_view import GemmView, Matrix, simplified
 from finfarm.solvers.conv.layout import MAX_PIXELS, Staging
 from finfarm.solvers.conv.shape import inputs_and_result
@@ -98,7 +98,7 @@ class Product:
 
     def _transposed_reads(self) -> list[bool]:
         """For a and b: whether each wave rearranges the words of its fragments."""
-        by_hand = self.target.has("buffer_load") and not self.target.has("lds_transpose")
+        by_hand = is_amd(self.target) and not self.target.has("lds_transpose")
         return [
             by_hand and side.inner is not self.view.depth_axis and loads.copy is not Copy.TRANSPOSING
             for side, loads in zip(self.view.operands[:2], self.loads, strict=True)
@@ -162,7 +162,7 @@ class Product:
         reads = t.waves * sum(self.wave_tile) * t.depth * dtype.size * copies
         shared = (reads + self.stage_bytes) / cores.shared_rate(self.target)
         issue = sum(loads.vectors * (4 if loads.held else 2) + 8 for loads in self.loads) * t.waves
-        if self.target.has("buffer_load"):
+        if is_amd(self.target):
             multiply += self._vector_instructions() * self.threads / cores.VECTOR_RATE[self.target.wave]
         return cores.overlapped(multiply, shared + issue / 2, issue, self.stage_bytes / cores.L2_RATE)
 

@@ -113,12 +113,11 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
     // The next loads start here, a whole iteration before their use. Anywhere else, a compiler may move them
     // down to their use. The last two are redundant, but cheaper than a branch.
     auto store_shared = [&](int step) {
+        keep_order();
         left.store_shared(), right.store_shared();
         __syncthreads();
         load_global(lesser(step + 1, end - 1));
-#if HAS_BUFFER_LOAD
-        copy_commit();
-#endif
+        keep_order();
     };
     constexpr int PASSES = DEPTH / ThreadTile::TERMS;
     auto read = [&](int pass) {

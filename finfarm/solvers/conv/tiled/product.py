@@ -16,10 +16,11 @@ from finfarm.solvers.conv.estimate import (
     LATENCY,
     REGISTER_FILE,
     clocks_for_blocks,
+    is_amd,
     issue_clocks,
     shortlist,
 )
-from finfarm.solvers.conv.matrix_cores import resident_blocks, with_choices
+from finfarm.solvers.conv.matrix_cores import lone_wave_slowdown, resident_blocks, with_choices
 from finfarm.solvers.conv.shape import comma_separated, in_3d, source_and_target
 from finfarm.solvers.conv.window import axes_3d, index_type, stride_macros
 from finfarm.solvers.sizes import DIVISOR_ONE, Divisor, Macros, Size, bind
@@ -301,11 +302,12 @@ class Tiling:
             + 8 * (self.product.phases > 1)
             + 16 * (self.product.defines["Index"] == "i64")
             + 8 * self.product.dynamic
+            + 24 * (self.target.wave == 64 and not self.mfma)
         )
 
     @cached_property
     def resident(self) -> int:
-        if self.target.has("buffer_load"):
+        if is_amd(self.target):
             return resident_blocks(self.target, self.threads, self.registers, self.shared_bytes)
         by_registers = REGISTER_FILE // self.registers // 128 * 128 // self.threads
         return min(by_registers, self.target.shared_per_cu // (self.shared_bytes + 1024))
@@ -340,6 +342,7 @@ class Tiling:
         work, latency = steps * step + own + 150, (steps / 4 + 2) * LATENCY
         if self.target.wave == 64:  # an instruction takes a SIMD four clocks
             work *= 4
+        work *= lone_wave_slowdown(self.target, self.resident * self.threads // self.target.wave)
         threads = self.threads * 32 // self.target.wave
         busy = clocks_for_blocks(
             blocks, self.resident, lambda count: hypot(work * issue_clocks(count * threads), latency)

@@ -16,6 +16,21 @@ template <int COUNT, int EXTENT> struct Fragment {
 };
 using Columns = Fragment<OWN_COLUMNS, COLUMNS>;
 
+#if __AMDGCN__
+// A 32-bit multiplication has a quarter of the rate of a 24-bit one, and int8 needs no more.
+DEVICE int product(int a, int b) { return (a << 8 >> 8) * (b << 8 >> 8); }
+DEVICE float product(float a, float b) { return a * b; }
+
+// No instruction moves across the first, and a sum is complete at the second. Without them, LLVM loads just before
+// the use, and reads a whole step's fragments before it multiplies any, which spills.
+DEVICE void keep_order() { copy_commit(); }
+DEVICE void complete(Sum& sum) { asm volatile("" : "+v"(sum)); }
+#else
+DEVICE Sum product(Sum a, Sum b) { return a * b; }
+DEVICE void keep_order() {}
+DEVICE void complete(Sum&) {}
+#endif
+
 #if MFMA
 #include "matrix/fp32.h"
 #include "matrix/schedule.h"
@@ -41,21 +56,6 @@ struct ThreadTile {
     DEVICE int row(int i) const { return down * OWN_ROWS + i; }
 };
 #else
-#if __AMDGCN__
-// A 32-bit multiplication has a quarter of the rate of a 24-bit one, and int8 needs no more.
-DEVICE int product(int a, int b) { return (a << 8 >> 8) * (b << 8 >> 8); }
-DEVICE float product(float a, float b) { return a * b; }
-
-// Ends a term's products. Otherwise LLVM reads a whole step's fragments before it multiplies any, and spills.
-template <class Sums> DEVICE void end_term(Sums& sums) {
-    UNROLL for (auto& row : sums) UNROLL for (Sum& sum : row) asm volatile("" : "+v"(sum));
-    __builtin_amdgcn_sched_barrier(0);
-}
-#else
-DEVICE Sum product(Sum a, Sum b) { return a * b; }
-template <class Sums> DEVICE void end_term(Sums&) {}
-#endif
-
 // Four neighbouring threads form a square: a 16-byte read that pairs of them share takes half the time.
 struct ThreadTile {
     static constexpr int TERMS = 1, term = 0;
@@ -73,7 +73,8 @@ struct ThreadTile {
                 const int j = i % 2 ? OWN_COLUMNS - 1 - k : k;  // serpentine order: each product reuses an operand
                 sums[i][j] += product(a[set][i], b[set][j]);
             }
-        end_term(sums);
+        UNROLL for (int i = 0; i < OWN_ROWS * OWN_COLUMNS; i++) complete(sums[i / OWN_COLUMNS][i % OWN_COLUMNS]);
+        keep_order();
     }
     DEVICE Sum sum(int i, int j) const { return sums[i][j]; }
     DEVICE int row(int i) const { return a[0].position(down, i); }
