@@ -5,11 +5,11 @@ share that query. A row also goes stale when its kernel changes, but that takes 
 """
 
 import asyncio
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy.exc import DBAPIError
 
@@ -33,11 +33,9 @@ CACHE_SIZE = 30_000  # entries, of a few KB each
 T = TypeVar("T")
 
 
-@dataclass(slots=True)
-class _Entry:
-    keys: tuple[tuple[str, str], ...]  # the arch with each spelling of each direction's key
-    stamps: tuple[Stamp, ...] | None = None
-    body: bytes | None = None  # None if there is no measured answer
+class _Answer(NamedTuple):
+    stamps: dict[tuple[str, str], Stamp]  # by the arch and each spelling of each direction's key
+    body: bytes | None  # None if there is no measured answer
 
 
 class Answers:
@@ -51,18 +49,21 @@ class Answers:
         self._filling = ThreadPoolExecutor(1, "fill")
         self._stamps = BatchedQuery(lambda keys: _reconnecting(read_stamps, store.engine, keys), checking)
         self._kinds = BatchedQuery(lambda _: _reconnecting(DeviceKinds.of, store), checking)
-        self._entry = lru_cache(CACHE_SIZE)(_new_entry)
+        self._cache = OrderedDict[tuple[str, Target, Limits], _Answer]()  # the least recently used first
 
     async def find(self, problem: str, arch: str | None, num_cu: int | None, limits: Limits) -> bytes:
         """A Report as JSON. A prediction is not cached, since it depends on other problems' rows too."""
         kinds = DeviceKinds([]) if arch and num_cu else await self._kinds()
-        target = kinds.target(arch, num_cu)
-        entry = self._entry(problem, target, limits)
-        found = await self._stamps(entry.keys)  # read before the rows, in case they change meanwhile
-        if (stamps := tuple(found[key] for key in entry.keys)) != entry.stamps:
-            body = self._filling.submit(_find_measured, self._store, problem, target, limits)
-            entry.body, entry.stamps = await asyncio.wrap_future(body), stamps
-        return entry.body or await self._subprocesses.run(Pool.PREDICT, _find, problem, target, limits)
+        query = problem, kinds.target(arch, num_cu), limits
+        answer = self._cache.get(query)
+        if answer is None or not answer.stamps.items() <= (await self._stamps(answer.stamps)).items():
+            reading = self._filling.submit(_reconnecting, _read_answer, self._store, *query)
+            answer = await asyncio.wrap_future(reading)
+        self._cache[query] = answer
+        self._cache.move_to_end(query)
+        if len(self._cache) > CACHE_SIZE:
+            self._cache.popitem(last=False)
+        return answer.body or await self._subprocesses.run(Pool.PREDICT, _find, *query)
 
     async def warm_up(self) -> None:
         """Start a subprocess, so that the first prediction does not wait for one."""
@@ -90,17 +91,14 @@ def _reconnecting(query: Callable[..., T], *args: Any) -> T:
     return query(*args)
 
 
-def _new_entry(problem: str, target: Target, _limits: Limits) -> _Entry:
-    """The arguments are the cache's key."""
-    problems = [request.problem for request in _requests(problem, target)]
-    keys = {key for one in problems for key in (one.key, *operation_of(one).key_spellings(one))}
-    return _Entry(tuple((target.arch, key) for key in keys))
-
-
-def _find_measured(store: Store, problem: str, target: Target, limits: Limits) -> bytes | None:
+def _read_answer(store: Store, problem: str, target: Target, limits: Limits) -> _Answer:
+    """The stamps are read first, so that a change in between makes the answer look out of date."""
     requests = _requests(problem, target)
+    problems = [request.problem for request in requests]
+    keys = {key for one in problems for key in (one.key, *operation_of(one).key_spellings(one))}
+    stamps = read_stamps(store.engine, [(target.arch, key) for key in keys])
     results = [result for request in requests if (result := find_measured(store, request, limits))]
-    return _json(Report[Result](results=results)) if len(results) == len(requests) else None
+    return _Answer(stamps, _json(Report[Result](results=results)) if len(results) == len(requests) else None)
 
 
 def _requests(problem: str, target: Target) -> list[Request]:

@@ -73,3 +73,13 @@ def test_runnable_passes_over_imported_rows(api):
     line = f"{parse_problem(CONV)[0].problem.key}=Gemm:1.5,0,miopenConvolutionFwdAlgoGEMM"
     api.post("/v1/import", params={"arch": "gfx942", "num_cu": 304}, content=line)
     assert (ask(api)["source"], ask(api, runnable=True)["source"]) == ("imported", "predicted")
+
+
+def test_the_least_recently_used_answer_leaves_the_cache(api, monkeypatch):
+    computed, find = [], answers.find_measured
+    monkeypatch.setattr(answers, "CACHE_SIZE", 2)
+    monkeypatch.setattr(answers, "find_measured", lambda *args: computed.append(args[2]) or find(*args))
+    record(api.store, 2)
+    for megabytes in (1, 2, 1, 3, 1, 2):
+        ask(api, max_workspace=megabytes << 20)
+    assert [limits.max_workspace >> 20 for limits in computed] == [1, 2, 3, 2]
