@@ -25,9 +25,9 @@ async def check_health(farm: TheFarm) -> Health:
     return Health(version=__version__)
 
 
-@router.get("/v1/access")
+@router.get("/v1/access", include_in_schema=False)
 async def get_access(request: Request) -> Access:
-    """What the caller's token allows."""
+    """What the caller's token allows. It is private to the dashboard."""
     return Access(may_write=request.state.may_write)
 
 
