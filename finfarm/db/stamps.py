@@ -10,12 +10,14 @@ from sqlalchemy import Engine, Executable, any_, bindparam, func, null, select, 
 from finfarm.db.connection import configure_postgres
 from finfarm.db.schema import campaigns, devices, imported, problems, tunings
 
+StampKey = tuple[str, str]
+"""An arch and a problem's key."""
+
 Stamp = frozenset[tuple[Any, ...]]
 """It changes whenever a key's measured or imported rows do."""
 
 
-def read_stamps(engine: Engine, wanted: Collection[tuple[str, str]]) -> dict[tuple[str, str], Stamp]:
-    """The stamp of each (arch, key)."""
+def read_stamps(engine: Engine, wanted: Collection[StampKey]) -> dict[StampKey, Stamp]:
     encode = json.dumps if engine.name == "sqlite" else list
     values = {"archs": encode(list({arch for arch, _ in wanted})), "keys": encode([key for _, key in wanted])}
     found = defaultdict(set)

@@ -6,7 +6,7 @@ is run again resumes from the results that it stored.
 """
 
 import threading
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -98,12 +98,13 @@ class Engine:
         self._client.register_queue(queue, worker_concurrency=1, polling_interval_sec=POLL_SECONDS)
         DBOS.launch()
 
-    def recover(self, live: Callable[[], Collection[str]]) -> list[str]:
-        """Put the workflows of workers that are not `live` back on their queues, and name those workers."""
-        holders = {workflow.executor_id for workflow in self._workflows(status="PENDING")}
-        gone = sorted(holders.difference(live()))  # asked second, so that one that has just joined is seen
-        DBOS.recover_workflows(gone)
-        return gone
+    def busy_workers(self) -> set[str]:
+        """The workers that have begun a workflow and not finished it."""
+        return {workflow.executor_id for workflow in self._workflows(status="PENDING")}
+
+    def recover(self, workers: list[str]) -> None:
+        """Put these workers' unfinished workflows back on their queues."""
+        DBOS.recover_workflows(workers)
 
     def stop_listening(self, patience: float) -> None:
         """Take no more workflows, and wait so many seconds at most for the one that is running."""

@@ -5,9 +5,12 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from sqlalchemy import Engine, select
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy.exc import DBAPIError, OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 
 from finfarm.db.farm.tables import farm
+
+DATABASE_ERRORS = (DBAPIError, PoolTimeoutError)
 
 # The rows do not fit in work_mem, so PostgreSQL writes them to a temporary file of about 256 KiB.
 _SPILL = "DO $$ BEGIN SET LOCAL work_mem = '64kB'; PERFORM count(*) FROM generate_series(1, 20000); END $$"
@@ -28,8 +31,19 @@ def check_space(engine: Engine) -> None:
             connection.exec_driver_sql(_SPILL)
 
 
+def cause_of(error: BaseException) -> BaseException:
+    """The driver's own error. SQLAlchemy's also quotes the statement and its parameters."""
+    return (error.orig or error) if isinstance(error, DBAPIError) else error
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether a retry may succeed. While the database is frozen, threads time out waiting for a connection."""
+    lost_connection = isinstance(error, DBAPIError) and error.connection_invalidated
+    return lost_connection or isinstance(error, OperationalError | PoolTimeoutError)
+
+
 def is_disk_full(error: BaseException) -> bool:
-    cause = error.orig if isinstance(error, DBAPIError) else error
+    cause = cause_of(error)
     return (
         getattr(cause, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         or getattr(cause, "sqlite_errorname", None) == "SQLITE_FULL"

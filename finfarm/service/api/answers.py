@@ -16,7 +16,7 @@ from sqlalchemy.exc import DBAPIError
 from finfarm.core import Target
 from finfarm.core.registry import operation_of
 from finfarm.db import Store
-from finfarm.db.stamps import Stamp, prefer_indexes, read_stamps
+from finfarm.db.stamps import Stamp, StampKey, prefer_indexes, read_stamps
 from finfarm.formats import Reading, Request, parse_problem
 from finfarm.jobs.batch import each
 from finfarm.jobs.find.lookup import Limits, find, find_measured
@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 
 class _Answer(NamedTuple):
-    stamps: dict[tuple[str, str], Stamp]  # by the arch and each spelling of each direction's key
+    stamps: dict[StampKey, Stamp]  # for each spelling of each direction's key
     body: bytes | None  # None if there is no measured answer
 
 
@@ -47,8 +47,12 @@ class Answers:
         self._subprocesses = subprocesses
         self._checking = checking = ThreadPoolExecutor(1, "check")
         self._filling = ThreadPoolExecutor(1, "fill")
-        self._stamps = BatchedQuery(lambda keys: _reconnecting(read_stamps, store.engine, keys), checking)
-        self._kinds = BatchedQuery(lambda _: _reconnecting(DeviceKinds.of, store), checking)
+        self._stamps = BatchedQuery[StampKey, dict[StampKey, Stamp]](
+            lambda keys: _reconnecting(read_stamps, store.engine, keys), checking
+        )
+        self._kinds = BatchedQuery[None, DeviceKinds](
+            lambda _: _reconnecting(DeviceKinds.of, store), checking
+        )
         self._cache = OrderedDict[tuple[str, Target, Limits], _Answer]()  # the least recently used first
 
     async def find(self, problem: str, arch: str | None, num_cu: int | None, limits: Limits) -> bytes:

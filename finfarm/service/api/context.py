@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager, closing, contextmanager
 from typing import Annotated
 
 from fastapi import Depends, Request
-from sqlalchemy.exc import DBAPIError
 
 from finfarm.db import Store
 from finfarm.db.farm import Jobs, Workers
+from finfarm.db.farm.health import DATABASE_ERRORS, cause_of
 from finfarm.service.api.answers import Answers
 from finfarm.service.api.monitor import DatabaseMonitor
 from finfarm.service.api.subprocesses import Subprocesses
@@ -54,9 +54,9 @@ class Farm:
                 self.new_tasks.clear()
                 try:
                     while self.engine.dispatch() and not done.is_set():
-                        time.sleep(0.05)  # lets other writers at an SQLite file
-                except DBAPIError as error:
-                    log.warning("cannot dispatch tasks", extra={"error": error.orig})
+                        time.sleep(0.05)  # so that others can write to an SQLite file
+                except DATABASE_ERRORS as error:
+                    log.warning("cannot dispatch tasks", extra={"error": cause_of(error)})
                 except Exception:
                     log.exception("cannot dispatch tasks")
                 self.new_tasks.wait(1)

@@ -3,19 +3,16 @@
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from sqlalchemy.exc import OperationalError
-from sqlalchemy.exc import TimeoutError as PoolTimeoutError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from finfarm.backends.child import ChildDiedError
 from finfarm.core import RefusedError
-from finfarm.db.farm.health import is_disk_full
+from finfarm.db.farm.health import DATABASE_ERRORS, cause_of, is_disk_full, is_outage
 from finfarm.jobs.results import Error
 from finfarm.service.api.errors import ApiError, Refusal, database_unreachable
 from finfarm.service.logs import log
 
-DATABASE_ERRORS = (OperationalError, PoolTimeoutError)
 _REQUEST_ERRORS = (HTTPException, RequestValidationError, RefusedError, ClientDisconnect)
 
 
@@ -48,12 +45,12 @@ def _api_error(error: Exception) -> ApiError:
             return ApiError(400, "body", "the connection was closed before the body had been sent")
         case RefusedError():
             return ApiError(422, "request", str(error))
-    cause = {"error": getattr(error, "orig", error)}
+    cause = {"error": cause_of(error)}
     if is_disk_full(error):
         log.error("a disk is full", extra=cause)
         owner = "server" if isinstance(error, OSError) else "database"
         return ApiError(507, owner, f"the {owner}'s disk is full")
-    if isinstance(error, DATABASE_ERRORS):
+    if is_outage(error):
         log.warning("the database cannot be reached", extra=cause)
         return database_unreachable()
     log.error("a request failed", exc_info=error)

@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Protocol, TypeVar
 
-from sqlalchemy.exc import DBAPIError, OperationalError
-
 from finfarm.backends.child import InterruptedCallError
 from finfarm.core import RefusedError
 from finfarm.db import Store
 from finfarm.db.connection import configure_postgres
 from finfarm.db.farm import Status, Task, TaskResult, Tasks, WorkerReport, Workers
-from finfarm.db.farm.health import is_disk_full
+from finfarm.db.farm.health import DATABASE_ERRORS, cause_of, is_disk_full, is_outage
 from finfarm.jobs.results import Device
 from finfarm.service.engine import Engine
 from finfarm.service.logs import log
@@ -107,8 +105,11 @@ class Worker:
 
     def _maintain(self) -> None:
         """Recover lost workers' tasks and dispatch new ones, so that work continues while the server is down."""
-        with suppress(DBAPIError):  # the heartbeat reports it
-            if self._heartbeat.long_connected and (gone := self._engine.recover(self._workers.live)):
+        with suppress(*DATABASE_ERRORS):  # the heartbeat reports it
+            # In this order, so that a worker that has just joined is seen, and so is an outage meanwhile.
+            gone = sorted(self._engine.busy_workers().difference(self._workers.live()))
+            if gone and self._heartbeat.long_connected:
+                self._engine.recover(gone)
                 log.warning("took tasks back from lost workers", extra={"lost": ", ".join(gone)})
             if (device := self._runner.device) and not self._fault:
                 self._tasks.move(holding_queue(device.arch), queue_for(device))
@@ -166,7 +167,7 @@ class Worker:
             if task := self._tasks.waiting(number):
                 with self._watched(wanted) as check:
                     self._runner.prepare(task, check)
-        except (DBAPIError, InterruptedCallError, RefusedError):
+        except (*DATABASE_ERRORS, InterruptedCallError, RefusedError):
             pass
         except Exception:
             log.exception("compiling ahead raised", extra={"task": number})
@@ -177,7 +178,7 @@ class Worker:
         unwanted, done = threading.Event(), threading.Event()
 
         def watch() -> None:
-            with suppress(DBAPIError):
+            with suppress(*DATABASE_ERRORS):
                 if self.aborting.is_set() or not wanted():
                     unwanted.set()
                     self._runner.interrupt()
@@ -214,10 +215,10 @@ def _retrying(action: Callable[[], T], check: Callable[[], None] = lambda: None)
     while True:
         try:
             return action()
-        except DBAPIError as error:
-            if not (error.connection_invalidated or isinstance(error, OperationalError)):
+        except DATABASE_ERRORS as error:
+            if not is_outage(error):
                 raise
             cause = "the database's disk is full" if is_disk_full(error) else "waiting for the database"
-            log.warning(cause, extra={"error": error.orig})
+            log.warning(cause, extra={"error": cause_of(error)})
         time.sleep(1)
         check()

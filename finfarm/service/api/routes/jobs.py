@@ -9,13 +9,13 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from finfarm.db.farm import OPEN
+from finfarm.db.farm.health import DATABASE_ERRORS
 from finfarm.jobs.solvers import solver_names
 from finfarm.jobs.tune.tuner import DEFAULT_BUDGET
 from finfarm.service.api import documents
 from finfarm.service.api.context import TheFarm
 from finfarm.service.api.documents import EVERY_PROBLEM
 from finfarm.service.api.errors import ApiError, as_field_error, refusals
-from finfarm.service.api.handlers import DATABASE_ERRORS
 from finfarm.service.api.intake import JobOptions, submit
 from finfarm.service.api.routes.parameters import (
     AFTER,
