@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy.exc import DBAPIError
@@ -61,8 +62,8 @@ class Answers:
         query = problem, kinds.target(arch, num_cu), limits
         answer = self._cache.get(query)
         if answer is None or not answer.stamps.items() <= (await self._stamps(answer.stamps)).items():
-            reading = self._filling.submit(_reconnecting, _read_answer, self._store, *query)
-            answer = await asyncio.wrap_future(reading)
+            read = partial(_read_answer, self._store, *query)
+            answer = await asyncio.wrap_future(self._filling.submit(_reconnecting, read))
         self._cache[query] = answer
         self._cache.move_to_end(query)
         if len(self._cache) > CACHE_SIZE:
