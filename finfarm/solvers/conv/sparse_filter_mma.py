@@ -129,11 +129,12 @@ class Jobs:
     def _registers(self) -> int:
         (source, target), rows, down = self.patches, self.rows, self.rows.down
         fragment, sums = matrix_cores.fragment_words(rows.target), 256 // rows.target.wave
+        products = matrix_cores.products(rows.problem, rows.target)
         matrices, open_rows = down.taps * rows.pieces, min(self.run * down.up, down.sources(1) + 1)
         held = (
-            matrices * sums + open_rows * fragment
+            products * (matrices * sums + open_rows * fragment)
             if rows.gradient
-            else matrices * fragment + open_rows * sums
+            else matrices * fragment + products * open_rows * sums
         )
         loaded = ceil_div(source.items, self.threads) * (source.words + 2)
         epilogue = rows.problem.epilogue
@@ -176,7 +177,10 @@ class Jobs:
         total = ceil_div(blocks, self.resident) * LATENCY + (iterations + 0.3) * job + filters
         most = self.registers + rows.extra_registers(self)
         total *= SPILL_PENALTY if most > 255 or self._resident(most) < self.resident else 1
-        return total * matrix_cores.lone_wave_slowdown(rows.target, self.resident * self.waves) ** 2
+        waves = self.resident * self.waves
+        if (slowdown := matrix_cores.lone_wave_slowdown(rows.target, waves)) > 1:
+            total *= slowdown * 8 / waves  # blocks this small may leave whole SIMDs empty
+        return total
 
     def defines(self) -> dict[str, int | str]:
         rows, problem, down = self.rows, self.rows.problem, self.rows.down

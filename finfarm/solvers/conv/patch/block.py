@@ -14,6 +14,7 @@ from finfarm.solvers.conv.patch.tiling import Folded, LoadCost, Tiling
 
 MAX_COLUMN_FRAGMENTS = 8
 ROUND_INSTRUCTIONS = 20
+SCALING_INSTRUCTIONS = 16  # for a fragment
 
 
 class TargetRates:
@@ -61,7 +62,7 @@ class Block(ABC):
         if self.target.has("async_copy"):  # gathering and multiplying reuse the same registers
             registers += max(48 * tiling.gathers, operands)
         else:
-            registers += operands + self._prefetched()
+            registers += operands + self._prefetched() + self._addresses()
         self.resident = cores.resident_blocks(self.target, self.threads, registers, self.shared_bytes)
         self.fits = (
             across <= MAX_COLUMN_FRAGMENTS
@@ -84,6 +85,15 @@ class Block(ABC):
     def _prefetched(self) -> int:
         """The registers that hold the next round's loads, and their addresses."""
 
+    def _addresses(self) -> int:
+        """The registers for addresses in the patch, beyond one for each fragment."""
+        return 0
+
+    @property
+    @abstractmethod
+    def dy_fragments(self) -> int:
+        """How many of a wave's fragments are dy's, in a backward pass."""
+
     @abstractmethod
     def clocks(self) -> float: ...
 
@@ -101,10 +111,8 @@ class Block(ABC):
         delay = LATENCY * (patch.trips + other.trips + (patch.loads + other.loads) / (48 * self.threads))
         passes = self.waves * self.steps * rates.depth
         multiply = passes * self.products * 256 / self.problem.dtype.size / rates.matrix_rate
-        if not self.target.has("async_copy"):  # about one vector instruction for each prefetched register
-            multiply += (
-                (self._prefetched() + ROUND_INSTRUCTIONS) * self.threads / cores.VECTOR_RATE[self.target.wave]
-            )
+        if not self.target.has("async_copy"):
+            multiply += self._vector_instructions() * self.threads / cores.VECTOR_RATE[self.target.wave]
         reading = passes * 16 * (down + across * self.tiling.bank_conflicts) / cores.shared_rate(self.target)
         work = cores.overlapped(multiply, reading + loading, nbytes / cores.L2_RATE)
         round_latency = (
@@ -115,6 +123,11 @@ class Block(ABC):
         latency = ceil_div(blocks_per_cu, self.resident) * (rounds * round_latency + finish)
         total = cores.overlapped(throughput, latency, rates.memory_clocks)
         return total * cores.lone_wave_slowdown(self.target, self.resident * self.waves)
+
+    def _vector_instructions(self) -> int:
+        """A thread's in one round on AMD: about one for each prefetched register, and those that scale subnormals."""
+        scaled = self.steps * self.dy_fragments * (cores.products(self.problem, self.target) - 1)
+        return ROUND_INSTRUCTIONS + self._prefetched() + SCALING_INSTRUCTIONS * scaled
 
     def _build(self, file: str, **more: int | str) -> Build:
         blocks = cores.min_blocks_per_cu(self.target, self.resident)

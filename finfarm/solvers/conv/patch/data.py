@@ -38,6 +38,10 @@ class DataBlock(Block):
         return patch + 5 * ceil_div(self.filter_bytes, 16 * self.threads)
 
     @property
+    def dy_fragments(self) -> int:
+        return self.fragments[1]
+
+    @property
     def blocks(self) -> int:
         return self.tiling.tiles * self.problem.groups * self.channel_tiles[1]
 

@@ -84,16 +84,23 @@ class Folded:
     def boxes(self, layers: int) -> Iterator[Box]:
         """The tiles worth trying, each once, for a block that takes `layers` at a time."""
         seen = set()
-        for box in (box for pixels in (64, 128, 256, 512) for box in self._boxes(pixels // layers)):
+        for box in (
+            box
+            for pixels in (64, 128, 256, 512)
+            for box in self._boxes(pixels // layers, overhang=layers > 1)
+        ):
             if box not in seen:
                 seen.add(box)
                 yield box
 
-    def _boxes(self, pixels: int) -> Iterator[Box]:
-        """Tiles of up to this many pixels that divide each axis as evenly as they can."""
+    def _boxes(self, pixels: int, *, overhang: bool) -> Iterator[Box]:
+        """Tiles of up to this many pixels that divide each axis as evenly as they can.
+
+        With `overhang`, a tile may be wider than the image.
+        """
         images, depth, height, width = self.tiled
         widths = {balanced_length(width, most) for most in (8, 16, 32, 64, 128)}
-        widths |= {round_up(w, step) for w in widths for step in (2, 8) if w < width}
+        widths |= {round_up(w, step) for w in widths for step in (2, 8) if w < width or overhang}
         for w in sorted(w for w in widths if w <= pixels):
             for d in sorted({balanced_length(depth, min(most, pixels // w)) for most in (1, 2, 4, 8, 16)}):
                 h = balanced_length(height, pixels // (w * d))

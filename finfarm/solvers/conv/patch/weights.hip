@@ -32,8 +32,7 @@ struct Piece {
 #if HAS_MMA
 constexpr u32 ROW_RUN = 1, UNROLLED = 2;
 #else
-constexpr u32 ROW_RUN = lesser(span(3).tile & -span(3).tile, 8), STEPS = SLOTS / STEP_PIXELS;
-constexpr u32 UNROLLED = STEPS <= 16 ? STEPS : 2;
+constexpr u32 ROW_RUN = lesser(span(3).tile & -span(3).tile, 8), UNROLLED = SLOTS / STEP_PIXELS;
 #endif
 
 template <bool IS_B, class Operand, class At> DEVICE void read_operand(Operand& operand, At at) {

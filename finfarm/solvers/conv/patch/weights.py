@@ -1,7 +1,7 @@
 """Backward weights, with weights.hip."""
 
 from collections.abc import Mapping
-from math import prod
+from math import gcd, prod
 
 from finfarm.core.plan import WORKSPACE, Buffer, Launch, Plan
 from finfarm.solvers.base import ceil_div
@@ -28,6 +28,18 @@ class WeightsBlock(Block):
     def _prefetched(self) -> int:
         tile = self.tiling.prefetched(1, self.features // 8, self.threads)
         return self.rates.layers * (tile + self.tiling.prefetched(0, self.chunks, self.threads))
+
+    def _addresses(self) -> int:
+        """Where a step is whole rows or part of one, or all lanes read the same pixels, they differ by constants."""
+        pixels, width = self.rates.depth // (2 * self.rates.layers), self.tiling.tile[3]
+        if pixels % width == 0 or width % pixels == 0 or self.target.has("wmma_gfx11"):
+            return 0
+        reads = 4 // gcd(width, 4) if self.rates.layers == 2 else 2
+        return self.steps * reads * self.fragments[1]
+
+    @property
+    def dy_fragments(self) -> int:
+        return self.fragments[0]
 
     @property
     def rounds(self) -> int:

@@ -109,7 +109,8 @@ class Block(ABC):
         tiles, held = self.fragments
         prefetched = () if self.target.has("async_copy") else self.tables
         loaded = sum(table.registers(self.threads) for table in prefetched)
-        return 52 + tiles * 256 // self.target.wave + held * self.fragment_words + loaded
+        sums = tiles * cores.products(self.problem, self.target) * 256 // self.target.wave
+        return 52 + sums + held * self.fragment_words + loaded
 
     @cached_property
     def resident(self) -> int:
