@@ -9,7 +9,6 @@ import re
 from collections import defaultdict
 from functools import cache
 from itertools import islice
-from math import prod
 from random import Random
 
 import pytest
@@ -17,11 +16,11 @@ import pytest
 from finfarm import kernels
 from finfarm.core import TARGETS, Target
 from finfarm.core.plan import Build
-from finfarm.core.registry import operation_of, operations
+from finfarm.formats import parse_problem
 from finfarm.operations.epilogue import Activation
 from finfarm.solvers import configurations, registry, why_not
-from finfarm.tuning.sweep import MAX_FLOPS
 from finfarm.tuning.verifier import builds as check_builds
+from tests.solvers.drawn import problems, variant
 
 GPUS = [arch for arch in TARGETS if arch != "cpu"]
 OPTIONAL = [
@@ -33,24 +32,7 @@ OPTIONAL = [
     "EPILOGUE_ADD",
 ]
 OPTIONAL += [f"ACTIVATION_{name.upper()}" for name in Activation]
-DRAWS = {"convolution": 12_000}  # its specialists take few of the random shapes
-
-
-def variant(p):
-    """The operation, the pass, the type and the first tensor's layout. Epilogues and TF32 come up at random."""
-    first = p.tensors[0]
-    return *operation_of(p).family(p).split("-")[:2], first.dtype, first.channels_last
-
-
-@cache
-def problems():
-    """Small random problems, by variant. Few taps keep the unrolled kernels quick to compile."""
-    random, found = Random(0), defaultdict(list)
-    for name, operation in operations().items():
-        for p in filter(None, (operation.random_problem(random, 1) for _ in range(DRAWS.get(name, 500)))):
-            if p.flops <= MAX_FLOPS and prod(getattr(p, "filter", ())) <= 27:
-                found[variant(p)].append(p)
-    return found
+RARE = ["convfp16 -n 2 -c 16 -H 8 -W 8 -k 16 -y 1 -x 1 -u 2 -v 2 -F 2"]  # for switches that the draws miss
 
 
 @cache
@@ -67,19 +49,18 @@ def plans(name, arch):
     return [(p, solver.plan(p, target, random.choice(configurations(solver, p, target)[:4]))) for p in chosen]
 
 
-def share(arch):
-    """The part of the variants that falls to a target."""
+def share(items, builds, arch):
+    """The items that fall to a target, when dealt out over the targets that take its paths through these builds."""
     target = TARGETS[arch]
-    alike = [
-        each
-        for each in GPUS
-        if (TARGETS[each].features, TARGETS[each].wave) == (target.features, target.wave)
-    ]
-    return (
-        slice(None)
-        if os.environ.get("SWEEP_TARGETS") == "all"
-        else slice(alike.index(arch), None, len(alike))
-    )
+    text = "".join(kernels.source(build, target) for build in builds)
+    tested = {name.lower() for name in re.findall(r"(?<!#define )HAS_(\w+)", text)}
+
+    def paths(each):
+        return each.platform, each.wave, each.features if tested & each.features or "__GFX" in text else None
+
+    alike = [each for each in GPUS if paths(TARGETS[each]) == paths(target)]
+    Random(min((build.file for build in builds), default="")).shuffle(alike)  # there may be few items
+    return items if os.environ.get("SWEEP_TARGETS") == "all" else items[alike.index(arch) :: len(alike)]
 
 
 @pytest.mark.slow
@@ -93,10 +74,17 @@ def test_a_sample_compiles(arch, pool):
 @pytest.mark.full
 @pytest.mark.parametrize("arch", GPUS)
 def test_everything_compiles(arch, pool):
-    todo = [(p, plan) for name in registry() for p, plan in plans(name, arch)]
-    assert {variant(p) for p, _ in todo} == problems().keys()
-    todo = todo[share(arch)]
-    check_compiles(todo, arch, pool, {build for p, _ in todo for build in check_builds(p)})
+    by_solver = [plans(name, arch) for name in registry()]
+    assert {variant(p) for each in by_solver for p, _ in each} == problems().keys()
+    todo = [
+        item
+        for each in by_solver
+        for item in share(each, [build for _, plan in each for build in plan.builds], arch)
+    ]
+    checks = list(
+        dict.fromkeys(b for alike in problems().values() for p in alike[:20] for b in check_builds(p))
+    )
+    check_compiles(todo, arch, pool, share(checks, checks, arch))
 
 
 def check_compiles(todo, arch, pool, more=()):
@@ -131,16 +119,14 @@ def switches(file):
 def test_both_sides_of_every_switch_compile(pool):
     """A macro that only some builds define counts as 0 in the others."""
     sides, builds = defaultdict(set), set()
-    for arch, num_cu in (
-        ("gfx942", None),
-        ("sm_90", 4),
-        ("gfx1100", 1),
-    ):  # small chips make blocks take turns
+    # Small chips make blocks take turns, and only gfx90a flushes subnormals.
+    for arch, num_cu in {"gfx942": None, "sm_90": 4, "gfx1100": 1, "gfx90a": None}.items():
         target = Target.parse(arch, num_cu)
         random = Random(arch)
         for solver in registry().values():
             every = [p for alike in problems().values() for p in alike if isinstance(p, solver.kind)]
-            taken = (p for p in random.sample(every, len(every)) if not why_not(solver, p, target))
+            offered = [*(parse_problem(text)[0].problem for text in RARE), *random.sample(every, len(every))]
+            taken = (p for p in offered if not why_not(solver, p, target))
             for p in islice(taken, 100):
                 space = configurations(solver, p, target)
                 for build in (
