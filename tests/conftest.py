@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -6,6 +7,12 @@ import pytest
 
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
+
+
+def pytest_configure():
+    gc.set_threshold(50_000)  # or the collector keeps walking the objects of PyTorch and the other libraries
+    # For the tests' few small graphs, Inductor's probes of the processor and its precompiled header take longest.
+    os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="0", TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS="0")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,13 +21,10 @@ from benchmarks.farm import ROOT, Farm
 from finfarm.cli import app
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-FIRST_READ = {
-    "README.md",
-    "custom-kernels.md",
-    "rest.md",
-}  # .ci/run runs their examples, and .ci/full the others'
+FIRST_READ = {"README.md", "custom-kernels.md", "rest.md"}  # .ci/full runs the other pages' examples
 LANGUAGES = {"": "sh", "sh": "sh", "python": "python"}
 ILLUSTRATIONS = {"text", "json", "toml", "sql", "cpp"}
+SERVE = re.compile(r"(?m)^finfarm serve\b.*")
 
 # Two tunings on a busy CPU may differ, so `diff` may say that one is slower.
 FINFARM = """#!/bin/sh
@@ -97,18 +94,18 @@ def checkout(folder):
 )
 def test_the_examples_run(page, tmp_path):
     runnable = [each for each in examples(page) if each.runs]
-    text = "".join(each.code for each in runnable)
+    text = SERVE.sub("", "".join(each.code for each in runnable))
     assert set(re.findall(r"\w+://([\w.:-]+)", text)) <= {"localhost:8000"}, "an example names another host"
     if "import torch" in text:
         pytest.importorskip("torch")
     environment = os.environ | checkout(tmp_path) | {"FINFARM_DEVICE": "cpu"}
 
     with Farm(tmp_path, environment["FINFARM_DB"], device="cpu") as farm:
-        if re.search(r":8000|finfarm (serve|jobs)|Client\(", text):
+        if re.search(r":8000|finfarm jobs|Client\(", text):
             farm.serve().wait_for("worker started")  # on a free port, in place of the page's `finfarm serve`
             environment["FINFARM_SERVER"] = farm.url
         for where, language, code, _ in runnable:
-            code = re.sub(r"(?m)^finfarm serve\b.*", "", code)
+            code = SERVE.sub("", code)
             code = re.sub(r"(http://)?(localhost|127\.0\.0\.1):8000", farm.url, code)
             program = ["bash", "-exo", "pipefail"] if language == "sh" else [sys.executable, "-P"]
             print(f"running {where}", flush=True)

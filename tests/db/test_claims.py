@@ -5,12 +5,6 @@ from sqlalchemy import select, update
 
 from finfarm.db import claims
 from finfarm.db.schema import tunings
-from tests.db.test_store import CONV, DEVICE
-
-
-@pytest.fixture
-def tuning(store):
-    return store.tuning(CONV, DEVICE)
 
 
 def holder(store):

@@ -47,17 +47,12 @@ def test_an_untuned_transposed_convolution_runs_under_the_callers_names(db):
 
 
 @pytest.mark.slow
-def test_the_manuals_examples(db, monkeypatch):
-    def block(page, language):
-        return (
-            (Path(__file__).parents[2] / "docs" / page).read_text().split(f"```{language}")[1].split("```")[0]
-        )
-
-    monkeypatch.setenv("FINFARM_DB", str(db))
-    exec(block("python.md", "python"), variables := {})
+def test_the_manuals_query_gives_the_winner(db):
+    page = (Path(__file__).parents[2] / "docs/database.md").read_text()
+    [tuned] = finfarm.tune(POINTWISE, budget=0.01, solvers=["ConvDirect", "ConvFewChannels"], db=db).results
     with closing(sqlite3.connect(db)) as connection:
-        [winner] = connection.execute(block("database.md", "sql"))
-    assert winner[-1] == variables["best"].time_ms
+        [winner] = connection.execute(page.split("```sql")[1].split("```")[0])
+    assert winner[-1] == tuned.best.time_ms
 
 
 def test_an_unusable_device_fails_the_whole_request(db):

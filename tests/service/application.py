@@ -18,8 +18,11 @@ from finfarm.service.worker.runner import JobRunner
 class Api(TestClient):
     """The application in this process, where the test plays the workers' part."""
 
+    query_names = None  # the same for every application, and longer to work out than most tests take
+
     def __init__(self, store, **settings):
         super().__init__(create_app(store, Settings(**settings)), base_url="http://127.0.0.1:8000")
+        self.app.query_names = Api.query_names = Api.query_names or self.app.query_names
         self.store = store
         self.app.state.farm.subprocesses.run = self._run_in_thread
 

@@ -5,7 +5,7 @@ from math import inf, nan
 import pytest
 
 from finfarm.core import RefusedError, Target
-from finfarm.db import Store, claims
+from finfarm.db import Store
 from finfarm.jobs.tune.tuner import Options
 from finfarm.tuning.records import Measurement, Verdict
 from tests.simulation import GLANCE, Card, Toy, conv
@@ -121,9 +121,7 @@ def test_an_interrupt_keeps_what_was_measured(tuner):
     assert len(tuner.evaluator.tried) == 15
 
 
-def test_many_clients_asking_at_once_tune_once(tuner, database, monkeypatch):
-    monkeypatch.setattr(claims, "POLL_SECONDS", 0.02)
-
+def test_many_clients_asking_at_once_tune_once(tuner, database):
     def client(_):
         with Store(database) as store:
             return replace(tuner, store=store).tune(conv(), EVERYTHING)
