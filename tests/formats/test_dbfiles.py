@@ -146,9 +146,11 @@ def test_an_unknown_chip(name, arch):
 @quick
 @given(st.integers(0, len(GOOD)), st.integers(0, 3), st.sampled_from([*";:,=-.e\0é\n", ""]))
 def test_what_is_kept_of_a_damaged_line_reads_back_the_same(at, cut, junk):
+    lines = []
     with suppress(RefusedError):
-        for line in read(f"{GOOD}\n{GOOD[:at]}{junk}{GOOD[at + cut :]}")[0]:
-            assert read(str(line)) == ([line], [])
+        lines, _ = read(f"{GOOD}\n{GOOD[:at]}{junk}{GOOD[at + cut :]}")
+    for line in lines:
+        assert read(str(line)) == ([line], [])
 
 
 def test_the_arch_chooses_among_the_rows_of_a_csv_file():

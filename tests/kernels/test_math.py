@@ -123,6 +123,11 @@ def test_min_and_max_pass_over_nan(name, reference):
     np.testing.assert_array_equal(evaluate(f"{name}_two", x, y), reference(x, y))
 
 
+def test_copysign():
+    x, y = np.float32(np.repeat(SPECIAL, 16)), np.float32(np.tile(SPECIAL, 16))
+    assert evaluate("copysignf_two", x, y).tobytes() == np.copysign(x, y).tobytes()
+
+
 def test_arguments_may_mix_types():
     assert evaluate("mixed", np.full(64, 5, np.float32))[0] == 3 + 5 + 2 + 25 + 1 + 1
 

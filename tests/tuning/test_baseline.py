@@ -77,6 +77,12 @@ def test_a_library_that_failed_beats_nothing():
         "bnormfp16 -n 2 -c 8 -H 6 -W 6 -m 1 --forw 1 -s 1 -r 1",
         "bnormfp16 -n 2 -c 8 -H 6 -W 6 -m 1 --forw 0 -b 1 -s 1 --layout NHWC",
         "bnorm -n 2 -c 8 -H 6 -W 6 -m 1 --forw 2 -r 1",
+        "groupnorm -n 2 -c 8 -H 6 -W 6 -g 4 -m 0 -F 1",
+        "groupnorm -n 2 -c 8 -H 6 -W 6 -g 4 -m 1 -F 2",
+        "groupnormbfp16 -n 2 -c 8 -H 6 -W 6 -g 4 -m 1 -F 1 --layout NHWC --epilogue silu",
+        "groupnormfp16 -n 2 -c 8 -H 6 -W 6 -g 4 -m 1 -F 2 --layout NHWC --epilogue silu",
+        "bnormfp16 -n 8 -c 8 -H 6 -W 6 -m 1 --forw 1 -s 1 -r 1 --epilogue add,relu",
+        "bnormbfp16 -n 8 -c 8 -H 6 -W 6 -m 1 --forw 0 -b 1 -s 1 --layout NHWC --epilogue add,relu",
     ],
 )
 def test_pytorch_is_verified_and_timed(evaluator, command):

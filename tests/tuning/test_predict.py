@@ -62,7 +62,7 @@ def test_a_space_is_built_only_when_its_solver_is_reached(monkeypatch):
     assert next(found).solver == "Scratch"
 
 
-def test_kin():
+def test_similar_archs_come_nearest_first():
     archs = ["cpu", "gfx803", "gfx906", "gfx942", "gfx950", "sm_90"]
     assert similar_archs(TARGETS["gfx942"], archs) == ["gfx942", "gfx950", "gfx906", "sm_90"]
     assert similar_archs(TARGETS["cpu"], archs) == ["cpu"]

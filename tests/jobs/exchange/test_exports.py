@@ -37,10 +37,8 @@ def test_export_then_import_loses_nothing(store, evaluator, form, tmp_path):
     with Store(tmp_path / "other.db") as other, path.open("rb") as stream:
         done = imports.import_database(other, stream, path.name)
         assert not done.errors and done.results[0].rows >= rows
-        for kind in ["fdb", "perfdb"] if form == "csv" else [form]:
-            assert form == "csv" or sorted(dump(other, kind).splitlines()) == sorted(
-                path.read_text().splitlines()
-            )
+        kind = "fdb" if form == "csv" else form  # a CSV file has find-db keys
+        assert sorted(dump(other, kind).splitlines()) == sorted(dump(store, kind).splitlines())
         for problem, solver in zip(problems, solvers, strict=True):
             request = Request(problem, target=evaluator.info.target)
             best = find(store, request).best

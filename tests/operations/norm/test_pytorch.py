@@ -1,4 +1,4 @@
-"""The fused norms' references against PyTorch's autograd in float64, and PyTorch as their baseline."""
+"""The fused norms' references against PyTorch's autograd in float64."""
 
 from dataclasses import replace
 from random import Random
@@ -8,12 +8,9 @@ import pytest
 
 from finfarm.core import Role
 from finfarm.core.registry import reference
-from finfarm.formats import parse_problem
 from finfarm.operations.batchnorm.problem import Phase
 from finfarm.operations.batchnorm.sweep import random_batchnorm
 from finfarm.operations.groupnorm.sweep import random_groupnorm
-from finfarm.tuning import baseline
-from finfarm.tuning.records import Verdict
 
 pytestmark = pytest.mark.slow
 
@@ -64,19 +61,3 @@ def test_fused_batch_norm(torch, seed):
     compare(
         torch, p, lambda t: torch.native_batch_norm(t["x"], t["scale"], t["bias"], None, None, True, 0, 1e-5)
     )
-
-
-@pytest.mark.parametrize(
-    "command",
-    [
-        "groupnorm -n 2 -c 8 -H 6 -W 6 -g 4 -m 0 -F 1",
-        "groupnorm -n 2 -c 8 -H 6 -W 6 -g 4 -m 1 -F 2",
-        "groupnormbfp16 -n 2 -c 8 -H 6 -W 6 -g 4 -m 1 -F 1 --layout NHWC --epilogue silu",
-        "groupnormfp16 -n 2 -c 8 -H 6 -W 6 -g 4 -m 1 -F 2 --layout NHWC --epilogue silu",
-        "bnormfp16 -n 8 -c 8 -H 6 -W 6 -m 1 --forw 1 -s 1 -r 1 --epilogue add,relu",
-        "bnormbfp16 -n 8 -c 8 -H 6 -W 6 -m 1 --forw 0 -b 1 -s 1 --layout NHWC --epilogue add,relu",
-    ],
-)
-def test_pytorch_is_verified_and_timed(torch, evaluator, command):
-    found = baseline.measure(parse_problem(command)[0].problem, evaluator).measurement
-    assert (found.verdict, found.evidence) == (Verdict.OK, "")

@@ -8,8 +8,8 @@ from finfarm.solvers import applicable
 from finfarm.solvers.conv.equivalent import rows_as_channels
 from finfarm.tuning.records import Candidate
 from finfarm.tuning.sweep import Case, sweep
+from tests.solvers.spelling import LAST
 
-LAST = "--in_layout NHWC --fil_layout NHWC --out_layout NHWC"
 SHAPES = [
     "convfp16 -n 3 -c 3 -H 32 -W 48 -k 24 -y 16 -x 16 -u 16 -v 16",
     "convbfp16 -n 2 -c 3 -H 28 -W 42 -k 16 -y 14 -x 14 -u 14 -v 14",
