@@ -13,7 +13,8 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -22,7 +23,7 @@ from finfarm import kernels
 from finfarm.backends.amd.compiler import FLAGS
 from finfarm.backends.clang import Clang
 from finfarm.core import Problem, Target
-from finfarm.core.plan import Launch, Plan
+from finfarm.core.plan import Build, Launch, Plan
 from finfarm.core.registry import operation_of
 from finfarm.db import Store
 from finfarm.formats import read_inputs
@@ -49,10 +50,13 @@ class Loop:
     waves_per_simd: float
 
 
+@lru_cache(maxsize=64)
+def _assembly(build: Build, target: Target) -> str:
+    return Clang.bundled().assembly(kernels.source(build, target), (*FLAGS, f"--offload-arch={target.id}"))
+
+
 def analyse(launch: Launch, target: Target) -> Loop:
-    assembly = Clang.bundled().assembly(
-        kernels.source(launch.build, target), (*FLAGS, f"--offload-arch={target.id}")
-    )
+    assembly = _assembly(launch.build, target)
     code, _, rest = assembly.partition(f"\n{launch.kernel}:")[2].partition("\n.Lfunc_end")
     whole, *loops = bodies(code)
     most = max((_count(loop, MATRIX) for loop in loops), default=0)
@@ -128,10 +132,10 @@ def _allowed_pending(line: str) -> int | None:
 
 
 def main_loop(plan: Plan, target: Target) -> Loop:
-    """Of the launch with the most matrix instructions, or else with the most arithmetic."""
-    return max(
-        (analyse(launch, target) for launch in plan.launches), key=lambda loop: (loop.matrix, loop.valu)
-    )
+    """Of the launch with the most matrix instructions, or else with the most arithmetic; and any launch's spills."""
+    loops = [analyse(launch, target) for launch in plan.launches]
+    main = max(loops, key=lambda loop: (loop.matrix, loop.valu))
+    return replace(main, spill_bytes=max(loop.spill_bytes for loop in loops))
 
 
 def _kind(problem: Problem, loop: Loop) -> str:

@@ -8,7 +8,8 @@ from finfarm.formats import parse_problem
 from finfarm.solvers import configurations, registry
 from tests.solvers.spelling import LAST
 
-LAYER = f"convfp16 -n 128 -c 128 -H 28 -W 28 -k 128 -y 3 -x 3 -p 1 -q 1 {LAST}"
+LAYER = "convfp16 -n 128 -c 128 -H 28 -W 28 -k 128 -y 3 -x 3 -p 1 -q 1"
+STEM = "convfp16 -n 128 -c 3 -H 224 -W 224 -k 64 -y 7 -x 7 -p 3 -q 3 -u 2 -v 2"
 ASSEMBLY = """
 \tglobal_load_dword v1, v[2:3], off
 .LBB0_1:                                ; =>This Loop Header: Depth=1
@@ -43,19 +44,21 @@ def default_loop(name, command, arch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "direction", "arch", "valu"),
+    ("name", "arch", "command"),
     [
-        ("ConvImplicitGemm", 1, "gfx942", 2),
-        ("ConvImplicitGemm", 2, "gfx942", 2),
-        ("ConvImplicitGemm", 1, "gfx1100", 6),
-        ("ConvImplicitGemm", 2, "gfx1201", 6),
-        ("ConvPatchGemm", 1, "gfx942", 2),
+        ("ConvImplicitGemm", "gfx942", f"{LAYER} -F 1 {LAST}"),
+        ("ConvImplicitGemm", "gfx950", f"{LAYER} -F 4 {LAST}"),
+        ("ConvImplicitGemm", "gfx1201", f"{LAYER} -F 2 {LAST}"),
+        ("ConvPatchGemm", "gfx942", f"{LAYER} -F 1"),
+        ("ConvPatchGemm", "gfx1100", f"{LAYER} -F 4 {LAST}"),
+        ("ConvStem", "gfx942", f"{STEM} -F 1 {LAST}"),
+        ("ConvSmallGroups", "gfx1100", f"{LAYER} -g 32 -F 1 {LAST}"),
     ],
 )
-def test_a_main_loop_multiplies_while_it_loads(name, direction, arch, valu):
-    loop = default_loop(name, f"{LAYER} -F {direction}", arch)
+def test_a_main_loop_multiplies_while_it_loads(name, arch, command):
+    loop = default_loop(name, command, arch)
     assert loop.is_loop and loop.overlapped >= 0.8 * loop.matrix > 0
-    assert loop.valu <= valu * loop.matrix
+    assert loop.valu <= (2 if TARGETS[arch].has("mfma") else 6) * loop.matrix
     assert not loop.spill_bytes and loop.waves_per_simd >= 2
 
 

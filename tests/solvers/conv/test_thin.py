@@ -20,6 +20,8 @@ LAYER = f"convfp16 -y 1 -x 1 {LAST}"
     ],
 )
 def test_waves_go_round_their_stages_and_end_on_a_partial_tile(arch, flags, params, verify):
+    if not TARGETS[arch].has("async_copy"):
+        params = {**params, "stages": 2}
     plan = verify("ConvThinPointwise", f"{LAYER} -n 5 -H 23 -W 23 {flags}", arch, num_cu=1, **params)
     assert plan.launches[0].grid[0] * params["waves"] * params["rows"] * params["stages"] < 5 * 23 * 23
 
