@@ -81,14 +81,14 @@ def all_tuned(torch, monkeypatch, request):
     def find(problem, device):
         if not source.wins(problem):
             return None
-        solver, plan, binaries = "Reference", Plan(()), {}
+        solver, plan, binaries = "Reference", Plan(()), []
         if pool:
             candidate = first_default(problem, device.target)
             solver, plan = candidate.solver, candidate.plan
-            binaries = dict(enumerate(code.binary for code in pool.compile(plan, device.target)))
+            binaries = [code.binary for code in pool.compile(plan, device.target)]
         times = {"time_ms": 1.0, "vendor_ms": 2.0, "vendor_is_faster": False, "verified": True}
-        winner = SimpleNamespace(solver=solver, plan=plan, objects=list(binaries), **times)
-        return winner, SimpleNamespace(binaries=binaries)
+        winner = SimpleNamespace(solver=solver, plan=plan, **times)
+        return winner, SimpleNamespace(code_of=lambda _: binaries)
 
     def reference_kernel(device, problem, *_):
         def run(**given):

@@ -5,6 +5,7 @@ import tomllib
 from copy import deepcopy
 from importlib.metadata import EntryPoint
 from pathlib import Path
+from random import Random
 
 import pytest
 
@@ -137,6 +138,27 @@ def test_upsampling_becomes_a_transposed_convolution(compiled, all_tuned, shape,
     model = models.Function(lambda m, x: m.conv(F.interpolate(x, **how)), conv=conv)
     assert_as_accurate(*compiled(model, shape))
     assert ran()[0] == f"conv: {way}"
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_max_pooling_picks_what_pytorch_picks(torch, seed):
+    from finfarm.torch.backend import pooling
+
+    pick = Random(seed).randint
+    size, stride = (pick(1, 3), pick(1, 3)), (pick(1, 4), pick(1, 4))
+    window = (size, stride, [pick(0, each // 2) for each in size])
+    x = torch.randint(3, (2, 3, pick(3, 9), pick(3, 9))).float().to(memory_format=torch.channels_last)
+    x[0, 1, 1, 2] = torch.nan
+    ours, theirs = (pool(x.requires_grad_(), *window) for pool in (pooling.max_pool2d, F.max_pool2d))
+    dy = torch.randn_like(theirs)
+    assert "MaxPoolBackward" in ours.grad_fn.name()
+    found, wanted = ([y, *torch.autograd.grad(y, x, dy)] for y in (ours, theirs))
+    torch.testing.assert_close(found, wanted, equal_nan=True)
+
+
+def test_a_stem_with_max_pooling(compiled, all_tuned):
+    stem = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
+    assert_as_accurate(*compiled(stem, force_layout_optimization=True))
 
 
 def test_a_division_by_one_hides_no_activation(compiled, all_tuned):

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Graph, Node
 
 from finfarm.runtime import internals
-from finfarm.torch.backend import fused, nodes, parameters
+from finfarm.torch.backend import fused, nodes, parameters, pooling
 from finfarm.torch.backend.decisions import Decision
 from finfarm.torch.backend.nodes import Aliases, name, value
 from finfarm.torch.backend.parameters import Recipe
@@ -30,6 +30,7 @@ def rewrite(graph: Graph, decisions: Sequence[Decision], strict: bool) -> None:
     if keep_strides:
         _restore_strides(graph, pinned)
     _count_batches_together(graph)
+    pooling.replace_max_pools(graph)
 
 
 def _replace(graph: Graph, decision: Decision, prepared: Sequence[Any], strict: bool) -> None:
