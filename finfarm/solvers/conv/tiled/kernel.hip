@@ -105,9 +105,12 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
     LeftLoader left(sizes, lefts + group * left_operand.GROUP, shared, row_tile * ROWS, phase);
     RightLoader right(sizes, rights + group * right_operand.GROUP, shared + RIGHT_AT, column_tile * COLUMNS, phase);
 
-    ThreadTile own;
-    const Sum* from_left = shared + own.term * LeftLoader::PITCH + own.first_row;
+    const Place own;
+    const Sum* from_left = shared + own.term * LeftLoader::PITCH + own.first_read();
     const Sum* from_right = shared + RIGHT_AT + own.term * RightLoader::PITCH + own.across * 4;
+    Rows a[2];
+    Columns b[2];
+    Sums sums = {};
 
     auto load_global = [&](int step) { left.load_global(step, phase), right.load_global(step, phase); };
     // The next loads start here, a whole iteration before their use. Anywhere else, a compiler may move them
@@ -119,10 +122,10 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
         load_global(lesser(step + 1, end - 1));
         keep_order();
     };
-    constexpr int PASSES = DEPTH / ThreadTile::TERMS;
+    constexpr int PASSES = DEPTH / TERMS;
     auto read = [&](int pass) {
-        const int term = pass * ThreadTile::TERMS;
-        own.read(pass % 2, from_left + term * LeftLoader::PITCH, from_right + term * RightLoader::PITCH);
+        a[pass % 2].read(from_left + pass * TERMS * LeftLoader::PITCH);
+        b[pass % 2].read(from_right + pass * TERMS * RightLoader::PITCH);
     };
 
     if (begin < end) load_global(begin), store_shared(begin), read(0);
@@ -133,7 +136,7 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
                 store_shared(step + 1);
             }
             read((pass + 1) % PASSES);
-            own.multiply(pass % 2);
+            multiply(sums, a[pass % 2], b[pass % 2]);
         }
     }
 
@@ -154,7 +157,7 @@ finfarm_conv_register_tiled(const T* __restrict__ lefts, const T* __restrict__ r
             // Adding zero forces a copy. Otherwise the vector store constrains the sums' registers, which causes
             // register bank conflicts with the fragments in most of the loop's products.
             Vec<Sum, STORE> run;
-            UNROLL for (int e = 0; e < STORE; e++) run[e] = own.sum(i, j + e) + 0;
+            UNROLL for (int e = 0; e < STORE; e++) run[e] = sum_at(sums, i, j + e) + 0;
             const Location& column = columns[j / STORE];
             run = epilogue.apply_at(run, column.valid ? group * gradients.GROUP + row.offset + column.offset : 0);
             UNROLL for (int e = 0; e < STORE; e++) values[e] = Out(run[e]);

@@ -1,7 +1,7 @@
 // A thread's OWN_ROWS × OWN_COLUMNS sums, and the products that add TERMS terms to them.
 //
-// The threads form a grid with ACROSS columns. In shared memory, a term's values for all the rows are contiguous, as
-// are those for the columns. `read` fills one of two sets of fragments from there, while `multiply` uses the other.
+// A thread's Place is in a grid with ACROSS columns. In shared memory, a term's values for all the rows are contiguous,
+// as are those for the columns. Of each TERMS terms, a thread reads the Rows and Columns of one.
 
 constexpr int ACROSS = COLUMNS / OWN_COLUMNS, THREADS = ROWS / OWN_ROWS * ACROSS;
 
@@ -37,46 +37,50 @@ DEVICE void complete(Sum&) {}
 
 // A wave is 4 × 16 threads. Each lane reads neighbouring rows, and gives one to each of the DOWN tiles. So the rows
 // of its sums are neighbours too.
-struct ThreadTile {
-    static constexpr int TERMS = 4, DOWN = OWN_ROWS / 4;
+constexpr int TERMS = 4, DOWN = OWN_ROWS / 4;
+struct Place {
     const int term = threadIdx.x % WAVE / 16, wave = threadIdx.x / WAVE;
     const int down = wave / (ACROSS / 16) * 4 + term, across = wave % (ACROSS / 16) * 16 + threadIdx.x % 16;
-    const int first_row = (down / 4 * 16 + threadIdx.x % 16) * DOWN;
-    Vec<float, DOWN> a[2];
-    Columns b[2];
-    FourSums sums[DOWN][OWN_COLUMNS] = {};
-
-    DEVICE void read(int set, const Sum* rows, const Sum* columns) { a[set] = load<DOWN>(rows), b[set].read(columns); }
-    DEVICE void multiply(int set) {
-        begin_products();
-        multiply_add_fp32(sums, a[set], bit_cast<Vec<float, OWN_COLUMNS>>(b[set]));
-        end_products();
-    }
-    DEVICE Sum sum(int i, int j) const { return sums[i % DOWN][j][i / DOWN]; }
+    DEVICE int first_read() const { return (down / 4 * 16 + threadIdx.x % 16) * DOWN; }
     DEVICE int row(int i) const { return down * OWN_ROWS + i; }
 };
+
+struct Rows {
+    Vec<float, DOWN> values;
+    DEVICE void read(const float* from) { values = load<DOWN>(from); }
+};
+
+using Sums = FourSums[DOWN][OWN_COLUMNS];
+DEVICE float sum_at(const Sums& sums, int i, int j) { return sums[i % DOWN][j][i / DOWN]; }
+
+DEVICE void multiply(Sums& sums, const Rows& a, const Columns& b) {
+    begin_products();
+    multiply_add_fp32(sums, a.values, bit_cast<Vec<float, OWN_COLUMNS>>(b));
+    end_products();
+}
 #else
+using Rows = Fragment<OWN_ROWS, ROWS>;
+
 // Four neighbouring threads form a square: a 16-byte read that pairs of them share takes half the time.
-struct ThreadTile {
-    static constexpr int TERMS = 1, term = 0;
+constexpr int TERMS = 1;
+struct Place {
+    static constexpr int term = 0;
     const int square = threadIdx.x / 4;
     const int down = square / (ACROSS / 2) * 2 + threadIdx.x / 2 % 2, across = square % (ACROSS / 2) * 2 + threadIdx.x % 2;
-    const int first_row = down * 4;
-    Fragment<OWN_ROWS, ROWS> a[2];
-    Columns b[2];
-    Sum sums[OWN_ROWS][OWN_COLUMNS] = {};
-
-    DEVICE void read(int set, const Sum* rows, const Sum* columns) { a[set].read(rows), b[set].read(columns); }
-    DEVICE void multiply(int set) {
-        UNROLL for (int i = 0; i < OWN_ROWS; i++)
-            UNROLL for (int k = 0; k < OWN_COLUMNS; k++) {
-                const int j = i % 2 ? OWN_COLUMNS - 1 - k : k;  // serpentine order: each product reuses an operand
-                sums[i][j] += product(a[set][i], b[set][j]);
-            }
-        UNROLL for (int i = 0; i < OWN_ROWS * OWN_COLUMNS; i++) complete(sums[i / OWN_COLUMNS][i % OWN_COLUMNS]);
-        keep_order();
-    }
-    DEVICE Sum sum(int i, int j) const { return sums[i][j]; }
-    DEVICE int row(int i) const { return a[0].position(down, i); }
+    DEVICE int first_read() const { return down * 4; }
+    DEVICE int row(int i) const { return Rows::position(down, i); }
 };
+
+using Sums = Sum[OWN_ROWS][OWN_COLUMNS];
+DEVICE Sum sum_at(const Sums& sums, int i, int j) { return sums[i][j]; }
+
+DEVICE void multiply(Sums& sums, const Rows& a, const Columns& b) {
+    UNROLL for (int i = 0; i < OWN_ROWS; i++)
+        UNROLL for (int k = 0; k < OWN_COLUMNS; k++) {
+            const int j = i % 2 ? OWN_COLUMNS - 1 - k : k;  // serpentine order: each product reuses an operand
+            sums[i][j] += product(a[i], b[j]);
+        }
+    UNROLL for (int i = 0; i < OWN_ROWS * OWN_COLUMNS; i++) complete(sums[i / OWN_COLUMNS][i % OWN_COLUMNS]);
+    keep_order();
+}
 #endif
