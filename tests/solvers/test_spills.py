@@ -33,6 +33,9 @@ TIGHT = [
     ("BatchNormTeam", "gfx906", "bnorm -n 16 -c 80 -H 73 -W 73 -m 1 --forw 1 -s 1 -r 1"),
     ("BatchNormBlock", "gfx900", "bnormfp16 -n 256 -c 2048 -H 7 -W 7 -m 1 --forw 0 -b 1 -s 1"),
     ("BatchNormTeam", "sm_90", "bnormfp16 -n 32 -c 256 -H 14 -W 14 -m 1 --forw 0 -b 1 -s 1"),
+    # LLVM would read a whole step's fragments before it multiplies any.
+    ("ConvRegisterTiled", "gfx1010", "convint8 -n 128 -c 64 -H 56 -W 56 -k 256 -y 1 -x 1 -F 1"),
+    ("ConvRegisterTiled", "gfx1100", "conv -n 128 -c 64 -H 56 -W 56 -k 256 -y 1 -x 1 -F 4"),
     # Rows of odd width move element by element.
     (
         "ConvDepthwiseToeplitz",

@@ -15,7 +15,7 @@ MAX_SUM_LENGTH = 32768  # matrix cores may truncate as they add; a longer sum's 
 REDUCE_THREADS = 256
 L2_RATE, SHARED_RATE = 28, 128  # bytes per clock on one compute unit
 VECTOR_RATE = {64: 64, 32: 128}  # by wave size: the lanes that one of AMD's compute units runs in a clock
-VARIED = 8
+VARIED = 8  # configurations; see with_choices
 
 
 def available(target: Target) -> bool:
@@ -44,7 +44,7 @@ def why_tf32_is_faster(problem: Conv, target: Target) -> str | None:
 
 
 def subnormal_macros(problem: Conv, target: Target, dy_operand: Literal["A", "B"] = "A") -> dict[str, int]:
-    """What keeps small fp16 gradients on a chip that flushes them. See kernels/matrix/tile.h."""
+    """What keeps small fp16 gradients on a chip that flushes them. See kernels/matrix/accumulators.h."""
     return {f"KEEP_SUBNORMALS_{dy_operand}": 1} if products(problem, target) == 2 else {}
 
 
@@ -56,7 +56,7 @@ def products(problem: Conv, target: Target) -> int:
 
 def schedules(target: Target) -> range:
     """The values of SCHEDULE in kernels/matrix/schedule.h."""
-    return range(3 if target.has("mfma") else 1 if target.has("mma") else 2)
+    return range(3 if target.has("mfma") else 2 if is_amd(target) else 1)
 
 
 def with_choices(
@@ -66,7 +66,7 @@ def with_choices(
 
     `schedule` is SCHEDULE. `mfma_32` takes MFMA's 32 × 32 instructions, where `fits_32`.
     """
-    if len(schedules(target)) == 1:
+    if not is_amd(target):
         return ranked
     sides = {"mfma_32": (0, 1)} if fits_32 and target.has("mfma") else {}
     plain, *others = combinations(schedule=schedules(target), **sides)
@@ -118,7 +118,7 @@ def shared_rate(target: Target) -> int:
 
 
 def lone_wave_slowdown(target: Target, resident_waves: int) -> float:
-    """On AMD, the matrix unit of a SIMD with one wave idles through that wave's barriers and reads."""
+    """On AMD, a SIMD with one wave idles through that wave's barriers and reads."""
     return 1.5 if is_amd(target) and resident_waves < 8 else 1
 
 

@@ -221,3 +221,31 @@ def test_amd_defaults_use_the_matrix_cores_and_wide_loads_and_do_not_spill(arch,
 )
 def test_transposing_reads(name, flags, verify):
     verify(name, f"convfp16 {flags}", "gfx950")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("choice", "instruction"),
+    [
+        ({"to_lds": 1}, r"buffer_load_dwordx4 .* lds"),
+        ({"to_lds": 0}, "ds_read_b64_tr_b16"),
+        ({"mfma_32": 1}, "v_mfma_f32_32x32x16_f16"),
+        ({"schedule": 1}, "s_setprio 1"),
+        ({"schedule": 2}, "iglp_opt"),
+    ],
+)
+def test_each_choice_is_offered_and_reaches_the_machine_code(choice, instruction):
+    problem, target = conv(PASSES[0], last=True), TARGETS["gfx950"]
+    params = next(params for params in GEMM.space(problem, target) if choice.items() <= params.items())
+    (build,) = GEMM.plan(problem, target, params).builds
+    assembly = Clang.bundled().assembly(kernels.source(build, target), (*FLAGS, "--offload-arch=gfx950"))
+    assert re.search(instruction, assembly)
+
+
+def test_buffer_loads_end_at_2_gib():
+    def buffer_loads(batch):
+        problem, target = conv(f"-n {batch} -c 256 -H 64 -W 64 -k 16 -F 1", last=True), TARGETS["gfx950"]
+        (build,) = GEMM.plan(problem, target, tiling(to_lds=1)).builds
+        return dict(build.defines)["BUFFER_LOADS"], dict(build.defines)["A_COPY"]
+
+    assert [buffer_loads(1023), buffer_loads(1024)] == [(1, "TO_LDS"), (0, "HELD")]

@@ -25,7 +25,7 @@ from finfarm.solvers.sizes import Macros, bind
 
 TILE_SIZES = (16, 32, 64, 128, 256)
 MAX_CLUSTER = 8
-LAUNCH_CLOCKS = 2500  # clocks
+LAUNCH_CLOCKS = 2500
 
 
 class Tiling(NamedTuple):
@@ -131,7 +131,7 @@ class Product:
         )
 
     def _stages(self) -> list[int]:
-        """The stage counts that fit, if any. Only asynchronous copies can use more than two."""
+        """The stage counts that fit, if any. Only NVIDIA's asynchronous copies can use more than two."""
         if min(self.wave_tile) < 16 or max(self.wave_tile) > 64 or self.registers > cores.MAX_REGISTERS:
             return []
         counts: tuple[int, ...] = (2,) if all(loads.held for loads in self.loads) else (2, 3, 4)
@@ -140,7 +140,7 @@ class Product:
         return [count for count in counts if self.shared_bytes(count, 1) <= self.target.shared_per_block]
 
     def _vector_instructions(self) -> float:
-        """A thread's in a step on AMD, where they take issue slots from the matrix instructions."""
+        """A thread's VALU instructions in a step on AMD, where they delay the matrix instructions."""
         view, target, total = self.view, self.target, 0.0
         line_words = (
             self.tiling.depth * view.problem.dtype.size * cores.fragment_words(target) / 16 / target.wave
@@ -348,7 +348,7 @@ class ConvImplicitGemm(ConvSolver):
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
         view, inputs, staging = _prepare(problem, bool(params["staged"]), self.dynamic)
-        tiled = Product(view, target, _tiling(params), target.has("lds_load") and bool(params.get("to_lds")))
+        tiled = Product(view, target, _tiling(params), bool(params.get("to_lds")))
         launches = tiled.launches(params, inputs, staging)
         return Plan((*staging.steps(), *launches), staging.workspace)
 
