@@ -67,8 +67,10 @@ class Block:
         self.chunks = ceil_div(problem.c, self.lanes * thread.vec)
         self.jobs = ceil_div(problem.n * self.runs * thread.across.count, self.parts)
         self.shared_sizes = self._shared_sizes()
+        reach = max(thread.across.span, thread.across.targets) + 2  # of a ShiftedSegment
+        self.margin = round_up(reach, 8) if thread.dynamic and staged else 0
         sums = thread.gradient * 4 * thread.across.axis.taps * thread.vec * (self.threads + 1)
-        self.shared_bytes = max(sum(self.shared_sizes) * problem.dtype.size, sums)
+        self.shared_bytes = max((sum(self.shared_sizes) + 2 * self.margin) * problem.dtype.size, sums)
         self.fits = (
             self.lanes * self.parts <= max(most, target.wave) and self.shared_bytes <= target.shared_per_block
         )

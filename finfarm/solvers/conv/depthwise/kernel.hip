@@ -25,14 +25,50 @@ struct Corner {
     int row, column;
 };
 
+// Reads as a Segment does, from a staged row whose alignment is not known. It takes whole words with no branch, then
+// shifts and masks them. They may lie up to MARGIN elements outside what was staged.
+template <int COLUMNS, bool OF_SOURCE> struct ShiftedSegment {
+    static constexpr int PER_WORD = 4 / sizeof(T), WORDS = ceil_div(COLUMNS, PER_WORD);
+    Words<T, PER_WORD> pieces[WORDS];
+
+    DEVICE void read(const T* from, int first, bool inside, Sizes sizes) {
+        const int width = OF_SOURCE ? SOURCE_W : TARGET_W;
+        const u32 at = inside & (first > -COLUMNS) & (first < width) ? (const char*)from - dynamic_shared() : 0;
+        const u32* words = (const u32*)(dynamic_shared() + (at & ~3));
+        UNROLL for (int w = 0; w < WORDS; w++) {
+            u32 mask = 0;
+            UNROLL for (int e = 0; e < PER_WORD; e++)
+                if (u32(first + w * PER_WORD + e) < width) mask |= PER_WORD == 1 ? ~0u : 0xFFFFu << 16 * e;
+            const u64 high = PER_WORD == 2 && 2 * w + 1 < COLUMNS ? words[w + 1] : 0;
+            const u32 word = (high << 32 | words[w]) >> (PER_WORD == 2 ? at % 4 * 8 : 0);
+            pieces[w].words[0] = word & mask & -u32(inside);
+        }
+    }
+
+    DEVICE void widen(float (&values)[COLUMNS][1]) const {
+        UNROLL for (int i = 0; i < COLUMNS; i++) values[i][0] = pieces[i / PER_WORD][i % PER_WORD];
+    }
+};
+
+#if DYNAMIC && STAGED
+using SourceRow = ShiftedSegment<SPAN, true>;
+#else
+using SourceRow = Window;
+#endif
+#if DYNAMIC && STAGED == 2
+using GradientRow = ShiftedSegment<TARGETS, false>;
+#else
+using GradientRow = Strip;
+#endif
+
 using Filter = float[AxisH::taps][AxisW::taps][VEC];
 using Rows = float[AxisH::up][TARGETS][VEC];
 
 // Calls step(index, window) for each step, with its source rows. They are loaded AHEAD steps early.
 template <class Step> DEVICE void slide(Sizes sizes, const Corner& source, Step step) {
     SIZED int STEPS = RUN + SLOTS - 1;  // a target row is finished SLOTS - 1 steps after it was begun
-    Window ahead[AHEAD][AxisH::down];
-    auto load_global = [&](Window (&rows)[AxisH::down], int index) {
+    SourceRow ahead[AHEAD][AxisH::down];
+    auto load_global = [&](SourceRow (&rows)[AxisH::down], int index) {
         UNROLL for (int i = 0; i < AxisH::down; i++) {
             const int row = index * AxisH::down + i;
             const bool inside = row < RUN_ROWS && u32(source.row + row) < SOURCE_H;
@@ -86,8 +122,8 @@ DEVICE void convolve(Sizes sizes, const Corner& source, const Corner& target, co
 }
 
 DEVICE void correlate(Sizes sizes, const Corner& source, const Corner& target, Filter& sums) {
-    Strip ahead[AHEAD];
-    auto load_global = [&](Strip& strip, int row) {
+    GradientRow ahead[AHEAD];
+    auto load_global = [&](GradientRow& strip, int row) {
         strip.read(target.address + row * TARGET_ROW, target.column, row < RUN && target.row + row < TARGET_H, sizes);
     };
     UNROLL for (int a = 0; a < AHEAD; a++) load_global(ahead[a], a);
@@ -121,13 +157,24 @@ struct SharedCopy {
     DEVICE T* at(Index offset) const { return shared + lead() + int(offset - start); }
 
     DEVICE void fetch() const {
+        using Word = Vec<u32, 4>;
         const Index origin = start - lead();
-        _Pragma("unroll 4") for (int i = int(threadIdx.x) * WORD; i < lead() + count; i += THREADS * WORD) {
-            if (size % WORD == 0 || origin + i + WORD <= size)
-                copy_async((Vec<u32, 4>*)(shared + i), (const Vec<u32, 4>*)(tensor + origin + i));
-            else
-                for (int j = i; j < i + size % WORD; j++) shared[j] = tensor[origin + j];
+        const T* from = tensor + origin;
+        // A tensor's last word may not be whole.
+        const int end = lead() + count, whole = size % WORD ? lesser<Index>(end, size - size % WORD - origin) : end;
+#if HAS_ASYNC_COPY
+        _Pragma("unroll 4") for (int i = int(threadIdx.x) * WORD; i < whole; i += THREADS * WORD)
+            copy_async((Word*)(shared + i), (const Word*)(from + i));
+#else  // the copies go through registers, four at a time
+        constexpr int PITCH = THREADS * WORD;
+        _Pragma("unroll 1") for (int i = int(threadIdx.x) * WORD; i < whole; i += 4 * PITCH) {
+            Word words[4];
+            UNROLL for (int k = 0; k < 4; k++) words[k] = load_or_zero((const Word*)(from + i + k * PITCH), i + k * PITCH < whole);
+            copy_commit();
+            UNROLL for (int k = 0; k < 4; k++) if (i + k * PITCH < whole) *(Word*)(shared + i + k * PITCH) = words[k];
         }
+#endif
+        if (int i = whole + threadIdx.x; size % WORD && i < end) shared[i] = from[i];
     }
 
     DEVICE void write_back() const {
@@ -157,7 +204,7 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
     const int first_channel = blockIdx.x % CHUNKS * (LANES * VEC), split = blockIdx.x / CHUNKS;
     const int channels = lesser(LANES * VEC, C - first_channel), channel = first_channel + lane * VEC;
     const bool working = part < PARTS && lane * VEC < channels;
-    T* shared = (T*)dynamic_shared();
+    T* shared = (T*)dynamic_shared() + MARGIN;
 
     Filter filter = {};
     await_earlier();

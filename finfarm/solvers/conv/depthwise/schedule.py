@@ -108,6 +108,7 @@ class Schedule:
             "CHUNKS": divisor(block.chunks),
             "REPEAT": Size(self.repeat) if thread.gradient else 1,
             "RESIDENT": self.launch_bound if target.platform == "nvidia" else 1,
+            "MARGIN": block.margin,
             "TARGET_AT": shape(block.shared_sizes[0]),
             "FILTER_AT": shape(sum(block.shared_sizes[:2])),
         }
