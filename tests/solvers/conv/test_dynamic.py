@@ -21,7 +21,7 @@ from tests.solvers.resized import wrong_sizes
 NAMES = ["ConvDirectDynamic", "ConvRegisterTiledDynamic", "ConvImplicitGemmDynamic"]
 HOPPER = ["ConvHopperDataDynamic", "ConvHopperWeightsDynamic"]
 LAST = "-I NHWC -f NHWC -O NHWC"
-DEPTHWISE, STAGED = "ConvDepthwiseDynamic", {"staged": 2, "strip": 5, "run": 3, "threads": 64, "ahead": 1}
+DEPTHWISE, STAGED = "ConvDepthwiseDynamic", {"staged": 2, "strip": 6, "run": 3, "threads": 64, "ahead": 1}
 TALL = {"groups": 2, "strips": 2}
 
 

@@ -10,8 +10,6 @@ from finfarm.solvers.base import ceil_div, round_up
 from finfarm.solvers.conv.estimate import balanced_length, balanced_lengths
 from finfarm.solvers.conv.window import Strip, axes
 
-FILTER_BYTES = 16384  # of shared memory, in a dynamic block of many small planes
-
 
 class Thread:
     """It has `vec` channels of a strip, and slides down them step by step."""
@@ -58,15 +56,17 @@ class Block:
         if thread.dynamic and not staged:
             run = balanced_length(down.steps, run)
         self.thread, self.target, self.run, self.staged = thread, target, run, staged
+        self.flat = thread.dynamic and staged == 2 and not thread.gradient
         self.steps = run + thread.slots - 1
         runs = ceil_div(down.steps, run)
         self.lanes, self.parts, self.bands = self._shape(runs, most)
         self.runs = round_up(runs, self.bands)
         self.band = self.runs // self.bands * run  # in steps
         self.threads = most if thread.dynamic else round_up(self.lanes * self.parts, target.wave)
-        self.chunks = ceil_div(problem.c, self.lanes * thread.vec)
-        self.jobs = ceil_div(problem.n * self.runs * thread.across.count, self.parts)
-        self.shared_sizes = self._shared_sizes()
+        self.chunks = 1 if self.flat else ceil_div(problem.c, self.lanes * thread.vec)
+        images = problem.n * problem.c if self.flat else problem.n
+        self.jobs = ceil_div(images * self.runs * thread.across.count, self.parts)
+        self.shared_sizes = self._flat_sizes() if self.flat else self._shared_sizes()
         reach = max(thread.across.span, thread.across.targets) + 2  # of a ShiftedSegment
         self.margin = round_up(reach, 8) if thread.dynamic and staged else 0
         sums = thread.gradient * 4 * thread.across.axis.taps * thread.vec * (self.threads + 1)
@@ -80,12 +80,13 @@ class Block:
         thread, wave = self.thread, self.target.wave
         problem, strips = thread.problem, thread.across.count
         vectors = problem.c // thread.vec
+        if self.flat:
+            return 1, max(1, most // strips) * strips, 1
         if self.staged:
             bands = ceil_div(runs, max(1, most // strips))
             parts = ceil_div(runs, bands) * strips
             if thread.dynamic:
-                planes = min(most // (runs * strips), FILTER_BYTES // (thread.taps * problem.dtype.size))
-                return balanced_length(vectors, max(1, planes)), parts, bands
+                return balanced_length(vectors, max(1, most // (runs * strips))), parts, bands
             return (_filling_lanes(parts, vectors, most, wave) if bands == 1 else 1), parts, bands
         parts = most if thread.dynamic else min(problem.n * runs * strips, most)
         if not problem.x_last:
@@ -110,6 +111,16 @@ class Block:
             padded(rows[1] * across.target) if self.staged > 1 else 0,
             0 if thread.gradient else padded(thread.vec * thread.taps),
         )
+
+    def _flat_sizes(self) -> tuple[int, int, int]:
+        """As `_shared_sizes`. From one plane to the next, the source may advance by `more` rows than within one."""
+        down, across, word = self.thread.down, self.thread.across, 16 // self.thread.problem.dtype.size
+        later, advance = self.parts // across.count - 1, self.run * down.down
+        left_over = max(0, down.source - (self.runs - 1) * advance - down.first)
+        more = max(0, left_over + max(down.first, 0) - advance)
+        rows = later * advance + down.sources(self.run) + ceil_div(later, self.runs) * more
+        source, target = rows * across.axis.source, (later + 1) * self.run * down.up * across.axis.target
+        return round_up(source, word) + word, round_up(target, word) + word, 0
 
     @cached_property
     def work(self) -> float:

@@ -9,141 +9,11 @@
 // STAGED is 1, and the target's as well if it is 2.
 //
 // In the dynamic form, the host works out how a block divides the image, and passes that with the sizes.
+// Where that form stages both sides, forward and in backward data, its blocks are FLAT.
 
-#include "conv/thread_layout.h"
-#include "conv/window.h"
+#include "conv/depthwise/sliding.h"
 
-using AxisH = Axis<AXIS_H>;
-constexpr int TAPS = AxisH::taps * AxisW::taps;
 constexpr int WORD = 16 / sizeof(T);
-#define SOURCE_ROW (SOURCE_W * SOURCE_PIXEL)
-#define TARGET_ROW (TARGET_W * TARGET_PIXEL)
-
-// Where a unit begins in the source or the target, which may be in the padding.
-struct Corner {
-    T* address;
-    int row, column;
-};
-
-// Reads as a Segment does, from a staged row whose alignment is not known. It takes whole words with no branch, then
-// shifts and masks them. They may lie up to MARGIN elements outside what was staged.
-template <int COLUMNS, bool OF_SOURCE> struct ShiftedSegment {
-    static constexpr int PER_WORD = 4 / sizeof(T), WORDS = ceil_div(COLUMNS, PER_WORD);
-    Words<T, PER_WORD> pieces[WORDS];
-
-    DEVICE void read(const T* from, int first, bool inside, Sizes sizes) {
-        const int width = OF_SOURCE ? SOURCE_W : TARGET_W;
-        const u32 at = inside & (first > -COLUMNS) & (first < width) ? (const char*)from - dynamic_shared() : 0;
-        const u32* words = (const u32*)(dynamic_shared() + (at & ~3));
-        UNROLL for (int w = 0; w < WORDS; w++) {
-            u32 mask = 0;
-            UNROLL for (int e = 0; e < PER_WORD; e++)
-                if (u32(first + w * PER_WORD + e) < width) mask |= PER_WORD == 1 ? ~0u : 0xFFFFu << 16 * e;
-            const u64 high = PER_WORD == 2 && 2 * w + 1 < COLUMNS ? words[w + 1] : 0;
-            const u32 word = (high << 32 | words[w]) >> (PER_WORD == 2 ? at % 4 * 8 : 0);
-            pieces[w].words[0] = word & mask & -u32(inside);
-        }
-    }
-
-    DEVICE void widen(float (&values)[COLUMNS][1]) const {
-        UNROLL for (int i = 0; i < COLUMNS; i++) values[i][0] = pieces[i / PER_WORD][i % PER_WORD];
-    }
-};
-
-#if DYNAMIC && STAGED
-using SourceRow = ShiftedSegment<SPAN, true>;
-#else
-using SourceRow = Window;
-#endif
-#if DYNAMIC && STAGED == 2
-using GradientRow = ShiftedSegment<TARGETS, false>;
-#else
-using GradientRow = Strip;
-#endif
-
-using Filter = float[AxisH::taps][AxisW::taps][VEC];
-using Rows = float[AxisH::up][TARGETS][VEC];
-
-// Calls step(index, window) for each step, with its source rows. They are loaded AHEAD steps early.
-template <class Step> DEVICE void slide(Sizes sizes, const Corner& source, Step step) {
-    SIZED int STEPS = RUN + SLOTS - 1;  // a target row is finished SLOTS - 1 steps after it was begun
-    SourceRow ahead[AHEAD][AxisH::down];
-    auto load_global = [&](SourceRow (&rows)[AxisH::down], int index) {
-        UNROLL for (int i = 0; i < AxisH::down; i++) {
-            const int row = index * AxisH::down + i;
-            const bool inside = row < RUN_ROWS && u32(source.row + row) < SOURCE_H;
-            rows[i].read(source.address + row * SOURCE_ROW, source.column, inside, sizes);
-        }
-    };
-    UNROLL for (int a = 0; a < AHEAD; a++) load_global(ahead[a], a);
-    _Pragma("unroll 1") for (int first = 0; first < STEPS; first += UNROLLED)
-        UNROLL for (int a = 0; a < UNROLLED; a++) {
-            float window[AxisH::down][SPAN][VEC];
-            UNROLL for (int i = 0; i < AxisH::down; i++) ahead[a % AHEAD][i].widen(window[i]);
-            load_global(ahead[a % AHEAD], first + a + AHEAD);
-            step(first + a, a % AHEAD, window);
-        }
-}
-
-// Calls product(target row, window row, filter row) for the terms added `age` steps after a target row was begun.
-template <class Product> DEVICE void for_each_row(int age, Product product) {
-    UNROLL for (int target = 0; target < AxisH::up; target++)
-        UNROLL for (int tap = 0; tap < AxisH::taps; tap++) {
-            const int source = AxisH::source(target, tap);
-            if (source >= 0 && source / AxisH::down == age) product(target, source % AxisH::down, AxisH::stored(tap));
-        }
-}
-
-// finish(piece, its distance from the target's corner) applies the epilogue.
-template <class Finish>
-DEVICE void convolve(Sizes sizes, const Corner& source, const Corner& target, const Filter& filter, Finish finish) {
-    Rows sums[SLOTS] = {};  // by age; each moves up a slot with its next multiply-add, so moving is free
-    slide(sizes, source, [&](int step, int, const auto& window) {
-        UNROLL for (int age = SLOTS - 1; age >= 0; age--) {
-            if (u32(step - age) >= RUN) continue;
-            UNROLL for (int u = 0; u < AxisH::up; u++)
-                UNROLL for (int t = 0; t < TARGETS; t++)
-                    UNROLL for (int v = 0; v < VEC; v++) sums[age][u][t][v] = age ? sums[age - 1][u][t][v] : 0;
-            for_each_row(age, [&](int u, int i, int r) {
-                for_each_term([&](int t, int j, int s) {
-                    UNROLL for (int v = 0; v < VEC; v++) sums[age][u][t][v] += filter[r][s][v] * window[i][j][v];
-                });
-            });
-            if (age < SLOTS - 1) continue;
-            UNROLL for (int u = 0; u < AxisH::up; u++) {
-                const int row = (step - age) * AxisH::up + u;
-                if ((!DYNAMIC && RUNS * RUN * AxisH::up == TARGET_H) || target.row + row < TARGET_H)
-                    Strip::write(
-                        target.address + row * TARGET_ROW, target.column, sums[age][u],
-                        [&](const auto& piece, Index distance) { return finish(piece, row * TARGET_ROW + distance); }, sizes);
-            }
-        }
-    });
-}
-
-DEVICE void correlate(Sizes sizes, const Corner& source, const Corner& target, Filter& sums) {
-    GradientRow ahead[AHEAD];
-    auto load_global = [&](GradientRow& strip, int row) {
-        strip.read(target.address + row * TARGET_ROW, target.column, row < RUN && target.row + row < TARGET_H, sizes);
-    };
-    UNROLL for (int a = 0; a < AHEAD; a++) load_global(ahead[a], a);
-    float dy[SLOTS][TARGETS][VEC] = {};  // by age
-    slide(sizes, source, [&](int step, int a, const auto& window) {
-        UNROLL for (int age = SLOTS - 1; age > 0; age--)
-            UNROLL for (int t = 0; t < TARGETS; t++)
-                UNROLL for (int v = 0; v < VEC; v++) dy[age][t][v] = dy[age - 1][t][v];
-        ahead[a].widen(dy[0]);
-        load_global(ahead[a], step + AHEAD);
-        UNROLL for (int age = 0; age < SLOTS; age++) {
-            if (u32(step - age) >= RUN) continue;
-            for_each_row(age, [&](int, int i, int r) {
-                for_each_term([&](int t, int j, int s) {
-                    UNROLL for (int v = 0; v < VEC; v++) sums[r][s][v] += dy[age][t][v] * window[i][j][v];
-                });
-            });
-        }
-    });
-}
 
 // `count` neighbouring elements of a tensor of `size`, copied to shared memory with the same alignment in a 16-byte word.
 struct SharedCopy {
@@ -187,6 +57,58 @@ struct SharedCopy {
         if (int i = tail + threadIdx.x; i < count) to[i] = from[i];
     }
 };
+
+#if FLAT
+// No shape of block suits every plane, so here a block takes BLOCK_RUNS consecutive runs, whatever their planes, with
+// a thread for each strip. Its source and its target are then each one stretch of whole rows.
+KERNEL BOUNDS(THREADS, RESIDENT)
+finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETERS SIZE_PARAMETERS) {
+    const Sizes sizes{SIZE_ARGUMENTS};
+    const Epilogue epilogue{EPILOGUE_ARGUMENTS};
+    const u32 planes = N * C, first = blockIdx.x * BLOCK_RUNS, last = lesser(first + BLOCK_RUNS, planes * RUNS) - 1;
+    auto stretch = [&](T* tensor, T* shared, int height, int width, int step, int corner, int rows) {
+        auto offset = [&](u32 run, int below) {
+            return Index(run / RUNS * height + lesser(greater(int(run % RUNS) * step + corner + below, 0), height)) * width;
+        };
+        return SharedCopy{tensor, Index(planes * height * width), shared, offset(first, 0), offset(last, rows) - offset(first, 0)};
+    };
+    T* shared = (T*)dynamic_shared() + MARGIN;
+    const auto source_rows = stretch(sources, shared, SOURCE_H, SOURCE_W, RUN * AxisH::down, CORNER_H, RUN_ROWS);
+    await_earlier();
+    source_rows.fetch();
+    copy_commit();
+
+    const u32 own = first + threadIdx.x / STRIPS;
+    const int plane = own / RUNS, run = own % RUNS, strip = threadIdx.x % STRIPS, channel = u32(plane) % C;
+    Filter filter;
+    UNROLL for (int i = 0; i < TAPS; i++) filter[i / AxisW::taps][i % AxisW::taps][0] = filters[channel * TAPS + i];
+    const auto channel_bias = epilogue.load_bias<1>(channel);
+    const auto target_rows = stretch(targets, shared + TARGET_AT, TARGET_H, TARGET_W, RUN * AxisH::up, 0, RUN * AxisH::up);
+    Corner source{sources, run * RUN * AxisH::down + CORNER_H, strip * STRIP * AxisW::down + CORNER_W};
+    Corner target{targets, run * RUN * AxisH::up, strip * TARGETS};
+    const Index target_at = (plane * TARGET_H + target.row) * TARGET_W + target.column;
+    source.address = source_rows.at((plane * SOURCE_H + source.row) * SOURCE_W + source.column);
+    target.address = target_rows.at(target_at);
+    auto finish = [&](const auto& piece, Index distance) {
+#if FUSED
+        return epilogue.apply(piece, {channel_bias, epilogue.load_residual<sizeof(piece) / 4>(target_at + distance)});
+#else
+        return piece;
+#endif
+    };
+    copy_wait<0>();
+    __syncthreads();
+
+    constexpr int PAIR = sizeof(T) == 2 && TARGETS % 2 == 0 ? 2 : 1;  // rows of even length are written two at a time
+    if (own <= last) {
+        if (TARGET_W % PAIR == 0) convolve<Segment<TARGETS, false, 1, PAIR, 1>>(sizes, source, target, filter, finish);
+        else convolve(sizes, source, target, filter, finish);
+    }
+    __syncthreads();
+    target_rows.write_back();
+}
+#else
+#include "conv/thread_layout.h"
 
 // The rows from `first`, `rows` of them, in each of `planes` planes: whole planes, unless there is one band.
 DEVICE SharedCopy band(Sizes sizes, T* tensor, int height, int width, T* shared, Index plane, int planes, int first, int rows) {
@@ -280,3 +202,4 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
         }, sizes);
 #endif
 }
+#endif

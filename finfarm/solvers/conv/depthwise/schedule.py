@@ -101,17 +101,23 @@ class Schedule:
             "SLOTS": thread.slots,
             "AHEAD": self.ahead,
             "UNROLLED": self._unrolled(),
-            "LANES": shape(block.lanes),
-            "PARTS": divisor(block.parts),
-            "BANDS": divisor(block.bands),
-            "BAND": Size(block.band),
-            "CHUNKS": divisor(block.chunks),
-            "REPEAT": Size(self.repeat) if thread.gradient else 1,
             "RESIDENT": self.launch_bound if target.platform == "nvidia" else 1,
             "MARGIN": block.margin,
             "TARGET_AT": shape(block.shared_sizes[0]),
-            "FILTER_AT": shape(sum(block.shared_sizes[:2])),
+            "FLAT": block.flat,
         }
+        if block.flat:
+            defines["BLOCK_RUNS"] = Size(block.parts // thread.across.count)
+        else:
+            defines |= {
+                "LANES": shape(block.lanes),
+                "PARTS": divisor(block.parts),
+                "BANDS": divisor(block.bands),
+                "BAND": Size(block.band),
+                "CHUNKS": divisor(block.chunks),
+                "REPEAT": Size(self.repeat) if thread.gradient else 1,
+                "FILTER_AT": shape(sum(block.shared_sizes[:2])),
+            }
         grid = (block.chunks, self.splits)
         return filtering_plan(
             problem, target, "depthwise", defines, grid, block.threads, block.shared_bytes, thread.dynamic

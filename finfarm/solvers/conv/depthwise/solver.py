@@ -41,14 +41,15 @@ def _families(problem: Conv) -> list[tuple[Choices, ...]]:
 
 
 def _dynamic_families(problem: Conv) -> list[tuple[Choices, ...]]:
-    """None is fitted to one size. Odd strips and runs spread a wave's accesses over the banks of shared memory."""
+    """None is fitted to one size. Strips of an odd number of words spread a wave's accesses over the banks."""
     longest, gradient = (8, 16, 32, 64), problem.direction is Direction.BACKWARD_WEIGHTS
     smallest = ([1], [1], [16], [0], [128], [1])
     if problem.x_last:
         return [(_vecs(problem), (1, 2, 4), longest, [0], (128, 256), (1, 2, 3, 4)), smallest]
-    runs = sorted({min(run, axes(problem)[0].steps) for run in (3, 5, 7, 11)})
+    runs = sorted({min(run, axes(problem)[0].steps) for run in (3, 5, 9, 13)})
+    strips = (2, 6, 10) if problem.dtype.size == 2 and problem.stride[-1] == 1 else (1, 3, 5, 7)
     return [
-        ([1], (1, 3, 5, 7, 9), runs, (1, 2) if gradient else [2], (64, 128, 256), [1]),
+        ([1], strips, runs, (1, 2) if gradient else [2], (64, 128, 256), [1]),
         ([1], (1, 2, 4), longest, [0], [128], (2, 4)),
         smallest,
     ]
