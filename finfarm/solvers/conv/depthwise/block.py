@@ -67,10 +67,10 @@ class Block:
         images = problem.n * problem.c if self.flat else problem.n
         self.jobs = ceil_div(images * self.runs * thread.across.count, self.parts)
         self.shared_sizes = self._flat_sizes() if self.flat else self._shared_sizes()
-        reach = max(thread.across.span, thread.across.targets) + 2  # of a ShiftedSegment
+        reach = max(thread.across.span, thread.across.targets) + 2  # of a ShiftedSegment, at either end
         self.margin = round_up(reach, 8) if thread.dynamic and staged else 0
         sums = thread.gradient * 4 * thread.across.axis.taps * thread.vec * (self.threads + 1)
-        self.shared_bytes = max((sum(self.shared_sizes) + 2 * self.margin) * problem.dtype.size, sums)
+        self.shared_bytes = max((sum(self.shared_sizes) + 3 * self.margin) * problem.dtype.size, sums)
         self.fits = (
             self.lanes * self.parts <= max(most, target.wave) and self.shared_bytes <= target.shared_per_block
         )

@@ -58,6 +58,13 @@ struct SharedCopy {
     }
 };
 
+// The dynamic form's staged rows follow two margins. This writes the first one's zeros, which a barrier must follow.
+DEVICE T* behind_margins() {
+    T* shared = (T*)dynamic_shared();
+    _Pragma("unroll 1") for (u32 i = threadIdx.x; i < MARGIN; i += THREADS) shared[i] = T(0.0f);
+    return shared + 2 * MARGIN;
+}
+
 #if FLAT
 // No shape of block suits every plane, so here a block takes BLOCK_RUNS consecutive runs, whatever their planes, with
 // a thread for each strip. Its source and its target are then each one stretch of whole rows.
@@ -72,7 +79,7 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
         };
         return SharedCopy{tensor, Index(planes * height * width), shared, offset(first, 0), offset(last, rows) - offset(first, 0)};
     };
-    T* shared = (T*)dynamic_shared() + MARGIN;
+    T* shared = behind_margins();
     const auto source_rows = stretch(sources, shared, SOURCE_H, SOURCE_W, RUN * AxisH::down, CORNER_H, RUN_ROWS);
     await_earlier();
     source_rows.fetch();
@@ -84,26 +91,32 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
     UNROLL for (int i = 0; i < TAPS; i++) filter[i / AxisW::taps][i % AxisW::taps][0] = filters[channel * TAPS + i];
     const auto channel_bias = epilogue.load_bias<1>(channel);
     const auto target_rows = stretch(targets, shared + TARGET_AT, TARGET_H, TARGET_W, RUN * AxisH::up, 0, RUN * AxisH::up);
-    Corner source{sources, run * RUN * AxisH::down + CORNER_H, strip * STRIP * AxisW::down + CORNER_W};
-    Corner target{targets, run * RUN * AxisH::up, strip * TARGETS};
+    Source source{{}, run * RUN * AxisH::down + CORNER_H, strip * STRIP * AxisW::down + CORNER_W};
+    Target target{{}, run * RUN * AxisH::up, strip * TARGETS};
     const Index target_at = (plane * TARGET_H + target.row) * TARGET_W + target.column;
-    source.address = source_rows.at((plane * SOURCE_H + source.row) * SOURCE_W + source.column);
-    target.address = target_rows.at(target_at);
-    auto finish = [&](const auto& piece, Index distance) {
-#if FUSED
-        return epilogue.apply(piece, {channel_bias, epilogue.load_residual<sizeof(piece) / 4>(target_at + distance)});
-#else
-        return piece;
-#endif
-    };
+    source.start_at(source_rows.at((plane * SOURCE_H + source.row) * SOURCE_W + source.column));
+    target.start_at(target_rows.at(target_at));
     copy_wait<0>();
     __syncthreads();
 
-    constexpr int PAIR = sizeof(T) == 2 && TARGETS % 2 == 0 ? 2 : 1;  // rows of even length are written two at a time
-    if (own <= last) {
-        if (TARGET_W % PAIR == 0) convolve<Segment<TARGETS, false, 1, PAIR, 1>>(sizes, source, target, filter, finish);
-        else convolve(sizes, source, target, filter, finish);
-    }
+    // What lies outside the image goes to the second margin, which takes no branch.
+    auto convolve_in_pieces = [&](auto piece) {
+        constexpr int PIECE = sizeof(piece) / sizeof(float);
+        convolve(sizes, source, filter, [&](int row, const auto& sums) {
+            const int columns = row < TARGET_H - target.row ? TARGET_W - target.column : 0;
+            UNROLL for (int t = 0; t < TARGETS; t += PIECE) {
+                UNROLL for (int i = 0; i < PIECE; i++) piece[i] = sums[t + i][0];
+#if FUSED
+                const Index at = t < columns ? target_at + row * TARGET_W + t : 0;
+                piece = epilogue.apply(piece, {channel_bias, epilogue.load_residual<PIECE>(at)});
+#endif
+                store((T*)dynamic_shared() + (t < columns ? target.address + row * TARGET_W : MARGIN) + t, narrow<T>(piece));
+            }
+        });
+    };
+    constexpr int PAIR = sizeof(T) == 2 && TARGETS % 2 == 0 ? 2 : 1;  // rows of even length are written in words
+    if (own <= last && TARGET_W % PAIR == 0) convolve_in_pieces(Vec<float, PAIR>{});
+    else if (own <= last) convolve_in_pieces(Vec<float, 1>{});
     __syncthreads();
     target_rows.write_back();
 }
@@ -126,7 +139,7 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
     const int first_channel = blockIdx.x % CHUNKS * (LANES * VEC), split = blockIdx.x / CHUNKS;
     const int channels = lesser(LANES * VEC, C - first_channel), channel = first_channel + lane * VEC;
     const bool working = part < PARTS && lane * VEC < channels;
-    T* shared = (T*)dynamic_shared() + MARGIN;
+    T* shared = behind_margins();
 
     Filter filter = {};
     await_earlier();
@@ -141,8 +154,8 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
         const u32 job = split * REPEAT + iteration, unit = job * PARTS + part;
         if (job * PARTS >= u32(N) * RUNS * STRIPS) break;
         const int strip = unit % STRIPS, run = unit / STRIPS % RUNS, n = STAGED ? job / BANDS : unit / STRIPS / RUNS;
-        Corner source{sources, run * RUN * AxisH::down + CORNER_H, strip * STRIP * AxisW::down + CORNER_W};
-        Corner target{targets, run * RUN * AxisH::up, strip * TARGETS};
+        Source source{{}, run * RUN * AxisH::down + CORNER_H, strip * STRIP * AxisW::down + CORNER_W};
+        Target target{{}, run * RUN * AxisH::up, strip * TARGETS};
         const Index source_at = (Index(n) * C + (CHANNELS_LAST ? 0 : channel)) * SOURCE_PLANE +
                                 (CHANNELS_LAST ? channel : 0) + source.row * SOURCE_ROW + source.column * SOURCE_PIXEL;
         const Index target_at = (Index(n) * C + (CHANNELS_LAST ? 0 : channel)) * TARGET_PLANE +
@@ -156,11 +169,11 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
             band(sizes, targets, TARGET_H, TARGET_W, shared + TARGET_AT, plane, channels, top * AxisH::up, BAND * AxisH::up);
         source_band.fetch();
         if (STAGED == 2 && WEIGHT_GRADIENT) target_band.fetch();
-        source.address = source_band.at(source_at);
-        target.address = STAGED == 2 ? target_band.at(target_at) : targets + target_at;
+        source.start_at(source_band.at(source_at));
+        target.start_at(STAGED == 2 ? target_band.at(target_at) : targets + target_at);
 #else
-        source.address += source_at;
-        target.address += target_at;
+        source.start_at(sources + source_at);
+        target.start_at(targets + target_at);
 #endif
         if (STAGED || (iteration == 0 && !WEIGHT_GRADIENT)) {
             copy_commit();
@@ -180,12 +193,17 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
                     filter[tap / AxisW::taps][tap % AxisW::taps][(i * VEC + j) / TAPS] = piece[j];
                 }
             }
-            convolve(sizes, source, target, filter, [&](const Vec<float, TARGET_PIECE>& piece, Index distance) {
+            convolve(sizes, source, filter, [&](int row, const auto& sums) {
+                auto finish = [&](const Vec<float, TARGET_PIECE>& piece, Index distance) {
 #if FUSED
-                return epilogue.apply(piece, {channel_bias, epilogue.load_residual<TARGET_PIECE>(target_at + distance)});
+                    const Index at = target_at + (row * TARGET_ROW + distance);
+                    return epilogue.apply(piece, {channel_bias, epilogue.load_residual<TARGET_PIECE>(at)});
 #else
-                return piece;
+                    return piece;
 #endif
+                };
+                if ((!DYNAMIC && RUNS * RUN * AxisH::up == TARGET_H) || target.row + row < TARGET_H)
+                    Strip::write(target.address + row * TARGET_ROW, target.column, sums, finish, sizes);
             });
 #endif
         }

@@ -7,29 +7,24 @@ constexpr int TAPS = AxisH::taps * AxisW::taps;
 #define SOURCE_ROW (SOURCE_W * SOURCE_PIXEL)
 #define TARGET_ROW (TARGET_W * TARGET_PIXEL)
 
-// Where a unit begins in the source or the target, which may be in the padding.
-struct Corner {
-    T* address;
-    int row, column;
-};
-
 // Reads as a Segment does, from a staged row whose alignment is not known. It takes whole words with no branch, then
-// shifts and masks them. They may lie up to MARGIN elements outside what was staged.
+// shifts and masks them. They may lie up to MARGIN elements outside what was staged. Shared memory starts with that
+// many zeros, which stand in for the rows of the padding.
 template <int COLUMNS, bool OF_SOURCE> struct ShiftedSegment {
     static constexpr int PER_WORD = 4 / sizeof(T), WORDS = ceil_div(COLUMNS, PER_WORD);
     Words<T, PER_WORD> pieces[WORDS];
 
-    DEVICE void read(const T* from, int first, bool inside, Sizes sizes) {
+    // `from` counts elements of shared memory.
+    DEVICE void read(int from, int first, bool inside, Sizes sizes) {
         const int width = OF_SOURCE ? SOURCE_W : TARGET_W;
-        const u32 at = inside & (first > -COLUMNS) & (first < width) ? (const char*)from - dynamic_shared() : 0;
+        const u32 at = inside & (u32(first + COLUMNS) < width + COLUMNS) ? from * sizeof(T) : 0;
         const u32* words = (const u32*)(dynamic_shared() + (at & ~3));
         UNROLL for (int w = 0; w < WORDS; w++) {
             u32 mask = 0;
             UNROLL for (int e = 0; e < PER_WORD; e++)
                 if (u32(first + w * PER_WORD + e) < width) mask |= PER_WORD == 1 ? ~0u : 0xFFFFu << 16 * e;
             const u64 high = PER_WORD == 2 && 2 * w + 1 < COLUMNS ? words[w + 1] : 0;
-            const u32 word = (high << 32 | words[w]) >> (PER_WORD == 2 ? at % 4 * 8 : 0);
-            pieces[w].words[0] = word & mask & -u32(inside);
+            pieces[w].words[0] = (high << 32 | words[w]) >> (PER_WORD == 2 ? at * 8 % 32 : 0) & mask;
         }
     }
 
@@ -38,25 +33,40 @@ template <int COLUMNS, bool OF_SOURCE> struct ShiftedSegment {
     }
 };
 
+// Where a unit begins in the source or the target, which may be in the padding, and the Row that reads from there.
+template <class Segment> struct Corner {
+    using Row = Segment;
+    T* address;
+    int row, column;
+
+    DEVICE void start_at(T* first) { address = first; }
+};
+template <int COLUMNS, bool OF_SOURCE> struct ShiftedCorner {
+    using Row = ShiftedSegment<COLUMNS, OF_SOURCE>;
+    int address, row, column;
+
+    DEVICE void start_at(T* first) { address = first - (T*)dynamic_shared(); }
+};
+
 #if DYNAMIC && STAGED
-using SourceRow = ShiftedSegment<SPAN, true>;
+using Source = ShiftedCorner<SPAN, true>;
 #else
-using SourceRow = Window;
+using Source = Corner<Window>;
 #endif
 #if DYNAMIC && STAGED == 2
-using GradientRow = ShiftedSegment<TARGETS, false>;
+using Target = ShiftedCorner<TARGETS, false>;
 #else
-using GradientRow = Strip;
+using Target = Corner<Strip>;
 #endif
 
 using Filter = float[AxisH::taps][AxisW::taps][VEC];
 using Rows = float[AxisH::up][TARGETS][VEC];
 
 // Calls step(index, window) for each step, with its source rows. They are loaded AHEAD steps early.
-template <class Step> DEVICE void slide(Sizes sizes, const Corner& source, Step step) {
+template <class Step> DEVICE void slide(Sizes sizes, const Source& source, Step step) {
     SIZED int STEPS = RUN + SLOTS - 1;  // a target row is finished SLOTS - 1 steps after it was begun
-    SourceRow ahead[AHEAD][AxisH::down];
-    auto load_global = [&](SourceRow (&rows)[AxisH::down], int index) {
+    Source::Row ahead[AHEAD][AxisH::down];
+    auto load_global = [&](Source::Row (&rows)[AxisH::down], int index) {
         UNROLL for (int i = 0; i < AxisH::down; i++) {
             const int row = index * AxisH::down + i;
             const bool inside = row < RUN_ROWS && u32(source.row + row) < SOURCE_H;
@@ -82,9 +92,8 @@ template <class Product> DEVICE void for_each_row(int age, Product product) {
         }
 }
 
-// finish(piece, its distance from the target's corner) applies the epilogue. Row is the Segment that writes.
-template <class Row = Strip, class Finish>
-DEVICE void convolve(Sizes sizes, const Corner& source, const Corner& target, const Filter& filter, Finish finish) {
+// Calls write(row of the run, its sums) for each target row, even one past the image's last.
+template <class Write> DEVICE void convolve(Sizes sizes, const Source& source, const Filter& filter, Write write) {
     Rows sums[SLOTS] = {};  // by age; each moves up a slot with its next multiply-add, so moving is free
     slide(sizes, source, [&](int step, int, const auto& window) {
         UNROLL for (int age = SLOTS - 1; age >= 0; age--) {
@@ -98,20 +107,14 @@ DEVICE void convolve(Sizes sizes, const Corner& source, const Corner& target, co
                 });
             });
             if (age < SLOTS - 1) continue;
-            UNROLL for (int u = 0; u < AxisH::up; u++) {
-                const int row = (step - age) * AxisH::up + u;
-                if ((!DYNAMIC && RUNS * RUN * AxisH::up == TARGET_H) || target.row + row < TARGET_H)
-                    Row::write(
-                        target.address + row * TARGET_ROW, target.column, sums[age][u],
-                        [&](const auto& piece, Index distance) { return finish(piece, row * TARGET_ROW + distance); }, sizes);
-            }
+            UNROLL for (int u = 0; u < AxisH::up; u++) write((step - age) * AxisH::up + u, sums[age][u]);
         }
     });
 }
 
-DEVICE void correlate(Sizes sizes, const Corner& source, const Corner& target, Filter& sums) {
-    GradientRow ahead[AHEAD];
-    auto load_global = [&](GradientRow& strip, int row) {
+DEVICE void correlate(Sizes sizes, const Source& source, const Target& target, Filter& sums) {
+    Target::Row ahead[AHEAD];
+    auto load_global = [&](Target::Row& strip, int row) {
         strip.read(target.address + row * TARGET_ROW, target.column, row < RUN && target.row + row < TARGET_H, sizes);
     };
     UNROLL for (int a = 0; a < AHEAD; a++) load_global(ahead[a], a);
