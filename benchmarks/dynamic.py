@@ -48,6 +48,7 @@ LAYERS = {
     "vocoder": "convfp16 -n 1 -c 128 -H 1 -W 32768 -k 128 -y 1 -x 7 -q 9 -j 3 -F 1",
     "decoder": "convfp16 -n 1 -c 512 -H 128 -W 128 -k 512 -p 1 -q 1 -F 1 -I NHWC -f NHWC -O NHWC",
     "depthwise": "convfp16 -n 32 -c 144 -H 56 -W 56 -k 144 -p 1 -q 1 -g 144 -F 1",
+    "depthwise-last": "convfp16 -n 32 -c 144 -H 56 -W 56 -k 144 -p 1 -q 1 -g 144 -F 1 -I NHWC -f NHWC -O NHWC",
     "groupnorm": "groupnormfp16 -n 1 -c 512 -H 128 -W 128 -g 32 -m 1 -F 1 --epilogue silu",
 }
 FIRST_CALLS, WARM_UP = 9, 2

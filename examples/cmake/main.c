@@ -7,13 +7,13 @@
 #include "gpu.h"
 #include "kernels.h"
 
-#define convolve kernels_32_16_16_3x3_32_14_14_8_0x0_1x1_1x1_0_NCHW_FP32_F_bias_relu
-#define CONVOLVE_WORKSPACE kernels_32_16_16_3x3_32_14_14_8_0x0_1x1_1x1_0_NCHW_FP32_F_bias_relu_WORKSPACE_BYTES
+#define convolve kernels_32_14_14_1x1_32_14_14_8_0x0_1x1_1x1_0_NCHW_FP32_F_bias_relu
+#define CONVOLVE_WORKSPACE kernels_32_14_14_1x1_32_14_14_8_0x0_1x1_1x1_0_NCHW_FP32_F_bias_relu_WORKSPACE_BYTES
 #define normalise kernels_2x8x32x14x14x1x0x0x0xNCHWxInfxFP32x1
 #define depthwise any_size_32_16_16_3x3_32_14_14_8_0x0_1x1_1x1_0_NCHW_FP32_F_g32_dynamic
 #define depthwise_workspace any_size_32_16_16_3x3_32_14_14_8_0x0_1x1_1x1_0_NCHW_FP32_F_g32_dynamic_workspace_bytes
 
-enum { N = 8, C = 32, X_SIZE = N * C * 16 * 16, W_SIZE = C * C * 3 * 3, Y_SIZE = N * C * 14 * 14, CALLS = 100 };
+enum { N = 8, C = 32, W_SIZE = C * C, SIZE = N * C * 14 * 14, CALLS = 100 };
 
 static void check(int status) {
     if (!status) return;
@@ -59,15 +59,15 @@ static double microseconds(void) {
 
 int main(void) {
     check(gpu_open());
-    void *x = filled(X_SIZE, 1), *w = filled(W_SIZE, 0.5f), *bias = filled(C, -44), *hidden = filled(Y_SIZE, 0);
-    void *scale = filled(C, 3), *mean = filled(C, 20), *variance = filled(C, 3), *y = filled(Y_SIZE, 0);
+    void *x = filled(SIZE, 1), *w = filled(W_SIZE, 0.5f), *bias = filled(C, 24), *hidden = filled(SIZE, 0);
+    void *scale = filled(C, 3), *mean = filled(C, 20), *variance = filled(C, 3), *y = filled(SIZE, 0);
     void *workspace = filled(CONVOLVE_WORKSPACE / sizeof(float) + 1, 0), *stream = NULL;
     const float epsilon = 1, momentum = 0;
     int failed = 0;
 
-    /* The convolution gives 288 * 0.5 - 44 = 100, and the norm 3 * (100 - 20) / 2 - 44 = 76. */
-    SHOW("convolution", convolve(x, w, hidden, bias, workspace, stream), hidden, Y_SIZE, 100);
-    SHOW("norm", normalise(hidden, scale, bias, mean, variance, y, epsilon, momentum, NULL, stream), y, Y_SIZE, 76);
+    /* The convolution gives 32 * 0.5 + 24 = 40, and the norm 3 * (40 - 20) / 2 + 24 = 54. */
+    SHOW("convolution", convolve(x, w, hidden, bias, workspace, stream), hidden, SIZE, 40);
+    SHOW("norm", normalise(hidden, scale, bias, mean, variance, y, epsilon, momentum, NULL, stream), y, SIZE, 54);
 
     for (int width = 3; width < 40; width += 17) {
         const int batch = 3, height = 11;

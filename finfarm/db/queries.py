@@ -83,12 +83,9 @@ SAME_LAYER = (
     .order_by(_DISTANCE, campaigns.c.precedence.desc(), tunings.c.id)
 )
 LAYER_STAMP = (
-    select(
-        exists().where(problems.alias("own").c.key == bindparam("key")),
-        *(func.sum(each) for each in (tunings.c.id, tunings.c.revision, campaigns.c.precedence)),
-    )
+    select(problems.c.key, tunings.c.id, tunings.c.revision, campaigns.c.precedence)
     .select_from(tunings.join(problems).join(campaigns))
-    .where(*_OF_LAYER, campaigns.c.precedence.is_not(None))
+    .where(*_OF_LAYER)
 )
 
 _FASTEST = (perf_db.c.time_ms, perf_db.c.id)

@@ -221,13 +221,12 @@ class Store:
         with self.engine.connect() as connection:
             return [Tuning.read(row) for row in connection.execute(queries.SAME_LAYER, values)]
 
-    def layer_stamp(self, layer: Problem, key: str) -> tuple[bool, tuple[Any, ...]]:
-        """Whether this key was ever tuned, and a value that changes whenever the results of `same_layer` do."""
-        operation = operation_of(layer)
-        values = {"key": key, "family": operation.family(layer), **operation.shape(layer)._asdict()}
+    def layer_stamp(self, problem: Problem) -> frozenset[tuple[Any, ...]]:
+        """A tuple for each tuning with the problem's channels and taps: its key, then what changes with its results."""
+        operation = operation_of(problem)
+        values = {"family": operation.family(problem), **operation.shape(problem)._asdict()}
         with self.engine.connect() as connection:
-            known, *stamp = connection.execute(queries.LAYER_STAMP, values).one()
-        return known, tuple(stamp)
+            return frozenset(map(tuple, connection.execute(queries.LAYER_STAMP, values).all()))
 
     def tunings(self, campaign: str | None = None) -> list[Tuning]:
         """A campaign's tunings; by default, for each problem and card, the one that is served."""

@@ -1,12 +1,15 @@
 """`finfarm.Bundle`: running from a bundle. It never imports the database, and the solvers only to plan a new size."""
 
 import os
+import re
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from finfarm.backends import default_device, open_device
 from finfarm.core import Problem, RefusedError
+from finfarm.core.registry import operation_with
 from finfarm.core.signature import UnknownProblem
 from finfarm.formats import Request, parse_problem
 from finfarm.runtime.bundle import Contents, Winner
@@ -14,6 +17,8 @@ from finfarm.runtime.kernel import Kernel, run_once
 
 if TYPE_CHECKING:
     from finfarm.jobs.resizing import Resizer
+
+_PLAIN_COMMAND = re.compile(r"(MIOpenDriver )?(\w+(?: -[\w-]+ [\w.,]+)+)", re.ASCII)
 
 
 class Bundle:
@@ -70,9 +75,19 @@ class Bundle:
 def one_request(command: str | Problem) -> Request:
     if isinstance(command, Problem):
         return Request(command, command.key)
-    request, *others = parse_problem(command)
+    request, *others = _plain(command) or parse_problem(command)
     if others:
         raise RefusedError(
             f"this command has {1 + len(others)} problems and a kernel runs one: give -F 1, 2 or 4"
         )
     return request
+
+
+def _plain(command: str) -> list[Request]:
+    """The problems of text that is only a valid command. Reading it as a log would slow a new size's first call."""
+    with suppress(RefusedError):
+        if match := _PLAIN_COMMAND.fullmatch(command):
+            operation = operation_with((words := match[2].split())[0])
+            if operation.in_driver or not match[1]:
+                return operation.parse(words)
+    return []

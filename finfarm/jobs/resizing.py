@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import cast
 
 from finfarm.core import Problem, RefusedError, Target
@@ -18,6 +18,7 @@ from finfarm.tuning.predict import PREDICTED_WORKSPACE, distance
 _ANY_SIZE = 2**20  # longer than any filter
 
 
+@lru_cache
 def layer_of(problem: Problem) -> Problem | None:
     """The same for all problems that differ only in batch and image. None if the operation has no such sizes."""
     try:
@@ -54,9 +55,9 @@ class Resizer:
             if is_dynamic(winner.solver) and (layer := layer_of(tuned := winner.problem.problem())):
                 self._layers[layer].append(_Resizable(winner, tuned, target))
 
-    def winner(self, problem: Problem, layer: Problem | None = None) -> Winner | None:
+    def winner(self, problem: Problem) -> Winner | None:
         """The fastest of the nearest tuned size that can run the problem, with a plan for it and no time."""
-        if not (tuned := self._layers.get(layer or layer_of(problem))):
+        if not (tuned := self._layers.get(layer_of(problem))):
             return None
         shape = operation_of(problem).shape(problem)
         for each in sorted(tuned, key=lambda each: distance(each.shape, shape)):

@@ -1,12 +1,11 @@
 """A prepared kernel: what `finfarm.prepare` and a bundle hand out."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from threading import Lock
 from typing import Any
 
 from finfarm.backends import open_device
-from finfarm.backends.base import Device
 from finfarm.core import Problem, RefusedError, Role
 from finfarm.core.plan import Plan
 from finfarm.runtime import native
@@ -33,7 +32,7 @@ class Kernel:
     ) -> None:
         platform, _, index = device.partition(":")
         self._device = "cpu" if platform == "cpu" else f"{platform}:{int(index or 0)}"
-        self._program = Program(open_device(device), plan, binaries, problem.scalars, _module)
+        self._program = Program(open_device(device), plan, binaries, problem.scalars, resident=True)
         self._lock = Lock()
         theirs = {ours: name for name, ours in (names or {}).items()}
         self._tensors = {theirs.get(t.name, t.name): t for t in problem.tensors}
@@ -71,7 +70,7 @@ class Kernel:
 
     @cached_property
     def _native(self) -> Any:
-        return native.launcher(self._program, self._tensors, Torch(self._device))
+        return native.launcher(self._program, self._tensors, Torch.on(self._device))
 
 
 def native_launcher(kernel: Kernel) -> Any:
@@ -83,9 +82,3 @@ def run_once(prepare: Callable[[str | None], Kernel], inputs: dict[str, Any]) ->
     """Prepare a kernel on the GPU that holds the inputs, if one does, and call it."""
     with gpu_of(inputs.values()) as device:
         return prepare(device)._launch(inputs, again=False)
-
-
-@cache
-def _module(device: Device, binary: bytes) -> int:
-    """Loaded once, for all sizes that it serves, and for good, because a captured graph may launch it at any time."""
-    return device.load(binary)

@@ -7,11 +7,11 @@ allocator, and costs microseconds an array, so each library's own arrays are rea
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from operator import attrgetter
-from typing import Any
+from typing import Any, Self
 
 from finfarm.core import DType, RefusedError, Tensor
 
@@ -35,6 +35,11 @@ class Library(ABC):
 
     def __init__(self, device: str) -> None:
         self.index = int(device.partition(":")[2] or 0)
+
+    @classmethod
+    @cache
+    def on(cls, device: str) -> Self:
+        return cls(device)
 
     @abstractmethod
     def signature(self, array: Any) -> Signature: ...
@@ -137,6 +142,7 @@ class CuPy(Library):
         return scratch
 
 
+@cache
 def torch_type(dtype: DType) -> Any:
     return getattr(import_module("torch"), _TORCH_TYPES[dtype])
 
@@ -156,7 +162,7 @@ def library_of(array: object) -> Library | None:
     usable = [name for name in kinds if name in homes]
     if not usable and device != "cpu" and not (usable := [name for name in kinds if find_spec(name)]):
         raise RefusedError("GPU arrays need PyTorch or CuPy to be installed, to hold the outputs")
-    return kinds[usable[0]](device) if usable else None
+    return kinds[usable[0]].on(device) if usable else None
 
 
 @contextmanager

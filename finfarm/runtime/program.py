@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from finfarm.backends.base import Device, Kernel
@@ -66,7 +66,9 @@ class Arguments:
 class Program:
     """`binaries` are the code objects of `plan.builds`, in order, and `scalars` the problem's defaults.
 
-    One thread calls a program at a time. A caller that gives `load` owns the modules, and must not call `close`.
+    One thread calls a program at a time. A `resident` one shares its modules with the other sizes that they serve,
+    and is never closed, because a captured graph may launch them at any later time. C++ may launch it instead, so it
+    packs its arguments only when it is called.
     """
 
     def __init__(
@@ -75,13 +77,14 @@ class Program:
         plan: Plan,
         binaries: Sequence[bytes],
         scalars: Mapping[str, float] = NO_SCALARS,
-        load: Callable[[Device, bytes], int] = lambda device, binary: device.load(binary),
+        resident: bool = False,
     ) -> None:
         self.device, self.plan, self.scalars = device, plan, scalars
         device.activate()
-        self.modules = {build: load(device, code) for build, code in zip(plan.builds, binaries, strict=True)}
+        load = partial(_resident_module, device) if resident else device.load
+        self.modules = {build: load(code) for build, code in zip(plan.builds, binaries, strict=True)}
         self._arguments = Arguments(device, scalars)
-        self._steps = [self._prepared(step) for step in plan.steps]
+        self._steps = None if resident else [self._prepared(step) for step in plan.steps]
 
     def _prepared(self, step: Launch | Clear) -> tuple[Kernel, int]:
         """What enqueues a step, and its packed arguments."""
@@ -99,6 +102,8 @@ class Program:
         """Enqueue the plan. `addresses` has every tensor by name, and the workspace if the plan needs one."""
         if stream is None:
             stream = self.device.stream
+        if self._steps is None:
+            self._steps = [self._prepared(step) for step in self.plan.steps]
         self._arguments.rewrite(addresses, settings)
         for enqueue, arguments in self._steps:
             enqueue(arguments, stream)
@@ -115,3 +120,8 @@ class Program:
     def close(self) -> None:
         while self.modules:
             self.device.unload(self.modules.popitem()[1])
+
+
+@cache
+def _resident_module(device: Device, binary: bytes) -> int:
+    return device.load(binary)

@@ -3,7 +3,7 @@
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
@@ -20,6 +20,7 @@ from finfarm.runtime.libraries import Torch
 from finfarm.torch.coverage import NOT_TUNED, Row
 
 if TYPE_CHECKING:
+    from finfarm.jobs.find.run import TunedLayer
     from finfarm.jobs.resizing import Resizer
 
 Found = tuple[Winner, Contents] | None
@@ -57,26 +58,36 @@ class File:
 
 
 class Database:
+    """A layer that has dynamic winners is read once, so that its new sizes need no query."""
+
     def __init__(self, location: Location) -> None:
         from finfarm.db.connection import locate  # a bundle's user never loads the database's modules
         from finfarm.jobs.api import opened
+        from finfarm.jobs.find.run import tuned_layer
 
-        self._url = locate(location)
-        self.name = str(opened(self._url))
+        self._store = partial(opened, locate(location))
+        self.name = str(self._store())
+        self._read = cache(lambda layer, device: tuned_layer(self._store(), layer, device))
 
     def find(self, problem: Problem, device: DeviceInfo) -> Found:
-        from finfarm.jobs.api import opened
         from finfarm.jobs.exchange.bundling import pack
 
-        store, card = opened(self._url), (device.target.arch, device.target.num_cu, device.name)
+        if (layer := self._layer(problem, device)) and layer.is_new(problem):
+            return None
+        store, card = self._store(), (device.target.arch, device.target.num_cu, device.name)
         contents = pack(store, [each for each in store.served(problem) if each.card == card])
         return (contents.manifest.winners[0], contents) if contents else None
 
     def find_resized(self, problem: Problem, device: DeviceInfo) -> Found:
-        from finfarm.jobs.api import opened
-        from finfarm.jobs.exchange.bundling import pack_resized
+        layer = self._layer(problem, device)
+        return (
+            (winner, layer.resizer.contents) if layer and (winner := layer.resizer.winner(problem)) else None
+        )
 
-        return pack_resized(opened(self._url), problem, device)
+    def _layer(self, problem: Problem, device: DeviceInfo) -> "TunedLayer | None":
+        from finfarm.jobs.resizing import layer_of
+
+        return self._read(layer_of(problem), device)
 
 
 Source = File | Database
@@ -103,7 +114,7 @@ def device_name(place: torch.device) -> str:
 
 @cache
 def device_info(device: str) -> DeviceInfo:
-    with Torch(device).selected():
+    with Torch.on(device).selected():
         return open_device(device).info
 
 
@@ -141,7 +152,7 @@ class Choice:
     def kernel(self, place: torch.device) -> Kernel:
         assert self.found and self.problem
         (winner, contents), device = self.found, device_name(place)
-        with Torch(device).selected():
+        with Torch.on(device).selected():
             return Kernel(device, self.problem, winner.plan, contents.code_of(winner))
 
     def row(self, layer: str) -> Row:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,8 +13,10 @@ from finfarm.core import RefusedError
 from finfarm.core.plan import Plan, Scalar
 from finfarm.db import Store
 from finfarm.formats import parse_problem
-from finfarm.jobs.exchange.bundling import gather, pack_resized, save
+from finfarm.jobs.exchange.bundling import gather, save
 from finfarm.jobs.exchange.selection import Selection
+from finfarm.jobs.find.run import tuned_layer
+from finfarm.jobs.resizing import layer_of
 from finfarm.solvers import registry
 from finfarm.tuning.compiler import CompilePool
 
@@ -105,13 +108,14 @@ def test_later_sizes_are_neither_loaded_nor_read_nor_planned_by_the_solver(tuned
 def test_a_layer_is_read_again_when_its_results_change(tmp_path):
     problem, device = parse_problem(OTHER)[0].problem, open_device("cpu").info
     with Store(db := tmp_path / "results.db") as store:
-        assert pack_resized(store, problem, device) is None
+        read = partial(tuned_layer, store, layer_of(problem), device)
+        assert read() is None
         tune(db)
-        assert pack_resized(store, problem, device, unless_tuned=True)[0].solver == NAME
+        assert read() is read() and read().is_new(problem) and read().resizer.winner(problem).solver == NAME
         store.tuning(problem, device)
-        assert pack_resized(store, problem, device, unless_tuned=True) is None
+        assert not read().is_new(problem)
         store.forget(tuning := store.tunings()[0], store.rows(tuning))
-        assert pack_resized(store, problem, device) is None
+        assert read() is None
 
 
 @pytest.mark.slow

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
-from finfarm.backends.base import CodeObject, CompileError, DeviceInfo
+from finfarm.backends.base import CodeObject, CompileError
 from finfarm.core import Problem, RefusedError, Target
 from finfarm.core.signature import Signature
 from finfarm.db import Store, Tuning
@@ -13,8 +12,7 @@ from finfarm.formats import Request
 from finfarm.formats.output import as_folder, atomic
 from finfarm.jobs.exchange.selection import Selection
 from finfarm.jobs.find.lookup import Limits, choose
-from finfarm.jobs.find.neighbours import other_sizes
-from finfarm.jobs.resizing import Resizer, layer_of, traced
+from finfarm.jobs.resizing import layer_of, traced
 from finfarm.jobs.results import Error
 from finfarm.jobs.staleness import candidate_if_fresh
 from finfarm.kernels import fingerprint
@@ -55,23 +53,6 @@ def pack(store: Store, tunings: Iterable[Tuning], dynamic: bool = False) -> Cont
     return Contents(
         Manifest(VERSION, *tuning.card, _by_key(winners.values()), _by_key(resizable.values())), binaries
     )
-
-
-def pack_resized(
-    store: Store, problem: Problem, device: DeviceInfo, *, unless_tuned: bool = False
-) -> tuple[Winner, Contents] | None:
-    """The dynamic winner of the nearest tuned size, planned for this problem. A layer's are read only once."""
-    if not (layer := layer_of(problem)):
-        return None
-    tuned, stamp = store.layer_stamp(layer, problem.key)
-    resizer = None if tuned and unless_tuned else _resizer(store, layer, device, stamp)
-    return (winner, resizer.contents) if resizer and (winner := resizer.winner(problem, layer)) else None
-
-
-@lru_cache(maxsize=1024)
-def _resizer(store: Store, layer: Problem, device: DeviceInfo, _stamp: object) -> Resizer | None:
-    contents = pack(store, other_sizes(store, layer, device.target, device.name), dynamic=True)
-    return Resizer(contents) if contents else None
 
 
 def gather(
