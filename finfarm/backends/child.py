@@ -35,6 +35,12 @@ def deadline(seconds: float) -> None:
     signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
+def within(seconds: float, function: Callable[[], R]) -> R:
+    """In the child: call a function under a deadline."""
+    deadline(seconds)
+    return function()
+
+
 class Child:
     """Starts on the first call, and again after a death. One thread calls it at a time."""
 

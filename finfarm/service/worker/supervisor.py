@@ -5,14 +5,14 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Self
 
 from finfarm.backends import device_names
-from finfarm.backends.child import Child, ChildDiedError, DeadlineError, deadline
+from finfarm.backends.child import Child, ChildDiedError, DeadlineError, within
 from finfarm.core import RefusedError
 from finfarm.db import Store
 from finfarm.db.connection import locate
@@ -39,18 +39,13 @@ def _local_devices() -> list[str]:
     """Counting GPUs starts their driver, which may hang. So a child process does it, under a deadline."""
     with closing(Child()) as child:
         try:
-            return child.call(_within, DRIVER_SECONDS, device_names)
+            return child.call(within, DRIVER_SECONDS, device_names)
         except DeadlineError:
             raise RefusedError(
                 f"cannot list the GPUs: no answer from the driver in {DRIVER_SECONDS:g} s"
             ) from None
         except ChildDiedError as error:
             raise RefusedError(f"cannot list the GPUs: {error}") from None
-
-
-def _within(seconds: float, function: Callable[[], list[str]]) -> list[str]:
-    deadline(seconds)
-    return function()
 
 
 def work(database: str | None, name: str | None, devices: Sequence[str | None]) -> bool:
