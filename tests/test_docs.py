@@ -76,6 +76,7 @@ def checkout(folder):
         "FINFARM_DB": f"{folder}/finfarm.db",
         "CUDA_VISIBLE_DEVICES": "",
         "CURL_HOME": str(folder),
+        "PIP_COMPILE": "0",
         "PIP_TARGET": f"{folder}/site",
         **dict.fromkeys(("PIP_NO_INDEX", "PIP_NO_DEPS", "PIP_NO_CACHE_DIR"), "1"),
         "PIP_NO_BUILD_ISOLATION": "0",  # pip reads this one backwards
