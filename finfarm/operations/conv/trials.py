@@ -146,7 +146,7 @@ def _trial(p: Conv, recipe: Recipe, number: int, buffers: DeviceBuffers) -> Tria
     step = first.step * second.step
     addend = Values(scale=min(typical or 1, 2**14 if p.dtype is DType.FP16 else inf), step=step)
     addends, scales = ([t for t in p.tensors[3:] if (t.name == "scale") is kind] for kind in (False, True))
-    factor = Values(Noise.SIGNS, step=1) if step else Values()  # at most 1, and exact where the sums are
+    factor = Values(Noise.SIGNS, step=1) if step else Values(scale=4)  # exact where the sums are
     sources = [*zip(_operands(p), (first, second), strict=True), *((t, addend) for t in addends)]
     sources += [(t, factor) for t in scales]
     inputs = {t.name: values.make(buffers, t, 4 * number + at) for at, (t, values) in enumerate(sources, 1)}
@@ -162,6 +162,7 @@ def _trial(p: Conv, recipe: Recipe, number: int, buffers: DeviceBuffers) -> Tria
     else:
         growth = slack(p, integers=True) * sqrt(terms(p)) if recipe.coherent else 0
         mixed = 0 if recipe.even else (slack(p) + growth) * max(typical, first.peak * second.peak)
+        mixed *= float(factor.scale) if scales else 1
         check = buffers.comparison(result, *expected, mixed, nearest=step > 0 and not recipe.exact)
     scalars = dict.fromkeys(p.scalars, recipe.slope)
     return Trial(recipe.name, inputs, {result.name: check}, scalars, recipe.stray_nan)

@@ -32,7 +32,7 @@ def max_pool2d(
     padding: Any = 0,
     dilation: Any = 1,
     ceil_mode: bool = False,
-    return_indices: bool = False,
+    return_indices: Any = False,
 ) -> Any:
     """As PyTorch's. AOTAutograd traces this, and only then is the input's layout known."""
     size, step, pad, gap = map(_pair, (kernel_size, stride or kernel_size, padding, dilation))
