@@ -64,6 +64,8 @@ TIGHT = [
         "sm_90",
         f"convbfp16 -n 24 -c 24 -k 24 -g 24 -H 28 -W 28 -y 7 -x 7 -p 3 -q 3 -F 4 {LAST}",
     ),
+    # A wave has all rows of the tile, and the chunks go round their buffers.
+    ("ConvFewPixels", "gfx1100", f"convfp16 -n 1 -c 256 -H 14 -W 14 -k 256 -p 1 -q 1 -F 1 {LAST}"),
     # Many rows are requested ahead.
     (
         "ConvDepthwise",

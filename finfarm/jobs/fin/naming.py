@@ -20,6 +20,7 @@ _BUILT_IN = (
     *("ConvHopperDataDynamic", "ConvHopperWeightsDynamic"),
     *("ConvDepthwiseDynamic", "BatchNormBlockDynamic", "BatchNormClusterDynamic", "BatchNormTeamDynamic"),
     *("BatchNormSplitDynamic", "BatchNormInferenceDynamic"),
+    "ConvFewPixels",
 )
 PLUG_IN_IDS = range(500, 1000)
 

@@ -1,0 +1,1 @@
+"""Convolutions with few pixels, which are bound by latency."""
