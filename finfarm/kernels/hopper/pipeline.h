@@ -30,7 +30,6 @@ constexpr int LINE = 128 / sizeof(T), VECTOR_ELEMENTS = 16 / sizeof(T);
 
 #include "dependent_launch.h"
 #include "hopper/PLATFORM.h"
-#include "shifted.h"
 #include "sizes.h"
 
 constexpr int PANEL = 8192, TILE_M = WARPGROUPS * STRIPS;
@@ -139,25 +138,6 @@ struct TileWriter {
             const auto values = load<WIDTH>((const T*)(panel + swizzled(line, first)));
             if (TRANSPOSED) store(square + first, line - square, values);
             else store(line, first, values);
-        }
-    }
-
-    // Stores `count` rows of a transposed panel, from `first` on, at any alignment. Column c goes to `to` + c · stride:
-    // the elements before the first aligned address, then whole vectors, then the remaining elements.
-    static DEVICE void store_realigned(const char* panel, u32 first, u32 count, int columns, T* to, i64 stride) {
-        constexpr u32 WIDTH = VECTOR_ELEMENTS, LANES = 64 / WIDTH, STEP = 128 / LANES;
-        const u32 lane = threadIdx.x % LANES, top = threadIdx.x % 128 / LANES;
-        to += top * stride;
-        const u32 head = lesser<u32>(-u64(to) % 16 / sizeof(T), count), tail = count - (count - head) % WIDTH;
-        const u32 vector = head + lane * WIDTH, by = (first + vector) % WIDTH, low = first + vector - by;
-        UNROLL for (u32 i = 0; i < LINE / STEP; i++, to += STEP * stride) {  // a multiple of WIDTH, so the alignment stays
-            auto at = [&](u32 row) { return element_at<true>(panel, row % 64, top + i * STEP); };
-            const auto values = shifted(load<WIDTH>(at(low)), load<WIDTH>(at(low + WIDTH)), by);
-            const T before = *at(first + lane), after = *at(first + tail + lane);
-            const bool valid = int(top + i * STEP) < columns;
-            if (valid && vector < tail) store(to + vector, values);
-            if (valid && lane < head) to[lane] = before;
-            if (valid && tail + lane < count) to[tail + lane] = after;
         }
     }
 };
@@ -310,13 +290,13 @@ template <class Job, class... Context> DEVICE void run(const Operands& operands,
 
     const int wave = shuffle(int(threadIdx.x) / 32, 0);  // tells the compiler that it is the same in all lanes
     if (wave >= 4 * WARPGROUPS) {
-        if (WARPGROUPS > 1) give_up_registers<WARPGROUPS == 2 ? 40 : 32>();
+        give_up_registers<WARPGROUPS == 2 ? 40 : 32>();
         if (wave % 4 == 0) load_tiles<Job, 0>(shared, operands, sizes, context...);
         if (wave % 4 == 1) load_tiles<Job, 1>(shared, operands, sizes, context...);
         if (wave % 4 == 2) load_tiles<Job, 2>(shared, operands, sizes, context...);
         if (wave % 4 == 3) load_tiles<Job, 3>(shared, operands, sizes, context...);
     } else {
-        if (WARPGROUPS > 1) take_registers<WARPGROUPS == 2 ? 232 : 160>();
+        take_registers<WARPGROUPS == 2 ? 232 : 160>();
         const int group = wave / 4;
 #if DYNAMIC
         static_assert(STRIPS <= 2);

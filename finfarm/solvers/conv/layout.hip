@@ -1,4 +1,4 @@
-// Copy one or two tensors into channels-last order, with the channels padded by zeros to whole 16-byte vectors.
+// Copy one or two tensors into channels-last order, with the channels padded by zeros to whole 16-byte vectors or more.
 //
 // A thread loads a run of pixels from each of a vector's channels, and stores the run pixel by pixel: the
 // transposition happens in its registers. LANES adjacent lanes take adjacent channel vectors, and the other lanes
@@ -7,7 +7,6 @@
 // If the planes are not whole runs, a run may start at any address. The thread then loads the two aligned vectors that
 // it lies in. It never loads a vector that has no element of the tensor.
 
-#include "shifted.h"
 #include "sizes.h"
 
 #ifndef SECOND
@@ -27,8 +26,27 @@ struct Source {
     i64 n_stride, c_stride, d_stride, h_stride, w_stride;
 };
 
+// The COUNT elements that start `by` elements into two adjacent vectors, where by < COUNT. Two aligned loads and this
+// replace a vector load that would be misaligned. Registers cannot be indexed, so it shifts by each bit of `by` in turn.
+template <class V, int COUNT> DEVICE Vec<V, COUNT> shifted(const Vec<V, COUNT>& low, const Vec<V, COUNT>& high, u32 by) {
+    constexpr int WORDS = sizeof(low) / 4;
+    const u32 bytes = by * sizeof(V);
+    const auto first = bit_cast<Vec<u32, WORDS>>(low), second = bit_cast<Vec<u32, WORDS>>(high);
+    u32 words[2 * WORDS];
+    UNROLL for (int i = 0; i < WORDS; i++) words[i] = first[i], words[WORDS + i] = second[i];
+    UNROLL for (int step = WORDS / 2; step; step /= 2)
+        UNROLL for (int i = 0; i < WORDS + step; i++) words[i] = bytes / 4 & step ? words[i + step] : words[i];
+    Vec<u32, WORDS> result;
+    UNROLL for (int i = 0; i < WORDS; i++) result[i] = (u64(words[i + 1]) << 32 | words[i]) >> bytes % 4 * 8;
+    return bit_cast<Vec<V, COUNT>>(result);
+}
+
+// What a load takes: a run of pixels that is aligned, one that may not be, or a vector of one pixel's channels.
+enum Reading { ALIGNED_RUNS, UNALIGNED_RUNS, WHOLE_VECTORS };
+
 // The copy is [pixel][PADDED].
-template <bool IS_FIRST, int RUN, bool ALIGNED, int LANES, int CHANNELS, int PADDED> struct Copy {
+template <bool IS_FIRST, int RUN, Reading READING, int LANES, int CHANNELS, int PADDED> struct Copy {
+    static constexpr bool ALIGNED = READING != UNALIGNED_RUNS;
     static constexpr int CHANNEL_VECTORS = lesser(PADDED / PACK, 8);  // channel vectors per block; LANES divides it
     static constexpr int RUNS = THREADS / CHANNEL_VECTORS, COLUMNS = ceil_div(PADDED, CHANNEL_VECTORS * PACK);
 
@@ -47,7 +65,9 @@ template <bool IS_FIRST, int RUN, bool ALIGNED, int LANES, int CHANNELS, int PAD
         else from += along, pixel = image * s.w + along;
 
         Vec<T, RUN> runs[PACK] = {};
-        if constexpr (ALIGNED) {
+        if constexpr (READING == WHOLE_VECTORS) {
+            return store(to + i64(pixel) * PADDED + channel, channel < CHANNELS ? load<PACK>(from) : Vec<T, PACK>{});
+        } else if constexpr (ALIGNED) {
             UNROLL for (int c = 0; c < PACK; c++)
                 if (CHANNELS == PADDED || channel + c < CHANNELS) runs[c] = load<RUN>(from + c * s.c_stride);
         } else {

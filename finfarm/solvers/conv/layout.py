@@ -49,12 +49,22 @@ class Staging:
         return Buffer(WORKSPACE, start)
 
     def channels_last(
-        self, tensor: Tensor, size: tuple[int, ...] | None = None, step: tuple[int, ...] = ()
+        self,
+        tensor: Tensor,
+        size: tuple[int, ...] | None = None,
+        step: tuple[int, ...] = (),
+        multiple: int = 16,
     ) -> Packed:
-        """The tensor if it is already packed, else a copy. Given `size` and `step`, the copy has only those pixels."""
+        """The tensor if it is already packed, else a copy. Given `size` and `step`, the copy has only those pixels.
+
+        A pixel takes a `multiple` of bytes.
+        """
         items, channels, *whole = tensor.shape
         size = None if size == tuple(whole) else size
-        pitch, dynamic = round_up(channels, 16 // tensor.dtype.size), self.dynamic and tensor.name != "w"
+        pitch, dynamic = (
+            round_up(channels, multiple // tensor.dtype.size),
+            self.dynamic and tensor.name != "w",
+        )
         if (tensor.channels_last or (not dynamic and prod(whole) == 1)) and pitch == channels and not size:
             return Packed(Buffer(tensor.name), pitch)
         packed = Packed(self.reserve(items * prod(size or whole) * pitch * tensor.dtype.size), pitch)
@@ -80,32 +90,33 @@ def _launch(copies: list[Copy], dynamic: bool) -> Launch:
     return Launch(build, "finfarm_conv_to_channels_last", grid, THREADS, (*args, *sizes), early=True)
 
 
-def _run(copy: Copy) -> tuple[int, bool]:
-    """The pixels that a thread copies, and whether their addresses are multiples of that."""
-    tensor, plane = copy.tensor, prod(copy.tensor.shape[2:])
+def _run(copy: Copy) -> tuple[int, str]:
+    """The pixels that a thread copies, and the kernel's Reading."""
+    tensor, plane, pack = copy.tensor, prod(copy.tensor.shape[2:]), 16 // copy.tensor.dtype.size
+    if tensor.channels_last and tensor.shape[1] % pack == 0:
+        return 1, "WHOLE_VECTORS"
     if tensor.channels_last or copy.size:
-        return 1, True
-    if copy.dynamic:
-        return UNALIGNED_RUN, False
-    run = gcd(plane, 16 // tensor.dtype.size, 8)
-    return (UNALIGNED_RUN, False) if run == 1 and plane >= MIN_UNALIGNED_PLANE else (run, True)
+        return 1, "ALIGNED_RUNS"
+    if copy.dynamic or (plane % 2 and plane >= MIN_UNALIGNED_PLANE):
+        return UNALIGNED_RUN, "UNALIGNED_RUNS"
+    return gcd(plane, pack, 8), "ALIGNED_RUNS"
 
 
-def _describe(copy: Copy) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+def _describe(copy: Copy) -> tuple[tuple[int | str, ...], tuple[int, ...], int]:
     """The arguments of the kernel's Copy template, the fields of its Source, and the number of blocks."""
-    tensor, pitch, (run, aligned) = copy.tensor, copy.packed.pitch, _run(copy)
+    tensor, pitch, (run, reading) = copy.tensor, copy.packed.pitch, _run(copy)
     pack, (items, channels, *whole) = 16 // tensor.dtype.size, tensor.shape
     if copy.size:
         size, strides = copy.size, tuple(map(mul, tensor.strides[2:], copy.step))
     else:  # the pixels are evenly spaced, so one axis describes them
         size, strides = (1, prod(whole)), (0, tensor.strides[-1])
-    lanes = min(gcd(pitch // pack, 8), 2 if run < 4 else 4)
+    lanes = min(gcd(pitch // pack, 8), 8 if reading == "WHOLE_VECTORS" else 2 if run < 4 else 4)
     across, plane = min(pitch // pack, 8), round_up(prod(size), run)
     blocks = ceil_div(items * plane, THREADS // across * run) * ceil_div(pitch, across * pack)
     depth, height, width = in_3d(size, 1)
     extents = (Size(items * plane), Divisor(plane), depth, height, Divisor(width))
     return (
-        (run, aligned, lanes, channels, pitch),
+        (run, reading, lanes, channels, pitch),
         (*extents, *map(Size, tensor.strides[:2]), *in_3d(strides, 0)),
         blocks,
     )

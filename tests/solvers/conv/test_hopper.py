@@ -66,11 +66,21 @@ def test_the_taps_of_a_row_share_a_patch(command, taps, verify):
 
 
 @pytest.mark.parametrize("command", ["convfp16", "conv --tf32 1"])
-def test_odd_planes_are_copied_and_stored_in_vectors(command, verify):
-    copy, product = verify(
-        "ConvHopperData", f"{command} -n 3 -c 11 -k 37 -H 7 -W 11 -y 3 -x 1 -p 1 -F 1"
-    ).builds
-    assert dict(copy.defines)["FIRST"].startswith("4, 0,") and dict(product.defines)["REALIGNED"]
+def test_odd_planes_are_copied_in_vectors(command, verify):
+    plan = verify("ConvHopperData", f"{command} -n 3 -c 11 -k 37 -H 7 -W 11 -y 3 -x 1 -p 1 -F 1")
+    assert "UNALIGNED_RUNS" in dict(plan.builds[0].defines)["FIRST"]
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize("command", ["convfp16", f"convfp16 {LAST}", f"conv --tf32 1 {LAST}"])
+def test_channels_padded_to_whole_lines(command, direction, verify):
+    command = f"{command} -n 2 -c 40 -k 72 -H 5 -W 5 -y 2 -x 2 {direction}"
+    if direction == "-F 4":
+        plan = verify("ConvHopperWeights", command, pad_x=1, pad_dy=1)
+    else:
+        plan = verify("ConvHopperData", command, pad_source=1, pad_filters=1)
+    [product] = [launch for launch in plan.launches if launch.kernel.endswith(("_data", "_weights"))]
+    assert product.args[0].shape[0] * product.args[0].element_bytes % 128 == 0
 
 
 def test_the_units_left_over_share_a_short_last_split(verify):

@@ -138,15 +138,6 @@ struct Job {
                     store_box(panel + at, operands.out, x, y, z);
                 });
             });
-#elif REALIGNED
-            // The panel's pixels are adjacent in the result up to the end of an image, or of a padded row.
-            SIZED Divisor period = ROW_TAPS > 1 ? PIXEL_GRID_W : PLANE;
-            _Pragma("unroll 1") for (u32 row = 0, along = pixels * 64 % period; row < 64; row += period - along, along = 0) {
-                const u32 count = lesser((ROW_TAPS > 1 ? RESULT_W : RESULT_PLANE) - along, 64 - row);
-                if (const i64 at = offset(pixels * 64 + row); at >= 0)
-                    writer.store_realigned(panel, row, count, CHANNELS - channels, operands.out + at + channels * CHANNEL_STRIDE,
-                                           CHANNEL_STRIDE);
-            }
 #else
             writer.scatter<VECTOR, !RESULT_LAST>(panel, [&](int row, int column, Vec<T, VECTOR> values) {
                 i64 at = offset(pixel_at(sizes, pixels, row));

@@ -15,20 +15,23 @@ from finfarm.solvers.conv.estimate import shortlist
 from finfarm.solvers.conv.hopper.maps import (
     MAX_STEP,
     filters_map,
+    pixel_multiple,
     plain_map,
     transposed_filters_map,
 )
 from finfarm.solvers.conv.hopper.phases import Phases
 from finfarm.solvers.conv.hopper.problem import (
     HopperConv,
+    can_pad,
     copy_clocks,
+    fetch_clocks,
     gather_runs,
     is_planar,
     line,
     pixel_panels,
     why_not_hopper,
 )
-from finfarm.solvers.conv.hopper.tile import FETCH_CLOCKS, MEMORY_CLOCKS, PANEL, Operand, Tile
+from finfarm.solvers.conv.hopper.tile import FETCH_CLOCKS, LAUNCH_CLOCKS, MEMORY_CLOCKS, PANEL, Operand, Tile
 from finfarm.solvers.conv.layout import Staging
 from finfarm.solvers.conv.shape import per_axis, source_and_target
 from finfarm.solvers.conv.splits import sum_splits
@@ -36,7 +39,6 @@ from finfarm.solvers.sizes import Macros, Size
 
 MAX_TAPS = 1024
 MIN_SPLIT_CHUNKS = 4
-MIN_REALIGNED_RUN = 64
 FAMILY = ("groups", "strips", "width", "gather")
 
 
@@ -67,7 +69,7 @@ class ConvHopperData(ConvSolver):
         return shortlist([(gemm.clocks(each), each) for gemm in gemms for each in gemm.choices()], FAMILY)
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        return Product(HopperConv.of(problem, self.dynamic), target, "row_taps" in params).plan(params)
+        return Product(HopperConv.of(problem, self.dynamic), target, params["row_taps"] > 1).plan(params)
 
 
 class ConvHopperDataDynamic(ConvHopperData):
@@ -111,6 +113,8 @@ class Product:
         self.channels, self.plane = self.result.shape[1], prod(self.result.shape[2:])
         self.panels = pixel_panels(p, self.phases.window.pixel_grid)
         self.dense = max(self.phases.spacing) == 1
+        self.transposes = p.tf32 and p.direction is Direction.BACKWARD_DATA  # wgmma cannot transpose a TF32 B
+        self.filter_channels = p.k if self.transposes else p.c  # along a line
         self.a_in_registers = p.tf32 and is_planar(p)
         self.last = self.result.channels_last or (not p.dynamic and self.plane == 1)
         chunks = prod(p.filter) * ceil_div(self.source.shape[1], line(p))
@@ -118,16 +122,21 @@ class Product:
 
     def choices(self) -> Iterator[Params]:
         """Each tile, with each way to load the operands."""
-        p = self.p
+        p, row_taps = self.p, self.p.filter[-1] if self.shares_taps else 1
         for run in gather_runs(p, self.source) if self.phases.window.pointwise else (0,):
-            for tile in Tile.every(
-                self.target, run, p.dtype.size // 2, p.filter[-1] if self.shares_taps else 1
-            ):
+            for tile in Tile.every(self.target, run, p.dtype.size // 2, row_taps):
                 fits = tile.has_spare_registers or not self.a_in_registers
-                # A low tile can win on the tuned size, but cannot grow with the next.
-                scales = not p.dynamic or tile.height >= (4 if tile.width <= 2 else 3)
+                # A low tile or a very wide one can win on the tuned size, but adapts badly to others.
+                scales = not p.dynamic or tile.height >= 4 or (tile.height, tile.width) == (3, 3)
                 if fits and scales and tile.width <= ceil_div(self.channels, 64):
-                    yield {**tile.params, "gather": run}
+                    yield from ({**vars(tile), "gather": run, **each} for each in self._paddings(run))
+
+    def _paddings(self, run: int) -> Iterator[Params]:
+        """Which operands are copied with their channels padded to whole lines."""
+        filters = int(self.filter_channels % line(self.p) > 0)
+        source = int(not run and can_pad(self.p, self.source))
+        for pad_filters, pad_source in sorted({(0, 0), (filters, 0), (filters, source)}):
+            yield {"pad_filters": pad_filters, "pad_source": pad_source}
 
     def _across(self, tile: Tile) -> int:
         """The tiles that have the same pixels."""
@@ -152,13 +161,20 @@ class Product:
         run, splits, height = params["gather"], params.get("splits", 1), self._height(tile)
         tiles, panels = self.tiles(tile) * splits, height * tile.width * p.dtype.size // 2
         stalls = 1.1 if tile.stages(target) < 4 else 1
-        chunk = tile.chunk_clocks(run, height, height)
+        pad_source, pad_filters = params["pad_source"], params["pad_filters"]
+        fetches = (
+            fetch_clocks(p, self.source.shape[1], pad_source or is_planar(p)),
+            fetch_clocks(p, self.filter_channels, pad_filters),
+        )
+        chunk = tile.chunk_clocks(run, height, fetches, height)
         if self.a_in_registers:  # which makes A's panels cost twice as much, and so narrow tiles slow
             chunk = max(chunk, FETCH_CLOCKS * (2 * height + tile.width))
         products = self.chunks / splits * chunk * stalls
         each = products + 60 * panels + 300 * max(panels - tile.groups * tile.outgoing, 0)
         memory = p.traffic / PANEL / tiles * MEMORY_CLOCKS
-        copying = 0 if run else copy_clocks(p, self.source, target)
+        copying = 0 if run else copy_clocks(p, self.source, target, pad_source)
+        if pad_filters and not copying:
+            copying = LAUNCH_CLOCKS
         partials = (splits > 1) * 2 * 4 * splits * self.result.size / PANEL * MEMORY_CLOCKS / target.num_cu
         return ceil_div(tiles, target.num_cu) * (max(each, memory) + 0.1 * each + 300) + copying + partials
 
@@ -167,11 +183,12 @@ class Product:
         tile, gather, splits = Tile.of(params), bool(params["gather"]), params.get("splits", 1)
         if self.shares_taps and (reason := phases.window.why_not()):
             raise RefusedError(reason)
-        window, pixels = phases.window.fetch(self.source, staging, gather)
-        if transposes := p.tf32 and p.direction is Direction.BACKWARD_DATA:  # wgmma cannot transpose a TF32 B
-            filters = transposed_filters_map(p, staging)
+        window, pixels = phases.window.fetch(self.source, staging, gather, params["pad_source"])
+        if self.transposes:
+            filters = transposed_filters_map(p, staging, params["pad_filters"])
         else:
-            filters = filters_map(p, staging.channels_last(p.w))
+            packed = staging.channels_last(p.w, multiple=pixel_multiple(params["pad_filters"]))
+            filters = filters_map(p, packed)
         macros: Macros = {
             **window.macros(),
             **phases.macros(),
@@ -182,11 +199,10 @@ class Product:
             "TILE_COLUMNS": min(64 * tile.width, round_up(self.channels, 32)),
             "TAP_SHIFT": p.dilation[-1],
             "A_ALONG_K": not (is_planar(p) or gather),
-            "B_ALONG_K": p.direction is Direction.FORWARD or transposes,
+            "B_ALONG_K": p.direction is Direction.FORWARD or self.transposes,
             "RESULT_LAST": self.last,
             "WRITE_ZEROS": phases.writes_zeros,
             "VECTOR": self._vector(),
-            "REALIGNED": self._realigns(),
             "SPLITS": splits,
             "SPLIT_TILES": 1,
         }
@@ -231,11 +247,3 @@ class Product:
         if self.p.dynamic or not self.dense:
             return 1
         return gcd(width, self.result.shape[-1], widest) if self.shares_taps else gcd(self.plane, widest)
-
-    def _realigns(self) -> bool:
-        """Whether a channels-first result has long runs of adjacent pixels that start at any address."""
-        if self.last or not self.dense or self._vector() > 1:
-            return False
-        return (
-            self.p.dynamic or (self.result.shape[-1] if self.shares_taps else self.plane) >= MIN_REALIGNED_RUN
-        )

@@ -72,17 +72,19 @@ class Window:
             return "it counts pixels in 30 bits"
         return None
 
-    def fetch(self, tensor: Tensor, staging: Staging, gather: bool) -> tuple["Window", Operand]:
+    def fetch(self, tensor: Tensor, staging: Staging, gather: bool, padded: int) -> tuple["Window", Operand]:
         """What `load_window` reads. If a copy is needed anyway, it has only the pixels that are read."""
         p = self.p
         if self.pointwise:
-            return self, Buffer(tensor.name) if gather else plain_map(p, tensor, staging, is_planar(p))
+            return self, Buffer(tensor.name) if gather else plain_map(
+                p, tensor, staging, is_planar(p), padded
+            )
         if self.samples and not tensor.channels_last:
-            packed = staging.channels_last(tensor, self.pixel_grid, self.step)
+            packed = staging.channels_last(tensor, self.pixel_grid, self.step, pixel_multiple(padded))
             window = replace(self, source=self.pixel_grid, step=(1,) * len(self.step))
-            return window, _pixels_map(p, packed, tensor.shape[1], tensor.shape[0] * prod(self.pixel_grid))
-        packed, size = staging.channels_last(tensor), p.dtype.size
-        shape = (tensor.shape[1], *self.source[::-1], tensor.shape[0])
+            return window, _pixels_map(p, packed, tensor.shape[0] * prod(self.pixel_grid))
+        packed, size = staging.channels_last(tensor, multiple=pixel_multiple(padded)), p.dtype.size
+        shape = (packed.pitch, *self.source[::-1], tensor.shape[0])
         strides = tuple(accumulate(self.source[::-1], mul, initial=size * packed.pitch))
         box, steps = (line(p), panel_pixels(p)), (1, *self.step[::-1], 1)
         corners = (self.lower[::-1], self.upper[::-1])
@@ -106,6 +108,11 @@ class Window:
         }
 
 
+def pixel_multiple(padded: int) -> int:
+    """In bytes. TMA needs whole vectors, and is three times as fast on whole lines."""
+    return 128 if padded else 16
+
+
 def _box_map(p: HopperConv, packed: Packed, shape: Sizes, rows: Sizes) -> TensorMap:
     """A 3D map whose box is one line times `rows`. It rounds to TF32 if the problem allows that."""
     size, box = p.dtype.size, (line(p), *rows)
@@ -113,29 +120,32 @@ def _box_map(p: HopperConv, packed: Packed, shape: Sizes, rows: Sizes) -> Tensor
     return TensorMap(packed.buffer, size, shape, strides, box, (1, 1, 1), 128, tf32=p.tf32)
 
 
-def _pixels_map(p: HopperConv, packed: Packed, channels: int, pixels: int) -> TensorMap:
-    return _box_map(p, packed, (channels, pixels, 1), (panel_pixels(p), 1))
+def _pixels_map(p: HopperConv, packed: Packed, pixels: int) -> TensorMap:
+    return _box_map(p, packed, (packed.pitch, pixels, 1), (panel_pixels(p), 1))
 
 
 def filters_map(p: HopperConv, packed: Packed) -> TensorMap:
     """[k][tap][c]"""
-    return _box_map(p, packed, (p.c, prod(p.filter), p.k), (1, 64))
+    return _box_map(p, packed, (packed.pitch, prod(p.filter), p.k), (1, 64))
 
 
-def transposed_filters_map(p: HopperConv, staging: Staging) -> TensorMap:
+def transposed_filters_map(p: HopperConv, staging: Staging, padded: int) -> TensorMap:
     """[c][tap][k], in a copy that has k innermost and the other two axes in w's order."""
     taps = prod(p.filter)
-    packed = staging.channels_last(Tensor(p.w.name, p.dtype, (1, p.k, p.c * taps), Role.IN))
-    found = _box_map(p, packed, (p.k, taps, p.c), (1, 64))
+    as_pixels = Tensor(p.w.name, p.dtype, (1, p.k, p.c * taps), Role.IN)
+    packed = staging.channels_last(as_pixels, multiple=pixel_multiple(padded))
+    found = _box_map(p, packed, (packed.pitch, taps, p.c), (1, 64))
     pitch = found.strides[0]
     return replace(found, strides=(pitch * p.c, pitch)) if p.w_last and taps > 1 else found
 
 
-def plain_map(p: HopperConv, tensor: Tensor, staging: Staging, channels_first: bool) -> TensorMap:
+def plain_map(
+    p: HopperConv, tensor: Tensor, staging: Staging, channels_first: bool, padded: int = 0
+) -> TensorMap:
     """The map for `load_plain`, of the tensor or of a copy in the wanted layout."""
     images, channels, plane = *tensor.shape[:2], prod(tensor.shape[2:])
     if not channels_first:
-        return _pixels_map(p, staging.channels_last(tensor), channels, images * plane)
+        return _pixels_map(p, staging.channels_last(tensor, multiple=pixel_multiple(padded)), images * plane)
     # Treating the pixels as channels makes the copy put them innermost, and pad each plane to whole vectors.
     as_channels = replace(tensor, shape=(images, plane, channels), channels_last=not tensor.channels_last)
     panel_channels = 64 * line(p) // panel_pixels(p)

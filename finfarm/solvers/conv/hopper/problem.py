@@ -7,7 +7,13 @@ from finfarm.core import DType, Target, Tensor
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import ceil_div, round_up
 from finfarm.solvers.conv.equivalent import as_equivalent_conv
-from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL
+from finfarm.solvers.conv.hopper.tile import (
+    FETCH_CLOCKS,
+    LAUNCH_CLOCKS,
+    MEMORY_CLOCKS,
+    PANEL,
+    PARTIAL_FETCH_CLOCKS,
+)
 from finfarm.solvers.conv.layout import MAX_PIXELS
 from finfarm.solvers.conv.shape import is_pointwise
 
@@ -68,10 +74,24 @@ def gather_runs(p: HopperConv, tensor: Tensor) -> tuple[int, ...]:
     return (0,) if run < 4 else (run, 0)
 
 
-def copy_clocks(p: HopperConv, tensor: Tensor, target: Target) -> float:
-    """The time to copy a tensor to a layout that TMA can read."""
-    copied = not (tensor.channels_last or is_planar(p))
-    return copied * 2 * tensor.nbytes / PANEL * MEMORY_CLOCKS / target.num_cu
+def can_pad(p: HopperConv, tensor: Tensor) -> bool:
+    """Whether a copy with the channels padded to whole lines might be worth its size."""
+    channels = tensor.shape[1]
+    return channels % line(p) > 0 and 2 * channels >= line(p) and not is_planar(p)
+
+
+def fetch_clocks(p: HopperConv, channels: int, padded: int) -> float:
+    """For an average panel whose lines run along the channels."""
+    whole = padded or channels % line(p) == 0
+    return FETCH_CLOCKS + (not whole) * (PARTIAL_FETCH_CLOCKS - FETCH_CLOCKS) / ceil_div(channels, line(p))
+
+
+def copy_clocks(p: HopperConv, tensor: Tensor, target: Target, padded: int) -> float:
+    """The time to copy a tensor to a layout that TMA can read, or with `padded` to whole lines."""
+    channels, needed = tensor.shape[1], not (tensor.channels_last or is_planar(p))
+    moved = tensor.nbytes * (1 + (round_up(channels, line(p)) / channels if padded else 1))
+    launch = LAUNCH_CLOCKS if padded and not needed else 0
+    return bool(needed or padded) * moved / PANEL * MEMORY_CLOCKS / target.num_cu + launch
 
 
 def pixel_panels(p: HopperConv, pixel_grid: tuple[int, ...]) -> int:

@@ -1,5 +1,6 @@
 """A block's tile in kernels/hopper/pipeline.h: its launch, and the estimated time of one chunk."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from itertools import product
@@ -16,8 +17,10 @@ MIN_STAGES = 3
 # For ranking configurations, in clocks of one compute unit.
 PRODUCT_CLOCKS = 128  # a panel times a panel
 FETCH_CLOCKS = 145  # a panel from the cache
+PARTIAL_FETCH_CLOCKS = 420  # the same if the channels end within its lines, which TMA then fills with zeros
 GATHER_CLOCKS = {4: 400, 8: 220}  # the same without TMA, by the elements in a copy
 MEMORY_CLOCKS = 620  # a panel to or from memory
+LAUNCH_CLOCKS = 4000  # for starting another kernel
 
 Operand = TensorMap | Buffer
 
@@ -35,11 +38,7 @@ class Tile:
 
     @staticmethod
     def of(params: Params) -> "Tile":
-        return Tile(**{field.name: params[field.name] for field in fields(Tile) if field.name in params})
-
-    @property
-    def params(self) -> Params:
-        return {name: value for name, value in vars(self).items() if (name, value) != ("row_taps", 1)}
+        return Tile(**{field.name: params[field.name] for field in fields(Tile)})
 
     @staticmethod
     @lru_cache
@@ -63,17 +62,29 @@ class Tile:
         return self.groups * self.strips
 
     def balanced_height(self, panels: int, across: int, target: Target) -> int:
-        """The lowest height that takes no more rounds of tiles, for `panels` of A and `across` tiles in a row."""
-        rounds = ceil_div(ceil_div(panels, self.height) * across, target.num_cu)
-        return ceil_div(panels, rounds * target.num_cu // across)
+        """The height that soonest finishes `panels` of A, with `across` tiles in a row.
 
-    def chunk_clocks(self, run: int, gathered: int, height: int | None = None) -> float:
-        """A narrow product is bound by reading shared memory, and a small tile by fetching its panels."""
+        It is the lowest that takes the fewest rounds of tiles, or one round more. A tile's overhead is 3/4 of a panel.
+        """
+        fewest = ceil_div(ceil_div(panels, self.height) * across, target.num_cu)
+        heights = [
+            (rounds, ceil_div(panels, rounds * target.num_cu // across)) for rounds in (fewest, fewest + 1)
+        ]
+        # The height is the time's last digit, since exported C can compute a minimum but cannot branch on a size.
+        return min(rounds * (4 * height + 3) * 8 + height for rounds, height in heights) % 8
+
+    def chunk_clocks(
+        self, run: int, gathered: int, fetches: Sequence[float], height: int | None = None
+    ) -> float:
+        """A narrow product is bound by reading shared memory, and a small tile by fetching its panels.
+
+        `fetches` are the clocks for a panel of A and for one of B.
+        """
         height = height or self.height
         products = PRODUCT_CLOCKS * height * max(self.width, 1.25)
         gathering = GATHER_CLOCKS.get(run, 0) * gathered * (1 - self.spare / 50)
         fetched = (height + 1) / self.row_taps if self.row_taps > 1 else height
-        return max(products + gathering / 10, FETCH_CLOCKS * (fetched + self.width), gathering)
+        return max(products + gathering / 10, fetches[0] * fetched + fetches[1] * self.width, gathering)
 
     def _room(self, target: Target) -> int:
         """The panels left for the ring."""

@@ -4,23 +4,25 @@ from collections.abc import Iterator
 from itertools import product
 from math import prod
 
-from finfarm.core import Target
+from finfarm.core import RefusedError, Target
 from finfarm.core.plan import Buffer, Launch, Plan
 from finfarm.operations.conv.problem import Conv, Direction
-from finfarm.solvers.base import Params, ceil_div, round_up
+from finfarm.solvers.base import Params, ceil_div, combinations, round_up
 from finfarm.solvers.conv.base import ConvSolver
 from finfarm.solvers.conv.estimate import shortlist
 from finfarm.solvers.conv.hopper.maps import Window, filters_map, plain_map
 from finfarm.solvers.conv.hopper.problem import (
     HopperConv,
+    can_pad,
     copy_clocks,
+    fetch_clocks,
     gather_runs,
     is_planar,
     pads_images,
     pixel_panels,
     why_not_hopper,
 )
-from finfarm.solvers.conv.hopper.tile import MEMORY_CLOCKS, PANEL, Tile
+from finfarm.solvers.conv.hopper.tile import LAUNCH_CLOCKS, MEMORY_CLOCKS, PANEL, Tile
 from finfarm.solvers.conv.layout import Packed, Staging
 from finfarm.solvers.conv.shape import per_axis
 from finfarm.solvers.sizes import Macros, Size
@@ -29,7 +31,6 @@ MAX_CHUNKS = 512  # per split, for the reason of matrix_cores.MAX_SUM_LENGTH
 MAX_SPLITS_BEFORE_TAIL = 4  # more splits leave few units idle
 MIN_TF32_PLANE = 12
 REDUCE_THREADS = 256
-REDUCE_CLOCKS = 4000  # for starting the second kernel
 
 
 class ConvHopperWeights(ConvSolver):
@@ -51,9 +52,10 @@ class ConvHopperWeights(ConvSolver):
     def space(self, problem: Conv, target: Target) -> list[Params]:
         p = HopperConv.of(problem, self.dynamic)
         estimates = [
-            (clocks, {**tile.params, "swapped": swapped, **division, "gather": run})
+            (clocks, {**vars(tile), "swapped": swapped, **division, "gather": run, **padding})
             for run, swapped in product(gather_runs(p, p.y), (1,) if p.tf32 and not is_planar(p) else (0, 1))
-            for tile, division, clocks in _estimates(p, target, run, swapped)
+            for padding in _paddings(p, run)
+            for tile, division, clocks in _estimates(p, target, run, swapped, padding)
         ]
         return shortlist(estimates, ("groups", "strips", "width", "gather"))
 
@@ -65,20 +67,21 @@ class ConvHopperWeights(ConvSolver):
         )
         swapped, splits, gather = params["swapped"], params["splits"], bool(params["gather"])
         planar, chunks = is_planar(p), pixel_panels(p, p.out)
-        window, x = Window.forward(p).fetch(p.x, staging, gather and _gathers_x(p))
-        dy = Buffer("dy") if gather else plain_map(p, p.y, staging, pads_images(p))
+        window, x = Window.forward(p).fetch(p.x, staging, gather and _gathers_x(p), params["pad_x"])
+        dy = Buffer("dy") if gather else plain_map(p, p.y, staging, pads_images(p), params["pad_dy"])
         a, b = (x, dy) if swapped else (dy, x)
         size = p.k * _panels(p)[1] * 64
         # Use enough threads to give every compute unit a few blocks, if there are enough splits.
         wanted = min(splits // 2, 16 * REDUCE_THREADS * target.num_cu // size, 32)
         threads_per_sum = 1 << max(wanted.bit_length() - 1, 0)
-        if p.dynamic and not _uses_tma_store(p, splits):
+        if stores := _uses_tma_store(p, splits):
+            if chunks > MAX_CHUNKS:
+                raise RefusedError("one split is too few for so many pixels")
+        elif p.dynamic:
             splits *= ceil_div(chunks, splits * MAX_CHUNKS)
-        elif p.dynamic and chunks > MAX_CHUNKS:  # too large for these builds
-            return self.plan(problem, target, params | {"splits": 2})
         tiles = _tiles(p, tile, swapped)
-        tail = _tail_chunks(chunks, tiles, target.num_cu) if "tail" in params else 0
-        whole = splits - ("tail" in params)
+        tail = _tail_chunks(chunks, tiles, target.num_cu) if params["tail"] else 0
+        whole = splits - params["tail"]
         macros: Macros = {
             **window.macros(),
             "TILE_COLUMNS": min(64 * tile.width, round_up(p.k, 32)) if swapped else 64 * tile.width,
@@ -96,7 +99,7 @@ class ConvHopperWeights(ConvSolver):
             "THREADS_PER_SUM": threads_per_sum,
         }
         tiles *= splits
-        if _uses_tma_store(p, params["splits"]):
+        if stores:
             dw = filters_map(p, Packed(Buffer("dw"), p.c))
             multiply = tile.launch("weights", macros, tiles, (a, b, dw), target, p.dynamic)
             return Plan((*staging.steps(), multiply), staging.workspace)
@@ -120,50 +123,57 @@ class ConvHopperWeightsDynamic(ConvHopperWeights):
     dynamic = True
 
 
-def _splits(chunks: int, tiles: int, units: int) -> list[int]:
-    """The split counts that fill the chip a whole number of times, or half a time less."""
+def _paddings(p: HopperConv, run: int) -> Iterator[Params]:
+    """Which operands are copied with their channels padded to whole lines."""
+    x = can_pad(p, p.x) and not (run and _gathers_x(p))
+    dy = can_pad(p, p.y) and not (run or pads_images(p))
+    return combinations(pad_x=range(1 + x), pad_dy=range(1 + dy))
+
+
+def _divisions(chunks: int, tiles: int, units: int, dynamic: bool) -> Iterator[tuple[Params, int, int]]:
+    """The ways to split the chunks, each with its rounds of tiles and a tile's chunks.
+
+    They fill the chip a whole number of times, or half a time less, or once with the help of a tail.
+    """
     fewest = ceil_div(chunks, MAX_CHUNKS)
     rounds = ceil_div(tiles * fewest, units)
     filling = (int(times * units) // tiles for times in (rounds - 0.5, rounds, rounds + 1))
-    return sorted({min(max(count, fewest), chunks) for count in filling})
+    for splits in sorted({min(max(count, fewest), chunks) for count in filling}):
+        yield {"splits": splits, "tail": 0}, ceil_div(tiles * splits, units), ceil_div(chunks, splits)
+    whole, left_over = divmod(units, tiles)
+    worthwhile = not dynamic and fewest <= whole <= MAX_SPLITS_BEFORE_TAIL and 4 * left_over >= tiles
+    if worthwhile and (tail := _tail_chunks(chunks, tiles, units)):
+        yield {"splits": whole + 1, "tail": 1}, 1, ceil_div(chunks - tail, whole)
 
 
 def _tail_chunks(chunks: int, tiles: int, units: int) -> int:
-    """The length of a last split that keeps the units left over as busy as the others, or 0 if none would help."""
+    """The length of a last split that keeps the units left over as busy as the others."""
     whole, left_over = divmod(units, tiles)
-    if not whole or not tiles / 4 <= left_over or chunks > whole * MAX_CHUNKS:
-        return 0
     return chunks // (whole * ceil_div(tiles, left_over) + 1)
 
 
-def _estimates(p: HopperConv, target: Target, run: int, swapped: int) -> Iterator[tuple[Tile, Params, float]]:
+def _estimates(
+    p: HopperConv, target: Target, run: int, swapped: int, padding: Params
+) -> Iterator[tuple[Tile, Params, float]]:
     """The tiles and splits worth trying, with rough times."""
     units, chunks, panels = target.num_cu, pixel_panels(p, p.out), prod(_panels(p))
     both = _gathers_x(p)
-    copied = (p.x, p.y) if not run else () if both else (p.x,)
-    copying = sum(copy_clocks(p, tensor, target) for tensor in copied)
+    pad_x, pad_dy = padding["pad_x"], padding["pad_dy"]
+    copying = 0 if run and both else copy_clocks(p, p.x, target, pad_x)
+    copying += 0 if run else copy_clocks(p, p.y, target, pad_dy)
+    fetches = [fetch_clocks(p, p.k, pad_dy or pads_images(p)), fetch_clocks(p, p.c, pad_x or is_planar(p))]
+    if swapped:
+        fetches.reverse()
     for tile in Tile.every(target, run):
         if tile.outgoing > 1 or (p.tf32 and not is_planar(p) and not tile.has_spare_registers):
             continue
         gathered = tile.height + tile.width if both else tile.width if swapped else tile.height
-        tiles, chunk = _tiles(p, tile, swapped), tile.chunk_clocks(run, gathered)
-        divisions = [
-            ({"splits": splits}, ceil_div(tiles * splits, units), ceil_div(chunks, splits))
-            for splits in _splits(chunks, tiles, units)
-        ]
-        if (
-            not p.dynamic
-            and units // tiles <= MAX_SPLITS_BEFORE_TAIL
-            and (tail := _tail_chunks(chunks, tiles, units))
-        ):
-            divisions.append(
-                ({"splits": units // tiles + 1, "tail": 1}, 1, ceil_div(chunks - tail, units // tiles))
-            )
-        for division, rounds, length in divisions:
+        tiles, chunk = _tiles(p, tile, swapped), tile.chunk_clocks(run, gathered, fetches)
+        for division, rounds, length in _divisions(chunks, tiles, units, p.dynamic):
             splits, work = division["splits"], rounds * (length * chunk + 1500)
             memory = p.traffic / PANEL * MEMORY_CLOCKS / min(tiles * splits / 0.7, units)
             partials = 2 * splits * panels / units * MEMORY_CLOCKS
-            reducing = 0 if _uses_tma_store(p, splits) else (2 if swapped else 3) * partials + REDUCE_CLOCKS
+            reducing = 0 if _uses_tma_store(p, splits) else (2 if swapped else 3) * partials + LAUNCH_CLOCKS
             yield tile, division, max(work, memory) + 0.1 * work + reducing + copying
 
 
