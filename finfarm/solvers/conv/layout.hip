@@ -35,7 +35,10 @@ template <class V, int COUNT> DEVICE Vec<V, COUNT> shifted(const Vec<V, COUNT>& 
     u32 words[2 * WORDS];
     UNROLL for (int i = 0; i < WORDS; i++) words[i] = first[i], words[WORDS + i] = second[i];
     UNROLL for (int step = WORDS / 2; step; step /= 2)
-        UNROLL for (int i = 0; i < WORDS + step; i++) words[i] = bytes / 4 & step ? words[i + step] : words[i];
+        UNROLL for (int i = 0; i < WORDS + step; i++) {
+            const u32 kept = words[i], moved = words[i + step];  // as values, or clang selects between their addresses
+            words[i] = bytes / 4 & step ? moved : kept;
+        }
     Vec<u32, WORDS> result;
     UNROLL for (int i = 0; i < WORDS; i++) result[i] = (u64(words[i + 1]) << 32 | words[i]) >> bytes % 4 * 8;
     return bit_cast<Vec<V, COUNT>>(result);

@@ -89,3 +89,15 @@ def test_the_units_left_over_share_a_short_last_split(verify):
         "ConvHopperWeights", command, num_cu=8, groups=2, strips=1, width=1, swapped=1, splits=3, tail=1
     )
     assert dict(plan.builds[-1].defines)["TAIL_CHUNKS"] == 1
+
+
+@pytest.mark.parametrize(("options", "taps"), [("-F 2", 3), (RESIDUAL, 1)])
+def test_one_dynamic_build_takes_every_height(options, taps, verify):
+    """The sizes on which tuning verifies a dynamic kernel have too few pixels for tall tiles."""
+    layer = "convfp16 -n 1 -c 72 -k 72 -H 1 -y 1 -x 3 -q 1"
+    tile = {"groups": 3, "strips": 2, "width": 2, "outgoing": 1, "row_taps": taps}
+    plans = [
+        verify("ConvHopperDataDynamic", f"{layer} -W {64 * panels - 5} {options}", num_cu=1, **tile)
+        for panels in (1, 2, 3, 4, 5, 6, 10)
+    ]
+    assert len({plan.builds for plan in plans}) == 1
