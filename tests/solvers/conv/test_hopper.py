@@ -96,6 +96,7 @@ def test_one_dynamic_build_takes_every_height(options, taps, verify):
     """The sizes on which tuning verifies a dynamic kernel have too few pixels for tall tiles."""
     layer = "convfp16 -n 1 -c 72 -k 72 -H 1 -y 1 -x 3 -q 1"
     tile = {"groups": 3, "strips": 2, "width": 2, "outgoing": 1, "row_taps": taps}
+    tile |= {"pad_source": 0, "pad_filters": 0}
     plans = [
         verify("ConvHopperDataDynamic", f"{layer} -W {64 * panels - 5} {options}", num_cu=1, **tile)
         for panels in (1, 2, 3, 4, 5, 6, 10)
