@@ -148,6 +148,8 @@ def test_tf32_patches(arch, flags, verify):
     ("arch", "flags", "params"),
     [
         ("sm_80", f"-c 40 -k 40 -F 1 {LAST}", box(features=48, chunks=5)),
+        ("sm_80", f"-c 40 -k 40 -F 4 {LAST}", box(features=48, chunks=5)),
+        ("gfx942", f"-c 24 -k 40 -F 4 {LAST}", box(features=48, chunks=3)),
         ("gfx942", f"-c 96 -k 48 -y 1 -F 2 {LAST}", box(features=96, chunks=6)),
         ("gfx1100", "-c 48 -k 48 -g 2 -F 1", box(features=32, chunks=3)),
     ],

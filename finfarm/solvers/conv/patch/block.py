@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from finfarm.core import Target
 from finfarm.core.plan import Build, Plan
 from finfarm.operations.conv.problem import Direction
-from finfarm.solvers.base import ceil_div, kernel_build
+from finfarm.solvers.base import ceil_div, kernel_build, round_up
 from finfarm.solvers.buffer_loads import buffer_loads
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import BYTES_PER_CLOCK, LATENCY
@@ -123,6 +123,13 @@ class Block(ABC):
         latency = ceil_div(blocks_per_cu, self.resident) * (rounds * round_latency + finish)
         total = cores.overlapped(throughput, latency, rates.memory_clocks)
         return total * cores.lone_wave_slowdown(self.target, self.resident * self.waves)
+
+    def _box_bytes(self, which: int, slots: int, chunks: int) -> int:
+        """The size of patch.h's Box, for the patch (0) or the tile (1)."""
+        folded, layers = self.tiling.folded, self.rates.layers
+        by_pixel = self.target.has("async_copy") and folded.is_copied(folded.sides[which]) and chunks != 2
+        plane = round_up(slots, 8) + (max(8 // chunks, 1) if layers == 1 else 1)
+        return 16 * (chunks | 1 if by_pixel else layers * chunks) * plane
 
     def _vector_instructions(self) -> int:
         """A thread's in one round on AMD: about one for each prefetched register, and those that scale subnormals."""

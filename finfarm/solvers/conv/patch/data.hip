@@ -43,7 +43,7 @@ using Sums = WaveTile<In, (PIXELS_DOWN ? WAVE_PIXELS : WAVE_FEATURES) / 16,
 
 // Where a lane's chunk lies in the patch, from its pixel at the first tap.
 DEVICE int chunk_distance(u32 depth_chunk) {
-    return tap_distance(lesser(depth_chunk / CHUNKS, TAPS - 1)) + int(depth_chunk % CHUNKS) * Patch::PITCH;
+    return tap_distance(lesser(depth_chunk / CHUNKS, TAPS - 1)) * Patch::PIXEL_STEP + int(depth_chunk % CHUNKS) * Patch::CHUNK_STEP;
 }
 
 // UNROLLED steps from `first` on. If no fragment spans two taps, they are whole rows or planes of the filter, so
@@ -51,10 +51,10 @@ DEVICE int chunk_distance(u32 depth_chunk) {
 DEVICE void multiply_steps(Sums& sums, const Patch& patch, const Chunk* filters, u32 first) {
     UNROLL for (u32 step = 0; step < UNROLLED; step++) {
         auto pixel_at = [&](u32 line, u32 depth) {
-            const Chunk* pixel = patch.chunks + patch_pixel(wave_down() * WAVE_PIXELS + line);
+            const Chunk* pixel = patch.chunks + patch_pixel(wave_down() * WAVE_PIXELS + line) * Patch::PIXEL_STEP;
             if (CHUNKS % FRAGMENT_CHUNKS)
                 return (const In*)(pixel + chunk_distance((first + step) * FRAGMENT_CHUNKS + depth / CHUNK));
-            pixel += depth / CHUNK * Patch::PITCH + chunk_distance(first * FRAGMENT_CHUNKS);
+            pixel += depth / CHUNK * Patch::CHUNK_STEP + chunk_distance(first * FRAGMENT_CHUNKS);
             return (const In*)(pixel + chunk_distance(step * FRAGMENT_CHUNKS));
         };
         auto filter_at = [&](u32 line, u32 depth) {
@@ -106,7 +106,8 @@ DEVICE void store_tile(Out* out, const Sums& sums, const OutTile& tile, const Ep
     u32 pixel = wave_down() * WAVE_PIXELS, feature = wave_across() * WAVE_FEATURES;
     Staged* mine = (Staged*)dynamic_shared() + (PIXELS_DOWN ? pixel * PITCH + feature : feature * PITCH + pixel);
     sums.each_run([&](u32 r, u32 c, const Vec<Sums::Sum, Sums::RUN>& values) {
-        store(mine + r * PITCH + c, finished<Staged>(values));
+        // Leaving out the padding's features lets the compiler drop their products.
+        if (!PIXELS_DOWN || OutTile::USED == FEATURES || c < OutTile::USED) store(mine + r * PITCH + c, finished<Staged>(values));
     });
     __syncthreads();
 #if FUSED

@@ -8,7 +8,7 @@ from finfarm.solvers.base import ceil_div
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.epilogue import epilogue_arguments, epilogue_macros
 from finfarm.solvers.conv.patch.block import Block
-from finfarm.solvers.conv.patch.tiling import LoadCost, box_bytes
+from finfarm.solvers.conv.patch.tiling import LoadCost
 
 MAX_UNROLLED = 300  # tiles of 16 × 16 multiplied in one pass of a loop
 
@@ -29,7 +29,7 @@ class DataBlock(Block):
     def _shared_bytes(self) -> int:
         dest, pixels = self.tiling.folded.sides[1], 16 * self.fragments[1] * self.waves // self.feature_waves
         rows, columns = (pixels, self.features) if dest.channels_last else (self.features, pixels)
-        loaded = self.filter_bytes + box_bytes(self.tiling.patch_pixels, self.chunks)
+        loaded = self.filter_bytes + self._box_bytes(0, self.tiling.patch_pixels, self.chunks)
         staged_size = 4 if self.problem.epilogue else dest.dtype.size
         return max(loaded, rows * (columns + 16 // dest.dtype.size) * staged_size)
 

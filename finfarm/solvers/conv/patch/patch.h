@@ -1,8 +1,8 @@
 // Boxes of pixels in shared memory, for convolutions that load each pixel once and use it for every tap.
 //
 // A box has four axes: image, depth, height and width. A tile is a box of outputs, and a patch is the box of inputs
-// that a tile reads. Shared memory holds [chunk][pixel], where a chunk is 16 bytes of channels, so a tap is only
-// a constant added to an address, and any eight neighbouring pixels lie in different banks.
+// that a tile reads. A chunk is 16 bytes of channels. Shared memory holds [chunk][pixel] or [pixel][chunk], so a tap
+// is only a constant added to an address, and any eight neighbouring pixels lie in different banks.
 //
 // Strides are folded into the channels: the pixels of x in one cell of stride × stride count as one pixel with that
 // many times the channels. This leaves a stride of 1, and gives a first layer's three channels a useful depth.
@@ -16,6 +16,11 @@ using Out = RESULT;
 using Offset = OFFSET;
 constexpr int CHUNK = 16 / sizeof(In), THREADS = WAVES_DOWN * WAVES_ACROSS * WAVE;
 using Chunk = Vec<u32, 4>;
+#if HAS_ASYNC_COPY
+constexpr bool ASYNC = true;
+#else
+constexpr bool ASYNC = false;
+#endif
 
 // One axis. The folded filter has `taps`, and the real one begins `shift` into it. A patch begins `lead` before
 // its tile, and the first tap reads `skew` into the patch.
@@ -138,15 +143,20 @@ template <> struct Word<8> { using type = unsigned char; };
 // chunk's channels take two chunks of shared memory.
 template <class Tensor, bool PATCH, int COUNT, u32 SLOTS> struct Box {
     static constexpr u32 PIXELS = PATCH ? PATCH_PIXELS : TILE_PIXELS, BITS = 8 * sizeof(In);
-    // The chunks of a pixel are written together, so each begins in other banks.
-    static constexpr int PITCH = ceil_div(SLOTS, 8) * 8 + (LAYERS == 1 ? greater(8 / COUNT, 1) : 1), SIZE = LAYERS * COUNT * PITCH;
     static constexpr bool WHOLE_CHUNKS = Tensor::LAST && Tensor::RUN == CHUNK;
+    // An asynchronous copy is fastest if its neighbours in the tensor are neighbours here too: [pixel][chunk], padded to
+    // an odd number of chunks. With two chunks that would waste a third of the room.
+    static constexpr bool BY_PIXEL = ASYNC && WHOLE_CHUNKS && COUNT != 2;
+    // In [chunk][pixel], the chunks of a pixel are written together, so each begins in other banks.
+    static constexpr int PLANE = ceil_div(SLOTS, 8) * 8 + (LAYERS == 1 ? greater(8 / COUNT, 1) : 1);
+    static constexpr int PIXEL_STEP = BY_PIXEL ? COUNT | 1 : 1, CHUNK_STEP = BY_PIXEL ? 1 : PLANE;
+    static constexpr int SIZE = (BY_PIXEL ? PIXEL_STEP : LAYERS * COUNT) * PLANE;
     static constexpr u32 RUN = Tensor::LAST ? 1 : Tensor::RUN, RUNS = SLOTS / RUN;
     using Bits = typename Word<RUN * BITS>::type;
     Chunk* chunks;
 
     DEVICE const In* at(int pixel, u32 channel) const {
-        return (const In*)(chunks + channel * LAYERS / CHUNK * PITCH + pixel) + channel * LAYERS % CHUNK;
+        return (const In*)(chunks + channel * LAYERS / CHUNK * CHUNK_STEP + pixel * PIXEL_STEP) + channel * LAYERS % CHUNK;
     }
 
     static DEVICE Tensor locate(u32 group, u32 tile, u32 pixel) {
@@ -173,7 +183,7 @@ template <class Tensor, bool PATCH, int COUNT, u32 SLOTS> struct Box {
         _Pragma("unroll 4") for (u32 i = threadIdx.x; i < SLOTS * COUNT; i += THREADS) {
             u32 pixel = i / COUNT, chunk = i % COUNT;
             Location location = locate(group, tile, pixel).template channel<COUNT * CHUNK>(first_channel + chunk * CHUNK);
-            copy_async(chunks + chunk * PITCH + pixel, tensor, location.offset, location.valid);
+            copy_async(chunks + chunk * CHUNK_STEP + pixel * PIXEL_STEP, tensor, location.offset, location.valid);
         }
     }
 
@@ -196,7 +206,7 @@ template <class Tensor, bool PATCH, int COUNT, u32 SLOTS> struct Box {
                     UNROLL for (u32 i = 0; i < CHUNKS_PER_PASS * RUN; i++) {
                         Chunk chunk = chunk_of(held[b] + i / RUN * CHUNK, i % RUN);
                         u32 run = first + b * THREADS;
-                        if (run < RUNS) store(chunks[(first_chunk + i / RUN) * PITCH + run * RUN + i % RUN].at, chunk);
+                        if (run < RUNS) store(chunks[(first_chunk + i / RUN) * PLANE + run * RUN + i % RUN].at, chunk);
                     }
             }
     }
@@ -254,7 +264,7 @@ template <class Tensor, bool PATCH, int COUNT, u32 SLOTS> struct Box {
                     if constexpr (LAYERS == 2) UNROLL for (u32 w = 0; w < 4; w++) words[w] = joined(loaded[i], 4 * part + w, nth);
                     else if constexpr (WHOLE_CHUNKS) words = item;
                     else words = chunk_of(item.at, nth);
-                    store(chunks[(chunk * LAYERS + part) * PITCH + pixel + nth].at, words);
+                    store(chunks[(chunk * LAYERS + part) * CHUNK_STEP + (pixel + nth) * PIXEL_STEP].at, words);
                 }
         });
     }

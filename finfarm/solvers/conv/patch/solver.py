@@ -5,7 +5,7 @@ from functools import lru_cache
 from itertools import product
 from math import prod
 
-from finfarm.core import Target
+from finfarm.core import Role, Target
 from finfarm.core.plan import Plan
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, ceil_div, round_up
@@ -28,20 +28,18 @@ def _kind(problem: Conv) -> type[DataBlock | WeightsBlock]:
 
 
 def _widths_and_depths(folded: Folded) -> tuple[list[int], list[int]]:
-    """The values of `features` and of `chunks`: powers of two, and for y and dx also others that pad less."""
+    """The values of `features` and of `chunks`: powers of two, and others that pad less."""
     (patched, tiled), size = folded.widths, folded.problem.dtype.size
     widths = [count for count in (16, 32, 64, 128) if count < 2 * tiled or count == 16]
     depths = [count for count in (1, 2, 4, 8) if 8 * count < patched * size or count == 1]
-    if folded.problem.direction is not Direction.BACKWARD_WEIGHTS:
+    # A gather takes up to 32 channels at once, so a box that is gathered has at most those, or a multiple.
+    if folded.sides[1].role is Role.OUT or folded.is_copied(folded.sides[1]):
         widths += [
             count for count in (48, 96) if round_up(tiled, count) < round_up(tiled, 64) and tiled > count - 16
         ]
-        exact, source = ceil_div(patched * size, 16), folded.sides[0]
-        copied = source.channels_last and source.shape[1] // folded.problem.groups * size % 16 == 0
-        if (
-            exact < 8 and exact not in depths and (copied or exact <= 2 * size)
-        ):  # a gather takes 32 channels at once
-            depths.append(exact)
+    exact = ceil_div(patched * size, 16)
+    if exact < 8 and exact not in depths and (folded.is_copied(folded.sides[0]) or exact <= 2 * size):
+        depths.append(exact)
     return widths, depths
 
 

@@ -81,6 +81,10 @@ class Folded:
     def channels(self, side: Tensor) -> int:
         return side.shape[1] // self.problem.groups * self.fold(side)
 
+    def is_copied(self, side: Tensor) -> bool:
+        """Whether it is read in whole chunks, or else gathered."""
+        return side.channels_last and side.shape[1] // self.problem.groups * side.dtype.size % 16 == 0
+
     def boxes(self, layers: int) -> Iterator[Box]:
         """The tiles worth trying, each once, for a block that takes `layers` at a time."""
         seen = set()
@@ -123,7 +127,7 @@ class Tiling:
         self.folded, self.tile, self.pixels = folded, tile, prod(tile)
         self.tiles = prod(map(ceil_div, folded.tiled, tile))
         self.runs = self.run(folded.sides[0]), self.run(folded.sides[1])
-        self.gathers = not all(map(self.is_copied, folded.loaded))
+        self.gathers = not all(map(folded.is_copied, folded.loaded))
         # A patch's rows are widened to whole runs, and for that they begin `skew` pixels early.
         run = 1 if folded.sides[0].channels_last else self.runs[0]
         *outer, width = (size + span.reach for size, span in zip(tile, folded.spans, strict=True))
@@ -145,15 +149,11 @@ class Tiling:
         widest = whole if written else min(2, 4 // side.dtype.size)  # a gathered run is at most one word
         return 1 if self.folded.fold(side) > 1 else gcd(side.shape[-1], self.tile[3], widest)
 
-    def is_copied(self, side: Tensor) -> bool:
-        """Whether it is read in whole chunks, or else gathered."""
-        return side.channels_last and self.run(side) > 1
-
     def prefetched(self, which: int, chunks: int, threads: int) -> int:
         """The registers for a thread's share of this many chunks of the patch (0) or the tile (1), with addresses."""
         side, pixels = self.folded.sides[which], (self.patch_pixels, self.pixels)[which]
-        words = 4 if self.is_copied(side) else 16 // side.dtype.size
-        addresses = 4 if self.is_copied(side) or self.folded.fold(side) == 1 else 2 * words
+        words = 4 if self.folded.is_copied(side) else 16 // side.dtype.size
+        addresses = 4 if self.folded.is_copied(side) or self.folded.fold(side) == 1 else 2 * words
         run = 1 if side.channels_last else self.runs[which]
         return ceil_div(pixels // run * chunks, threads) * (words + addresses)
 
@@ -162,7 +162,7 @@ class Tiling:
         side, box = self.folded.sides[which], (self.patch, self.tile)[which]
         pixels, width = prod(box), box[3]
         nbytes = 16 * chunks * pixels
-        if self.is_copied(side):
+        if self.folded.is_copied(side):
             return LoadCost(max(nbytes, 32 * pixels), nbytes / 64)
         size, run = side.dtype.size, 1 if side.channels_last else self.runs[which]
         channels = min(16 * chunks // size, self.folded.widths[which])
@@ -192,7 +192,3 @@ class Tiling:
             widened = span._replace(lead=span.lead + early)
             macros[f"SPAN_{axis}"] = comma_separated(*widened, early, self.tile[axis], self.patch[axis])
         return macros
-
-
-def box_bytes(slots: int, chunks: int, layers: int = 1) -> int:
-    return 16 * layers * chunks * (round_up(slots, 8) + (max(8 // chunks, 1) if layers == 1 else 1))

@@ -46,11 +46,11 @@ DEVICE void multiply_patch(Sums& sums, const Tile& tile, const Patch& patch) {
         Sums::A a;
         Sums::B b;
         read_operand<false>(a, [&](u32 line, u32 depth) {
-            return tile.at(depth, wave_down() * WAVE_FEATURES + line) + first * CHUNK;
+            return tile.at(depth, wave_down() * WAVE_FEATURES + line) + first * (Tile::PIXEL_STEP * CHUNK);
         });
         read_operand<true>(b, [&](u32 line, u32 depth) {
             u32 column = wave_across() * WAVE_COLUMNS + line, tap = lesser(column / CHANNELS, TAPS - 1);
-            return patch.at(tap_distance(tap), column % CHANNELS) + (patch_pixel(first + depth / ROW_RUN * ROW_RUN) + depth % ROW_RUN) * CHUNK;
+            return patch.at(tap_distance(tap), column % CHANNELS) + (patch_pixel(first + depth / ROW_RUN * ROW_RUN) + depth % ROW_RUN) * (Patch::PIXEL_STEP * CHUNK);
         });
         sums.add(a, b);
     }

@@ -8,7 +8,6 @@ from finfarm.solvers.base import ceil_div
 from finfarm.solvers.conv import matrix_cores as cores
 from finfarm.solvers.conv.estimate import balanced_length
 from finfarm.solvers.conv.patch.block import Block
-from finfarm.solvers.conv.patch.tiling import box_bytes
 
 
 class WeightsBlock(Block):
@@ -21,9 +20,9 @@ class WeightsBlock(Block):
         return ceil_div(2 * self.rates.layers * self.tiling.pixels, self.rates.depth)
 
     def _shared_bytes(self) -> int:
-        layers = self.rates.layers
-        tile = box_bytes(self.steps * self.rates.depth // (2 * layers), self.features // 8, layers)
-        return tile + box_bytes(self.tiling.patch_pixels, self.chunks, layers)
+        slots = self.steps * self.rates.depth // (2 * self.rates.layers)
+        patch = self._box_bytes(0, self.tiling.patch_pixels, self.chunks)
+        return patch + self._box_bytes(1, slots, self.features // 8)
 
     def _prefetched(self) -> int:
         tile = self.tiling.prefetched(1, self.features // 8, self.threads)
