@@ -72,19 +72,16 @@ template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR, Copy COPY> struct Til
         }
     }
 
-    // The location of this thread's d-th depth. In the source it may take divisions. Four neighbouring lanes have the
-    // same depths, so each then locates one in four, for all of them.
-    DEVICE Location locate_depth(const View& view, Count first, int d) const {
-#if BUFFER_LOADS
-        constexpr bool divides = DEPTH_AXIS == PIXELS ? !POINTWISE : FILTER_SIZE > 1 && !(TAP_MAJOR && CHANNELS % TILE_DEPTH == 0);
-        constexpr bool quads = TRANSPOSED && DEPTHS > 1 && Threads::ALL_ACTIVE && Threads::LANES >= 4;
-        if constexpr (AXIS != FEATURES && divides && quads && sizeof(Offset) + sizeof(Packed) == 8) {
-            const u32 share = threadIdx.x % lesser(DEPTHS, 4);
-            const Location own = view.locate<DEPTH_AXIS, AXIS, TILE_DEPTH>(first, depth(d / 4 * 4 + share));
-            return {Offset(quad_broadcast(own.offset, d % 4)), quad_broadcast(own.at, d % 4), true};
-        }
-#endif
-        return view.locate<DEPTH_AXIS, AXIS, TILE_DEPTH>(first, depth(d));
+    // Locating a depth in the source may take divisions. Four neighbouring lanes have the same depths, so on AMD each
+    // then locates one in four, for all of them.
+    static constexpr bool DIVIDES = DEPTH_AXIS == PIXELS ? !POINTWISE : FILTER_SIZE > 1 && !(TAP_MAJOR && CHANNELS % TILE_DEPTH == 0);
+    static constexpr bool QUADS = TRANSPOSED && DEPTHS > 1 && Threads::ALL_ACTIVE && Threads::LANES >= 4;
+    static constexpr bool SHARES = BUFFER_LOADS && AXIS != FEATURES && DIVIDES && QUADS && sizeof(Offset) + sizeof(Packed) == 8;
+
+    static DEVICE Location locate_in_quad(const View& view, Count first, int d) {
+        const u32 share = threadIdx.x % lesser(DEPTHS, 4);
+        const Location own = view.locate<DEPTH_AXIS, AXIS, TILE_DEPTH>(first, depth(d / 4 * 4 + share));
+        return {Offset(quad_broadcast(own.offset, d % 4)), quad_broadcast(own.at, d % 4), true};
     }
 
     // Starts loading the tile at depth `first`, with zeros from `end` on.
@@ -92,7 +89,7 @@ template <int AXIS, int TILE, bool TRANSPOSED, int VECTOR, Copy COPY> struct Til
         constexpr bool whole = (DEPTH_AXIS == TAPS && PHASES > 1 ? CHANNELS : max_length(DEPTH_AXIS)) % TILE_DEPTH == 0;
         if (!Threads::active()) return;
         UNROLL for (int d = 0; d < DEPTHS; d++) {
-            Location term = locate_depth(view, first, d);
+            Location term = SHARES ? locate_in_quad(view, first, d) : view.locate<DEPTH_AXIS, AXIS, TILE_DEPTH>(first, depth(d));
             bool exists = term.valid & (first + (whole ? 0 : depth(d)) < end);
             UNROLL for (int i = 0; i < LINES; i++) {
                 const Offset offset = lines[i].offset + term.offset;
