@@ -78,7 +78,7 @@ class _Resizable:
         if not self._is_current:
             return None
         winner, (batch, _, *image) = self.winner, problem.tensors[0].shape
-        plan = self._traced and self._traced.plan_for((batch, *image))
+        plan = self._traced and self._traced.plan_for(batch, *image)
         return plan or resized_plan(winner.solver, winner.params, winner.plan, problem, self._target)
 
     @cached_property

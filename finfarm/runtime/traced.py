@@ -3,15 +3,14 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
 from finfarm.core import Tensor
-from finfarm.core.expression import COMPARISONS, OPERATORS, Expression, Guard, Operand, Trace
+from finfarm.core.expression import Expression, Guard, Operand, Trace
 from finfarm.core.plan import Plan
 from finfarm.runtime.bundle import Winner
 
-Values = list[int]  # by the numbers of the expressions
+_PYTHON = {"/": "{} // {}", "min": "min({}, {})", "max": "max({}, {})", "bit_length": "{}.bit_length()"}
 
 
 @dataclass(frozen=True)
@@ -43,40 +42,36 @@ class Traced:
         compute(_expressions(self.plan))
         return steps
 
-    def plan_for(self, sizes: Sequence[int]) -> Plan | None:
-        """None if a guard fails. It takes a fraction of the solver's time."""
-        constants, program, fill = self._compiled
-        values = [*sizes, *constants[len(sizes) :]]
-        for function, left, right, result in program:
-            if result is not None:
-                values[result] = function(values[left], values[right])
-            elif not function(values[left], values[right]):
-                return None
-        plan: Plan = fill(values)
-        return plan
-
     @cached_property
-    def _compiled(self) -> tuple[Values, list[tuple[Any, int, int, int | None]], Callable[[Values], Any]]:
-        """The values with the constants behind them, the steps as positions among those, and the plan's filler."""
-        values = [0] * len(self.trace.expressions)
+    def plan_for(self) -> Callable[..., Plan | None]:
+        """A function of the sizes, which takes a fraction of the solver's time. It gives None if a guard fails.
 
-        def position(operand: Operand) -> int:
-            if isinstance(operand, Expression):
-                return operand.number
-            values.append(operand)
-            return len(values) - 1
+        Its text holds only numbers, operators and generated names.
+        """
+        constants: dict[str, Any] = {}
 
-        program: list[Any] = [
-            (OPERATORS[step.symbol], *map(position, step.operands), step.number)
-            if isinstance(step, Expression)
-            else (COMPARISONS[step.symbol], *map(position, step.operands), None)
-            for step in self.steps
-        ]
-        return values, program, _filler(self.plan)
+        def spelled(value: Any) -> str:
+            if isinstance(value, Expression):
+                return f"v{value.number}"
+            if next(_expressions(value), None) is None:
+                constants[name := f"c{len(constants)}"] = value
+                return name
+            parts = "".join(f"{spelled(part)}, " for part in _parts(value))
+            return f"({parts})" if isinstance(value, tuple) else f"{spelled(type(value))}({parts})"
+
+        lines = [f"def plan_for({', '.join(map(spelled, self.sizes))}):"]
+        for step in self.steps:
+            text = _PYTHON.get(step.symbol, f"{{}} {step.symbol} {{}}").format(*map(spelled, step.operands))
+            lines.append(
+                f"{spelled(step)} = {text}" if isinstance(step, Expression) else f"if not {text}: return"
+            )
+        exec("\n    ".join([*lines, f"return {spelled(self.plan)}"]), constants)
+        function: Callable[..., Plan | None] = constants["plan_for"]
+        return function
 
 
 def _parts(value: Any) -> Sequence[object]:
-    if is_dataclass(value):
+    if is_dataclass(value) and not isinstance(value, type):
         return [getattr(value, field.name) for field in fields(value)]
     return value if isinstance(value, tuple) else ()
 
@@ -87,15 +82,3 @@ def _expressions(value: object) -> Iterator[Expression]:
     else:
         for part in _parts(value):
             yield from _expressions(part)
-
-
-def _filler(value: Any) -> Callable[[Values], Any]:
-    """A function that copies the value, with numbers in place of its expressions."""
-    if isinstance(value, Expression):
-        return itemgetter(value.number)
-    if next(_expressions(value), None) is None:
-        return lambda _: value
-    parts, kind = [_filler(part) for part in _parts(value)], type(value)
-    if kind is tuple:
-        return lambda values: tuple([part(values) for part in parts])
-    return lambda values: kind(*[part(values) for part in parts])

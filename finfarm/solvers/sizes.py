@@ -40,10 +40,6 @@ def magic_number(divisor: int) -> tuple[int, int]:
     return -(-(1 << shift) // divisor), shift
 
 
-def _signed(bits: int) -> int:
-    return (bits + 2**31) % 2**32 - 2**31
-
-
 def bind(
     macros: Mapping[str, int | str | tuple[int | str, ...]], dynamic: bool, *, wide: bool = False
 ) -> tuple[dict[str, int | str], tuple[Scalar, ...]]:
@@ -51,7 +47,7 @@ def bind(
     arguments: list[Scalar] = []
 
     def argument(value: int) -> str:
-        arguments.append(Scalar("i64", value) if wide else Scalar("int", _signed(value)))
+        arguments.append(Scalar("i64" if wide else "int", value))
         return f"sizes.at[{len(arguments) - 1}]"
 
     def spelled(value: int | str | tuple[int | str, ...]) -> int | str:
@@ -63,8 +59,9 @@ def bind(
         if not (dynamic and issubclass(mark, Size)):
             return int(value)
         if mark is Divisor and not wide:
-            return f"Divisor{{{', '.join(map(argument, (value, *magic_number(value))))}}}"
-        return f"u32({argument(value)})" if mark is Bits else argument(value)
+            multiplier, shift = magic_number(value)  # the multiplier's top bit is always set
+            return f"Divisor{{{', '.join(map(argument, (value, multiplier - 2**32, shift)))}}}"
+        return f"u32({argument((value + 2**31) % 2**32 - 2**31)})" if mark is Bits else argument(value)
 
     defines = {name: spelled(value) for name, value in macros.items()} | {"DYNAMIC": int(dynamic)}
     if dynamic:

@@ -38,7 +38,7 @@ def test_a_traced_plan_is_the_solvers(name, arch, count):
         ]
         for other in (*operation.edge_sizes(problem), *larger):
             plan = resized_plan(name, tuned.params, tuned.plan, other, target)
-            assert found.plan_for((other.n, *other.image)) == plan, (
+            assert found.plan_for(other.n, *other.image) == plan, (
                 problem.key,
                 other.key,
             )
@@ -50,7 +50,7 @@ def test_what_needs_a_value_leaves_a_guard():
         values = (gcd(a, 8), max(a, b) - 1 if b < 7 else 0)
     assert formula(values[1]) == "(a max b) - 1"
     assert [
-        Traced(None, trace, (a, b), (), values).plan_for(sizes) for sizes in ((12, 6), (12, 7), (4, 5))
+        Traced(None, trace, (a, b), (), values).plan_for(*sizes) for sizes in ((12, 6), (12, 7), (4, 5))
     ] == [(4, 11), None, None]
 
 

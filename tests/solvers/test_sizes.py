@@ -9,6 +9,6 @@ def test_a_magic_number_divides_every_31_bit_number():
     for divisor in (*near_powers, 2**31 - 1, *(random.randrange(1, 2**bits) for bits in range(1, 32))):
         multiplier, shift = magic_number(divisor)
         last = (2**31 - 1) // divisor * divisor
-        assert multiplier < 2**32
+        assert 2**31 <= multiplier < 2**32
         for number in (0, divisor - 1, divisor, last - 1, last, 2**31 - 1, random.randrange(2**31)):
             assert number * multiplier >> shift == number // divisor

@@ -81,15 +81,16 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
     };
     T* shared = behind_margins();
     const auto source_rows = stretch(sources, shared, SOURCE_H, SOURCE_W, RUN * AxisH::down, CORNER_H, RUN_ROWS);
+    const u32 own = first + threadIdx.x / STRIPS;
+    const int plane = own / RUNS, run = own % RUNS, strip = threadIdx.x % STRIPS, channel = u32(plane) % C;
     await_earlier();
+    // These loads come first, or the compiler would put them behind the wait for the rows.
+    Words<T, 1> taps[TAPS];
+    UNROLL for (int i = 0; i < TAPS; i++) taps[i].read(filters + channel * TAPS + i);
+    const auto channel_bias = epilogue.load_bias<1>(channel);
     source_rows.fetch();
     copy_commit();
 
-    const u32 own = first + threadIdx.x / STRIPS;
-    const int plane = own / RUNS, run = own % RUNS, strip = threadIdx.x % STRIPS, channel = u32(plane) % C;
-    Filter filter;
-    UNROLL for (int i = 0; i < TAPS; i++) filter[i / AxisW::taps][i % AxisW::taps][0] = filters[channel * TAPS + i];
-    const auto channel_bias = epilogue.load_bias<1>(channel);
     const auto target_rows = stretch(targets, shared + TARGET_AT, TARGET_H, TARGET_W, RUN * AxisH::up, 0, RUN * AxisH::up);
     Source source{{}, run * RUN * AxisH::down + CORNER_H, strip * STRIP * AxisW::down + CORNER_W};
     Target target{{}, run * RUN * AxisH::up, strip * TARGETS};
@@ -99,18 +100,21 @@ finfarm_conv_depthwise(T* sources, Weight* filters, T* targets EPILOGUE_PARAMETE
     copy_wait<0>();
     __syncthreads();
 
+    Filter filter;
+    UNROLL for (int i = 0; i < TAPS; i++) filter[i / AxisW::taps][i % AxisW::taps][0] = taps[i][0];
     // What lies outside the image goes to the second margin, which takes no branch.
     auto convolve_in_pieces = [&](auto piece) {
         constexpr int PIECE = sizeof(piece) / sizeof(float);
         convolve(sizes, source, filter, [&](int row, const auto& sums) {
             const int columns = row < TARGET_H - target.row ? TARGET_W - target.column : 0;
+            const u32 bytes = (target.address + row * TARGET_W) * sizeof(T);
             UNROLL for (int t = 0; t < TARGETS; t += PIECE) {
                 UNROLL for (int i = 0; i < PIECE; i++) piece[i] = sums[t + i][0];
 #if FUSED
                 const Index at = t < columns ? target_at + row * TARGET_W + t : 0;
                 piece = epilogue.apply(piece, {channel_bias, epilogue.load_residual<PIECE>(at)});
 #endif
-                store((T*)dynamic_shared() + (t < columns ? target.address + row * TARGET_W : MARGIN) + t, narrow<T>(piece));
+                store((T*)(dynamic_shared() + (t < columns ? bytes : MARGIN * u32(sizeof(T)))) + t, narrow<T>(piece));
             }
         });
     };

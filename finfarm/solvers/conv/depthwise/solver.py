@@ -46,7 +46,7 @@ def _dynamic_families(problem: Conv) -> list[tuple[Choices, ...]]:
     smallest = ([1], [1], [16], [0], [128], [1])
     if problem.x_last:
         return [(_vecs(problem), (1, 2, 4), longest, [0], (128, 256), (1, 2, 3, 4)), smallest]
-    runs = sorted({min(run, axes(problem)[0].steps) for run in (3, 5, 9, 13)})
+    runs = sorted({min(run, axes(problem)[0].steps) for run in (3, 7, 9, 13)})
     strips = (2, 6, 10) if problem.dtype.size == 2 and problem.stride[-1] == 1 else (1, 3, 5, 7)
     return [
         ([1], strips, runs, (1, 2) if gradient else [2], (64, 128, 256), [1]),
