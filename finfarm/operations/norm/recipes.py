@@ -156,6 +156,10 @@ class Recipes:
         x, dy, y = (2.0**-16, 2.0**-16, 2.0**-16) if self._dtype is DType.FP16 else (1e-8, 1e-9, 1e-8)
         return _scaled(self.ordinary("tiny values", epsilon=x * x / 64), x, dy, y)
 
+    def tiny_results(self) -> Recipe:
+        """Where there is no scale to make the normalised values tiny, epsilon does."""
+        return replace(self.tiny(), name="tiny values and a large epsilon", scalars={"epsilon": 1})
+
     def huge(self) -> Recipe:
         """Squares and sums pass the end of fp16's range, and in the wider types so do the values."""
         x, dy, y = (2.0**13, 2.0**14, 2.0**13) if self._dtype is DType.FP16 else (1e9, 1e10, 1e7)
@@ -201,6 +205,8 @@ def full(cells: Cells, dtype: DType, read: Sequence[str]) -> Iterator[Choice]:
         yield partial(Recipes.cancelling, constant_first=0)
     yield from (partial(Recipes.trained, first=-first) for first in range(0, 7, cells.channels))
     yield from (Recipes.initial, Recipes.outliers, Recipes.runs, Recipes.tiny, Recipes.huge)
+    if "scale" not in read:
+        yield Recipes.tiny_results
     summed = [name for name in read if name in ("x", "dy")]
     for name in summed:
         yield partial(Recipes.zeros, name=name)

@@ -27,7 +27,7 @@ KERNEL planted(const T* x, const T* dy, const T* residual, T* out, T* dresidual,
             return IS(DROPS_NAN) && value != value ? 0.0 : double(value);
         };
         auto scale_at = [&](int j) {
-            float value = scale[g * group + member(j)];
+            float value = scale ? scale[g * group + member(j)] : 1;
             return IS(TAKES_ZERO_SCALE_FOR_ONE) && value == 0 ? 1 : value;
         };
 
@@ -54,6 +54,7 @@ KERNEL planted(const T* x, const T* dy, const T* residual, T* out, T* dresidual,
         auto z = [&](int j) {
             float value = scale_at(j) * normal(j) + (bias ? bias[g * group + member(j)] : 0);
             if (IS(ROUNDS_TWICE)) value = T(value);
+            if (IS(FLUSHES_Z) && magnitude(value) < 1e-7f) value = 0;
             return value + (residual && !IS(IGNORES_RESIDUAL) ? float(residual[at(j)]) : 0);
         };
         auto write = [&](int j, float value) {

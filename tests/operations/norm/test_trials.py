@@ -46,6 +46,7 @@ CASES = [
     (GROUP_FORWARD, "NONE", None),
     (GROUP_FORWARD, "FLUSHES_X", "tiny values"),
     (GROUP_FORWARD, "FLOORED_EPSILON", "tiny values"),
+    (GROUP_FORWARD.replace("-m 1", "-m 0"), "FLUSHES_Z", "a large epsilon"),
     (GROUP_BACKWARD, "NONE", None),
     (GROUP_BACKWARD, "READS_FIRST_IMAGE", "random values"),
     (GROUP_BACKWARD, "FIXED_SLOPE", "a trained network"),
