@@ -1,8 +1,7 @@
 // Lets the next launch, if it is marked `early`, be scheduled once every block has called this or exited. That launch
 // still waits in await_earlier() for this kernel's writes.
 //
-// Call it after the main loop, unless every compute unit has room for a block of the next kernel. Otherwise those
-// crowd onto the few that are free.
+// Call it after the main loop. Any sooner, and the next kernel's blocks crowd onto the few compute units that are free.
 DEVICE void allow_next_launch() {
 #if HAS_EARLY_START && !ON_CPU
     asm volatile("griddepcontrol.launch_dependents;");

@@ -7,7 +7,7 @@
 // To fill the chip, the terms are divided among the SPLITS blocks of a cluster, and among SLICES groups of waves in each.
 // Their sums are added in a fixed order through shared memory, and each block of the cluster finishes some of the rows.
 //
-// A block is small enough to start beside the kernel before it, and works out its addresses while that one runs.
+// A block is small enough to start beside the kernel before it, and works out its addresses while that one ends.
 
 #include "conv/epilogue.h"
 #include "conv/few_pixels/patch.h"
@@ -231,12 +231,12 @@ DEVICE void send_sums(const Shared& shared, const Exchange& exchange) {
 }
 #endif
 
-// Each block brings an equal part of the weights into L2. That is harmless even while an earlier kernel writes them.
+// Each block brings an equal share of the weights into L2. That is harmless even while an earlier kernel writes them.
 DEVICE void prefetch_weights(const T* w) {
-#if HAS_EARLY_START && !ON_CPU
-    constexpr u32 WORDS = GROUPS * FEATURES * FILTER_TAPS * TERMS / WORD, PART = ceil_div(WORDS, BLOCKS);
-    if (const u32 first = blockIdx.x * PART; threadIdx.x == 0 && first < WORDS)
-        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(w + first * WORD), "r"(16 * lesser(PART, WORDS - first)));
+#if PREFETCH_BYTES >= 16 && HAS_EARLY_START && !ON_CPU
+    constexpr u32 WORDS = PREFETCH_BYTES / 16, SHARE = ceil_div(WORDS, BLOCKS);
+    if (const u32 first = blockIdx.x * SHARE; threadIdx.x == 0 && first < WORDS)
+        asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(w + first * WORD), "r"(16 * lesser(SHARE, WORDS - first)));
 #endif
 }
 
@@ -261,8 +261,10 @@ finfarm_conv_few_pixels(const T* in, const T* w, T* out, void* workspace EPILOGU
 #endif
 
     await_earlier();
-    allow_next_launch();  // not sooner, or several waiting kernels crowd onto the same compute units
-    UNROLL for (u32 i = 0; i < AHEAD * PARTS; i++) request(i / PARTS, i % PARTS), copy_commit();
+    UNROLL for (u32 i = 0; i < AHEAD * PARTS; i++) {
+        request(i / PARTS, i % PARTS), copy_commit();
+        if (i + 1 < AHEAD * PARTS) __syncthreads();  // so that no wave's first part queues behind another's last
+    }
     outputs.load_inputs(epilogue, block);
     _Pragma("unroll 1") for (u32 chunk = 0; chunk < CHUNKS; chunk++)
         UNROLL for (u32 part = 0; part < PARTS; part++) {
@@ -272,6 +274,7 @@ finfarm_conv_few_pixels(const T* in, const T* w, T* out, void* workspace EPILOGU
             copy_commit();
             wave.multiply(shared.chunks[AHEAD < CHUNKS ? chunk % BUFFERS : chunk], part);
         }
+    allow_next_launch();
     __syncthreads();
     wave.write_sums(shared);
     __syncthreads();

@@ -24,7 +24,9 @@ MAX_AHEAD = 8
 MAX_BLOCKS = 4  # for each compute unit
 MAX_CONFIGURATIONS = 24
 LINE = 128  # bytes in a line of the cache
-MAX_FLOPS, MAX_TRAFFIC = 2.5e9, 16e6  # beyond these, a deep pipeline wins back the time that it takes to fill
+MAX_PREFETCH = 8e6  # bytes of weights; a longer prefetch only delays the first loads
+# For each compute unit. Beyond these, a deep pipeline wins back the time that it takes to fill.
+MAX_FLOPS, MAX_IMAGE_BYTES, MAX_WEIGHT_BYTES = 12e6, 40e3, 160e3
 
 
 class Layer:
@@ -123,24 +125,21 @@ class Configuration:
         piece = self.depth * layer.size
         lines = (piece + LINE - gcd(piece, layer.terms * layer.size, LINE)) / LINE
         pieces = self.chunks * (prod(self.patch.extents) + self.columns * layer.taps)
-        loads = load * (0.09 + pieces * (1.7e-5 * piece + 5.3e-4 * lines)) + 0.1 * self.chunks / self.ahead
+        loads = pieces * (load * (1.2e-5 * piece + 4.6e-4 * lines) + turns * 2.8e-6 * piece)
+        round_trips = 0.36 * self.chunks / self.ahead
 
         height, width = self.rows // self.grid[0], self.columns // self.grid[1]
-        parts, steps = self.chunks * layer.parts, ceil_div(self.steps, self.slices)
-        products = parts * (0.04 + steps * (0.015 + 1.5e-5 * turns * height * width))
-        last_reads = 3.5e-4 * turns * steps * (height + width)
+        parts, steps = self.chunks * layer.parts, turns * ceil_div(self.steps, self.slices)
+        products = parts * (0.056 + steps * (1.5e-5 * height * width + 2e-4 * (height + width)))
+        last_part = 4.7e-4 * steps * (height + width)  # which overlaps no loads
 
-        sums = self.columns * (4.4e-5 * turns * self.slices * self.rows + 4e-5 * load * pixels / self.splits)
-        exchange = 0.08 + 1.5e-4 * turns * pixels * self.columns if self.splits > 1 else 0
-        return 0.7 + loads + products + last_reads + sums + exchange
+        sums = 2.2e-5 * turns * self.slices * self.rows * self.columns
+        exchange = 0.17 + 1.4e-4 * turns * pixels * self.columns if self.splits > 1 else 0
+        stores = 5.7e-5 * load * pixels * self.columns / self.splits
+        return 0.9 + loads + round_trips + products + last_part + sums + exchange + stores
 
     def plan(self) -> Plan:
         layer, p, target = self.layer, self.layer.problem, self.layer.target
-        resident = min(target.shared_per_cu // (self.shared_bytes + 1024), 3)
-        # The driver sizes a compute unit's shared memory for the blocks that fit, and a kernel that needs another size
-        # cannot start beside the one before. So every configuration asks for enough to get the largest size.
-        least = target.shared_per_cu * 7 // 8 // resident if target.has("early_start") else 0
-        shared_bytes = max(self.shared_bytes, least)
         macros: dict[str, int | str] = {
             **epilogue_macros(p),
             **cores.subnormal_macros(p, target),
@@ -164,8 +163,9 @@ class Configuration:
             "IN_VECTOR": layer.vectors[0],
             "W_VECTOR": layer.vectors[1],
             "OUT_VECTOR": gcd(layer.features, 4),
+            "PREFETCH_BYTES": p.w.nbytes if p.w.nbytes <= MAX_PREFETCH else 0,
             "BLOCKS": self.blocks,
-            "BLOCKS_PER_CU": cores.min_blocks_per_cu(target, resident),
+            "BLOCKS_PER_CU": cores.min_blocks_per_cu(target, 2),
             "SHARED_BYTES": self.shared_bytes,
         }
         imitated = self.splits > 1 and target.platform == "cpu"
@@ -174,7 +174,14 @@ class Configuration:
         args = (*buffers, *epilogue_arguments(p))
         build, grid = kernel_build("conv/few_pixels/kernel.hip", macros), (self.blocks, 1, 1)
         launch = Launch(
-            build, "finfarm_conv_few_pixels", grid, layer.threads, args, shared_bytes, self.splits, early=True
+            build,
+            "finfarm_conv_few_pixels",
+            grid,
+            layer.threads,
+            args,
+            self.shared_bytes,
+            self.splits,
+            early=True,
         )
         return Plan((launch,), workspace=self.blocks * self.inbox if imitated else 0)
 
@@ -197,12 +204,14 @@ class ConvFewPixels(ConvSolver):
             return "it takes fp16, bf16 and TF32"
         if reason := cores.why_not(problem, target, tf32=True):
             return reason
+        images, units = problem.traffic - problem.w.nbytes, target.num_cu
         if (
-            max(tensor.size for tensor in tensors) >= 2**31
-            or problem.flops > MAX_FLOPS
-            or problem.traffic > MAX_TRAFFIC
+            max(problem.flops / MAX_FLOPS, images / MAX_IMAGE_BYTES, problem.w.nbytes / MAX_WEIGHT_BYTES)
+            > units
         ):
             return "a layer this large is not bound by latency"
+        if problem.x.size >= 2**31:
+            return "it counts elements in 32 bits"
         return (
             None
             if any(Layer(problem, target).configurations())
