@@ -112,6 +112,11 @@ def is_checkpoint(target: object) -> bool:
     return getattr(target, "__name__", None) == "tag_activation_checkpoint"
 
 
+def starts_transform(target: object) -> bool:
+    """Whether a node's target enters one of `torch.func`'s transforms, or forward-mode differentiation."""
+    return getattr(target, "__name__", "").endswith(("_increment_nesting", "_enter_dual_level"))
+
+
 def is_aten(target: object) -> bool:
     return getattr(target, "__module__", None) in ("torch._ops.aten", "torch._C._nn")
 

@@ -135,7 +135,8 @@ def test_a_decoders_block(torch, compiled, all_tuned, learn):
     ],
 )
 def test_upsampling_becomes_a_transposed_convolution(compiled, all_tuned, shape, conv, how, way):
-    model = models.Function(lambda m, x: m.conv(F.interpolate(x, **how)), conv=conv)
+    """Squared, because the step's own gradients nearly cancel in the bias's sum."""
+    model = models.Function(lambda m, x: m.conv(F.interpolate(x, **how)).square(), conv=conv)
     assert_as_accurate(*compiled(model, shape))
     assert ran()[0] == f"conv: {way}"
 
@@ -159,6 +160,26 @@ def test_max_pooling_picks_what_pytorch_picks(torch, seed):
 def test_a_stem_with_max_pooling(compiled, all_tuned):
     stem = nn.Sequential(nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(3, 2, 1))
     assert_as_accurate(*compiled(stem, force_layout_optimization=True))
+
+
+def test_upsampling_with_no_winner_keeps_its_precision(torch, compiled, all_tuned):
+    all_tuned.wins = lambda problem: False
+    model, shape = convs(lambda m, x: m.a(F.interpolate(x, scale_factor=2))), (1, 8, 32, 32)
+    with pytest.warns(UserWarning, match="not tuned"):
+        assert_as_accurate(*compiled(model, shape), autocast=True, learn=False)
+    ours, theirs, x = compiled(model, shape, torch.float64)
+    with pytest.warns(UserWarning, match="no kernels for torch.float64"):
+        torch.testing.assert_close(ours(x), theirs(x), rtol=0, atol=1e-12)
+
+
+def test_what_is_detached_gets_no_gradient(torch, compiled, all_tuned):
+    def function(m, x):
+        total = m.a(x) + x
+        with torch.no_grad():
+            target = total / 1
+        return m.b(x).detach() * m.c(x) * target
+
+    assert_as_accurate(*compiled(convs(function, 3), force_layout_optimization=True))
 
 
 def test_a_division_by_one_hides_no_activation(compiled, all_tuned):
@@ -205,6 +226,24 @@ def writes_through_a_view(m, x):
     return y.cos()
 
 
+def writes_to_a_contiguous_copy(m, x):
+    pixels = (y := m.a(x)).permute(0, 2, 3, 1).contiguous()
+    pixels += 1
+    return pixels.sum(3) * y.sum(1)
+
+
+def writes_to_a_reshaped_copy(m, x):
+    return (y := m.a(x)).permute(0, 2, 3, 1).reshape(-1, 8).relu_().mean() * y
+
+
+def returns_a_matrix(m, x):
+    return m.a(x)[0, :, 0].tanh()
+
+
+def selects_by_a_mask(m, x):
+    return m.a(x)[x[:, 0, 0, 0].abs() < 9]
+
+
 def drops_the_activations_result(m, x):
     y = m.b(m.a(x))
     y.relu_()
@@ -221,6 +260,10 @@ def uses_it_twice(m, x):
         (changes_the_input_first, ["a: F bias"]),
         (adds_into_what_is_read_again, ["a: F bias"]),
         (writes_through_a_view, ["a: F bias", "b: F bias"]),
+        (writes_to_a_contiguous_copy, ["a: F bias"]),
+        (writes_to_a_reshaped_copy, ["a: F bias"]),
+        (returns_a_matrix, ["a: F bias"]),
+        (selects_by_a_mask, ["a: F bias"]),
         (drops_the_activations_result, ["a: F bias", "b: F bias relu"]),
         (uses_it_twice, ["a: F bias"]),
     ],
@@ -228,6 +271,30 @@ def uses_it_twice(m, x):
 def test_aliases_and_writes_keep_their_meaning(compiled, all_tuned, function, passes):
     assert_as_accurate(*compiled(convs(function, 2), force_layout_optimization=True), learn=False)
     assert ran() == passes
+
+
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (lambda m, x: m.a(x).unsqueeze_(0), "unsqueeze_"),
+        (lambda m, x: models.torch.vmap(lambda s: m.a(x) * s)(x[:, 0, 0, 0]), "a torch.func transform"),
+    ],
+)
+def test_a_graph_that_cannot_be_rewritten_runs_with_a_warning(compiled, all_tuned, function, named):
+    with pytest.warns(UserWarning, match=f"uses {named}.* is left to Inductor"):
+        assert_as_accurate(*compiled(convs(function), force_layout_optimization=True), learn=False)
+
+
+def test_arguments_given_by_name(torch, compiled, all_tuned):
+    window = {"stride": [1], "padding": [1], "dilation": [1], "output_padding": [0], "groups": 1}
+
+    def function(m, x):
+        y = torch.convolution(x, m.a.weight, None, transposed=False, **window)
+        running = {"running_mean": m.b.bias, "running_var": m.a.bias + 1, "training": False, "momentum": 0.0}
+        return torch.batch_norm(y, weight=m.b.bias, bias=None, **running, eps=0.1, cudnn_enabled=True)
+
+    assert_as_accurate(*compiled(convs(function, 2)), learn=False)
+    assert [each.partition(": ")[2] for each in ran()] == ["F scale bias"]
 
 
 def test_checkpointed_layers(torch, compiled, all_tuned):

@@ -61,6 +61,11 @@ def take_blocks(
 ) -> list[Decision]:
     """Rewrite a graph to use finfarm's kernels, after tuning those that are missing."""
     graphs = [each.graph for each in _with_checkpoints(module)]
+    calls = [node for graph in graphs for node in graph.nodes]
+    if obstacle := next(filter(None, map(nodes.obstacle, calls)), None):
+        if any(map(patterns.head_of, calls)):
+            coverage.complain(f"a graph that uses {obstacle} is left to Inductor", options.strict)
+        return []
     for graph in graphs:
         nodes.simplify(graph)
         upsampling.merge(graph)
@@ -88,7 +93,11 @@ def take_blocks(
 def _decided(
     blocks: Sequence[patterns.Block], ranks: set[int], place: torch.device, options: Options
 ) -> list[Decision]:
-    """Blocks with symbolic sizes get dynamic kernels. Two more rounds tune what is left, fused and then plain."""
+    """Tunes in up to three rounds.
+
+    The first finds dynamic kernels for blocks with symbolic sizes, and the second static kernels for what is still
+    missing. The third tunes the plain convolution where the fused one got no kernel.
+    """
     if place.type not in ("cpu", "cuda"):
         return [decide(block, ranks) for block in blocks]
     options.serve_winners(place)

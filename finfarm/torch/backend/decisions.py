@@ -20,7 +20,7 @@ from finfarm.torch.winners import Choice
 
 @dataclass(frozen=True)
 class Decision:
-    """`forward` is one of fused.py's three, or None if the whole block stays as it is."""
+    """`forward` is fused.py's FUSED, PLAIN or PYTORCH, or None if the whole block stays as it is."""
 
     block: Block
     layer: str
@@ -75,8 +75,8 @@ def _convolution(blank: Decision, head: Convolution) -> Decision:
     window = head.window or Window.of((1, 0, 1, False, 0, 1), w.ndim - 2)
     x_shape = (1,) * (w.ndim - x.ndim) + _hints(x)
     call = ConvCall(x_shape, _hints(w), y.dtype, window, blank.last, conv.uses_tf32(y.dtype, y.device))
-    if x.ndim != w.ndim or not head.window or _depends_on_data(x, w):
-        why = "its sizes or its padding are not a problem's" if x.ndim == w.ndim else "its input has no batch"
+    if x.ndim != w.ndim or not head.window or nodes.depends_on_data(x, w):
+        why = _IRREGULAR if x.ndim == w.ndim else "its input has no batch"
         return replace(blank, choices=[winners.left(call, conv.FORWARD, why)])
 
     gains = [each for step in blank.block.folded for each in _factors(step)]
@@ -110,7 +110,7 @@ def _norm(blank: Decision, head: Norm) -> Decision:
     why = None
     if not head.training:
         why = "in evaluation mode, Inductor fuses it with its neighbours"
-    elif _depends_on_data(x) or not isinstance(head.groups, int):
+    elif nodes.depends_on_data(x) or not isinstance(head.groups, int):
         why = "its sizes are known only at run time"
     elif block.result.dtype != x.dtype and (block.residual or not _feeds_only_convolutions(block, x.dtype)):
         why = f"autocast gives it a result in {block.result.dtype}"
@@ -127,6 +127,7 @@ def _norm(blank: Decision, head: Norm) -> Decision:
     return replace(blank, choices=[replace(each, reason=each.reason or _OTHER_PASS) for each in choices])
 
 
+_IRREGULAR = "it pads the ends unequally, or its sizes are known only at run time"
 _OTHER_PASS = "its other pass is not finfarm's"
 
 
@@ -154,7 +155,3 @@ def _feeds_only_convolutions(block: Block, dtype: torch.dtype) -> bool:
 
 def _hints(tensor: Tensor) -> tuple[int, ...]:
     return tuple(1 if (hint := internals.size_hint(size)) is None else hint for size in tensor.shape)
-
-
-def _depends_on_data(*operands: Tensor) -> bool:
-    return any(internals.size_hint(size) is None for each in operands for size in each.shape)

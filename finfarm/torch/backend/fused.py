@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from finfarm.torch import conv, norm, tensors
+from finfarm.torch.backend import nodes
 from finfarm.torch.tensors import dense, gradient_needs_only_output
 
 FUSED, PLAIN, PYTORCH = "fused", "plain", "pytorch"
@@ -126,8 +127,8 @@ class _Norm(torch.autograd.Function):
 
 def restrided(tensor: Tensor, order: list[int]) -> Tensor:
     """The tensor, or a copy, with its axes in this order in memory, the outermost first."""
-    sizes = [(tensor.shape[axis], tensor.stride(axis)) for axis in order]
-    strides = [stride for size, stride in sizes if size != 1]
-    if strides == sorted(strides, reverse=True):
-        return tensor
+    if not nodes.depends_on_data(tensor):  # such sizes cannot be compared
+        strides = [tensor.stride(axis) for axis in order if tensor.shape[axis] != 1]
+        if strides == sorted(strides, reverse=True):
+            return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

@@ -26,6 +26,7 @@ _WRITING_OPERATORS = {
 }
 _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d"}
 _CONVERSIONS = {"contiguous", "to", "type", "type_as", "float", "half", "bfloat16"}
+_IN_PLACE_VIEWS = {"squeeze_", "unsqueeze_", "transpose_", "t_", "swapaxes_", "swapdims_", "detach_"}
 
 
 def value(node: Any) -> Any:
@@ -80,6 +81,17 @@ def layer(node: Node) -> str:
     return ".".join(words[1:]) or getattr(kind, "__name__", node.name)
 
 
+def obstacle(node: Node) -> str | None:
+    """What it calls, if that rules out rewriting its graph.
+
+    A transform cannot run the blocks' autograd functions. An in-place view changes the fake tensor of
+    earlier nodes too, so their shapes are no longer known.
+    """
+    if internals.starts_transform(node.target):
+        return "a torch.func transform or forward-mode differentiation"
+    return name(node) if name(node) in _IN_PLACE_VIEWS else None
+
+
 def simplify(graph: Graph) -> None:
     """Drop the calls that do nothing, and make later users of a changed tensor use the call that changed it."""
     order = {node: position for position, node in enumerate(graph.nodes)}
@@ -98,12 +110,14 @@ def simplify(graph: Graph) -> None:
 
 
 def _is_needless_copy(node: Node) -> bool:
-    """A product with 1, as diffusion models have after each block, of a sum that nothing else uses."""
+    """A sum that nothing else uses, multiplied or divided by 1. Diffusion models end each block with one."""
     if name(node) not in ("mul", "truediv", "div") or node.kwargs or node.args[1:] != (1,):
         return False
     first: Any = node.args[0]
     is_own_sum = value(first) is not None and name(first) == "add" and "out" not in first.kwargs
-    return is_own_sum and len(first.users) == 1 and is_like(value(node), value(first))
+    if not (is_own_sum and len(first.users) == 1 and is_like(value(node), value(first))):
+        return False
+    return bool(value(node).requires_grad == value(first).requires_grad)  # under no_grad, the copy detaches
 
 
 def _does_nothing(node: Node, first: Node) -> bool:
@@ -145,6 +159,11 @@ class Aliases:
         memory = {storage(each) for each in inputs} - {None}
         between = set(self.nodes[self.order[start] + 1 : self.order[end]]) - set(ignored)
         return not any(is_opaque(node) or memory & {*map(storage, node.all_input_nodes)} for node in between)
+
+
+def depends_on_data(*tensors: Tensor) -> bool:
+    """Whether one of their sizes does, as that of `x[mask]` does."""
+    return any(internals.size_hint(size) is None for each in tensors for size in each.shape)
 
 
 def is_like(tensor: Tensor | None, other: Tensor) -> bool:

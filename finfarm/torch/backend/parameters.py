@@ -103,8 +103,13 @@ class _Copies(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, forms: Sequence[Sequence[Any]], *sources: Tensor) -> tuple[Tensor, ...]:
         ctx.forms = [(each.dtype, tensors.is_channels_last(each)) for each in sources]
+        ctx.set_materialize_grads(False)
         return _copy_together(sources, forms)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> Any:
-        return None, *_copy_together(gradients, ctx.forms)
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        """A weight that the loss does not depend on gets None. Zeros would let an optimiser decay it."""
+        present = [each for each in gradients if each is not None]
+        forms = [form for form, each in zip(ctx.forms, gradients, strict=True) if each is not None]
+        copies = iter(_copy_together(present, forms) if present else ())
+        return None, *(None if each is None else next(copies) for each in gradients)

@@ -70,10 +70,20 @@ def find(graph: Graph) -> list[Block]:
 # Heads. Each function has the signature of the call that it reads.
 
 
-def _convolution(input: Node, weight: Node, bias: Any, *window: Any) -> Convolution:
-    w, (stride, padding, dilation, *rest) = value(weight), window
+def _convolution(
+    input: Node,
+    weight: Node,
+    bias: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    transposed: bool,
+    output_padding: Any,
+    groups: Any,
+) -> Convolution:
+    w, rest = value(weight), (transposed, output_padding, groups)
     symbolic: list[Node] = []
-    torch.fx.map_arg(window, symbolic.append)
+    torch.fx.map_arg((stride, padding, dilation, rest), symbolic.append)
     if symbolic:
         return Convolution(input, weight, bias, None)
     spelled = Window.of((stride, 0 if isinstance(padding, str) else padding, dilation, *rest), w.ndim - 2)
@@ -121,6 +131,14 @@ def _batch_norm(
     return Norm(input, weight, bias, eps, 0, running_mean, running_var, momentum, training)
 
 
+def _torch_batch_norm(
+    input: Node, weight: Any, bias: Any, *rest: Any, cudnn_enabled: bool = True, **named: Any
+) -> Norm:
+    """`torch.batch_norm` takes the same arguments in another order."""
+    names = ("running_mean", "running_var", "training", "momentum", "eps")
+    return _batch_norm(input, weight=weight, bias=bias, **dict(zip(names, rest, strict=False)), **named)
+
+
 def _group_norm(
     input: Node,
     num_groups: Any,
@@ -154,9 +172,7 @@ _HEADS: dict[Any, Callable[..., Convolution | Norm | None]] = {
     **dict.fromkeys((functional.group_norm, torch.group_norm), _group_norm),
     functional.batch_norm: _batch_norm,
     functional.instance_norm: _instance_norm,
-    torch.batch_norm: lambda x, scale, bias, mean, var, training, momentum, eps, cudnn_enabled: _batch_norm(
-        x, mean, var, scale, bias, training, momentum, eps
-    ),
+    torch.batch_norm: _torch_batch_norm,
 }
 
 

@@ -14,15 +14,18 @@ from torch.fx import Graph
 from torch.nn import functional
 
 from finfarm.torch import tensors
+from finfarm.torch.backend import nodes
 
 MAX_TAPS = 9  # each is a load in the forward kernel
+MAX_STRIDE = 8  # so that the gradient's tap numbers, which count the skipped rows too, fit in int8
 
 Pair = tuple[int, int]
 
 
 def replace_max_pools(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=functional.max_pool2d):
-        node.target = max_pool2d
+        if nodes.value(node) is not None:
+            node.target = max_pool2d
 
 
 def max_pool2d(
@@ -37,9 +40,8 @@ def max_pool2d(
     """As PyTorch's. AOTAutograd traces this, and only then is the input's layout known."""
     size, step, pad, gap = map(_pair, (kernel_size, stride or kernel_size, padding, dilation))
     is_fixed = all(isinstance(each, int) for each in (*input.shape, *size, *step, *pad))
-    is_plain = (
-        is_fixed and gap == (1, 1) and not (ceil_mode or return_indices) and size[0] * size[1] <= MAX_TAPS
-    )
+    is_small = is_fixed and size[0] * size[1] <= MAX_TAPS and max(step) <= MAX_STRIDE
+    is_plain = is_small and gap == (1, 1) and not (ceil_mode or return_indices)
     if is_plain and input.requires_grad and input.ndim == 4 and tensors.is_channels_last(input):
         return _MaxPool.apply(input, size, step, pad)  # type: ignore[no-untyped-call]
     return functional.max_pool2d(input, kernel_size, stride, padding, dilation, ceil_mode, return_indices)

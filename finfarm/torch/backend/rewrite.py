@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from finfarm.torch.backend.parameters import Recipe
 from finfarm.torch.backend.patterns import Block, Convolution
 
 _VIEWS = {"view": "reshape", "view_as": "reshape_as"}  # each with the form that takes any strides
-_RESHAPES = {*_VIEWS, *_VIEWS.values(), "flatten", "unflatten", "ravel"}  # views only if the strides allow
+# Each of these gives a view or a copy, depending on its input's strides.
+_MAY_COPY = {*_VIEWS, *_VIEWS.values(), "flatten", "unflatten", "ravel", "contiguous", "to"}
 _SQUEEZES = {"mean", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"}
 _NEED_STRIDES = {"as_strided", "as_strided_", "view_as_complex", "stride", "is_contiguous", "resize_", "set_"}
 
@@ -136,7 +138,7 @@ def _count_batches_together(graph: Graph) -> None:
             graph.erase_node(node)
 
 
-# Strides. A block's new layout spreads to all that is computed from it, which few calls can tell.
+# Strides. A block's new layout spreads to all that is computed from it. Only a few calls depend on strides.
 
 
 def _changes_layout(decision: Decision) -> bool:
@@ -151,28 +153,37 @@ def _pinned(graph: Graph, aliases: Aliases, decisions: Sequence[Decision]) -> li
         called, first = name(node), nodes.argument(node, 0, "input")
         if node.op == "output" or nodes.is_opaque(node) or _reinterprets(node) or called in _NEED_STRIDES:
             seen.update(map(nodes.storage, node.all_input_nodes))
-        elif called in _RESHAPES and value(first) is not None and aliases.is_written_after(first, node):
-            seen.add(nodes.storage(first))  # as a copy, it would miss the write
+        elif called in _MAY_COPY and _write_could_tell(aliases, first, node):
+            seen.add(nodes.storage(first))
     inner = {node for decision in decisions for node in decision.block.nodes[:-1]}
     ends = {decision.block.nodes[-1] for decision in decisions}
     return [
         node
         for node in graph.nodes
         if value(node) is not None
-        and value(node).ndim > 2
+        and value(node).ndim > 1
         and nodes.storage(node) in seen
         and node not in inner
         if node in ends or (aliases.of(node)[0] is node and node.op not in ("placeholder", "get_attr"))
     ]
 
 
+def _write_could_tell(aliases: Aliases, source: Any, node: Node) -> bool:
+    """Whether a later write to either would show if a view became a copy, or a copy a view."""
+    if value(source) is None or value(node) is None or value(source).dtype != value(node).dtype:
+        return False
+    return aliases.is_written_after(source, node) or aliases.is_written_after(node, node)
+
+
 def _restore_strides(graph: Graph, pinned: Sequence[Node]) -> None:
     for node in pinned:
-        strides = [internals.size_hint(stride) or 0 for stride in value(node).stride()]
+        hints = map(internals.size_hint, value(node).stride())
+        strides = [inf if hint is None else hint for hint in hints]
         order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
         with graph.inserting_after(node):
             restored = graph.call_function(fused.restrided, (node, order))
         restored.meta = node.meta.copy()
+        restored.meta.pop("unbacked_bindings", None)  # a size that depends on data is bound only once
         node.replace_all_uses_with(restored, lambda user: user is not restored)  # noqa: B023
     for node in graph.nodes:
         if node.op == "call_method" and name(node) in _VIEWS and not node.kwargs and not _reinterprets(node):

@@ -20,6 +20,9 @@ from finfarm.torch.backend.patterns import Convolution
 
 MIN_PIXELS = 1024  # with fewer, making the larger filters takes longer than the products that it saves
 
+# By the number of spatial axes. Autocast on the CPU would pass over `torch.convolution`.
+_TRANSPOSED = {1: torch.conv_transpose1d, 2: torch.conv_transpose2d, 3: torch.conv_transpose3d}
+
 
 def merge(graph: Graph) -> None:
     for upsampling in graph.find_nodes(op="call_function", target=functional.interpolate):
@@ -36,8 +39,8 @@ def merge(graph: Graph) -> None:
         padding = [
             taps - 1 - pad for taps, pad in zip(value(conv.w).shape[2:], conv.window.padding, strict=True)
         ]
-        node.target, node.kwargs = torch.convolution, {}
-        node.args = (x, w, conv.bias, factors, padding, [1] * len(factors), True, [0] * len(factors), 1)
+        node.target, node.kwargs = _TRANSPOSED[len(factors)], {}
+        node.args = (x, w, conv.bias, factors, padding)
         graph.erase_node(upsampling)
 
 
@@ -74,7 +77,8 @@ def _is_plain(conv: Convolution) -> bool:
     w, window = value(conv.w), conv.window
     if not window or window.transposed or {*window.stride, *window.dilation, window.groups} != {1}:
         return False
-    if w.ndim != value(conv.x).ndim or not all(isinstance(size, int) for size in w.shape):
+    is_fixed = all(isinstance(size, int) for size in w.shape)
+    if w.dtype not in tensors.DTYPES or w.ndim != value(conv.x).ndim or not is_fixed:
         return False
     return prod(w.shape[2:]) > 1 and all(
         pad < taps for pad, taps in zip(window.padding, w.shape[2:], strict=True)
