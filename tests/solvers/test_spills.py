@@ -24,6 +24,7 @@ LAYERS = [
     "-n 32 -c 3 -H 224 -W 224 -k 64 -y 7 -x 7 -p 3 -q 3 -u 2 -v 2",
     "-n 32 -c 24 -H 56 -W 56 -k 144 -y 1 -x 1",
     "-n 2 -c 32 --spatial_dim 3 --in_d 32 -H 32 -W 32 -k 32 --pad_d 1 -p 1 -q 1",
+    "-n 1 -c 512 -H 7 -W 7 -k 512 -y 3 -x 3 -p 1 -q 1",
 ]
 PHASES = ["--forw 1 -s 1 -r 1", "--forw 2 -r 1", "--forw 0 -b 1 -s 1"]
 GROUP_NORM_PHASES = ["-g 32 -F 1 --epilogue silu", "-g 32 -F 2 --epilogue silu"]
