@@ -117,8 +117,9 @@ def starts_transform(target: object) -> bool:
     return getattr(target, "__name__", "").endswith(("_increment_nesting", "_enter_dual_level"))
 
 
-def is_aten(target: object) -> bool:
-    return getattr(target, "__module__", None) in ("torch._ops.aten", "torch._C._nn")
+def is_native_functional(target: object) -> bool:
+    """Whether it is one of the functions in `torch.nn.functional` that are written in C++."""
+    return getattr(target, "__module__", None) == "torch._C._nn"
 
 
 def inductor_settings(mode: str | None) -> dict[str, Any]:

@@ -184,9 +184,8 @@ def _convolution_backward(route: Route, dy: Tensor, x: Tensor, w: Tensor, _: Any
         return None
     if not (found := _backward(route, _eager_call(x, w, window), dy, x, w, wanted[:2])):
         return None
-    return *found, route.call(aten.sum.dim_IntList, dy, tensors.all_but_channels(dy.ndim)) if wanted[
-        2
-    ] else None
+    dbias = route.call(aten.sum.dim_IntList, dy, tensors.all_but_channels(dy.ndim)) if wanted[2] else None
+    return *found, dbias
 
 
 ATEN: dict[str, Builder] = {

@@ -94,7 +94,7 @@ class Ledger:
             self.routes.clear()
 
     def _count(self, row: Row, calls: int) -> None:
-        """A pass that has changed hands starts again from 0."""
+        """A pass's count starts again from 0 when its reason changes, as it does after tuning."""
         old = self._rows.get((row.layer, row.problem))
         earlier = old.calls if old and old.reason == row.reason else 0
         self._rows[row.layer, row.problem] = replace(row, calls=earlier + calls)

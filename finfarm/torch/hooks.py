@@ -11,12 +11,7 @@ from finfarm.torch.coverage import ledger
 from finfarm.torch.router import Scope
 
 _ATTRIBUTE = "_finfarm_hooks"
-_ROUTED = (
-    "Conv",
-    "BatchNorm",
-    "GroupNorm",
-    "InstanceNorm",
-)  # in the names of PyTorch's layers that need hooks
+_ROUTED = ("Conv", "BatchNorm", "GroupNorm", "InstanceNorm")  # in the names of PyTorch's layers to hook
 
 
 class _Thread(threading.local):

@@ -11,9 +11,7 @@ import torch
 
 NAMESPACE = "finfarm_compiled"
 ACTIVATION = "str activation, float slope"  # "" is none, and only leaky_relu has a slope
-PLACE = (
-    "bool last, str layer, bool strict"  # whether the tensors are channels-last, and what to report a miss as
-)
+PLACE = "bool last, str layer, bool strict"  # channels-last or not, and how to report a miss
 
 _LIBRARY: Any = torch.library.Library(NAMESPACE, "DEF")  # type: ignore[no-untyped-call]
 

@@ -1,7 +1,7 @@
 """Catches operators in PyTorch's dispatcher, below autograd, and answers their calls by routes.
 
-So it does not matter how a model reaches a convolution, and all that PyTorch does above the dispatcher's last
-stop (autocast, gradients, transforms, tensor subclasses) works as before. A call outside any scope goes straight
+So it does not matter how a model reaches a convolution, and all that PyTorch does before it calls a
+kernel (autocast, gradients, transforms, tensor subclasses) works as before. A call outside any scope goes straight
 on to PyTorch's kernel. The backward pass of a call has the call's scope.
 """
 
@@ -21,9 +21,7 @@ from finfarm.torch import conv, coverage, norm, winners
 from finfarm.torch.coverage import Coverage, Tally, ledger
 from finfarm.torch.route import Builder, Route
 
-MAX_ROUTES = (
-    1 << 16
-)  # then all are forgotten, so that a model whose shapes never repeat does not fill the memory
+MAX_ROUTES = 1 << 16  # then all are forgotten, or a model whose shapes never repeat would fill the memory
 MARKS = 1 << 17  # a backward pass is routed if its thread has made fewer autograd nodes than this since
 
 Resolve = Callable[[int, list[Any]], Any]
@@ -139,10 +137,7 @@ class Routing:
         """`module` is the native one, or None. `keys` are the dispatcher's names of the devices."""
         self._native, self._keys = module, keys
         self._router = module.Router() if module else PythonRouter()
-        self._scopes: list[Scope] = [
-            Scope(),
-            Scope(),
-        ]  # 0 is no scope, and 1 is that of calls outside any layer
+        self._scopes = [Scope(), Scope()]  # 0 is no scope, and 1 is that of calls outside any layer
         self._numbers: dict[Scope, int] = {}
         self._catching = False
         self._lock = threading.Lock()

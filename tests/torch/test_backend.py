@@ -240,6 +240,13 @@ def returns_a_matrix(m, x):
     return m.a(x)[0, :, 0].tanh()
 
 
+def calls_aten(m, x):
+    aten = models.torch.ops.aten
+    y = m.a(x)
+    aten.relu_.default(aten.view.default(y, [2, -1]))
+    return y * m.b(x).view(size=(2, -1)).mean()
+
+
 def selects_by_a_mask(m, x):
     return m.a(x)[x[:, 0, 0, 0].abs() < 9]
 
@@ -263,6 +270,7 @@ def uses_it_twice(m, x):
         (writes_to_a_contiguous_copy, ["a: F bias"]),
         (writes_to_a_reshaped_copy, ["a: F bias"]),
         (returns_a_matrix, ["a: F bias"]),
+        (calls_aten, ["a: F bias", "b: F bias"]),
         (selects_by_a_mask, ["a: F bias"]),
         (drops_the_activations_result, ["a: F bias", "b: F bias relu"]),
         (uses_it_twice, ["a: F bias"]),

@@ -82,7 +82,7 @@ def take_blocks(
         coverage.complain(text, options.strict)
 
     for graph in graphs:
-        if taken := _in_order(graph, decisions):
+        if taken := _taken_in_order(graph, decisions):
             rewrite(graph, taken, options.strict)
             router.routing()  # from now on, the graph's operators run winners
     for each in _with_checkpoints(module):
@@ -114,6 +114,7 @@ def _decided(
 
 
 def _without_dynamic(decision: Decision, place: torch.device) -> list[str]:
+    """The commands of a symbolic block's passes that have no dynamic winner."""
     if not decision.is_symbolic:
         return []
     device = winners.device_info(winners.device_name(place))
@@ -125,6 +126,8 @@ def _without_dynamic(decision: Decision, place: torch.device) -> list[str]:
 
 
 def _missing(decision: Decision, tried: set[str]) -> list[str]:
+    """The commands to tune next: one forward pass, the fused one first, and the gradients."""
+
     def is_missing(choice: Choice | None) -> TypeGuard[Choice]:
         """Where sizes are fixed, another size's dynamic winner is not good enough."""
         if choice is None or choice.problem is None or choice.what in tried:
@@ -144,7 +147,7 @@ def _with_checkpoints(module: GraphModule) -> Iterator[GraphModule]:
             yield from _with_checkpoints(getattr(module, node.args[0].target))
 
 
-def _in_order(graph: Graph, decisions: Sequence[Decision]) -> list[Decision]:
+def _taken_in_order(graph: Graph, decisions: Sequence[Decision]) -> list[Decision]:
     by_end = {each.block.nodes[-1]: each for each in decisions if each.forward}
     return [by_end[node] for node in graph.nodes if node in by_end]
 

@@ -37,7 +37,9 @@ class Decision:
     @property
     def left(self) -> Sequence[Choice]:
         """The passes that no operator of finfarm's will see."""
-        return self.choices if self.forward is None else self.choices[: self.forward == fused.PYTORCH]
+        if self.forward is None:
+            return self.choices
+        return self.choices[:1] if self.forward == fused.PYTORCH else []
 
 
 _taken: dict[object, str] = {}  # the forward pass of each block that a graph has taken, whatever its sizes
@@ -83,13 +85,11 @@ def _convolution(blank: Decision, head: Convolution) -> Decision:
     learns = any(value(each).requires_grad for each in (head.w, *gains) if each)
     wanted = {conv.DATA: x.requires_grad, conv.WEIGHTS: learns} if blank.block.result.requires_grad else {}
     epilogue = NO_EPILOGUE if window.transposed else _epilogue(blank.block)
-    # Folding a factor into the weights is free if they are copied anyway. If not, the epilogue applies it.
-    scales = (
-        any(gains) and not blank.block.result.requires_grad and parameters.is_ready(w, y.dtype, blank.last)
-    )
-    forward = winners.choose(
-        call, conv.FORWARD, y.device, *[replace(epilogue, scale=True)] * scales, epilogue
-    )
+    # Folding a factor into the weights is free if they are copied anyway. Otherwise the epilogue applies it,
+    # unless there are gradients, whose kernels need the folded weights.
+    scales = any(gains) and not wanted and parameters.is_ready(w, y.dtype, blank.last)
+    epilogues = [replace(epilogue, scale=True), epilogue] if scales else [epilogue]
+    forward = winners.choose(call, conv.FORWARD, y.device, *epilogues)
     plain = winners.choose(call, conv.FORWARD, y.device) if forward.epilogue and not forward.found else None
     gradients = [winners.choose(call, part, y.device) for part, want in wanted.items() if want]
     if forward:

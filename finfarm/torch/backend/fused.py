@@ -101,10 +101,8 @@ class _Norm(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, scale: Any, bias: Any, residual: Any, running: Any, *rest: Any) -> Any:
         settings, ctx.activation, ctx.place, recompute = rest
         y, *saved = norm.fused(x, scale, bias, *running, residual, *settings, *ctx.activation, *ctx.place)
-        ctx.groups, ctx.in_kernel = (
-            settings[2],
-            backward_takes_activation(residual is not None, *ctx.activation),
-        )
+        ctx.groups = settings[2]
+        ctx.in_kernel = backward_takes_activation(residual is not None, *ctx.activation)
         extras = (bias, residual, None) if ctx.in_kernel else (None, None, y if ctx.activation[0] else None)
         ctx.save_for_backward(x, scale, *saved, *extras)
         if recompute:

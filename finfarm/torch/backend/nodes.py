@@ -42,12 +42,11 @@ def storage(node: Any) -> int | None:
 
 
 def is_opaque(node: Node) -> bool:
-    """Whether it may do anything, as a custom operator, a subgraph or a change of autocast or grad mode may."""
+    """Whether it may do anything, as one of `torch.ops`, a subgraph or a change of autocast or grad mode may."""
     if node.op != "call_function":
         return node.op == "call_module"
-    return getattr(node.target, "__module__", None) not in _KNOWN_MODULES and not internals.is_aten(
-        node.target
-    )
+    module = getattr(node.target, "__module__", None)
+    return module not in _KNOWN_MODULES and not internals.is_native_functional(node.target)
 
 
 def name(node: Node) -> str:

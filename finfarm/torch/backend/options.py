@@ -24,7 +24,7 @@ class Options:
     bundle: Location = None
     server: str | None = None
     budget: float | None = None  # seconds a problem; 0 tunes nothing
-    total_budget: float | None = None  # for one graph
+    total_budget: float | None = None  # for each round of tuning of one graph
     baseline: bool | None = None  # by default on a GPU; the CPU's times rank nothing
     strict: bool = False
 

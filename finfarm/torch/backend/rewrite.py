@@ -150,10 +150,10 @@ def _pinned(graph: Graph, aliases: Aliases, decisions: Sequence[Decision]) -> li
     """The nodes that make memory whose strides must stay as the model had them."""
     seen: set[int | None] = set()
     for node in graph.nodes:
-        called, first = name(node), nodes.argument(node, 0, "input")
-        if node.op == "output" or nodes.is_opaque(node) or _reinterprets(node) or called in _NEED_STRIDES:
+        first = nodes.argument(node, 0, "input")
+        if _needs_strides(node):
             seen.update(map(nodes.storage, node.all_input_nodes))
-        elif called in _MAY_COPY and _write_could_tell(aliases, first, node):
+        elif name(node) in _MAY_COPY and _write_could_tell(aliases, first, node):
             seen.add(nodes.storage(first))
     inner = {node for decision in decisions for node in decision.block.nodes[:-1]}
     ends = {decision.block.nodes[-1] for decision in decisions}
@@ -186,9 +186,12 @@ def _restore_strides(graph: Graph, pinned: Sequence[Node]) -> None:
         restored.meta.pop("unbacked_bindings", None)  # a size that depends on data is bound only once
         node.replace_all_uses_with(restored, lambda user: user is not restored)  # noqa: B023
     for node in graph.nodes:
-        if node.op == "call_method" and name(node) in _VIEWS and not node.kwargs and not _reinterprets(node):
+        if node.op == "call_method" and name(node) in _VIEWS and not _needs_strides(node):
             node.target = _VIEWS[name(node)]
 
 
-def _reinterprets(node: Node) -> bool:
-    return name(node) == "view" and isinstance(nodes.argument(node, 1, "dtype"), torch.dtype)
+def _needs_strides(node: Node) -> bool:
+    """A view needs them only if it cannot become a reshape, which takes no type and has other keywords."""
+    if name(node) in _VIEWS:
+        return bool(node.kwargs) or isinstance(node.args[-1], torch.dtype)
+    return node.op == "output" or nodes.is_opaque(node) or name(node) in _NEED_STRIDES

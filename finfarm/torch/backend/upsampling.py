@@ -74,6 +74,7 @@ def _factors(upsampling: Node) -> list[int] | None:
 
 
 def _is_plain(conv: Convolution) -> bool:
+    """Dense, of stride 1, with several taps, and padded by less than its filter."""
     w, window = value(conv.w), conv.window
     if not window or window.transposed or {*window.stride, *window.dilation, window.groups} != {1}:
         return False
