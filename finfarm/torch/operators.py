@@ -22,7 +22,7 @@ def _place(*operands: Tensor) -> tuple[bool, str, bool]:
     "finfarm::convolution", mutates_args=(), schema=f"(Tensor x, Tensor w, {WINDOW}) -> Tensor"
 )
 def convolution(x: Tensor, w: Tensor, *window: Any) -> Any:
-    return _convolve(x, w, *window)
+    return _convolve(x, w, *window).detach()  # autograd would forbid writing to a view
 
 
 @convolution.register_fake
@@ -96,7 +96,7 @@ def batch_norm(
     y, *saved = norm.fused(x, scale, bias, *running, None, *settings)
     mean, inv_std = (each.to(scale.dtype) for each in saved)
     new_mean, new_var = (scale.new_empty(0) if each is None else each for each in running)
-    return y, mean, inv_std, new_mean, new_var
+    return y.detach(), mean, inv_std, new_mean, new_var
 
 
 @torch.library.custom_op("finfarm::batch_norm_backward", mutates_args=())

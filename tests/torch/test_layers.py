@@ -342,3 +342,13 @@ def test_a_captured_step_follows_its_input(torch, pair, launched, last):
     graph.replay()
     assert len(launched) == 10
     assert_agree(found, p.step(p.theirs), half=True)
+
+
+def test_an_operators_result_may_be_changed_in_place(torch):
+    x, w = (torch.randn(2, 2, 3, 3, device=DEVICE, requires_grad=True) for _ in range(2))
+    ops, ones = torch.ops.finfarm, torch.ones(2, device=DEVICE)
+    y = ops.convolution(x, w, [1, 1], [1, 1], [1, 1], False, [0, 0], 1).relu_()
+    ours = ops.batch_norm(y, ones, ones, None, None, 0.1, 1e-5)[0].relu_()
+    z = torch.conv2d(x, w, padding=1).relu()
+    theirs = torch.nn.functional.batch_norm(z, None, None, ones, ones, training=True).relu()
+    assert_agree(*([each, *torch.autograd.grad(each.sin().sum(), (x, w))] for each in (ours, theirs)))
