@@ -63,6 +63,9 @@ DEVICE void in_batches(const P& part, int first, int count, Fetch fetch, Visit v
             at[i].live &= done + i < count;
             items[i] = fetch(at[i], first + DIRECTION * (done + i));
         }
+#ifdef __AMDGCN__
+        copy_commit();  // or LLVM moves each load down to its use
+#endif
         UNROLL for (int i = 0; i < BATCH; i++) if (at[i].live) visit(at[i], items[i], first + DIRECTION * (done + i));
     }
 }

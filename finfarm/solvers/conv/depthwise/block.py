@@ -28,7 +28,7 @@ class Thread:
         self.writes = down.up * across.targets / across.vector_pixels[1]
 
     def registers(self, ahead: int, target: Target) -> int:
-        """In backward weights, AMD's compiler tends to convert prefetched rows to float as soon as they are loaded."""
+        """In backward weights, AMD's compiler tends to hold prefetched rows as floats, and an address for each load."""
         widened = self.gradient and target.platform == "amd"
         packed = 1 if widened else min(4 // self.problem.dtype.size, self.vec * self.across.vector_pixels[0])
         prefetched = ahead * (self.sources + self.gradient * self.targets) // packed
@@ -36,7 +36,8 @@ class Thread:
         epilogue = self.problem.epilogue
         per_channel = self.vec * (epilogue.scale + epilogue.bias)
         fused = 4 * bool(epilogue) + per_channel + self.targets // packed * epilogue.add
-        return held + prefetched + fused + 30 + 12 * self.gradient
+        addresses = widened * ahead * int(2 * (self.reads + self.writes))
+        return held + prefetched + addresses + fused + 30 + 12 * self.gradient
 
     def instructions(self, run: int) -> float:
         widened = self.problem.dtype.size == 2
