@@ -4,7 +4,7 @@
 // TILE_M × TILE_N panels after another. Its last four waves are the producers. They fill a ring of STAGES stages and
 // run ahead into the next tile, through TMA, or with copy_async for an operand that TMA cannot address (GATHER_A,
 // GATHER_B). The WARPGROUPS warpgroups before them are the consumers: each multiplies STRIPS panels of A by the first
-// TILE_COLUMNS rows of B, and stores the result in panels of 64 × LINE.
+// TILE_COLUMNS rows of B, and stores the result in panels of 64 × LINE. B's panels may have fewer rows, B_ROWS.
 //
 // A tile has HEIGHT panels of A. That is TILE_M in the static form. The dynamic form may get a lower one at run time,
 // which spreads the same work over more blocks and leaves room for more stages.
@@ -18,6 +18,8 @@
 // A Job describes the matrices. Its `step` leads from one of a block's TILES to the next. For one tile, it gives:
 //   chunks                 how many there are
 //   is_short(chunk)        whether only the first SHORT_STEPS of its four steps have terms
+//   has_a, has_b           whether a panel is needed. TMA is slow to supply zeros, so the others keep stale data,
+//                          whose sums are never stored
 //   load_a, load_b         load one panel of a chunk
 //   load_residual          loads one panel of the residual, which may be RESIDUAL_TRANSPOSED
 //   write                  stores one strip of sums
@@ -142,22 +144,22 @@ struct TileWriter {
     }
 };
 
-// A producer wave's share of the panels that are wanted below END. It starts load(panel) for each.
-template <int FIRST, int END, class Wanted, class Load> DEVICE void load_panels(Barrier& full, Wanted wanted, Load load) {
+// A producer wave's share of the panels below END. It starts load(panel) for each that has any rows(panel).
+template <int FIRST, int END, class Rows, class Load> DEVICE void load_panels(Barrier& full, Rows rows, Load load) {
     if (GATHERS && !elect_one()) return;
     int count = 0;
-    UNROLL for (int panel = FIRST; panel < END; panel += 4) count += wanted(panel);
-    full.arrive_expecting(count * PANEL);
-    UNROLL for (int panel = FIRST; panel < END; panel += 4) if (wanted(panel)) load(panel);
+    UNROLL for (int panel = FIRST; panel < END; panel += 4) count += rows(panel);
+    full.arrive_expecting(count * 128);
+    UNROLL for (int panel = FIRST; panel < END; panel += 4) if (rows(panel)) load(panel);
 }
 
 #if EPILOGUE_ADD
 // The producers' part. A stage has a panel for each strip, then the next panel for each.
 template <int LOADER, class Job> DEVICE void load_residual(Sizes sizes, Cursor& cursor, const Job& job) {
     UNROLL for (int first = 0; first < STRIP_PANELS; first += RESIDUAL_PANELS, cursor.advance()) {
-        auto wanted = [&](int panel) { return panel % TILE_M < HEIGHT && first + panel / TILE_M < STRIP_PANELS; };
+        auto rows = [&](int panel) { return 64 * (panel % TILE_M < HEIGHT && first + panel / TILE_M < STRIP_PANELS); };
         cursor.empty().wait(cursor.parity ^ 1);
-        load_panels<LOADER, TILE_M * RESIDUAL_PANELS>(cursor.full(), wanted, [&](int panel) {
+        load_panels<LOADER, TILE_M * RESIDUAL_PANELS>(cursor.full(), rows, [&](int panel) {
             const int strip = panel % TILE_M, which = panel / TILE_M;
             job.load_residual(cursor.a() + (which * HEIGHT + strip) * PANEL, cursor.full(), strip, first + which);
         });
@@ -196,11 +198,14 @@ DEVICE void load_tiles(Shared& shared, const Operands& operands, Sizes sizes, co
         _Pragma("unroll 1") for (int chunk = 0; chunk < job.chunks; chunk++, cursor.advance()) {
             Barrier& full = cursor.full();
             auto load_a = [&](int panel) { job.load_a(cursor.a() + panel * PANEL, operands.a, full, chunk, panel); };
-            auto load_b = [&](int panel) { job.load_b(cursor.b() + panel * PANEL, operands.b, full, chunk, panel); };
-            auto wanted = [&](int panel) { return panel >= A_PANELS || (!cursor.tap && panel < HEIGHT + (ROW_TAPS > 1)); };
+            auto load_b = [&](int panel) { job.load_b(cursor.b() + panel * B_ROWS * 128, operands.b, full, chunk, panel); };
+            auto rows = [&](int panel) {
+                if (panel >= A_PANELS) return B_ROWS * job.has_b(panel - A_PANELS);
+                return 64 * (!cursor.tap && panel < HEIGHT + (ROW_TAPS > 1) && job.has_a(panel));
+            };
             cursor.empty().wait(cursor.parity ^ 1);
             load_panels<(GATHER_A ? A_PANELS : 0) + LOADER, A_PANELS + (GATHER_B ? 0 : TILE_N)>(
-                full, wanted, [&](int panel) { panel < A_PANELS ? load_a(panel) : load_b(panel - A_PANELS); });
+                full, rows, [&](int panel) { panel < A_PANELS ? load_a(panel) : load_b(panel - A_PANELS); });
             if (GATHER_A) _Pragma("unroll 1") for (int panel = 0; panel < TILE_M; panel++) load_a(panel);
             if (GATHER_B) _Pragma("unroll 1") for (int panel = 0; panel < TILE_N; panel++) load_b(panel);
             if (GATHERS) full.arrive_after_copies();

@@ -102,3 +102,12 @@ def test_one_dynamic_build_takes_every_height(options, taps, verify):
         for panels in (1, 2, 3, 4, 5, 6, 10)
     ]
     assert len({plan.builds for plan in plans}) == 1
+
+
+@pytest.mark.parametrize("splits", [1, 2])
+@pytest.mark.parametrize("swapped", [0, 1])
+def test_the_last_panel_of_x_overlaps_the_one_before(swapped, splits, verify):
+    command = f"convfp16 -n 2 -c 136 -k 72 -H 7 -W 7 -y 1 -x 2 {LAST} -F 4"
+    tile = {"groups": 2, "strips": 2, "width": 1, "pad_x": 0, "tail": 0}
+    plan = verify("ConvHopperWeights", command, swapped=swapped, splits=splits, **tile)
+    assert dict(plan.builds[-1].defines)["X_OVERLAP"] == 56

@@ -23,10 +23,10 @@ constexpr u32 TILES_N = ceil_div(CHANNELS, 64 * TILE_N);
 #define CHANNEL_STRIDE i64(RESULT_LAST ? 1 : RESULT_PLANE)
 
 // With WRITE_ZEROS, only the first phase has taps, and it also writes the other phases' zeros, in whole vectors.
-DEVICE void put(Sizes sizes, T* to, Vec<T, VECTOR> values) {
+template <int COUNT> DEVICE void put(Sizes sizes, T* to, Vec<T, COUNT> values) {
     if constexpr (WRITE_ZEROS) {
-        Vec<T, WRITE_ZEROS ? VECTOR * SPACING_W : 1> zeros = {}, spaced = {};
-        UNROLL for (int i = 0; i < VECTOR; i++) spaced[i * SPACING_W] = values[i];
+        Vec<T, COUNT * SPACING_W> zeros = {}, spaced = {};
+        UNROLL for (int i = 0; i < COUNT; i++) spaced[i * SPACING_W] = values[i];
         UNROLL for (int row = 0; row < SPACING_D * SPACING_H; row++)
             store(to + (row / SPACING_H * RESULT_H + row % SPACING_H) * RESULT_W, row ? zeros : spaced);
     } else store(to, values);
@@ -72,13 +72,19 @@ struct Job {
     DEVICE int first_term(u32 chunk) const { return (first_chunk + chunk) / ROW_TAPS % CHUNKS_PER_TAP * LINE; }
     DEVICE bool is_short(u32 chunk) const { return SHORT_STEPS < 4 && first_term(chunk) + LINE > TERMS; }
 
+    // With ROW_TAPS, the last row's padding may lie in the panel behind the last.
+    DEVICE bool has_a(int panel) const {
+        return (!DYNAMIC && PIXEL_PANELS % TILE_M == 0) || !panel || first_panel + panel < PIXEL_PANELS + (ROW_TAPS > 1);
+    }
+    DEVICE bool has_b(int panel) const { return CHANNELS % (64 * TILE_N) == 0 || first_channel + panel * B_ROWS < CHANNELS; }
+
     DEVICE void load_a(char* to, const OperandA& source, Barrier& barrier, u32 chunk, int panel) const {
         load_window<TERMS, !A_ALONG_K>(sizes, to, source, barrier, first_panel + panel, first_term(chunk), tap(chunk));
     }
 
     // The filters are [channel][tap][term] if B_ALONG_K, else [term][tap][channel].
     DEVICE void load_b(char* to, const TensorMap& map, Barrier& barrier, u32 chunk, int panel) const {
-        int term = first_term(chunk), channel = first_channel + panel * 64;
+        int term = first_term(chunk), channel = first_channel + panel * B_ROWS;
         load_box(to, map, barrier, B_ALONG_K ? term : channel, tap(chunk)[3], B_ALONG_K ? channel : term);
     }
 
@@ -139,11 +145,13 @@ struct Job {
                 });
             });
 #else
-            writer.scatter<VECTOR, !RESULT_LAST>(panel, [&](int row, int column, Vec<T, VECTOR> values) {
+            auto store_at = [&](int row, int column, auto values) {
                 i64 at = offset(pixel_at(sizes, pixels, row));
                 int channel = channels + column;
                 if (at >= 0 && channel < CHANNELS) put(sizes, operands.out + at + channel * CHANNEL_STRIDE, values);
-            });
+            };
+            if (DYNAMIC && !MISALIGNMENT) writer.scatter<DYNAMIC ? VECTOR_ELEMENTS : VECTOR, !RESULT_LAST>(panel, store_at);
+            else writer.scatter<VECTOR, !RESULT_LAST>(panel, store_at);
 #endif
         }
     }

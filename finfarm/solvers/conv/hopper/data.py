@@ -39,6 +39,7 @@ from finfarm.solvers.sizes import Macros, Size
 
 MAX_TAPS = 1024
 MIN_SPLIT_CHUNKS = 4
+DYNAMIC_TILES = ((6, 1), (6, 2), (3, 3))  # height and width. TF32's store buffers may leave no room for them
 FAMILY = ("groups", "strips", "width", "gather")
 
 
@@ -113,8 +114,7 @@ class Product:
         self.channels, self.plane = self.result.shape[1], prod(self.result.shape[2:])
         self.panels = pixel_panels(p, self.phases.window.pixel_grid)
         self.dense = max(self.phases.spacing) == 1
-        self.transposes = p.tf32 and p.direction is Direction.BACKWARD_DATA  # wgmma cannot transpose a TF32 B
-        self.filter_channels = p.k if self.transposes else p.c  # along a line
+        self.backward = p.direction is Direction.BACKWARD_DATA
         self.a_in_registers = p.tf32 and is_planar(p)
         self.last = self.result.channels_last or (not p.dynamic and self.plane == 1)
         chunks = prod(p.filter) * ceil_div(self.source.shape[1], line(p))
@@ -126,14 +126,14 @@ class Product:
         for run in gather_runs(p, self.source) if self.phases.window.pointwise else (0,):
             for tile in Tile.every(self.target, run, p.dtype.size // 2, row_taps):
                 fits = tile.has_spare_registers or not self.a_in_registers
-                # A low tile or a very wide one can win on the tuned size, but adapts badly to others.
-                scales = not p.dynamic or tile.height >= 4 or (tile.height, tile.width) == (3, 3)
-                if fits and scales and tile.width <= ceil_div(self.channels, 64):
+                if p.dynamic:  # others can win on the tuned size, but only these adapt well to the rest
+                    fits &= (tile.height, tile.width) in DYNAMIC_TILES or (p.tf32 and tile.height == 4)
+                if fits and tile.width <= ceil_div(self.channels, 64):
                     yield from ({**vars(tile), "gather": run, **each} for each in self._paddings(run))
 
     def _paddings(self, run: int) -> Iterator[Params]:
         """Which operands are copied with their channels padded to whole lines."""
-        filters = int(self.filter_channels % line(self.p) > 0)
+        filters = int(self.p.c % line(self.p) > 0 or (self.backward and self.p.k % line(self.p) > 0))
         source = int(not run and can_pad(self.p, self.source))
         for pad_filters, pad_source in sorted({(0, 0), (filters, 0), (filters, source)}):
             yield {"pad_filters": pad_filters, "pad_source": pad_source}
@@ -156,6 +156,17 @@ class Product:
         counts = {min(count, int(self.chunks) // MIN_SPLIT_CHUNKS) for count in (filling, filling // 2)}
         return sorted(count for count in counts if count > 1)
 
+    def _transposes(self, pad_filters: int) -> bool:
+        """Whether backward data copies the filters with the terms innermost. wgmma cannot transpose a TF32 B."""
+        return self.backward and bool(self.p.tf32 or pad_filters)
+
+    def _filter_clocks(self, pad_filters: int) -> float:
+        """For a panel of B. If it runs across the terms, TMA supplies zeros for the last terms and channels."""
+        terms = fetch_clocks(self.p, self.source.shape[1], pad_filters)
+        if not self.backward or self._transposes(pad_filters):
+            return terms
+        return terms + fetch_clocks(self.p, self.channels, 0) - FETCH_CLOCKS
+
     def clocks(self, params: Params) -> float:
         p, target, tile = self.p, self.target, Tile.of(params)
         run, splits, height = params["gather"], params.get("splits", 1), self._height(tile)
@@ -164,7 +175,7 @@ class Product:
         pad_source, pad_filters = params["pad_source"], params["pad_filters"]
         fetches = (
             fetch_clocks(p, self.source.shape[1], pad_source or is_planar(p)),
-            fetch_clocks(p, self.filter_channels, pad_filters),
+            self._filter_clocks(pad_filters),
         )
         chunk = tile.chunk_clocks(run, height, fetches, height)
         if self.a_in_registers:  # which makes A's panels cost twice as much, and so narrow tiles slow
@@ -184,11 +195,14 @@ class Product:
         if self.shares_taps and (reason := phases.window.why_not()):
             raise RefusedError(reason)
         window, pixels = phases.window.fetch(self.source, staging, gather, params["pad_source"])
-        if self.transposes:
-            filters = transposed_filters_map(p, staging, params["pad_filters"])
+        transposes, rows = self._transposes(params["pad_filters"]), 64
+        if (along_terms := transposes or not self.backward) and self.channels < 64 * tile.width:
+            rows = round_up(ceil_div(self.channels, tile.width), 8)
+        if transposes:
+            filters = transposed_filters_map(p, staging, params["pad_filters"], rows)
         else:
             packed = staging.channels_last(p.w, multiple=pixel_multiple(params["pad_filters"]))
-            filters = filters_map(p, packed)
+            filters = filters_map(p, packed, rows)
         macros: Macros = {
             **window.macros(),
             **phases.macros(),
@@ -199,10 +213,12 @@ class Product:
             "TILE_COLUMNS": min(64 * tile.width, round_up(self.channels, 32)),
             "TAP_SHIFT": p.dilation[-1],
             "A_ALONG_K": not (is_planar(p) or gather),
-            "B_ALONG_K": p.direction is Direction.FORWARD or self.transposes,
+            "B_ALONG_K": along_terms,
+            "B_ROWS": rows,
             "RESULT_LAST": self.last,
             "WRITE_ZEROS": phases.writes_zeros,
             "VECTOR": self._vector(),
+            "MISALIGNMENT": self._misalignment(),
             "SPLITS": splits,
             "SPLIT_TILES": 1,
         }
@@ -247,3 +263,12 @@ class Product:
         if self.p.dynamic or not self.dense:
             return 1
         return gcd(width, self.result.shape[-1], widest) if self.shares_taps else gcd(self.plane, widest)
+
+    def _misalignment(self) -> int:
+        """0 if the dynamic form can store a channels-first result in whole vectors on this size, despite VECTOR."""
+        if self.last or not (self.p.dynamic and self.dense):
+            return 1
+        runs = (
+            (self.phases.window.pixel_grid[-1], self.result.shape[-1]) if self.shares_taps else (self.plane,)
+        )
+        return Size(sum(run * self.p.dtype.size % 16 for run in runs))

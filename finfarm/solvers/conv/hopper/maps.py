@@ -8,7 +8,14 @@ from operator import mul
 from finfarm.core import DType, Role, Tensor
 from finfarm.core.plan import Buffer, TensorMap
 from finfarm.operations.conv.problem import Direction
-from finfarm.solvers.conv.hopper.problem import HopperConv, is_planar, line, pads_images, panel_pixels
+from finfarm.solvers.conv.hopper.problem import (
+    HopperConv,
+    is_planar,
+    line,
+    pads_images,
+    panel_pixels,
+    pixel_panels,
+)
 from finfarm.solvers.conv.hopper.tile import Operand
 from finfarm.solvers.conv.layout import MAX_PIXELS, Packed, Staging
 from finfarm.solvers.conv.shape import is_pointwise, per_axis
@@ -97,6 +104,7 @@ class Window:
             **per_axis(PIXEL_GRID=(tuple(map(Divisor, grid)), 1), LOWER=(self.lower, 0), STEP=(self.step, 1)),
             "PIXEL_GRID_AREA": Divisor(prod(grid[1:])) if p.dims == 3 else 1,
             "PLANE": Divisor(prod(grid)),
+            "PIXEL_PANELS": Size(pixel_panels(p, grid)),
             "PIXELS": Size(p.n * prod(grid)),
             "DIMS": p.dims,
             "POINTWISE": self.pointwise,
@@ -124,17 +132,17 @@ def _pixels_map(p: HopperConv, packed: Packed, pixels: int) -> TensorMap:
     return _box_map(p, packed, (packed.pitch, pixels, 1), (panel_pixels(p), 1))
 
 
-def filters_map(p: HopperConv, packed: Packed) -> TensorMap:
+def filters_map(p: HopperConv, packed: Packed, rows: int) -> TensorMap:
     """[k][tap][c]"""
-    return _box_map(p, packed, (packed.pitch, prod(p.filter), p.k), (1, 64))
+    return _box_map(p, packed, (packed.pitch, prod(p.filter), p.k), (1, rows))
 
 
-def transposed_filters_map(p: HopperConv, staging: Staging, padded: int) -> TensorMap:
+def transposed_filters_map(p: HopperConv, staging: Staging, padded: int, rows: int) -> TensorMap:
     """[c][tap][k], in a copy that has k innermost and the other two axes in w's order."""
     taps = prod(p.filter)
     as_pixels = Tensor(p.w.name, p.dtype, (1, p.k, p.c * taps), Role.IN)
     packed = staging.channels_last(as_pixels, multiple=pixel_multiple(padded))
-    found = _box_map(p, packed, (packed.pitch, taps, p.c), (1, 64))
+    found = _box_map(p, packed, (packed.pitch, taps, p.c), (1, rows))
     pitch = found.strides[0]
     return replace(found, strides=(pitch * p.c, pitch)) if p.w_last and taps > 1 else found
 

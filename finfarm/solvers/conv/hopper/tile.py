@@ -139,6 +139,7 @@ class Tile:
             "PATCHES": patches,
             "ROW_TAPS": self.row_taps,
             "TAP_SHIFT": 0,
+            "B_ROWS": 64,
             "GATHER_A": gather_a,
             "GATHER_B": gather_b,
             "TMA_STORE": not scatter,

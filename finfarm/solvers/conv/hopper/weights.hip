@@ -7,14 +7,20 @@
 // If whole splits would leave compute units idle, the last split is only TAIL_CHUNKS long, and each of those units
 // takes several of its tiles.
 //
+// A tap's last panel of x starts X_OVERLAP channels early, so that it ends with the channels and TMA adds no zeros.
+//
 // With TF32, B must be channels-first. So x is always A, and dy is copied to that layout if it has another.
 #include "hopper/pipeline.h"
 #include "hopper/pixel_grid.h"
 
 constexpr u32 TAPS = FILTER_D * FILTER_H * FILTER_W, PANELS_PER_TAP = ceil_div(CHANNELS, 64);
 constexpr u32 X_PANELS = TAPS * PANELS_PER_TAP, DY_PANELS = ceil_div(FILTERS, 64), PITCH = X_PANELS * 64;
-constexpr u32 TILES_M = ceil_div(SWAPPED ? X_PANELS : DY_PANELS, TILE_M);
-constexpr u32 TILES_N = ceil_div(SWAPPED ? DY_PANELS : X_PANELS, TILE_N);
+constexpr u32 ALL_A = SWAPPED ? X_PANELS : DY_PANELS, ALL_B = SWAPPED ? DY_PANELS : X_PANELS;
+constexpr u32 TILES_M = ceil_div(ALL_A, TILE_M), TILES_N = ceil_div(ALL_B, TILE_N);
+
+DEVICE int first_channel(u32 x_panel) {
+    return x_panel % PANELS_PER_TAP * 64 - (x_panel % PANELS_PER_TAP == PANELS_PER_TAP - 1 ? X_OVERLAP : 0);
+}
 
 struct Job {
     EMPTY_IF_STATIC Sizes sizes;
@@ -35,13 +41,15 @@ struct Job {
         chunks = TAIL_CHUNKS && split == SPLITS - 1 ? TAIL_CHUNKS : SPLIT_CHUNKS + (split < LONGER_SPLITS);
     }
 
+    DEVICE bool has_a(int panel) const { return ALL_A % TILE_M == 0 || first_a + panel < ALL_A; }
+    DEVICE bool has_b(int panel) const { return ALL_B % TILE_N == 0 || first_b + panel < ALL_B; }
+
     template <bool OF_X, bool CHANNELS_FIRST, class From>
     DEVICE void load(char* to, const From& from, Barrier& barrier, int chunk, u32 panel) const {
         u32 tap = panel / PANELS_PER_TAP % TAPS;
         Vec<short, 4> shift = {short(tap % FILTER_W * DILATION_W), short(tap / FILTER_W % FILTER_H * DILATION_H),
                                short(tap / (FILTER_W * FILTER_H) * DILATION_D)};
-        int channel = (panel < X_PANELS ? panel % PANELS_PER_TAP : PANELS_PER_TAP) * 64;  // zeros, past the end
-        if constexpr (OF_X) load_window<CHANNELS, CHANNELS_FIRST>(sizes, to, from, barrier, first_chunk + chunk, channel, shift);
+        if constexpr (OF_X) load_window<CHANNELS, CHANNELS_FIRST>(sizes, to, from, barrier, first_chunk + chunk, first_channel(panel), shift);
         else load_plain<FILTERS, CHANNELS_FIRST>(sizes, to, from, barrier, first_chunk + chunk, panel * 64);
     }
     DEVICE void load_a(char* to, const OperandA& from, Barrier& barrier, int chunk, int panel) const {
@@ -56,7 +64,7 @@ struct Job {
         UNROLL for (int which = 0; which < TILE_N; which++) {
             u32 x = SWAPPED ? first_a + strip : first_b + which, dy = SWAPPED ? first_b + which : first_a + strip;
             const char* panel = writer.fill<SWAPPED>(sums, which);
-            writer.store_tma([&] { store_box(panel, operands.out, x % PANELS_PER_TAP * 64, x / PANELS_PER_TAP, dy * 64); });
+            writer.store_tma([&] { store_box(panel, operands.out, first_channel(x), x / PANELS_PER_TAP, dy * 64); });
         }
 #else
         float* partial = (float*)operands.out + i64(split) * FILTERS * PITCH;
@@ -85,7 +93,7 @@ finfarm_conv_hopper_weights_sum(const float* partials, T* dw SIZE_PARAMETERS) {
     __shared__ Vec<float, 4> parts[256];
     const i64 index = (i64(blockIdx.x) * QUADS + threadIdx.x % QUADS) * 4, k = index / PITCH;
     const u32 along = index % PITCH, tap = along / RUN % TAPS, c = along / (RUN * TAPS) * RUN + along % RUN;
-    const i64 first = k * PITCH + tap * PADDED + c;
+    const i64 first = k * PITCH + tap * PADDED + c + (c >= PADDED - 64 ? X_OVERLAP : 0);
     Vec<float, 4> sum = {};
     auto add = [&](Vec<float, 4> more) { UNROLL for (int i = 0; i < 4; i++) sum[i] += more[i]; };
 

@@ -5,7 +5,7 @@ from itertools import product
 from math import prod
 
 from finfarm.core import RefusedError, Target
-from finfarm.core.plan import Buffer, Launch, Plan
+from finfarm.core.plan import Buffer, Launch, Plan, TensorMap
 from finfarm.operations.conv.problem import Conv, Direction
 from finfarm.solvers.base import Params, ceil_div, combinations, round_up
 from finfarm.solvers.conv.base import ConvSolver
@@ -87,6 +87,7 @@ class ConvHopperWeights(ConvSolver):
             "TILE_COLUMNS": min(64 * tile.width, round_up(p.k, 32)) if swapped else 64 * tile.width,
             **per_axis(FILTER=(p.filter, 1), DILATION=(p.dilation, 1)),
             "CHANNELS": p.c,
+            "X_OVERLAP": -x.shape[0] % 64 if isinstance(x, TensorMap) and not planar and p.c > 64 else 0,
             "FILTERS": p.k,
             "A_ALONG_K": planar or isinstance(a, Buffer),
             "B_ALONG_K": pads_images(p) or isinstance(b, Buffer),
@@ -100,7 +101,7 @@ class ConvHopperWeights(ConvSolver):
         }
         tiles *= splits
         if stores:
-            dw = filters_map(p, Packed(Buffer("dw"), p.c))
+            dw = filters_map(p, Packed(Buffer("dw"), p.c), 64)
             multiply = tile.launch("weights", macros, tiles, (a, b, dw), target, p.dynamic)
             return Plan((*staging.steps(), multiply), staging.workspace)
         partials = staging.reserve(4 * splits * size)
@@ -161,7 +162,10 @@ def _estimates(
     pad_x, pad_dy = padding["pad_x"], padding["pad_dy"]
     copying = 0 if run and both else copy_clocks(p, p.x, target, pad_x)
     copying += 0 if run else copy_clocks(p, p.y, target, pad_dy)
-    fetches = [fetch_clocks(p, p.k, pad_dy or pads_images(p)), fetch_clocks(p, p.c, pad_x or is_planar(p))]
+    fetches = [
+        fetch_clocks(p, p.k, pad_dy or pads_images(p)),
+        fetch_clocks(p, p.c, pad_x or is_planar(p) or p.c > 64),
+    ]
     if swapped:
         fetches.reverse()
     for tile in Tile.every(target, run):
