@@ -274,7 +274,6 @@ finfarm_conv_few_pixels(const T* in, const T* w, T* out, void* workspace EPILOGU
             copy_commit();
             wave.multiply(shared.chunks[AHEAD < CHUNKS ? chunk % BUFFERS : chunk], part);
         }
-    allow_next_launch();
     __syncthreads();
     wave.write_sums(shared);
     __syncthreads();
@@ -282,10 +281,12 @@ finfarm_conv_few_pixels(const T* in, const T* w, T* out, void* workspace EPILOGU
 #if SPLITS > 1
     send_sums(shared, exchange);
     exchange.wait();
-    outputs.finish(out, epilogue, [&](u32 row) {
+    auto total = [&](u32 row) {
         return add_up<SPLITS>([&](u32 split) { return exchange.inbox.sums[split][row * ROW_VECTORS + own_vector()]; });
-    });
+    };
 #else
-    outputs.finish(out, epilogue, [&](u32 row) { return block_sums(shared, row, own_vector()); });
+    auto total = [&](u32 row) { return block_sums(shared, row, own_vector()); };
 #endif
+    allow_next_launch();  // any sooner is faster for one layer repeated, and slower for a network
+    outputs.finish(out, epilogue, total);
 }
