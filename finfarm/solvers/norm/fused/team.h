@@ -3,14 +3,18 @@
 // exchange_totals turns a block's state.totals into its team's, and every thread calls leave_team before it returns.
 
 #if CLUSTERED && defined(__CUDA_ARCH__)
+// Unlike cluster_sync, the second fence does not wait for writes to global memory. NVRTC has it from 12.8 on.
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 8
+#define RELEASE_SHARED "fence.acq_rel.cluster;\n"
+#else
+#define RELEASE_SHARED "fence.release.sync_restrict::shared::cta.cluster;\n"
+#endif
+
 // The blocks of a cluster read each other's shared memory, so none may exit before all have done so.
 DEVICE void exchange_totals(Sizes, TileState& state, float*, u32*, Index, int) {
     __shared__ float own[TOTALS];
     for_each<TOTALS>([&](int i) { own[i] = state.totals[i]; });
-    // Unlike cluster_sync, this does not wait for writes to global memory.
-    asm volatile("fence.release.sync_restrict::shared::cta.cluster;\n"
-                 "barrier.cluster.arrive.relaxed;\n"
-                 "barrier.cluster.wait;" ::: "memory");
+    asm volatile(RELEASE_SHARED "barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
     add_up<TOTALS, TEAM>(state.totals, [&](int i, int member) {
         const float* theirs;
         asm("mapa.u64 %0, %1, %2;" : "=l"(theirs) : "l"(own + i), "r"(member));
