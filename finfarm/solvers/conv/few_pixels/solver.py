@@ -125,17 +125,17 @@ class Configuration:
         piece = self.depth * layer.size
         lines = (piece + LINE - gcd(piece, layer.terms * layer.size, LINE)) / LINE
         pieces = self.chunks * (prod(self.patch.extents) + self.columns * layer.taps)
-        loads = pieces * (load * (1.2e-5 * piece + 3.8e-4 * lines) + turns * 1.1e-6 * piece)
-        round_trips = 0.45 * self.chunks / self.ahead
+        loads = pieces * (load * (1.3e-5 * piece + 4.6e-4 * lines) + turns * 1.1e-6 * piece)
+        round_trips = 0.38 * self.chunks / self.ahead
 
         height, width = self.rows // self.grid[0], self.columns // self.grid[1]
         parts, steps = self.chunks * layer.parts, turns * ceil_div(self.steps, self.slices)
-        products = parts * (0.03 + steps * (5e-6 * height * width + 2.7e-4 * (height + width)))
-        last_part = 5.8e-4 * steps * (height + width)  # which overlaps no loads
+        products = parts * (0.054 + steps * (1e-5 * height * width + 2.3e-4 * (height + width)))
+        last_part = 5.7e-4 * steps * (height + width)  # which overlaps no loads
 
-        sums = 4.5e-5 * turns * self.slices * self.rows * self.columns
-        exchange = 0.2 + 1.1e-4 * turns * pixels * self.columns if self.splits > 1 else 0
-        return 1.4 + loads + round_trips + products + last_part + sums + exchange
+        sums = 3.6e-5 * turns * self.slices * self.rows * self.columns
+        exchange = 0.17 + 1.4e-4 * turns * pixels * self.columns if self.splits > 1 else 0
+        return 1.25 + loads + round_trips + products + last_part + sums + exchange
 
     def plan(self) -> Plan:
         layer, p, target = self.layer, self.layer.problem, self.layer.target
