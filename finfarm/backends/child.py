@@ -31,7 +31,7 @@ class InterruptedCallError(Exception):
 
 
 def deadline(seconds: float) -> None:
-    """In the child: die unless this call returns in time. The kernel sees to it, whatever the parent does."""
+    """In the child: die unless this call returns in time. The OS enforces it, whatever the parent does."""
     signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
@@ -55,9 +55,8 @@ class Child:
         try:
             if self._interrupted:
                 raise EOFError
-            self._pipe.send_bytes(
-                cloudpickle.dumps((function, args, kwargs))
-            )  # a script's classes travel too
+            # Unlike pickle, cloudpickle can send a class that a script defines.
+            self._pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
             result: R
             result, error = self._pipe.recv()
         except (EOFError, OSError):
@@ -115,7 +114,7 @@ class Child:
 
 def serve(descriptor: int, niceness: int) -> None:
     """The child's main loop."""
-    # A service manager sends SIGTERM to every process. Dying of it would be held against the candidate.
+    # A service manager sends SIGTERM to every process. Dying of it would count as the candidate's crash.
     signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
     os.nice(niceness)
     threading.Thread(target=_die_with_parent, args=(descriptor,), daemon=True).start()

@@ -1,4 +1,4 @@
-"""Launching a program on arrays: on the host's by copying them, and on a library's where they lie."""
+"""Launching a program on arrays: host arrays are copied, and a library's are used in place."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -47,7 +47,7 @@ class Copying:
 class InPlace:
     """Launches on a library's arrays, on its current stream, with outputs and workspace from its allocator.
 
-    All that can be is worked out beforehand, since `__call__` runs for every layer of a training step.
+    The constructor does as much as it can, since `__call__` runs for every layer of a training step.
     """
 
     def __init__(

@@ -35,9 +35,7 @@ class Winner:
     objects: tuple[str, ...]  # the SHA-256 of each of the plan's builds
     vendor_ms: float | None = None  # the baseline's time, if it has one
     fingerprint: str | None = None  # of a dynamic kernel, whose solver plans other sizes
-    tuned_as: str | None = (
-        None  # the key that it was verified on, if `plan` is for another size than `problem`
-    )
+    tuned_as: str | None = None  # the key that it was verified on, if `plan` is for another size
 
     @property
     def verified(self) -> bool:
@@ -51,9 +49,7 @@ class Manifest:
     num_cu: int
     model: str
     winners: tuple[Winner, ...]
-    dynamic: tuple[
-        Winner, ...
-    ] = ()  # for other sizes: each dynamic solver's kernel, a problem's fastest first
+    dynamic: tuple[Winner, ...] = ()  # each dynamic solver's kernel, a problem's fastest first
 
 
 _MANIFEST = TypeAdapter(Manifest)

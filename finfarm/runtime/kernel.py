@@ -1,4 +1,4 @@
-"""A prepared kernel: what `finfarm.prepare` and a bundle hand out."""
+"""A prepared kernel: what `finfarm.prepare` and a bundle return."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -36,9 +36,7 @@ class Kernel:
         self._lock = Lock()
         theirs = {ours: name for name, ours in (names or {}).items()}
         self._tensors = {theirs.get(t.name, t.name): t for t in problem.tensors}
-        self._wanted = dict.fromkeys(
-            name for name, t in self._tensors.items() if t.role is not Role.OUT
-        ).keys()
+        self._wanted = {name: t for name, t in self._tensors.items() if t.role is not Role.OUT}.keys()
         self._settings = list(problem.scalars)
         self._allowed = self._wanted | self._settings
         self._first = next(iter(self._wanted))

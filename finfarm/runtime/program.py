@@ -111,11 +111,11 @@ class Program:
     def record(self, calls: Sequence[Mapping[str, int]]) -> AbstractContextManager[Callable[[], None]]:
         """A function that replays, as a graph, one call on each set of addresses."""
 
-        def walk() -> None:
+        def enqueue() -> None:
             for addresses in calls:
                 self(addresses)
 
-        return self.device.record(walk)
+        return self.device.record(enqueue)
 
     def close(self) -> None:
         while self.modules:

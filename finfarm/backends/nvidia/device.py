@@ -28,7 +28,7 @@ from finfarm.core import RefusedError, Target
 from finfarm.core.plan import Launch, TensorMap
 
 PORTABLE_CLUSTER = 8
-_RAISING = Lock()
+_ATTRIBUTE_LOCK = Lock()
 _DRIVER = Path("/dev/nvidiactl")
 _FIRST_DRIVER = {12: 525, 13: 580}  # for each major version of CUDA
 _DRIVER_API = 12000  # the version whose signatures compiled code assumes
@@ -144,11 +144,10 @@ class NvidiaDevice(Device):
         shape, strides = ([cu.cuuint64_t(n) for n in sizes] for sizes in (m.shape, m.strides))
         box, steps = ([cu.cuuint32_t(n) for n in sizes] for sizes in (m.box, m.steps))
         tensor = (element, len(shape), address, shape, strides)
+        swizzle = f"{m.swizzle}B" if m.swizzle else "NONE"
         options = (
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(
-                cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{f'{m.swizzle}B' if m.swizzle else 'NONE'}"
-            ),
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
@@ -187,7 +186,7 @@ def _function(module: int, launch: Launch) -> Any:
         "NON_PORTABLE_CLUSTER_SIZE_ALLOWED": int(launch.cluster > PORTABLE_CLUSTER),
     }.items():
         which = getattr(cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
-        with _RAISING:  # never lowered, since a dynamic kernel's other sizes may need more
+        with _ATTRIBUTE_LOCK:  # never lowered, since a dynamic kernel's other sizes may need more
             if value and value > _check(cu.cuFuncGetAttribute(which, function)):
                 _check(cu.cuFuncSetAttribute(function, which, value))
     return function

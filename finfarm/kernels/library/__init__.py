@@ -17,17 +17,12 @@ _COMMON = ("constants.h", "integers.h", "reductions.h", "fp16.h", "std.h")
 _ON_NVIDIA = ("hip.h", *_COMMON)  # NVRTC has the rest built in
 _ELSEWHERE = ("qualifiers.h", "math.h", "vectors.h", "intrinsics.h", "warp.h", *_COMMON)
 _SHORT_FLOATS = frozenset(("half", "bfloat16"))
+_C_HEADERS = ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib")
 
 REPLACED_HEADERS = frozenset(
     (
-        *(
-            f"{name}.h"
-            for name in ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib")
-        ),
-        *(
-            f"c{name}"
-            for name in ("assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib")
-        ),
+        *(f"{name}.h" for name in _C_HEADERS),
+        *(f"c{name}" for name in _C_HEADERS),
         *(f"cuda{name}.h" for name in ("", "_runtime", "_runtime_api", "_fp16", "_bf16")),
         *(f"hip/hip_{name}.h" for name in ("runtime", "runtime_api", "fp16", "bf16", "bfloat16")),
         *("device_launch_parameters.h", "vector_types.h"),

@@ -61,11 +61,6 @@ class GroupNorm(Problem):
         """The channels in a group."""
         return self.c // self.groups
 
-    @property
-    def count(self) -> int:
-        """How many values go into one mean."""
-        return self.group_size * self.pixels
-
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         def data(role: Role, name: str) -> Tensor:

@@ -25,13 +25,8 @@ _TFLOAT32 = 11
 _UNVERIFIED = "UNVERIFIED: predicted, and never run."
 _OPERATIONS = {  # those of sizes.c
     **{"+": "ADD", "-": "SUBTRACT", "*": "MULTIPLY", "/": "DIVIDE", "%": "MODULO"},
-    **{
-        "<<": "SHIFT_LEFT",
-        ">>": "SHIFT_RIGHT",
-        "min": "MINIMUM",
-        "max": "MAXIMUM",
-        "bit_length": "BIT_LENGTH",
-    },
+    **{"<<": "SHIFT_LEFT", ">>": "SHIFT_RIGHT"},
+    **{"min": "MINIMUM", "max": "MAXIMUM", "bit_length": "BIT_LENGTH"},
 }
 _SWIZZLES = (0, 32, 64, 128)
 

@@ -61,10 +61,8 @@ class Staging:
         """
         items, channels, *whole = tensor.shape
         size = None if size == tuple(whole) else size
-        pitch, dynamic = (
-            round_up(channels, multiple // tensor.dtype.size),
-            self.dynamic and tensor.name != "w",
-        )
+        pitch = round_up(channels, multiple // tensor.dtype.size)
+        dynamic = self.dynamic and tensor.name != "w"
         if (tensor.channels_last or (not dynamic and prod(whole) == 1)) and pitch == channels and not size:
             return Packed(Buffer(tensor.name), pitch)
         packed = Packed(self.reserve(items * prod(size or whole) * pitch * tensor.dtype.size), pitch)

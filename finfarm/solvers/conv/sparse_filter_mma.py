@@ -99,17 +99,10 @@ class Jobs:
     """One configuration: its block shape, resource use and estimated time."""
 
     def __init__(self, rows: Rows, channel_tiles: int, run: int, runs: int, images: int) -> None:
-        self.rows, self.channel_tiles, self.run, self.runs, self.images = (
-            rows,
-            channel_tiles,
-            run,
-            runs,
-            images,
-        )
-        self.channels, self.waves = (
-            channel_tiles * rows.tile_channels,
-            channel_tiles * rows.waves_per_tile(images * runs),
-        )
+        self.rows, self.channel_tiles = rows, channel_tiles
+        self.run, self.runs, self.images = run, runs, images
+        self.channels = channel_tiles * rows.tile_channels
+        self.waves = channel_tiles * rows.waves_per_tile(images * runs)
         self.threads = self.waves * rows.target.wave
         # The patches along the batch, the height and the width.
         self.counts = ceil_div(rows.problem.n, images), ceil_div(rows.down.steps, run * runs), rows.count
@@ -159,10 +152,8 @@ class Jobs:
         """An estimate for ranking."""
         (source, target), rows, down = self.patches, self.rows, self.rows.down
         chunks, splits = self.grid()
-        iterations, blocks = (
-            ceil_div(prod(self.counts), splits),
-            ceil_div(chunks * splits, rows.target.num_cu),
-        )
+        iterations = ceil_div(prod(self.counts), splits)
+        blocks = ceil_div(chunks * splits, rows.target.num_cu)
         # Rows that two patches share come from the cache, and short runs of bytes waste part of what is fetched.
         moved = 2 * self.images * self.channels * (0.7 * source.pixels + 1.3 * target.pixels)
         contiguous = self.channels if rows.problem.x_last else rows.width * (rows.count > 1 or target.pixels)

@@ -191,9 +191,8 @@ class Tiling:
         """
         norm, steps, units = self.norm, self.steps(team), self.target.num_cu
         blocks, resident, usable = self.slabs * self.tiles * team, self.resident, units
-        if (
-            clustered and team >= 4
-        ):  # a cluster stays within one group of compute units, so some are left over
+        # A cluster stays within one group of compute units, so some are left over.
+        if clustered and team >= 4:
             fit = self.target.shared_per_cu // (self.static_bytes + 2048 + kept * self.step_bytes)
             usable = ceil_div(9 * units, 10)
             resident = usable * max(self.per_cu, min(fit, 1280 // self.threads))
@@ -204,10 +203,7 @@ class Tiling:
         streaming = moved * busiest * self._scatter(rounds > 1 and pause_us > 0) * narrow / BYTES_PER_US
         if not pause_us:
             return streaming
-        if norm.epilogue.activation in (
-            Activation.SILU,
-            Activation.GELU,
-        ):  # their latency needs threads to hide it
+        if norm.epilogue.activation in (Activation.SILU, Activation.GELU):  # more threads hide their latency
             streaming *= 1 + 48 / (self.threads * min(self.per_cu, ceil_div(blocks, units)))
         overlap = min(self.per_cu, 4) ** 0.4 if rounds > 1 else 1
         total: float = streaming + rounds * (pause_us + team / 150 + self.tile / 256) / overlap

@@ -139,7 +139,7 @@ class Norm:
 
 class NormSolver(Solver[P]):
     supports = frozenset({"epilogue"})
-    inference = False  # the only phase that it takes, or the only one that it declines
+    inference = False  # True: it takes only inference. False: it takes every other phase
 
     @abstractmethod
     def view(self, problem: P) -> Norm: ...

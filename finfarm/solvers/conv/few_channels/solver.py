@@ -22,6 +22,7 @@ from finfarm.solvers.conv.window import Strip, axes_3d, stride_macros
 THREADS = 256
 MAX_REGISTERS = 200
 MAX_SPAN = 256
+MAX_CONFIGURATIONS = 8
 CODE_BUDGET = 1024  # multiply-adds in the loop
 
 
@@ -164,16 +165,15 @@ def _configurations(problem: Conv, target: Target) -> Iterator[tuple[Params, Con
         strip=[steps for steps in (1, 2, 4, 8, 16) if steps < 2 * axes_3d(problem)[2].steps],
         vec=[vec for vec in (1, 2, 4, 8) if vec <= widest],
     )
-    config = ((params, Configuration(problem, target, **params)) for params in candidates)
-    return ((params, config) for params, config in config if config.valid)
+    for params in candidates:
+        if (config := Configuration(problem, target, **params)).valid:
+            yield params, config
 
 
 @lru_cache(maxsize=64)
 def _ranked(problem: Conv, target: Target) -> list[Params]:
-    return shortlist(
-        [(config.clocks, params) for params, config in _configurations(problem, target)],
-        ("outs",),
-    )[:8]
+    estimates = ((config.clocks, params) for params, config in _configurations(problem, target))
+    return shortlist(estimates, ("outs",))[:MAX_CONFIGURATIONS]
 
 
 class ConvFewChannels(ConvSolver):

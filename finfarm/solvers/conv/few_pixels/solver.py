@@ -25,7 +25,7 @@ MAX_BLOCKS = 4  # for each compute unit
 MAX_CONFIGURATIONS = 24
 LINE = 128  # bytes in a line of the cache
 MAX_PREFETCH = 8e6  # bytes of weights; a longer prefetch only delays the first loads
-# For each compute unit. Beyond these, a deep pipeline wins back the time that it takes to fill.
+# For each compute unit. Beyond these, a kernel with a deep pipeline is faster.
 MAX_FLOPS, MAX_IMAGE_BYTES, MAX_WEIGHT_BYTES = 12e6, 40e3, 160e3
 
 
@@ -203,11 +203,9 @@ class ConvFewPixels(ConvSolver):
             return "it takes fp16, bf16 and TF32"
         if reason := cores.why_not(problem, target, tf32=True):
             return reason
-        images, units = problem.traffic - problem.w.nbytes, target.num_cu
-        if (
-            max(problem.flops / MAX_FLOPS, images / MAX_IMAGE_BYTES, problem.w.nbytes / MAX_WEIGHT_BYTES)
-            > units
-        ):
+        images = problem.traffic - problem.w.nbytes
+        units = max(problem.flops / MAX_FLOPS, images / MAX_IMAGE_BYTES, problem.w.nbytes / MAX_WEIGHT_BYTES)
+        if units > target.num_cu:
             return "a layer this large is not bound by latency"
         if problem.x.size >= 2**31:
             return "it counts elements in 32 bits"

@@ -31,7 +31,15 @@ from finfarm.solvers.conv.hopper.problem import (
     pixel_panels,
     why_not_hopper,
 )
-from finfarm.solvers.conv.hopper.tile import FETCH_CLOCKS, LAUNCH_CLOCKS, MEMORY_CLOCKS, PANEL, Operand, Tile
+from finfarm.solvers.conv.hopper.tile import (
+    FAMILY,
+    FETCH_CLOCKS,
+    LAUNCH_CLOCKS,
+    MEMORY_CLOCKS,
+    PANEL,
+    Operand,
+    Tile,
+)
 from finfarm.solvers.conv.layout import Staging
 from finfarm.solvers.conv.shape import per_axis, source_and_target
 from finfarm.solvers.conv.splits import sum_splits
@@ -40,7 +48,6 @@ from finfarm.solvers.sizes import Macros, Size
 MAX_TAPS = 1024
 MIN_SPLIT_CHUNKS = 4
 DYNAMIC_TILES = ((6, 1), (6, 2), (3, 3))  # height and width. TF32's store buffers may leave no room for them
-FAMILY = ("groups", "strips", "width", "gather")
 
 
 class ConvHopperData(ConvSolver):

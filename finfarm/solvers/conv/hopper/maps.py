@@ -82,10 +82,10 @@ class Window:
     def fetch(self, tensor: Tensor, staging: Staging, gather: bool, padded: int) -> tuple["Window", Operand]:
         """What `load_window` reads. If a copy is needed anyway, it has only the pixels that are read."""
         p = self.p
+        if self.pointwise and gather:
+            return self, Buffer(tensor.name)
         if self.pointwise:
-            return self, Buffer(tensor.name) if gather else plain_map(
-                p, tensor, staging, is_planar(p), padded
-            )
+            return self, plain_map(p, tensor, staging, is_planar(p), padded)
         if self.samples and not tensor.channels_last:
             packed = staging.channels_last(tensor, self.pixel_grid, self.step, pixel_multiple(padded))
             window = replace(self, source=self.pixel_grid, step=(1,) * len(self.step))

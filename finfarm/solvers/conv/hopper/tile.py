@@ -13,6 +13,7 @@ from finfarm.solvers.sizes import Macros, Size, bind
 PANEL = 8192  # bytes
 MAX_STAGES = 8
 MIN_STAGES = 3
+FAMILY = ("groups", "strips", "width", "gather")  # for `shortlist`
 
 # For ranking configurations, in clocks of one compute unit.
 PRODUCT_CLOCKS = 128  # a panel times a panel
@@ -70,7 +71,7 @@ class Tile:
         heights = [
             (rounds, ceil_div(panels, rounds * target.num_cu // across)) for rounds in (fewest, fewest + 1)
         ]
-        # The height is the time's last digit, since exported C can compute a minimum but cannot branch on a size.
+        # The height goes in the time's low bits, since exported C can take a minimum but cannot branch on a size.
         return min(rounds * (4 * height + 3) * 8 + height for rounds, height in heights) % 8
 
     def chunk_clocks(
@@ -115,10 +116,8 @@ class Tile:
         height: int | None = None,
     ) -> Launch:
         """The kernel in `name`.hip. `args` start with A, B and the result. A `height` is given at run time."""
-        patches, gather_a, gather_b, scatter = (
-            self.patches(target),
-            *(isinstance(a, Buffer) for a in args[:3]),
-        )
+        patches = self.patches(target)
+        gather_a, gather_b, scatter = (isinstance(arg, Buffer) for arg in args[:3])
         if height is None:
             height, stages = self.height, self.stages(target)
             stage = self.width if patches else height + self.width

@@ -22,7 +22,7 @@ from finfarm.solvers.conv.hopper.problem import (
     pixel_panels,
     why_not_hopper,
 )
-from finfarm.solvers.conv.hopper.tile import LAUNCH_CLOCKS, MEMORY_CLOCKS, PANEL, Tile
+from finfarm.solvers.conv.hopper.tile import FAMILY, LAUNCH_CLOCKS, MEMORY_CLOCKS, PANEL, Tile
 from finfarm.solvers.conv.layout import Packed, Staging
 from finfarm.solvers.conv.shape import per_axis
 from finfarm.solvers.sizes import Macros, Size
@@ -57,14 +57,11 @@ class ConvHopperWeights(ConvSolver):
             for padding in _paddings(p, run)
             for tile, division, clocks in _estimates(p, target, run, swapped, padding)
         ]
-        return shortlist(estimates, ("groups", "strips", "width", "gather"))
+        return shortlist(estimates, FAMILY)
 
     def plan(self, problem: Conv, target: Target, params: Params) -> Plan:
-        p, tile, staging = (
-            HopperConv.of(problem, self.dynamic),
-            Tile.of(params),
-            Staging(dynamic=self.dynamic),
-        )
+        p = HopperConv.of(problem, self.dynamic)
+        tile, staging = Tile.of(params), Staging(dynamic=self.dynamic)
         swapped, splits, gather = params["swapped"], params["splits"], bool(params["gather"])
         planar, chunks = is_planar(p), pixel_panels(p, p.out)
         window, x = Window.forward(p).fetch(p.x, staging, gather and _gathers_x(p), params["pad_x"])

@@ -35,12 +35,8 @@ class Block(ABC):
     """A block takes `features` channels of the tiled side and `chunks` of the patched one, in rounds."""
 
     def __init__(self, tiling: Tiling, rates: TargetRates, features: int, chunks: int, waves: int) -> None:
-        self.tiling, self.rates, self.target, self.problem = (
-            tiling,
-            rates,
-            rates.target,
-            tiling.folded.problem,
-        )
+        self.tiling, self.rates = tiling, rates
+        self.target, self.problem = rates.target, tiling.folded.problem
         self.features, self.chunks, self.waves = features, chunks, waves
         self.threads, self.feature_waves = waves * self.target.wave, ceil_div(features, 64)
         self.columns = self._columns()
@@ -104,10 +100,8 @@ class Block(ABC):
     def _clocks(self, blocks: int, rounds: int, other: LoadCost, finish: float) -> float:
         """An estimate that combines the compute throughput, the latency and the memory bandwidth."""
         rates, patch, (down, across) = self.rates, self.tiling.load_cost(0, self.chunks), self.fragments
-        nbytes, loading = (
-            rates.layers * (patch.nbytes + other.nbytes),
-            rates.layers * (patch.clocks + other.clocks),
-        )
+        nbytes = rates.layers * (patch.nbytes + other.nbytes)
+        loading = rates.layers * (patch.clocks + other.clocks)
         delay = LATENCY * (patch.trips + other.trips + (patch.loads + other.loads) / (48 * self.threads))
         passes = self.waves * self.steps * rates.depth
         multiply = passes * self.products * 256 / self.problem.dtype.size / rates.matrix_rate

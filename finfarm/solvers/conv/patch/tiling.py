@@ -1,6 +1,6 @@
 """The geometry of patch.h: folded strides, tiles of outputs and patches of inputs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property
 from math import gcd, prod
@@ -85,17 +85,10 @@ class Folded:
         """Whether it is read in whole chunks, or else gathered."""
         return side.channels_last and side.shape[1] // self.problem.groups * side.dtype.size % 16 == 0
 
-    def boxes(self, layers: int) -> Iterator[Box]:
+    def boxes(self, layers: int) -> Iterable[Box]:
         """The tiles worth trying, each once, for a block that takes `layers` at a time."""
-        seen = set()
-        for box in (
-            box
-            for pixels in (64, 128, 256, 512)
-            for box in self._boxes(pixels // layers, overhang=layers > 1)
-        ):
-            if box not in seen:
-                seen.add(box)
-                yield box
+        sizes = (pixels // layers for pixels in (64, 128, 256, 512))
+        return dict.fromkeys(box for pixels in sizes for box in self._boxes(pixels, overhang=layers > 1))
 
     def _boxes(self, pixels: int, *, overhang: bool) -> Iterator[Box]:
         """Tiles of up to this many pixels that divide each axis as evenly as they can.

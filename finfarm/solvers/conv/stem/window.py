@@ -112,9 +112,8 @@ class ForwardBlock(WindowBlock):
     @property
     def fragments(self) -> tuple[int, int]:
         pixels, features = self.sides
-        residual = (
-            pixels * features * self.problem.epilogue.add
-        )  # loaded once the operands' registers are free
+        # The residual is loaded once the operands' registers are free.
+        residual = pixels * features * self.problem.epilogue.add
         return pixels * features, max(2 * pixels + features, residual + features)
 
     @cached_property
@@ -130,9 +129,8 @@ class ForwardBlock(WindowBlock):
     def round(self) -> Round:
         (pixels, features), passes = self.sides, self.waves * round_up(self.window.terms, self.depth) // 16
         reads = passes * (2.5 * pixels / self.window.pair + features)
-        return Round(
-            passes * pixels * features, reads, self.nbytes * (1 + 8 / self.band)
-        )  # wide writes are faster
+        nbytes = self.nbytes * (1 + 8 / self.band)  # wide writes are faster
+        return Round(passes * pixels * features, reads, nbytes)
 
     def plan(self) -> Plan:
         run = gcd(self.y_run, self.sides[self.problem.y_last] * self.lane_columns)

@@ -51,10 +51,8 @@ class BandRows(Rows):
         self.strip = 16 // self.tile_channels
         self.strips = ceil_div(self.width, self.strip)
         vector_pixels = self._vector_pixels(across.source)
-        self.corner, last = (
-            across.first // vector_pixels * vector_pixels,
-            across.last(min(self.strip, across.target)),
-        )
+        self.corner = across.first // vector_pixels * vector_pixels
+        last = across.last(min(self.strip, across.target))
         if across.target <= self.strip:  # one strip covers a row, so its padding is left out of the matrices
             self.corner, last = max(self.corner, 0), min(last, across.source - 1)
         self.pieces = max(1, ceil_div(last + 1 - self.corner, self.strip))

@@ -1,6 +1,6 @@
 """Winograd's minimal filtering for fp32 3×3: transform, multiply at each point, transform back."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from itertools import accumulate
 from math import gcd, prod, sqrt
@@ -98,20 +98,9 @@ class Tiles:
         It has no epilogue, which follows the last transform, and no TF32, whose errors the transforms would amplify.
         """
         p, points = self.problem, (self.size + 2) ** 2
-        sizes = (
-            1,
-            points * p.c,
-            points * p.k,
-            (1, self.count),
-            (1, 1),
-            (1, self.count),
-            (0, 0),
-            (1, 1),
-            (1, 1),
-        )
-        return replace(
-            Conv(p.direction, p.dtype, *sizes, points * p.groups), x_last=p.x_last, y_last=p.y_last
-        )
+        row, ones = (1, self.count), (1, 1)
+        sizes = (1, points * p.c, points * p.k, row, ones, row, (0, 0), ones, ones, points * p.groups)
+        return Conv(p.direction, p.dtype, *sizes, x_last=p.x_last, y_last=p.y_last)
 
     def matrix(self, tensor: Tensor) -> Array:
         """The matrix that transforms a tensor to the points, with a row for each."""

@@ -1,1 +1,1 @@
-"""Batch norm in one launch."""
+"""Both passes of a norm in one kernel."""

@@ -1,1 +1,1 @@
-"""Batch norm in two launches."""
+"""A norm with a kernel for each pass."""
