@@ -1,9 +1,11 @@
 """The service's own JSON. What it shares with the command line is in jobs/results.py."""
 
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Literal
 
 from pydantic import BaseModel, Field
+from pydantic.json_schema import SkipJsonSchema
 
 from finfarm.formats.chips import Kind
 from finfarm.jobs.results import Candidate, Compilation, Device, Error, Result, SolverInfo
@@ -44,8 +46,9 @@ class JobSummary(BaseModel):
     skipped: dict[str, int] = Field(default={}, description="The input's calls of other operations, by name")
 
 
-class Unfinished(BaseModel):
-    """A problem, or a Fin job, that has no result yet."""
+@dataclass
+class Unfinished:
+    """A problem, or a Fin job, that has no result yet. FastAPI would put a pydantic model in the schema."""
 
     where: str
     description: str
@@ -56,7 +59,7 @@ class Unfinished(BaseModel):
 class Job(JobSummary):
     results: list[Result] = Field(description="Of the problems that are done, in the order of the input")
     compilations: list[Compilation] = Field(default=[], description="What compile jobs and Fin's steps built")
-    unfinished: list[Unfinished] = Field(default=[], description="Empty unless it is asked for")
+    unfinished: SkipJsonSchema[list[Unfinished]] = []  # private: empty unless the dashboard asks for it
     errors: list[Error] = Field(description="The entries that were refused, then those that failed")
     next: int | None = Field(description=_NEXT)
 
@@ -131,7 +134,7 @@ class Row(Candidate):
 
 class RowPage(BaseModel):
     rows: list[Row]
-    previous: int | None = Field(description="The `before` for the previous page; null on the first")
+    previous: SkipJsonSchema[int | None]  # private: the dashboard's `before` for the previous page
     next: int | None = Field(description=_NEXT)
 
 

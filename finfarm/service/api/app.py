@@ -20,6 +20,9 @@ from finfarm.solvers import registry
 
 WITHOUT_DATABASE = (*OPEN_PATHS, "/v1/targets", "/v1/solvers", "/v1/access")
 
+# Only the dashboard sends these, so the schema leaves them out.
+_PRIVATE_PARAMETERS = {"get_job": "unfinished", "list_find_db": "before", "list_perf_db": "before"}
+
 
 class Api(FastAPI):
     def warm_up(self) -> None:
@@ -48,9 +51,10 @@ class Api(FastAPI):
 
 async def _refuse_unknown_parameters(request: Request) -> None:
     """Otherwise a misspelt `deterministic` would be answered, in silence, with a kernel that is not."""
-    known = request.app.query_names.get(request.scope["route"].name)
+    route = request.scope["route"].name
+    known = request.app.query_names.get(route)
     for name in request.query_params:
-        if known is not None and name not in known:
+        if known is not None and name not in known and name != _PRIVATE_PARAMETERS.get(route):
             raise ApiError(
                 422, name[:80], f"no such parameter; this route takes {', '.join(known) or 'none'}"
             )

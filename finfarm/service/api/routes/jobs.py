@@ -122,7 +122,7 @@ async def get_job(
     id: JobId,
     after: Annotated[int, Query(ge=0, le=EVERY_PROBLEM, description="How many problems to skip")] = 0,
     limit: Annotated[int, Query(ge=0, le=EVERY_PROBLEM, description="By default, all")] = EVERY_PROBLEM,
-    unfinished: Annotated[bool, Query(description="Also list the problems that have no result")] = False,
+    unfinished: Annotated[bool, Query(include_in_schema=False)] = False,  # private: for the dashboard
 ) -> Response:
     """A job and its results so far."""
     return json_reply(

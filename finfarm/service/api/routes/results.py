@@ -33,7 +33,9 @@ _SEARCH = Query(
     pattern=PRINTABLE,
     description="Words that must each be part of the key, the description or the solver's name; or a command",
 )
-_BEFORE = Query(ge=0, le=MAX_INTEGER, description="The `previous` of the page after")
+_BEFORE = Query(
+    ge=0, le=MAX_INTEGER, include_in_schema=False
+)  # private: the dashboard passes `previous` as this
 
 
 @router.get("/applicability", response_model=Report[Survey])
