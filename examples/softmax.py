@@ -53,5 +53,6 @@ class Softmax(CustomKernel):
 if __name__ == "__main__":
     problem = Softmax(rows=512, columns=1024)
     [result] = finfarm.tune(problem).results
-    print(result.best)
-    print(finfarm.run(problem, x=np.zeros((512, 1024), np.float32))["y"][0, :3])
+    print(f"{result.best.params} is the fastest of {len(result.candidates)}: {result.best.time_ms:.3g} ms")
+    y = finfarm.run(problem, x=np.zeros((512, 1024), np.float32))["y"]
+    print("The first row adds up to", y[0].sum())

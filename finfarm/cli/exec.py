@@ -15,7 +15,7 @@ STARTUP = Path(__file__).parent / "startup"
 
 @app.command("exec", context_settings={"allow_interspersed_args": False})
 def execute(
-    command: Annotated[list[str], Argument(metavar="-- COMMAND…", help="Such as: python app.py")],
+    command: Annotated[list[str], Argument(metavar="COMMAND", help="Such as: -- python app.py")],
     db: Db = None,
     bundle: Annotated[Path | None, Option(metavar="FILE", help="Take the winners from this bundle.")] = None,
     missed: Annotated[
@@ -26,7 +26,10 @@ def execute(
     ] = False,
     strict: Annotated[bool, Option("--strict", help="A problem that has no winner raises an error.")] = False,
 ) -> None:
-    """Run an unchanged PyTorch program, and its child processes, on the winners."""
+    """Run an unchanged PyTorch program on the winners.
+
+    Its child processes use them too.
+    """
     import json
     import os
     import shlex

@@ -99,7 +99,7 @@ def export(
     db: Db = None,
     as_json: Json = False,
 ) -> None:
-    """Write the results as a find-db, a perf-db, CSV, a bundle or C source.
+    """Write the results as a bundle, C, CSV or MIOpen's files.
 
     A file appears whole or not at all.
     """
@@ -148,7 +148,7 @@ def export(
                 )
                 written = dict.fromkeys(paths, len(contents.manifest.winners))
             if unverified := sum(not winner.verified for winner in contents.manifest.winners):
-                print(f"{unverified} of the kernels are predicted, and marked as unverified", file=sys.stderr)
+                print(f"predicted, and marked as unverified: {unverified} of the kernels", file=sys.stderr)
         else:
             kind = cast("exports.Format", form.value)
             rows = Export(store, selection, source.value if source else None)

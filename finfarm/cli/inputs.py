@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from finfarm.cli.report import NothingUsableError, note
 from finfarm.formats import Fault, Reading, read_inputs
+from finfarm.formats.inputs import only_skipped
 from finfarm.formats.records import counted
 from finfarm.jobs.batch import aim
 
@@ -17,10 +18,10 @@ def read(
     inputs: Sequence[str], *, strict: bool = False, arch: str | None = None, num_cu: int | None = None
 ) -> Reading:
     reading = read_inputs(inputs)
-    if reading.skipped:
+    if reading.skipped and (reading.requests or reading.errors):
         note("skipped other operations", counted(reading.skipped))
     if not reading.requests:
-        raise NothingUsableError(reading.errors or [Fault("input", "it holds none of finfarm's operations")])
+        raise NothingUsableError(reading.errors or [only_skipped(reading)])
     noted = [request for request in reading.requests if strict and request.notes]
     return replace(
         reading,

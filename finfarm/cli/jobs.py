@@ -100,7 +100,10 @@ def prune(
     server: Server = None,
     as_json: Json = False,
 ) -> None:
-    """Delete ended jobs, workers that have left, and unused code objects. Results stay."""
+    """Delete old jobs and workers, but keep the results.
+
+    It deletes ended jobs, workers that have left, and unused code objects.
+    """
     from finfarm.service.client.client import Client
 
     server, as_json = _shared(context, server, as_json)

@@ -55,9 +55,11 @@ def worker(
 
     SIGTERM or Ctrl-C drains; a second one hands the tasks back.
     """
-    from finfarm.service.worker.supervisor import healthy, work, worker_devices
+    from finfarm.service.worker.supervisor import health_fault, work, worker_devices
 
     if check:
-        raise typer.Exit(0 if healthy(db) else 1)
+        fault = health_fault(db)
+        typer.echo(fault or "this host's workers are healthy", err=True)
+        raise typer.Exit(1 if fault else 0)
     if not work(db, name, worker_devices(role, device or ())):
         raise typer.Exit(2)

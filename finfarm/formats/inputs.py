@@ -1,6 +1,7 @@
 """Reads whatever a user gives: files, standard input or commands, told apart by their content."""
 
 import io
+import logging
 import os
 import re
 import sys
@@ -11,14 +12,17 @@ from math import inf
 from pathlib import Path
 from typing import TextIO
 
-from finfarm.core import RefusedError
+from finfarm.core import Problem, RefusedError
 from finfarm.core.errors import shown
 from finfarm.core.registry import is_key, operations
 from finfarm.core.request import Request
+from finfarm.core.signature import command
 from finfarm.formats.fin import STEPS, read_fin
 from finfarm.formats.logs import read_lines
-from finfarm.formats.records import Fault, Reading
+from finfarm.formats.records import Fault, Reading, counted
 from finfarm.formats.text import READ_ERRORS, decoded, lines_of
+
+Input = str | os.PathLike[str] | Problem
 
 MAX_JSON = 2**30
 
@@ -30,6 +34,7 @@ _COMMAND = re.compile(r"\s-|\s[–—−]|miopendriver\s", re.IGNORECASE)
 _NOTHING = (
     "no driver command, key or Fin job was found; for MIOpen to log them, set MIOPEN_ENABLE_LOGGING_CMD=1"
 )
+_OWN_KERNELS = "for a kernel of your own, name its Python file in FINFARM_OPERATIONS"
 
 
 def read_inputs(inputs: Sequence[str]) -> Reading:
@@ -48,6 +53,30 @@ def read_inputs(inputs: Sequence[str]) -> Reading:
         whole.jobs += reading.jobs
     whole.requests += requests.values()
     return whole
+
+
+def read_arguments(inputs: Sequence[Input]) -> Reading:
+    """The inputs of a Python call. Skipped operations are a warning, or an error if there is nothing else."""
+    for each in inputs:
+        if not isinstance(each, str | os.PathLike | Problem):
+            raise RefusedError(
+                f"an input is a path, a command or a problem, not {type(each).__name__}; pass several as *inputs"
+            )
+    reading = read_inputs(
+        [command(each) if isinstance(each, Problem) else os.fspath(each) for each in inputs]
+    )
+    if reading.skipped and reading.requests:
+        logging.getLogger(__name__).warning(f"skipped other operations: {counted(reading.skipped)}")
+    elif reading.skipped:
+        reading.errors.append(only_skipped(reading))
+    return reading
+
+
+def only_skipped(reading: Reading) -> Fault:
+    """The error for an input that holds nothing but other operations."""
+    return Fault(
+        "input", f"it holds none of finfarm's operations, only {counted(reading.skipped)}; {_OWN_KERNELS}"
+    )
 
 
 def read_text(text: str, origin: str, at_most: float = inf) -> Reading:
@@ -106,5 +135,15 @@ def read_stream(stream: TextIO, origin: str, at_most: float = inf) -> Reading:
             Fault(f"{origin}:{line}", "a Fin job is read only from a file that is all JSON")
         )
     if not (reading.requests or reading.errors or reading.skipped):
-        reading.errors.append(Fault(origin, _NOTHING if head.strip() else f"it is empty, so {_NOTHING}"))
+        reading.errors.append(Fault(origin, _why_nothing(head)))
     return reading
+
+
+def _why_nothing(head: str) -> str:
+    if not head.strip():
+        return f"it is empty, so {_NOTHING}"
+    if "(CustomKernel)" in head:
+        return f"this is Python, not a list of commands; {_OWN_KERNELS}"
+    if head.startswith("#") and "\n" not in head and _COMMAND.search(head):
+        return "it is all one comment: its line ends may have been lost, as by `curl -d`"
+    return _NOTHING

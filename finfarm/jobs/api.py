@@ -1,6 +1,5 @@
 """The functions that the package exports: `finfarm.tune`, `find`, `prepare` and `run`."""
 
-import logging
 import os
 from collections.abc import Sequence
 from functools import lru_cache
@@ -12,8 +11,7 @@ from finfarm.backends import default_device, open_device
 from finfarm.core import Problem
 from finfarm.db import UNLABELLED, Location, Store
 from finfarm.db.connection import for_reading, locate
-from finfarm.formats import Fault, Reading, command, read_inputs
-from finfarm.formats.records import counted
+from finfarm.formats import Input, read_arguments
 from finfarm.jobs.batch import aim, each
 from finfarm.jobs.bundle import one_request
 from finfarm.jobs.find import lookup as finding
@@ -28,8 +26,6 @@ from finfarm.jobs.tune.workload import Workload
 from finfarm.runtime.kernel import Kernel, run_once
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
-
-Input = str | os.PathLike[str] | Problem
 
 
 def tune(
@@ -56,7 +52,7 @@ def tune(
     options = Options(
         seconds, solver_names(solvers, dynamic), campaign or UNLABELLED, baseline=baseline, retry=retry
     )
-    reading = _read(inputs)
+    reading = read_arguments(inputs)
     count = len(reading.requests)
     with CompilePool() as pool, Evaluator(device) as evaluator:
         tuner = Tuner(opened(db), pool, evaluator)
@@ -83,7 +79,9 @@ def find(
     batch and the image's sizes at run time.
     """
     store, limits = opened(for_reading(db)), Limits(max_workspace, deterministic, runnable, dynamic)
-    return each(_read(inputs, arch, num_cu), lambda request: finding.find(store, request, limits))
+    reading = read_arguments(inputs)
+    reading.requests = aim(reading.requests, arch, num_cu)
+    return each(reading, lambda request: finding.find(store, request, limits))
 
 
 def prepare(
@@ -123,17 +121,3 @@ def opened(db: Location) -> Store:
 def _store(url: URL, _process: int) -> Store:
     """A forked process must not use its parent's connections."""
     return Store(url)
-
-
-def _read(inputs: Sequence[Input], arch: str | None = None, num_cu: int | None = None) -> Reading:
-    reading = read_inputs(
-        [command(each) if isinstance(each, Problem) else os.fspath(each) for each in inputs]
-    )
-    if reading.skipped:
-        message = f"skipped other operations: {counted(reading.skipped)}"
-        if reading.requests:
-            logging.getLogger(__name__).warning(message)
-        else:
-            reading.errors.append(Fault("input", message))
-    reading.requests = aim(reading.requests, arch, num_cu)
-    return reading

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Collection
+from difflib import get_close_matches
 from typing import Any
 
 from finfarm.core import Problem, RefusedError, Target
@@ -19,7 +20,9 @@ def solver_names(names: Collection[str], dynamic: bool = False) -> tuple[str, ..
     dynamic_names = tuple(filter(is_dynamic, registry()))
     for name in names:
         if name.lower() not in known:
-            raise RefusedError(f"unknown solver {name[:80]!r}; the solvers are {', '.join(registry())}")
+            close = [known[each] for each in get_close_matches(name[:80].lower(), known, 1, 0.85)]
+            hint = f"did you mean {close[0]}?" if close else f"the solvers are {', '.join(registry())}"
+            raise RefusedError(f"unknown solver {name[:80]!r}; {hint}")
         if dynamic and known[name.lower()] not in dynamic_names:
             raise RefusedError(f"{name} is not dynamic; the dynamic solvers are {', '.join(dynamic_names)}")
     return tuple(known[name.lower()] for name in names) or (dynamic_names if dynamic else ())
@@ -32,7 +35,8 @@ def usable(problem: Problem, target: Target, only: Collection[str] = ()) -> list
     if None not in reasons.values():
         which = "no dynamic solver" if only and all(map(is_dynamic, only)) else "no solver"
         causes = [f"{name}: {reason}" for name, reason in reasons.items()]
-        raise RefusedError("; ".join([f"{which} applies", *(causes or ["none is for this operation"])]))
+        absent = f"none {'of those chosen ' * bool(only)}is for this operation"
+        raise RefusedError("; ".join([f"{which} applies", *(causes or [absent])]))
     return [registry()[name] for name, reason in reasons.items() if reason is None]
 
 

@@ -27,6 +27,9 @@ def test_the_json_has_the_promised_fields(finfarm, card):
         (["tune", CONV, "--total-budget", "nan"], "budget"),
         (["tune", CONV, "--budget", "1", "--exhaustive"], "one or the other"),
         (["tune", CONV, "--solver", "Nope"], "Plain"),
+        (["tune", CONV, "--solver", "Plainn"], "did you mean Plain?"),
+        (["tune", "softmax --rows 4"], "only 1 softmax; for a kernel of your own, name its Python file in"),
+        (["export", "--format", "c", "--out", "k", CONV], "for these problems; tune first, or use"),
         (["compile", CONV, "--arch", "gfx908 -O0"], "unknown arch"),
         (["compile", CONV, "--arch", "gfx908", "--out", f"{__file__}/out"], "Not a directory"),
         (["find", CONV, "--arch", "gfx1100:xnack-"], "no such target"),
@@ -59,3 +62,9 @@ def test_a_note_that_problems_share_is_printed_once(finfarm):
     _, _, err = finfarm("problems", *(f"{NOTED} -n {n}" for n in (1, 2, 3)))
     [line] = err.splitlines()
     assert line.startswith("note: 2x1x96x35x35x1x0x0x1xNCHWxBwdxFP32x1 and 2 more: backward never")
+
+
+@pytest.mark.parametrize("group", [[], ["jobs"]])
+def test_no_commands_summary_is_cut_short(finfarm, group):
+    listing = finfarm(*group, "--help")[1].partition("Commands:")[2]
+    assert listing and "..." not in listing

@@ -2,6 +2,8 @@ import bz2
 import io
 import json
 
+import pytest
+
 from finfarm.formats import read_inputs, read_text, text
 from tests.samples import CONV_KEY, job
 
@@ -47,3 +49,16 @@ def test_a_job_pasted_into_a_report_does_not_hide_its_commands():
 def test_a_command_is_its_own_place():
     reading = read_inputs([COMMAND, "conv -n 0"])
     assert (reading.requests[0].where, reading.errors[0].where) == (COMMAND, "conv -n 0")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (f"# two layers{COMMAND}{COMMAND}", "curl -d"),
+        ("class Softmax(CustomKernel):\n    rows: int\n", "FINFARM_OPERATIONS"),
+        (f"# {COMMAND}\n", "no driver command"),
+    ],
+)
+def test_an_input_with_no_problem_gets_the_likely_cause(content, cause):
+    [error] = read_text(content, "body").errors
+    assert cause in error.message

@@ -60,6 +60,16 @@ def test_an_unusable_device_fails_the_whole_request(db):
         finfarm.tune(POINTWISE, device="gpu", db=db)
 
 
+def test_a_list_of_inputs_is_refused_with_the_remedy(db):
+    with pytest.raises(finfarm.RefusedError, match=r"not list; pass several as \*inputs"):
+        finfarm.tune([POINTWISE], db=db)
+
+
+def test_a_chosen_solver_of_another_operation_is_named_as_the_cause(db):
+    [error] = finfarm.tune(POINTWISE, solvers="BatchNormBlock", db=db).errors
+    assert error.message == "no solver applies; none of those chosen is for this operation"
+
+
 def test_run_takes_one_direction(db):
     with pytest.raises(finfarm.RefusedError, match="-F 1"):
         finfarm.run("conv -n 1", db=db)

@@ -60,7 +60,8 @@ def gather(
 ) -> tuple[Contents, list[Error]]:
     """One card's winners for a workload, or else for everything, and an error for each problem that has none."""
     if (contents := pack(store, _one_card(store, selection, workload), dynamic)) is None:
-        raise selection.lacks(f"tuned {'dynamic ' * dynamic}kernels to bundle")
+        what = f"tuned {'dynamic ' * dynamic}kernels{' for these problems' * bool(workload)}"
+        raise RefusedError(f"{selection.lacks(what)}; tune first, or use `finfarm export --predicted`")
     held = {winner.problem.key for winner in contents.manifest.winners}
     return contents, [
         Error(where=request.where, message=f"{request.problem.key} has no fresh winner: tune it first")

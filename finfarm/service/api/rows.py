@@ -14,6 +14,7 @@ from finfarm.jobs.solvers import solver_names
 from finfarm.jobs.staleness import is_fresh
 from finfarm.service.api.errors import ApiError, as_field_error
 from finfarm.service.models import Row, RowPage
+from finfarm.solvers import is_dynamic
 
 MAX_WORDS = 24
 
@@ -49,6 +50,7 @@ def row_page(store: Store, query: RowQuery, ranked: bool, verdict: str | None) -
             device=Device(**tuning.card._asdict()),
             campaign=tuning.campaign,
             rank=rank,
+            dynamic=is_dynamic(row.solver),
             stale=not is_fresh(row, tuning.problem, tuning.card.target),
         )
         for tuning, row, rank in (found[-query.limit :] if backwards else found[: query.limit])

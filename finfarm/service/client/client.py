@@ -15,7 +15,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from finfarm.core import RefusedError
-from finfarm.formats import command, read_inputs
+from finfarm.formats import Input, command, read_arguments
 from finfarm.formats.output import atomic
 from finfarm.formats.records import Json
 from finfarm.jobs.results import Error, Report, Result, SolverInfo
@@ -138,7 +138,7 @@ class Client:
 
     def find(
         self,
-        *inputs: str | os.PathLike[str],
+        *inputs: Input,
         arch: str | None = None,
         num_cu: int | None = None,
         max_workspace: int | None = None,
@@ -147,7 +147,7 @@ class Client:
         dynamic: bool = False,
     ) -> Report[Result]:
         """As `finfarm.find`, from the farm's results."""
-        reading = read_inputs([os.fspath(name) for name in inputs])
+        reading = read_arguments(inputs)
         report = Report[Result](errors=Error.of(reading.errors))
         limits = {
             "max_workspace": max_workspace,
@@ -165,7 +165,7 @@ class Client:
 
     def tune(
         self,
-        *inputs: str | os.PathLike[str],
+        *inputs: Input,
         arch: str | None = None,
         num_cu: int | None = None,
         budget: float | None = None,
@@ -175,7 +175,7 @@ class Client:
         wait_for_worker: bool = False,
     ) -> Report[Result]:
         """As `finfarm.tune`, on the farm. Files are read here, and only their problems are sent."""
-        tuning = RemoteRun.tuning(self, read_inputs([os.fspath(name) for name in inputs]))
+        tuning = RemoteRun.tuning(self, read_arguments(inputs))
         options: Json = {"budget": budget, "priority": priority, "solvers": solvers, "baseline": baseline}
         tuning.run(arch, num_cu, wait_for_worker=wait_for_worker, **options)
         return tuning.report

@@ -59,11 +59,13 @@ def work(database: str | None, name: str | None, devices: Sequence[str | None]) 
     return not supervisor.refused
 
 
-def healthy(database: str | None) -> bool:
-    """Whether this host has a running worker, and none that is lost or broken."""
+def health_fault(database: str | None) -> str | None:
+    """None if this host has a running worker, and none that is lost or broken."""
     with Store(database) as store:
-        states = {row.state for row in Workers(store.engine).all() if row.host == socket.gethostname()}
-    return Status.RUNNING in states and states.isdisjoint((Status.LOST, Status.BROKEN))
+        rows = [row for row in Workers(store.engine).all() if row.host == socket.gethostname()]
+    if failed := [f"{row.id} is {row.state}" for row in rows if row.state in (Status.LOST, Status.BROKEN)]:
+        return "; ".join(failed)
+    return None if any(row.state == Status.RUNNING for row in rows) else "this host has no running worker"
 
 
 class WorkerSupervisor:

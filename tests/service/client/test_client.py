@@ -6,6 +6,7 @@ import pytest
 
 from finfarm import Client, RefusedError
 from finfarm.db.farm import TaskResult, Tasks
+from finfarm.formats import parse_problem
 
 CONV = "conv -n 2 -c 4 -H 6 -W 6 -k 4 -F 1"
 
@@ -39,6 +40,13 @@ def test_find_takes_the_inputs_that_the_local_one_takes(client, tmp_path):
     assert [(each.count, each.device.arch) for each in report.results] == [(2, "gfx942"), (1, "gfx942")]
     assert [error.where for error in report.errors] == [f"{listing}:2"]
     assert client.find(report.results[0].key, arch="sm_90").results[0].device.arch == "sm_90"
+    assert client.find(parse_problem(CONV)[0].problem).results[0].key == report.results[0].key
+
+
+def test_other_operations_are_reported(client, caplog):
+    pool = "MIOpenDriver pool -n 1 -c 2"
+    assert "1 pool" in client.tune(pool).errors[0].message
+    assert not client.find(pool, CONV).errors and "1 pool" in caplog.text
 
 
 @pytest.mark.parametrize("reply", ["<html>", '{"items": []}'])

@@ -1,4 +1,6 @@
+import socket
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,3 +22,19 @@ def test_a_driver_that_hangs_while_the_gpus_are_counted_has_a_deadline(monkeypat
     monkeypatch.setattr(supervisor, "DRIVER_SECONDS", 0.1)
     with pytest.raises(RefusedError, match="no answer from the driver"):
         supervisor.worker_devices("all")
+
+
+@pytest.mark.parametrize(
+    ("states", "fault"),
+    [
+        (["running", "stopped"], None),
+        (["running", "broken", "lost"], "w1 is broken; w2 is lost"),
+        (["stopped"], "this host has no running worker"),
+    ],
+)
+def test_the_health_check_says_what_is_wrong(monkeypatch, tmp_path, states, fault):
+    rows = [
+        SimpleNamespace(id=f"w{n}", host=socket.gethostname(), state=each) for n, each in enumerate(states)
+    ]
+    monkeypatch.setattr(supervisor.Workers, "all", lambda _: rows)
+    assert supervisor.health_fault(str(tmp_path / "db")) == fault

@@ -38,6 +38,7 @@ def test_a_tuned_problem_is_found_and_listed(any_api):
     assert len(rows("perf-db", problem=CONV, arch="CPU", solver="convdirect")) == len(result["candidates"])
     (leader,) = rows("find-db")
     assert (leader["rank"], leader["time_ms"], leader["stale"]) == (1, result["best"]["time_ms"], False)
+    assert leader["dynamic"] is False
     for query in (
         {"problem": BACKWARD},
         {"arch": "gfx942"},
