@@ -1,6 +1,7 @@
 """Running a size that was never tuned on the code objects of a dynamic kernel that was tuned for another."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import cast
@@ -9,10 +10,11 @@ from finfarm.core import Problem, RefusedError, Target
 from finfarm.core.expression import tracing
 from finfarm.core.plan import Plan
 from finfarm.core.registry import operation_of
+from finfarm.core.signature import UnknownProblem
 from finfarm.kernels import fingerprint
 from finfarm.runtime.bundle import Contents, Winner
 from finfarm.runtime.traced import Traced
-from finfarm.solvers import Params, is_dynamic, registry, why_not
+from finfarm.solvers import Params, registry, why_not
 from finfarm.tuning.predict import PREDICTED_WORKSPACE, distance
 
 _ANY_SIZE = 2**20  # longer than any filter
@@ -52,7 +54,8 @@ class Resizer:
         target = Target.parse(contents.manifest.arch, contents.manifest.num_cu)
         self._layers: dict[Problem | None, list[_Resizable]] = defaultdict(list)
         for winner in contents.manifest.dynamic:
-            if is_dynamic(winner.solver) and (layer := layer_of(tuned := winner.problem.problem())):
+            tuned = winner.problem.problem()
+            if not isinstance(tuned, UnknownProblem) and (layer := layer_of(tuned)):
                 self._layers[layer].append(_Resizable(winner, tuned, target))
 
     def winner(self, problem: Problem) -> Winner | None:
@@ -74,12 +77,12 @@ class _Resizable:
         self._tuned, self._target = tuned, target
 
     def plan(self, problem: Problem) -> Plan | None:
-        """The solver is asked only if the trace does not hold for this size."""
-        if not self._is_current:
-            return None
+        """The solver is asked only if the formula does not hold for this size."""
         winner, (batch, _, *image) = self.winner, problem.tensors[0].shape
-        plan = self._traced and self._traced.plan_for(batch, *image)
-        return plan or resized_plan(winner.solver, winner.params, winner.plan, problem, self._target)
+        plan = self._plan_for(batch, *image) if self._plan_for else None
+        if plan is None and self._is_current:
+            return resized_plan(winner.solver, winner.params, winner.plan, problem, self._target)
+        return plan
 
     @cached_property
     def _is_current(self) -> bool:
@@ -91,11 +94,19 @@ class _Resizable:
         return fingerprint(plan, self._target) == self.winner.fingerprint
 
     @cached_property
-    def _traced(self) -> Traced | None:
-        try:
-            return traced(self.winner, self._target)
-        except RefusedError:
-            return None
+    def _plan_for(self) -> Callable[..., Plan | None] | None:
+        winner = self.winner
+        if winner.formula is None and self._is_current:
+            winner = with_formula(winner, self._target)
+        return winner.formula.function(winner.plan) if winner.formula else None
+
+
+def with_formula(winner: Winner, target: Target) -> Winner:
+    """A dynamic winner stays without one if its solver cannot be traced."""
+    try:
+        return replace(winner, formula=traced(winner, target).formula)
+    except RefusedError:
+        return winner
 
 
 def traced(winner: Winner, target: Target) -> Traced:

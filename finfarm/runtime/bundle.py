@@ -16,6 +16,7 @@ from finfarm.backends.base import DeviceInfo
 from finfarm.core import RefusedError
 from finfarm.core.plan import Plan
 from finfarm.core.signature import Signature
+from finfarm.runtime.formula import Formula
 
 VERSION = 2
 MAX_BYTES = 2**30  # unpacked
@@ -34,7 +35,8 @@ class Winner:
     plan: Plan
     objects: tuple[str, ...]  # the SHA-256 of each of the plan's builds
     vendor_ms: float | None = None  # the baseline's time, if it has one
-    fingerprint: str | None = None  # of a dynamic kernel, whose solver plans other sizes
+    formula: Formula | None = None  # of a dynamic kernel: its plan for other sizes
+    fingerprint: str | None = None  # of a dynamic kernel: whether the installed solver still makes it
     tuned_as: str | None = None  # the key that it was verified on, if `plan` is for another size
 
     @property

@@ -1,16 +1,14 @@
 """A dynamic kernel's plan as a function of the batch and the image's sizes."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from finfarm.core import Tensor
 from finfarm.core.expression import Expression, Guard, Operand, Trace
 from finfarm.core.plan import Plan
 from finfarm.runtime.bundle import Winner
-
-_PYTHON = {"/": "{} // {}", "min": "min({}, {})", "max": "max({}, {})", "bit_length": "{}.bit_length()"}
+from finfarm.runtime.formula import Formula, leaves
 
 
 @dataclass(frozen=True)
@@ -39,46 +37,23 @@ class Traced:
         for guard in self.trace.guards.values():
             compute(guard.operands)
             steps.append(guard)
-        compute(_expressions(self.plan))
+        compute(each for _, each in leaves(self.plan, Expression))
         return steps
 
-    @cached_property
-    def plan_for(self) -> Callable[..., Plan | None]:
-        """A function of the sizes, which takes a fraction of the solver's time. It gives None if a guard fails.
-
-        Its text holds only numbers, operators and generated names.
-        """
-        constants: dict[str, Any] = {}
-
-        def spelled(value: Any) -> str:
-            if isinstance(value, Expression):
-                return f"v{value.number}"
-            if next(_expressions(value), None) is None:
-                constants[name := f"c{len(constants)}"] = value
-                return name
-            parts = "".join(f"{spelled(part)}, " for part in _parts(value))
-            return f"({parts})" if isinstance(value, tuple) else f"{spelled(type(value))}({parts})"
-
-        lines = [f"def plan_for({', '.join(map(spelled, self.sizes))}):"]
-        for step in self.steps:
-            text = _PYTHON.get(step.symbol, f"{{}} {step.symbol} {{}}").format(*map(spelled, step.operands))
-            lines.append(
-                f"{spelled(step)} = {text}" if isinstance(step, Expression) else f"if not {text}: return"
-            )
-        exec("\n    ".join([*lines, f"return {spelled(self.plan)}"]), constants)
-        function: Callable[..., Plan | None] = constants["plan_for"]
-        return function
+    @property
+    def formula(self) -> Formula:
+        operands = (each for step in self.steps for each in step.operands)
+        constants = tuple(dict.fromkeys(each for each in operands if isinstance(each, int)))
+        values = (*self.sizes, *constants, *self.steps)
+        numbers = {_identity(value): number for number, value in enumerate(values)}
+        steps = tuple(
+            (step.symbol, numbers[_identity(step.operands[0])], numbers[_identity(step.operands[1])])
+            for step in self.steps
+        )
+        places = {place: numbers[_identity(each)] for place, each in leaves(self.plan, Expression)}
+        return Formula(len(self.sizes), constants, steps, places)
 
 
-def _parts(value: Any) -> Sequence[object]:
-    if is_dataclass(value) and not isinstance(value, type):
-        return [getattr(value, field.name) for field in fields(value)]
-    return value if isinstance(value, tuple) else ()
-
-
-def _expressions(value: object) -> Iterator[Expression]:
-    if isinstance(value, Expression):
-        yield value
-    else:
-        for part in _parts(value):
-            yield from _expressions(part)
+def _identity(value: Operand | Guard) -> object:
+    """A key that needs no comparison of Expressions, which would be recorded."""
+    return value if isinstance(value, int) else (value.number,) if isinstance(value, Expression) else None

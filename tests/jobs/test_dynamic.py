@@ -135,8 +135,19 @@ def test_only_a_change_of_size_reuses_a_winner_and_it_is_labelled(command, resiz
 
 
 @pytest.mark.slow
-def test_a_bundles_kernel_is_not_resized_by_a_solver_that_has_changed(contents, tmp_path):
-    older = tuple(replace(winner, fingerprint="older") for winner in contents.manifest.dynamic)
+def test_a_bundle_runs_new_sizes_after_its_solver_is_gone(contents, tmp_path):
+    older = tuple(replace(winner, solver="Gone", fingerprint="older") for winner in contents.manifest.dynamic)
+    contents = replace(contents, manifest=replace(contents.manifest, dynamic=older))
+    bundle = finfarm.Bundle(save(contents, str(tmp_path / "a.bundle")))
+    x, w = np.ones((5, 4, 2, 3), np.float32), np.ones((4, 4, 1, 1), np.float32)
+    assert np.array_equal(bundle.run("conv -n 5 -c 4 -H 2 -W 3 -k 4 -y 1 -x 1 -F 1", x=x, w=w)["y"], 4 * x)
+    with pytest.raises(RefusedError, match="has no kernel"):
+        bundle.prepare(OTHER.replace("-n 3", "-n 9000000"))
+
+
+@pytest.mark.slow
+def test_a_kernel_with_no_formula_is_not_resized_by_a_solver_that_has_changed(contents, tmp_path):
+    older = tuple(replace(winner, formula=None, fingerprint="older") for winner in contents.manifest.dynamic)
     contents = replace(contents, manifest=replace(contents.manifest, dynamic=older))
     bundle = finfarm.Bundle(save(contents, str(tmp_path / "a.bundle")))
     assert bundle.prepare(COMMAND, device="cpu")

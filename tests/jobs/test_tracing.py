@@ -4,6 +4,7 @@ from math import gcd
 from random import Random
 
 import pytest
+from pydantic import TypeAdapter
 
 from finfarm.core import TARGETS, RefusedError
 from finfarm.core.expression import formula, tracing
@@ -13,9 +14,12 @@ from finfarm.core.signature import Signature
 from finfarm.formats import parse_problem
 from finfarm.jobs.resizing import resized_plan, traced
 from finfarm.runtime.bundle import Winner
+from finfarm.runtime.formula import Formula
 from finfarm.runtime.traced import Traced
 from finfarm.solvers import is_dynamic, registry
 from finfarm.tuning.sweep import cases
+
+STORED = TypeAdapter(tuple[Formula, Plan])
 
 
 def winner_of(problem, name, params, plan):
@@ -31,17 +35,16 @@ def test_a_traced_plan_is_the_solvers(name, arch, count):
     target, random = TARGETS[arch], Random(0)
     for case in cases(registry()[name], target, 0, count):
         problem, tuned, operation = case.problem, case.candidate, operation_of(case.problem)
-        found = traced(winner_of(problem, name, tuned.params, tuned.plan), target)
+        found = traced(winner_of(problem, name, tuned.params, tuned.plan), target).formula
+        stored = STORED.validate_json(STORED.dump_json((found, tuned.plan)))
+        plan_for = Formula.function(*stored)
         larger = [
             operation.resized(problem, n, tuple(scale * size + random.randrange(9) for size in problem.image))
             for n, scale in ((problem.n, 1), (7, 3), (2**31, 1))
         ]
         for other in (*operation.edge_sizes(problem), *larger):
             plan = resized_plan(name, tuned.params, tuned.plan, other, target)
-            assert found.plan_for(other.n, *other.image) == plan, (
-                problem.key,
-                other.key,
-            )
+            assert plan_for(other.n, *other.image) == plan, (problem.key, other.key)
 
 
 def test_what_needs_a_value_leaves_a_guard():
@@ -49,9 +52,8 @@ def test_what_needs_a_value_leaves_a_guard():
         a, b = trace.size("a", 12), trace.size("b", 5)
         values = (gcd(a, 8), max(a, b) - 1 if b < 7 else 0)
     assert formula(values[1]) == "(a max b) - 1"
-    assert [
-        Traced(None, trace, (a, b), (), values).plan_for(*sizes) for sizes in ((12, 6), (12, 7), (4, 5))
-    ] == [(4, 11), None, None]
+    function = Traced(None, trace, (a, b), (), values).formula.function((4, 0))
+    assert [function(*sizes) for sizes in ((12, 6), (12, 7), (4, 5))] == [(4, 11), None, None]
 
 
 @pytest.mark.parametrize(

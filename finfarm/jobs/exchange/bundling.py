@@ -12,7 +12,7 @@ from finfarm.formats import Request
 from finfarm.formats.output import as_folder, atomic
 from finfarm.jobs.exchange.selection import Selection
 from finfarm.jobs.find.lookup import Limits, choose
-from finfarm.jobs.resizing import layer_of, traced
+from finfarm.jobs.resizing import layer_of, traced, with_formula
 from finfarm.jobs.results import Error
 from finfarm.jobs.staleness import candidate_if_fresh
 from finfarm.kernels import fingerprint
@@ -63,7 +63,7 @@ def gather(
         what = f"tuned {'dynamic ' * dynamic}kernels{' for these problems' * bool(workload)}"
         raise RefusedError(f"{selection.lacks(what)}; tune first, or use `finfarm export --predicted`")
     held = {winner.problem.key for winner in contents.manifest.winners}
-    return contents, [
+    return _with_formulas(contents), [
         Error(where=request.where, message=f"{request.problem.key} has no fresh winner: tune it first")
         for request in workload or ()
         if request.problem.key not in held
@@ -108,7 +108,15 @@ def gather_or_predict(
     if not winners:
         raise RefusedError(f"no problem has a kernel: {errors[0].message}")
     manifest = replace(contents.manifest, winners=_by_key(winners.values()), dynamic=_by_key(resizable))
-    return Contents(manifest, binaries), errors
+    return _with_formulas(Contents(manifest, binaries)), errors
+
+
+def _with_formulas(contents: Contents) -> Contents:
+    """So that the dynamic kernels run other sizes in any later release, whatever becomes of their solvers."""
+    manifest = contents.manifest
+    target = Target.parse(manifest.arch, manifest.num_cu)
+    dynamic = tuple(with_formula(winner, target) for winner in manifest.dynamic)
+    return replace(contents, manifest=replace(manifest, dynamic=dynamic))
 
 
 def _by_key(winners: Iterable[Winner]) -> tuple[Winner, ...]:
