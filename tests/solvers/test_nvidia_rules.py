@@ -84,6 +84,18 @@ def test_an_early_launch_waits_before_it_touches_memory(name):
             assert GLOBAL_ACCESS.search(after) and ".global.nc" not in after, launch.kernel
 
 
+@pytest.mark.slow
+def test_a_residual_is_fenced_before_its_stage_is_released():
+    """Otherwise TMA may refill the stage while the loads from it are still queued."""
+    command = "convfp16 -n 4 -c 64 -H 32 -W 32 -k 64 -y 1 -x 1 -F 1 -I NHWC -f NHWC -O NHWC --epilogue add"
+    solver, [request] = registry()["ConvHopperData"], parse_problem(command)
+    [build] = solver.plan(request.problem, TARGET, solver.space(request.problem, TARGET)[0]).builds
+    [ptx] = ptx_of_kernels(build).values()
+    order = " ".join(re.findall(r"ld\.shared|fence\.proxy\.async|mbarrier\.arrive", ptx))
+    assert "ld.shared fence.proxy.async mbarrier.arrive" in order
+    assert "ld.shared mbarrier.arrive" not in order
+
+
 @pytest.mark.parametrize(
     ("minor", "fence"), [(6, "fence.acq_rel.cluster"), (8, "fence.release.sync_restrict")]
 )
