@@ -4,7 +4,8 @@
 
 For each problem, by default those of the benchmark suites, it reads the assembly of the kernel that `finfarm find`
 predicts. The main loop is the smallest that holds a global load and most of the matrix instructions. Each instruction
-in it counts once, whatever the trip count of an inner loop, and every branch counts as not taken.
+in it counts once, whatever the trip count of an inner loop, and every branch counts as not taken. A loop that
+only waits for other blocks is left out.
 """
 
 import argparse
@@ -60,7 +61,7 @@ def analyse(launch: Launch, target: Target) -> Loop:
     code, _, rest = assembly.partition(f"\n{launch.kernel}:")[2].partition("\n.Lfunc_end")
     whole, *loops = bodies(code)
     most = max((_count(loop, MATRIX) for loop in loops), default=0)
-    loading = [loop for loop in loops if _count(loop, LOAD) and 2 * _count(loop, MATRIX) >= most]
+    loading = [loop for loop in loops if _loads_data(loop) and 2 * _count(loop, MATRIX) >= most]
     if most:
         body = min(loading, key=len, default=whole)
     else:
@@ -103,6 +104,11 @@ def bodies(code: str) -> list[list[str]]:
 
 def _count(body: Sequence[str], prefixes: tuple[str, ...]) -> int:
     return sum(line.startswith(prefixes) for line in body)
+
+
+def _loads_data(body: Sequence[str]) -> bool:
+    """A loop that waits for another block has only atomic loads, which bypass the cache."""
+    return any(line.startswith(LOAD) and not re.search(r" (glc|sc1|scope:SCOPE_\w+)", line) for line in body)
 
 
 def follow_loads(body: Sequence[str], target: Target, turns: int) -> tuple[int, int]:

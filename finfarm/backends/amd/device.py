@@ -26,9 +26,8 @@ _TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 _DRIVER = Path("/dev/kfd")
 _VISIBILITY = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES")
 _NON_BLOCKING = 1
-_FIRST_TO_CAPTURE_COOPERATIVE = (
-    60_400_000  # an older runtime runs such a launch at once, and leaves it out of the graph
-)
+# An older runtime may run a module's cooperative launch at once, and leave it out of the graph.
+_FIRST_TO_CAPTURE_COOPERATIVE = 70_000_000
 
 # HIP reports only the L2 cache. These chips have up to this many MiB of Infinity Cache behind it.
 _INFINITY_CACHE = {
@@ -153,7 +152,7 @@ class AmdDevice(Device):
                 self._left_out = True
             elif not self._captures_all and self._call("hipStreamIsCapturing", stream):
                 raise DeviceError(
-                    f"{launch.kernel} is a cooperative launch, which a graph can hold only from ROCm 6.4 on: "
+                    f"{launch.kernel} is a cooperative launch, which needs ROCm 7 or later in a graph: "
                     "run it outside the capture"
                 )
             else:

@@ -70,12 +70,26 @@ DEVICE void in_batches(const P& part, int first, int count, Fetch fetch, Visit v
     }
 }
 
+// Stops LLVM converting a batch's first vector before it requests the last.
+template <Pass PASS> DEVICE void use_from_here(Item& item) {
+#ifdef __AMDGCN__
+    auto pin = [](Values& values) {
+        auto words = bit_cast<typename Native<sizeof(Values)>::type>(values);
+        asm volatile("" : "+v"(words));
+        values = bit_cast<Values>(words);
+    };
+    pin(item.x);
+    if (BACKWARD) pin(item.dy);
+    if (READS_RESIDUAL<PASS>) pin(item.residual);
+#endif
+}
+
 // Visit the steps from `first` on, from memory. The second pass goes backwards, to start on what is still cached.
 template <Pass PASS, class P, class Visit> DEVICE void stream(const Operands& o, const P& part, int first, Visit& visit) {
     const Sizes sizes = o.sizes;
     in_batches<UNROLLED, PASS == FIRST ? 1 : -1>(
         part, PASS == FIRST ? first : STEPS - 1, STEPS - first, [&](Position at, int) { return read<PASS>(o, at); },
-        [&](Position at, Item& item, int) { visit(at, item); });
+        [&](Position at, Item& item, int) { use_from_here<PASS>(item), visit(at, item); });
 }
 
 constexpr int TOTALS = SLAB / GROUP * SUMS;  // of a slab, as [group][sum]

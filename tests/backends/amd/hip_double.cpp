@@ -95,7 +95,7 @@ static int launch(Function* f, size_t x, size_t y, size_t z, int tx, int ty, int
     if (cooperative && x * y * z > resident_blocks(*f, threads, shared)) return COOPERATIVE_TOO_LARGE;
     Launch launch = {};
     if (f->probe) launch = {*(int**)args[0], {*(int*)args[1], int(x), int(y), int(z), tx, ty * tz, shared, cooperative}};
-    if (!capturing || (cooperative && version() < 60400000)) return run(launch);
+    if (!capturing || (cooperative && version() < 70000000)) return run(launch);
     return give(&captured.launches[captured.count++], launch);
 }
 

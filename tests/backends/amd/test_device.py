@@ -103,13 +103,13 @@ def refusals():
 def capturing():
     """In a graph of the user's, which finfarm does not record."""
     hip = library.bindings()
-    for version, captures in (("60342134", False), ("60443483", True)):
+    for version, captures in (("60443483", False), ("70051831", True)):
         os.environ["HIP_DOUBLE_VERSION"] = version
         device = amd.create(0)
         launch = probe_kernel(device, cooperative=True)
         assert bool(device.driver.launch_cooperative) == captures
         hip.hipStreamBeginCapture(device.stream, hip.hipStreamCaptureMode.hipStreamCaptureModeGlobal)
-        with nullcontext() if captures else pytest.raises(DeviceError, match=r"only from ROCm 6\.4"):
+        with nullcontext() if captures else pytest.raises(DeviceError, match="needs ROCm 7"):
             assert device.time(launch) == 0
         hip.hipStreamEndCapture(device.stream)
         assert device.time(launch) == 0.25

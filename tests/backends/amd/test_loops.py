@@ -53,6 +53,7 @@ def default_loop(name, command, arch):
         ("ConvPatchGemm", "gfx1100", f"{LAYER} -F 4 {LAST}"),
         ("ConvStem", "gfx942", f"{STEM} -F 1 {LAST}"),
         ("ConvSmallGroups", "gfx1100", f"{LAYER} -g 32 -F 1 {LAST}"),
+        ("ConvFewPixels", "gfx1100", f"convfp16 -n 1 -c 256 -H 14 -W 14 -k 256 -p 1 -q 1 -F 1 {LAST}"),
     ],
 )
 def test_a_main_loop_multiplies_while_it_loads(name, arch, command):
@@ -63,8 +64,19 @@ def test_a_main_loop_multiplies_while_it_loads(name, arch, command):
 
 
 @pytest.mark.slow
-def test_a_norm_keeps_several_loads_in_flight():
-    assert (
-        default_loop("BatchNormSplit", "bnormfp16 -n 256 -c 64 -H 56 -W 56 -m 1 --forw 1", "gfx942").in_flight
-        >= 4
-    )
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [
+        ("BatchNormSplit", "bnormfp16 -n 256 -c 64 -H 56 -W 56 -m 1 --forw 1"),
+        ("BatchNormTeam", "bnormfp16 -n 256 -c 512 -H 28 -W 28 -m 1 --forw 0 -b 1 -s 1"),
+        (
+            "BatchNormTeam",
+            "bnormfp16 -n 128 -c 512 -H 7 -W 7 -m 1 --forw 1 --layout NHWC",
+        ),  # its only loop waits
+        ("ConvDepthwise", "convfp16 -n 128 -c 144 -H 56 -W 56 -k 144 -g 144 -p 1 -q 1 -F 4"),
+    ],
+)
+def test_a_kernel_without_matrix_instructions_keeps_several_loads_in_flight(name, command):
+    loop = default_loop(name, command, "gfx942")
+    assert loop.in_flight >= 4
+    assert not loop.spill_bytes and loop.waves_per_simd >= 2

@@ -12,6 +12,7 @@ from finfarm.solvers.conv.estimate import (
     LATENCY,
     SPILL_PENALTY,
     clocks_for_blocks,
+    is_amd,
     issue_clocks,
     max_resident_threads,
 )
@@ -78,7 +79,10 @@ class Schedule:
         # In backward weights, unrolling removes the register moves that shift the rows of dy.
         periods = (thread.slots, 2) if thread.gradient else ()
         wanted = (lcm(self.ahead, period) for period in periods)
-        return next((count for count in wanted if count * thread.products <= CODE_BUDGET), self.ahead)
+        budget = (
+            CODE_BUDGET // 2 if is_amd(block.target) else CODE_BUDGET
+        )  # LLVM's registers grow with the loop
+        return next((count for count in wanted if count * thread.products <= budget), self.ahead)
 
     def plan(self) -> Plan:
         block, thread, target = self.block, self.block.thread, self.block.target

@@ -3,6 +3,7 @@
 // Such a layer takes only a few round trips to memory, so the kernel makes as few as it can. A block has a box of pixels
 // and COLUMNS features. Its terms come in CHUNKS of CHANNELS: a patch of the source, and the weights for all taps, in
 // PARTS that are multiplied as they arrive. It requests AHEAD chunks at once, usually all, and the epilogue's inputs.
+// AMD's copies go through registers, so there a block requests one chunk while it multiplies the one before.
 //
 // To fill the chip, the terms are divided among the SPLITS blocks of a cluster, and among SLICES groups of waves in each.
 // Their sums are added in a fixed order through shared memory, and each block of the cluster finishes some of the rows.
@@ -61,6 +62,7 @@ struct Block {
 // A thread's part in copying COUNT vectors of LENGTH elements for each chunk. A chunk's source is ADVANCE after the last's.
 template <u32 COUNT, u32 LENGTH, u32 ADVANCE> struct Copies {
     static constexpr u32 OWN = ceil_div(COUNT, THREADS);
+    using Vector = typename Raw<LENGTH * sizeof(T)>::type;
     struct Copy {
         const T* from;
         T* to;  // in the first buffer
@@ -74,15 +76,31 @@ template <u32 COUNT, u32 LENGTH, u32 ADVANCE> struct Copies {
         }
     }
 
+#if HAS_ASYNC_COPY
     // `from` and `to` move the copies within the chunk.
     DEVICE void start(u32 chunk, int from = 0, u32 to = 0) const {
-        using Vector = typename Raw<LENGTH * sizeof(T)>::type;
         const int passed = SPLITS * CHUNKS * CHANNELS == TERMS ? 0 : chunk * CHANNELS;
         UNROLL for (u32 i = 0; i < OWN; i++)
             if (item(i) < COUNT)
                 copy_async((Vector*)(copies[i].to + to + chunk % BUFFERS * (sizeof(Chunk) / sizeof(T))),
                            (const Vector*)(copies[i].from + from + chunk * ADVANCE), copies[i].terms > passed);
     }
+#else
+    Vector held[OWN];
+
+    // There is no branch round a load, which would make each one wait for the one before.
+    DEVICE void fetch(u32 chunk) {
+        UNROLL for (u32 i = 0; i < OWN; i++) {
+            const bool valid = (item(i) < COUNT) & (copies[i].terms > int(chunk * CHANNELS));
+            held[i] = load_or_zero((const Vector*)(copies[i].from + chunk * ADVANCE), valid);
+        }
+    }
+
+    DEVICE void store_shared(u32 chunk) const {
+        UNROLL for (u32 i = 0; i < OWN; i++)
+            if (item(i) < COUNT) *(Vector*)(copies[i].to + chunk % BUFFERS * (sizeof(Chunk) / sizeof(T))) = held[i];
+    }
+#endif
 };
 
 DEVICE auto patch_copies(const Block& block, const T* in, T* patch) {
@@ -245,15 +263,10 @@ finfarm_conv_few_pixels(const T* in, const T* w, T* out, void* workspace EPILOGU
     const Epilogue epilogue{EPILOGUE_ARGUMENTS};
     Shared& shared = *(Shared*)dynamic_shared();
     const Block block;
-    const auto patch = patch_copies(block, in, shared.chunks[0].patch);
-    const auto weights = weight_copies(block, w, shared.chunks[0].weights);
+    auto patch = patch_copies(block, in, shared.chunks[0].patch);
+    auto weights = weight_copies(block, w, shared.chunks[0].weights);
     Wave wave;
     Outputs outputs(block);
-    auto request = [&](u32 chunk, u32 part) {
-        const int taps = part * PART_TAPS;
-        if (part == 0) patch.start(chunk);
-        weights.start(chunk, taps * (BACKWARD_DATA ? -FEATURES : TERMS), taps * CHANNELS * (BACKWARD_DATA ? WEIGHTS_PITCH : 1));
-    };
     prefetch_weights(w);  // its branch also keeps the arithmetic above from being scheduled after the wait
     epilogue.prefetch_bias();
 #if SPLITS > 1
@@ -261,6 +274,12 @@ finfarm_conv_few_pixels(const T* in, const T* w, T* out, void* workspace EPILOGU
 #endif
 
     await_earlier();
+#if HAS_ASYNC_COPY
+    auto request = [&](u32 chunk, u32 part) {
+        const int taps = part * PART_TAPS;
+        if (part == 0) patch.start(chunk);
+        weights.start(chunk, taps * (BACKWARD_DATA ? -FEATURES : TERMS), taps * CHANNELS * (BACKWARD_DATA ? WEIGHTS_PITCH : 1));
+    };
     UNROLL for (u32 i = 0; i < AHEAD * PARTS; i++) {
         request(i / PARTS, i % PARTS), copy_commit();
         if (i + 1 < AHEAD * PARTS) __syncthreads();  // so that no wave's first part queues behind another's last
@@ -274,6 +293,17 @@ finfarm_conv_few_pixels(const T* in, const T* w, T* out, void* workspace EPILOGU
             copy_commit();
             wave.multiply(shared.chunks[AHEAD < CHUNKS ? chunk % BUFFERS : chunk], part);
         }
+#else
+    static_assert(AHEAD == 1 && PARTS == 1);
+    patch.fetch(0), weights.fetch(0), copy_commit();
+    outputs.load_inputs(epilogue, block);
+    _Pragma("unroll 1") for (u32 chunk = 0; chunk < CHUNKS; chunk++) {
+        patch.store_shared(chunk), weights.store_shared(chunk);
+        __syncthreads();
+        if (chunk + 1 < CHUNKS) patch.fetch(chunk + 1), weights.fetch(chunk + 1), copy_commit();
+        wave.multiply(shared.chunks[chunk % BUFFERS], 0);
+    }
+#endif
     __syncthreads();
     wave.write_sums(shared);
     __syncthreads();

@@ -98,7 +98,8 @@ class Configuration:
         chunk = 16 * self.patch.pitches(depth // layer.word)[-1] + layer.size * weights
         self.inbox = 4 * round_up(prod(self.patch.box), splits) * columns + 16 if splits > 1 else 0
         fitting = (layer.room - self.inbox) // chunk
-        self.ahead = min(self.chunks if fitting >= self.chunks else max(fitting - 1, 1), MAX_AHEAD)
+        most = MAX_AHEAD if layer.target.has("async_copy") else 1
+        self.ahead = min(self.chunks if fitting >= self.chunks else max(fitting - 1, 1), most)
         sums = 4 * slices * rows * (columns + 8)
         self.shared_bytes = max(min(self.chunks, self.ahead + 1) * chunk, sums) + self.inbox
 
