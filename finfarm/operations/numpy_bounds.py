@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -43,11 +44,15 @@ def solve(problem: Problem, case: Case, precision: type = np.float64) -> dict[st
     for t in outputs_of(problem):
         if t.name not in found:
             raise RefusedError(f"the reference gives no {t.name}")
-        if np.size(found[t.name]) != t.size:
-            raise RefusedError(
-                f"the reference's {t.name} has the shape {np.shape(found[t.name])}, not {t.shape}"
-            )
+        if not _fits(shape := np.shape(found[t.name]), t):
+            raise RefusedError(f"the reference's {t.name} has the shape {shape}, not {t.shape}")
     return {t.name: np.asarray(found[t.name], np.float64).reshape(t.shape) for t in outputs_of(problem)}
+
+
+def _fits(shape: tuple[int, ...], tensor: Tensor) -> bool:
+    """Axes may be merged or split. As many axes with other lengths are a mistake, such as a missing transpose."""
+    given, wanted = ([length for length in each if length != 1] for each in (shape, tensor.shape))
+    return prod(given) == tensor.size and (len(given) != len(wanted) or given == wanted)
 
 
 def changed(before: Array, after: Array) -> Array:

@@ -113,6 +113,14 @@ for result, cause in [(0, "a dict of outputs"), ({"z": 0}, "gives no y"), ({"y":
     ScaleRows.reference = lambda self: result
     with pytest.raises(finfarm.RefusedError, match=cause):
         solve(ScaleRows(3), Case({}, {}))
+
+ScaleRows.tensors = [Tensor("y", DType.FP32, (2, 3), Role.OUT)]
+for shape in [(6,), (2, 1, 3)]:
+    ScaleRows.reference = lambda self: {"y": np.zeros(shape)}
+    assert solve(ScaleRows(3), Case({}, {}))["y"].shape == (2, 3)
+shape = (3, 2)
+with pytest.raises(finfarm.RefusedError, match=r"shape .3, 2., not .2, 3."):
+    solve(ScaleRows(3), Case({}, {}))
 """
     python("-c", PREAMBLE + script)
 
