@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from finfarm.runtime.kernel import Kernel
     from finfarm.service.client.client import Client
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 __all__ = ["Bundle", "Client", "Kernel", "RefusedError", "Report", "Result", "find", "prepare", "run", "tune"]
 
 _HOMES = {

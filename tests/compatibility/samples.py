@@ -21,6 +21,9 @@ from tests.service.conftest import Api
 FOLDER = Path(__file__).with_name("released")
 CONV = "convfp16 -n 2 -c 4 -H 6 -W 6 -k 4 -y 3 -x 3 -F 1"
 BATCH_NORM = "bnorm -n 2 -c 2 -H 4 -W 4 -m 1 --forw 1"
+GROUP_NORM = (
+    "groupnorm -n 2 -c 4 -H 4 -W 4 -g 2 -m 0 -F 1 --epilogue relu"  # since 0.2.0, with a dynamic winner
+)
 IMPORTED = "4-8-8-3x3-6-8-8-2-1x1-1x1-1x1-0-NCHW-FP32-F"
 BASELINE = Baseline("made up", Measurement(Verdict.OK, 1.5, 0.1))
 
@@ -34,6 +37,7 @@ def write(scratch):
 
     run("tune", CONV, "--budget", "0.001", "--solver", "ConvDirect", "--campaign", "first")
     run("tune", BATCH_NORM, "--budget", "0.001", "--solver", "BatchNormSplit")
+    run("tune", GROUP_NORM, "--budget", "0.001", "--solver", "GroupNormSplitDynamic")
     run("campaigns", "--serve", "first")
     run("export", "--format", "bundle", "--out", bundle)
     with Store(database) as store:

@@ -15,7 +15,7 @@ from finfarm.db.connection import REVISION
 from finfarm.db.schema import metadata
 from finfarm.formats import parse_problem
 from finfarm.runtime.bundle import VERSION
-from tests.compatibility.samples import BASELINE, BATCH_NORM, CONV, FOLDER, IMPORTED
+from tests.compatibility.samples import BASELINE, BATCH_NORM, CONV, FOLDER, GROUP_NORM, IMPORTED
 from tests.db.helpers import structure
 from tests.service.conftest import Api
 
@@ -23,6 +23,7 @@ CURRENT = Version(finfarm.__version__)
 RELEASES = sorted(
     {*[str(CURRENT)] * (not CURRENT.is_devrelease), *(file.stem for file in FOLDER.glob("*.bundle"))}
 )
+SINCE_0_2 = [release for release in RELEASES if Version(release) >= Version("0.2")]
 DROPPED = {"seal"}  # a cache, which no result depended on
 
 
@@ -46,6 +47,7 @@ def test_a_released_database_opens_whole(release, tmp_path):
             ("ConvDirect", "first"),
             ("ConvDirect", ""),
             ("BatchNormSplit", ""),
+            *[("GroupNormSplitDynamic", "")] * (release in SINCE_0_2),
         }
         assert [row["key"] for row in api.get("/v1/imported").json()["rows"]] == [IMPORTED]
         queued, ended = api.get("/v1/jobs").json()["jobs"]
@@ -75,6 +77,17 @@ def test_a_released_bundle_runs(release):
     x, ones = np.resize(np.float32([1, 3]), (2, 2, 4, 4)), np.ones(2, np.float32)
     y = bundle.prepare(BATCH_NORM, device="cpu")(x=x, scale=ones, bias=2 * ones)["y"]
     np.testing.assert_allclose(y, x, rtol=1e-4)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the bundles have x86-64 code")
+@pytest.mark.parametrize("release", SINCE_0_2)
+def test_a_released_bundle_runs_a_new_size_with_no_solver(release, monkeypatch):
+    monkeypatch.setattr("finfarm.jobs.resizing.registry", dict)
+    bundle, x = finfarm.Bundle(FOLDER / f"{release}.bundle"), np.resize(np.float32([1, 3]), (3, 4, 5, 6))
+    y = bundle.prepare(GROUP_NORM.replace("-n 2 -c 4 -H 4 -W 4", "-n 3 -c 4 -H 5 -W 6"), device="cpu")(x=x)[
+        "y"
+    ]
+    np.testing.assert_allclose(y, x == 3, rtol=1e-4)
 
 
 def test_the_docs_give_this_versions_formats():
