@@ -46,6 +46,7 @@ class Loop:
     matrix: int
     overlapped: int  # the matrix instructions that issue while a global load is in flight
     valu: int
+    kernel_valu: int  # in the loop and outside it
     in_flight: int  # the most loads at one time
     spill_bytes: int
     waves_per_simd: float
@@ -77,6 +78,7 @@ def analyse(launch: Launch, target: Target) -> Loop:
         matrix=_count(body, MATRIX),
         overlapped=overlapped,
         valu=_count(body, ("v_",)) - _count(body, MATRIX),
+        kernel_valu=_count(whole, ("v_",)),
         in_flight=in_flight,
         spill_bytes=fact("ScratchSize"),
         waves_per_simd=min(fact("Occupancy"), blocks * launch.threads / target.wave / 4),
@@ -140,7 +142,7 @@ def _allowed_pending(line: str) -> int | None:
 def main_loop(plan: Plan, target: Target) -> Loop:
     """Of the launch with the most matrix instructions, or else with the most arithmetic; and any launch's spills."""
     loops = [analyse(launch, target) for launch in plan.launches]
-    main = max(loops, key=lambda loop: (loop.matrix, loop.valu))
+    main = max(loops, key=lambda loop: (loop.matrix, loop.kernel_valu))
     return replace(main, spill_bytes=max(loop.spill_bytes for loop in loops))
 
 

@@ -65,18 +65,17 @@ def test_a_main_loop_multiplies_while_it_loads(name, arch, command):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "command"),
+    ("name", "arch", "command"),
     [
-        ("BatchNormSplit", "bnormfp16 -n 256 -c 64 -H 56 -W 56 -m 1 --forw 1"),
-        ("BatchNormTeam", "bnormfp16 -n 256 -c 512 -H 28 -W 28 -m 1 --forw 0 -b 1 -s 1"),
-        (
-            "BatchNormTeam",
-            "bnormfp16 -n 128 -c 512 -H 7 -W 7 -m 1 --forw 1 --layout NHWC",
-        ),  # its only loop waits
-        ("ConvDepthwise", "convfp16 -n 128 -c 144 -H 56 -W 56 -k 144 -g 144 -p 1 -q 1 -F 4"),
+        ("BatchNormSplit", "gfx942", "bnormfp16 -n 256 -c 64 -H 56 -W 56 -m 1 --forw 1"),
+        ("BatchNormTeam", "gfx942", "bnormfp16 -n 256 -c 512 -H 28 -W 28 -m 1 --forw 0 -b 1 -s 1"),
+        # Its only loop waits for other blocks.
+        ("BatchNormTeam", "gfx942", "bnormfp16 -n 128 -c 512 -H 7 -W 7 -m 1 --forw 1 --layout NHWC"),
+        ("ConvDepthwise", "gfx942", "convfp16 -n 128 -c 144 -H 56 -W 56 -k 144 -g 144 -p 1 -q 1 -F 4"),
+        ("ConvDepthwise", "gfx950", "convfp16 -n 128 -c 384 -H 14 -W 14 -k 384 -g 384 -p 1 -q 1 -F 1"),
     ],
 )
-def test_a_kernel_without_matrix_instructions_keeps_several_loads_in_flight(name, command):
-    loop = default_loop(name, command, "gfx942")
+def test_a_kernel_without_matrix_instructions_keeps_several_loads_in_flight(name, arch, command):
+    loop = default_loop(name, command, arch)
     assert loop.in_flight >= 4
     assert not loop.spill_bytes and loop.waves_per_simd >= 2

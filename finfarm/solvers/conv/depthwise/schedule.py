@@ -16,6 +16,7 @@ from finfarm.solvers.conv.estimate import (
     issue_clocks,
     max_resident_threads,
 )
+from finfarm.solvers.conv.matrix_cores import lone_wave_slowdown
 from finfarm.solvers.conv.splits import filtering_plan
 from finfarm.solvers.sizes import Divisor, Size
 
@@ -69,6 +70,7 @@ class Schedule:
         clocks = self.repeat * clocks_for_blocks(
             ceil_div(blocks, block.target.num_cu), self.resident, concurrent_clocks
         )
+        clocks *= lone_wave_slowdown(block.target, self.resident * block.threads // block.target.wave)
         may_spill = self.registers > SAFE_FP32_REGISTERS and thread.problem.dtype.size == 4
         return clocks * SPILL_PENALTY if may_spill else clocks
 
