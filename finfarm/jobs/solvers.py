@@ -31,7 +31,7 @@ def solver_names(names: Collection[str], dynamic: bool = False) -> tuple[str, ..
 def usable(problem: Problem, target: Target, only: Collection[str] = ()) -> list[Solver[Any]]:
     """The solvers that apply, out of `only` or else the static ones. If there is none, a refusal says why."""
     chosen = [each for name, each in registry().items() if (name in only if only else not each.dynamic)]
-    reasons = {each.name: why_not(each, problem, target) for each in chosen if isinstance(problem, each.kind)}
+    reasons = {each.name: why_not(each, problem, target) for each in chosen if type(problem) is each.kind}
     if None not in reasons.values():
         which = "no dynamic solver" if only and all(map(is_dynamic, only)) else "no solver"
         causes = [f"{name}: {reason}" for name, reason in reasons.items()]

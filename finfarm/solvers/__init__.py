@@ -53,7 +53,7 @@ def _solvers(among: tuple[Operation[Any], ...]) -> dict[str, Solver[Any]]:
 
 def why_not(solver: Solver[Any], problem: Problem, target: Target) -> str | None:
     """The solver's reason for declining. One that does not know of an addition would ignore it, so is not asked."""
-    if not isinstance(problem, solver.kind):
+    if type(problem) is not solver.kind:
         return "it is for another operation"
     if unsupported := problem.additions - solver.supports:
         return f"it does not support {' or '.join(sorted(unsupported))}"
@@ -72,7 +72,7 @@ def survey(problem: Problem, target: Target) -> dict[str, str | None]:
     return {
         name: why_not(solver, problem, target)
         for name, solver in registry().items()
-        if isinstance(problem, solver.kind)
+        if type(problem) is solver.kind
     }
 
 

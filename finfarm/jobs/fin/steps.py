@@ -141,9 +141,7 @@ class _Steps:
         return CandidateRunner(fin.store, fin.pool, fin.evaluator, self.problem, fin.watch)
 
     def _names(self) -> Iterable[str]:
-        return self.job.solvers or [
-            name for name, s in registry().items() if isinstance(self.problem, s.kind)
-        ]
+        return self.job.solvers or [name for name, s in registry().items() if type(self.problem) is s.kind]
 
     def _item(self, name: str, flag: str, target: Target) -> tuple[Json, Solver[Any] | None]:
         """The start of a solver's result, and the solver unless it is ruled out."""
@@ -154,7 +152,7 @@ class _Steps:
             note = f"{shown(name)} is not one of finfarm's solvers; those that apply here are: {instead}"
             self.notes.append(note)
             return item | {"reason": "Empty Solver", "note": note}, None
-        if not isinstance(self.problem, solver.kind):
+        if type(self.problem) is not solver.kind:
             return item | {"reason": "Not Applicable", "note": "it is for another operation"}, None
         item["algorithm"] = algorithm(solver, self.problem)
         if reason := why_not(solver, self.problem, target):

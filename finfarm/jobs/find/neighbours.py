@@ -51,7 +51,7 @@ def _without_params(found: Example) -> Example:
 
 def other_sizes(store: Store, problem: Problem, target: Target, name: str | None) -> Iterator[Tuning]:
     """A card's tunings of the problem on other batches and images that have a dynamic winner, the nearest first."""
-    solvers = [each.name for each in registry().values() if each.dynamic and isinstance(problem, each.kind)]
+    solvers = [each.name for each in registry().values() if each.dynamic and type(problem) is each.kind]
     layer = layer_of(problem)
     for tuning in store.same_layer(problem, target, solvers) if solvers and layer else ():
         if name in (None, tuning.card.name) and layer_of(tuning.problem) == layer:

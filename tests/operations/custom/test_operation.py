@@ -108,6 +108,10 @@ with pytest.raises(finfarm.RefusedError, match="Pool.kernel is a member"):
     class Pool(CustomKernel):
         kernel: int
 
+from finfarm.solvers import survey
+class Variant(ScaleRows): ...
+assert survey(Variant(3), Target.parse("gfx942")) == {"Variant": None}
+
 from finfarm.operations.numpy_bounds import Case, solve
 for result, cause in [(0, "a dict of outputs"), ({"z": 0}, "gives no y"), ({"y": [0]}, r"shape .1,., not .3,.")]:
     ScaleRows.reference = lambda self: result
