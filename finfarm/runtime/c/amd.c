@@ -1,5 +1,5 @@
 /* The HIP runtime of ROCm 6 or later, declared here so that its headers are not needed. */
-enum { FIRST_TO_CAPTURE_COOPERATIVE = 60400000 };
+enum { FIRST_TO_CAPTURE_COOPERATIVE = 70000000 };
 
 /* The two fields of hipDeviceProp_tR0600 that are read, at their offsets. */
 struct properties {

@@ -13,6 +13,7 @@ import sys
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
+from importlib.resources import files
 from pathlib import Path
 from random import Random
 
@@ -256,6 +257,11 @@ def test_under_wsl_the_cpu_is_not_taken_in_silence(tmp_path, monkeypatch, caplog
     monkeypatch.setattr(backends, "survey", lambda: backends.Survey([], []))
     assert backends.device_names() == ["cpu"]
     assert "WSL offers a GPU" in caplog.text
+
+
+def test_exported_c_captures_cooperative_launches_from_the_same_version():
+    source = files("finfarm.runtime.c").joinpath("amd.c").read_text()
+    assert f"FIRST_TO_CAPTURE_COOPERATIVE = {amd._FIRST_TO_CAPTURE_COOPERATIVE} " in source
 
 
 if __name__ == "__main__":
