@@ -71,6 +71,7 @@ DEVICE void wait_for(const unsigned* counter, unsigned count) {
 
 // Values move as clang's own vectors, which stay in registers where a structure may not.
 template <int BYTES> struct Native { using type = unsigned __attribute__((ext_vector_type(BYTES / 4))); };
+template <> struct Native<4> { using type = unsigned; };  // inline assembly takes no vector of one element
 template <> struct Native<2> { using type = unsigned short; };
 template <> struct Native<1> { using type = unsigned char; };
 

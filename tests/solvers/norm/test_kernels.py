@@ -67,3 +67,14 @@ def test_a_wave_has_several_loads_in_flight_on_amd(name, command):
     # Each run of 16-byte loads that no wait for all of them interrupts
     runs = [part.count("_load_dwordx4 v") for part in re.split(r"vmcnt\(0\)", text)]
     assert min(filter(None, runs)) >= 4, runs
+
+
+@pytest.mark.slow
+def test_every_vector_width_compiles_for_amd(pool):
+    solver, target, widths = registry()["BatchNormSplit"], TARGETS["gfx942"], set()
+    for channels in (1, 2, 4, 8):
+        [request] = parse_problem(f"bnormfp16 -n 2 -c {channels} -H 3 -W 3 -m 1 --forw 1 --layout NHWC")
+        plan = solver.plan(request.problem, target, solver.space(request.problem, target)[0])
+        assert all(code.kernels for code in pool.compile(plan, target))
+        widths |= {dict(build.defines)["VECTOR"] for build in plan.builds}
+    assert widths == {1, 2, 4, 8}
