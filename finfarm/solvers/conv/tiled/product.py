@@ -207,7 +207,7 @@ class Product:
                 }
         return macros
 
-    def estimates(self, target: Target) -> Iterator[tuple[float, Params]]:
+    def estimates(self, target: Target, fewest_splits: int = 1) -> Iterator[tuple[float, Params]]:
         """The valid tilings, with their estimated clocks."""
         choice = target.has("mfma") and self.problem.dtype is not DType.INT8
         tiles = [(*tile, 0) for tile in TILES] + [(*tile, 1) for tile in MFMA_TILES if choice]
@@ -221,7 +221,7 @@ class Product:
                 most = min(ceil_div(self.terms, 4 * depth), MAX_PARTIALS // (4 * self.result.size))
                 room = whole.resident * target.num_cu
                 wanted = {waves * room // whole.tiles for waves in (1, 2, 3, 4)} | {2, 3, 4}
-                for splits in sorted({max(1, min(most, count)) for count in {1, *wanted}}):
+                for splits in sorted({max(fewest_splits, min(most, count)) for count in {1, *wanted}}):
                     yield whole.clocks(splits), shape | {"depth": depth, "splits": splits}
 
 
