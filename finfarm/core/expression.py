@@ -61,14 +61,16 @@ class Trace:
 
     def compare(self, left: "Expression", symbol: str, right: "Operand") -> bool:
         outcome = COMPARISONS[symbol](left.value, _value(right))
-        if _key(left) != _key(right):
+        if operand_key(left) != operand_key(right):
             symbol = symbol if outcome else _OPPOSITES[symbol]
-            self.guards.setdefault((_key(left), symbol, _key(right)), Guard(symbol, (left, right)))
+            self.guards.setdefault(
+                (operand_key(left), symbol, operand_key(right)), Guard(symbol, (left, right))
+            )
         return outcome
 
     def _expression(self, symbol: str, operands: tuple["Operand", ...], value: int) -> "Expression":
         new = Expression(self, len(self.expressions), symbol, operands, value)
-        return self.expressions.setdefault((symbol, *map(_key, operands)), new)
+        return self.expressions.setdefault((symbol, *map(operand_key, operands)), new)
 
 
 def _arithmetic(symbol: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -178,5 +180,6 @@ def _value(operand: Operand) -> int:
     return operand.value if isinstance(operand, Expression) else operand
 
 
-def _key(operand: Operand) -> object:
+def operand_key(operand: Operand) -> object:
+    """For a dict. Comparing Expressions themselves would be recorded."""
     return (operand.number,) if isinstance(operand, Expression) else operand

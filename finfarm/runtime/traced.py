@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from finfarm.core import Tensor
-from finfarm.core.expression import Expression, Guard, Operand, Trace
+from finfarm.core.expression import Expression, Guard, Operand, Trace, operand_key
 from finfarm.core.plan import Plan
 from finfarm.runtime.bundle import Winner
 from finfarm.runtime.formula import Formula, leaves
@@ -44,16 +44,11 @@ class Traced:
     def formula(self) -> Formula:
         operands = (each for step in self.steps for each in step.operands)
         constants = tuple(dict.fromkeys(each for each in operands if isinstance(each, int)))
-        values = (*self.sizes, *constants, *self.steps)
-        numbers = {_identity(value): number for number, value in enumerate(values)}
+        values: tuple[Operand | Guard, ...] = (*self.sizes, *constants, *self.steps)
+        numbers = {operand_key(each): n for n, each in enumerate(values) if not isinstance(each, Guard)}
         steps = tuple(
-            (step.symbol, numbers[_identity(step.operands[0])], numbers[_identity(step.operands[1])])
+            (step.symbol, numbers[operand_key(step.operands[0])], numbers[operand_key(step.operands[1])])
             for step in self.steps
         )
-        places = {place: numbers[_identity(each)] for place, each in leaves(self.plan, Expression)}
+        places = {place: numbers[operand_key(each)] for place, each in leaves(self.plan, Expression)}
         return Formula(len(self.sizes), constants, steps, places)
-
-
-def _identity(value: Operand | Guard) -> object:
-    """A key that needs no comparison of Expressions, which would be recorded."""
-    return value if isinstance(value, int) else (value.number,) if isinstance(value, Expression) else None

@@ -33,9 +33,8 @@ _SEARCH = Query(
     pattern=PRINTABLE,
     description="Words that must each be part of the key, the description or the solver's name; or a command",
 )
-_BEFORE = Query(
-    ge=0, le=MAX_INTEGER, include_in_schema=False
-)  # private: the dashboard passes `previous` as this
+# Private: the dashboard passes `previous` as this.
+_BEFORE = Query(ge=0, le=MAX_INTEGER, include_in_schema=False)
 
 
 @router.get("/applicability", response_model=Report[Survey])

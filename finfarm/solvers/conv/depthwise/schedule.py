@@ -81,9 +81,8 @@ class Schedule:
         # In backward weights, unrolling removes the register moves that shift the rows of dy.
         periods = (thread.slots, 2) if thread.gradient else ()
         wanted = (lcm(self.ahead, period) for period in periods)
-        budget = (
-            CODE_BUDGET // 2 if is_amd(block.target) else CODE_BUDGET
-        )  # LLVM's registers grow with the loop
+        # LLVM's registers grow with the loop.
+        budget = CODE_BUDGET // 2 if is_amd(block.target) else CODE_BUDGET
         return next((count for count in wanted if count * thread.products <= budget), self.ahead)
 
     def plan(self) -> Plan:
