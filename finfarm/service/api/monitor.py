@@ -28,7 +28,7 @@ class DatabaseMonitor:
 
     def __init__(self, url: URL) -> None:
         self.reachable = True
-        self.requests = set[asyncio.Timeout]()  # those that have not begun their reply
+        self.refusals = set[asyncio.Future[None]]()  # one for each request that has not begun its reply
         self._engine = connect_reader(url)
         self._threads = ThreadPoolExecutor(8, "monitor")
 
@@ -42,8 +42,8 @@ class DatabaseMonitor:
                     cause = getattr(error, "orig", f"no answer within {PING_TIMEOUT:g} s")
                     log.warning("the database cannot be reached", extra={"error": cause})
                 self.reachable = False
-                while self.requests:
-                    self.requests.pop().reschedule(0)
+                while self.refusals:
+                    self.refusals.pop().set_result(None)
             else:
                 self.reachable = True
 
@@ -86,23 +86,27 @@ class RequireDatabase:
         return None
 
     async def _served(self, scope: Scope, receive: Receive, send: Send) -> bool:
-        """False if the monitor cancelled the request before its reply began."""
-        waiting = self._monitor.requests
+        """False if the monitor refused the request before its reply began.
+
+        The request has a task of its own, since a cancelled task still waits for the thread that runs its route.
+        """
+        refused = asyncio.Future[None]()
+        self._monitor.refusals.add(refused)
 
         async def reply(message: Message) -> None:
-            waiting.discard(deadline)
-            if not deadline.expired():
-                deadline.reschedule(None)  # in case the monitor has only just set it
-            await send(message)
+            self._monitor.refusals.discard(refused)
+            if not refused.done():
+                await send(message)
 
+        request = asyncio.ensure_future(self._app(scope, receive, reply))
         try:
-            async with asyncio.timeout(None) as deadline:
-                waiting.add(deadline)
-                await self._app(scope, receive, reply)
-        except TimeoutError:
-            return False
+            await asyncio.wait([request, refused], return_when=asyncio.FIRST_COMPLETED)
         finally:
-            waiting.discard(deadline)
+            self._monitor.refusals.discard(refused)
+            request.cancel()
+        if refused.done():
+            return False
+        await request  # raises what the route raised
         return True
 
 

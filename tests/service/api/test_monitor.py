@@ -1,6 +1,7 @@
 import asyncio
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 import httpx
 import pytest
@@ -11,8 +12,8 @@ from benchmarks import postgres
 from benchmarks.farm import Farm, until
 from finfarm.db.connection import locate
 from finfarm.db.farm import health
-from finfarm.service.api import answers, monitor
-from finfarm.service.api.monitor import DatabaseMonitor
+from finfarm.service.api import answers, documents, monitor
+from finfarm.service.api.monitor import DatabaseMonitor, RequireDatabase
 
 FIND = "/v1/find?arch=gfx942&num_cu=304&problem=conv -n 1 -F 1"
 
@@ -36,22 +37,54 @@ def test_a_database_that_is_down_is_a_503_that_gives_nothing_away(api, monkeypat
     assert set(map(message, replies)) == {(503, "the database cannot be reached; try again")}
 
 
-def test_a_request_that_waits_for_a_silent_database_is_refused_and_others_are_answered(api, monkeypatch):
-    waiting, awake, stamp = threading.Event(), threading.Event(), answers.read_stamps
-    monkeypatch.setattr(
-        answers, "read_stamps", lambda *args: waiting.set() or (awake.wait(60) and stamp(*args))
-    )
+@pytest.mark.parametrize(
+    ("path", "module", "query"), [(FIND, answers, "read_stamps"), ("/v1/jobs", documents, "summaries")]
+)
+def test_a_request_that_waits_for_a_silent_database_is_refused_and_others_are_answered(
+    api, monkeypatch, path, module, query
+):
+    waiting, awake, read = threading.Event(), threading.Event(), getattr(module, query)
+    monkeypatch.setattr(module, query, lambda *args: waiting.set() or (awake.wait(60) and read(*args)))
     with ThreadPoolExecutor() as pool:
-        find = pool.submit(api.get, FIND)
+        reply = pool.submit(api.get, path)
         assert waiting.wait(60)
         monkeypatch.setattr(monitor, "PING_TIMEOUT", 0.2)
         monkeypatch.setattr(monitor, "ping", lambda _: awake.wait(60))
-        assert find.result().status_code == 503
+        assert reply.result(30).status_code == 503
     paths = ("/v1/jobs", "/healthz", "/", "/v1/targets", "/v1/solvers")
     assert [api.get(path).status_code for path in paths] == [503, 503, 200, 200, 200]
     monkeypatch.setattr(monitor, "PING_TIMEOUT", 60)
     awake.set()
     until(lambda: api.get(FIND).status_code == 200)
+
+
+def test_a_route_that_outlives_its_cancellation_neither_delays_the_503_nor_replies_after_it(tmp_path):
+    monitor, sent = DatabaseMonitor(locate(tmp_path / "db")), []
+    started, refused, ended = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    async def route(_scope, _receive, send):
+        started.set()
+        with suppress(asyncio.CancelledError):
+            await asyncio.Future()
+        await refused.wait()
+        await send({"type": "http.response.start", "status": 200})
+        ended.set()
+
+    async def send(message):
+        sent.append(message.get("status"))
+
+    async def outage():
+        async with asyncio.timeout(30):
+            app = RequireDatabase(route, monitor, exempt=())
+            request = asyncio.create_task(app({"type": "http", "path": "/v1/jobs"}, None, send))
+            await started.wait()
+            monitor.refusals.pop().set_result(None)
+            await request
+            refused.set()
+            await ended.wait()
+
+    asyncio.run(outage())
+    assert sent == [503, None]
 
 
 @pytest.mark.slow
