@@ -82,7 +82,7 @@ class Imported:
 
 def _filtered(kind: Kind | None, arch: str | None, num_cu: int | None) -> Select[Any]:
     given = {name: value for name, value in {"kind": kind, "arch": arch, "num_cu": num_cu}.items() if value}
-    return _LINES.filter_by(**given).order_by(*imported.primary_key)
+    return _LINES.filter_by(**given).order_by(*imported.c["arch", "key", "num_cu", "kind"])
 
 
 def _merge(connection: Connection, kind: Kind, chip: Chip, values: dict[str, dict[str, str]]) -> int:

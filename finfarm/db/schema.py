@@ -15,6 +15,7 @@ from sqlalchemy import (
     Integer,
     LargeBinary,
     MetaData,
+    PrimaryKeyConstraint,
     Table,
     Text,
     UniqueConstraint,
@@ -163,11 +164,13 @@ builds = Table(
 imported = Table(
     "imported",
     metadata,
-    _required("arch", Text, primary_key=True),  # any arch, not only a target's
-    _required("key", Text, primary_key=True),  # as the file spells it
-    _required("num_cu", Integer, primary_key=True, autoincrement=False),
-    _required("kind", Text, primary_key=True),  # fdb or perfdb
+    _required("arch", Text),  # any arch, not only a target's
+    _required("key", Text),  # as the file spells it
+    _required("num_cu", Integer),
+    _required("kind", Text),  # fdb or perfdb
     _required("solvers", Text),  # SOLVER:VALUE;SOLVER:VALUE…
+    # With the arch first, PostgreSQL may read all of an arch's rows to find a list of keys.
+    PrimaryKeyConstraint("key", "arch", "num_cu", "kind"),
 )
 
 imported_names = Table(  # the names of the imported files, which an export for MIOpen takes

@@ -43,6 +43,9 @@ def upgrade() -> None:
     op.add_column("perf_db", Column("verified", Text, nullable=False, server_default="old"))
     op.add_column("perf_db", Column("spreads_nan", Boolean, nullable=False, server_default=false()))
     _count_imported_rdna_in_pairs()
+    with op.batch_alter_table("imported") as table:
+        table.drop_constraint("pk_imported", type_="primary")
+        table.create_primary_key("pk_imported", ["key", "arch", "num_cu", "kind"])
     op.create_table(
         "imported_names",
         Column("arch", Text, nullable=False),
