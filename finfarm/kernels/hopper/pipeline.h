@@ -17,6 +17,7 @@
 //
 // A Job describes the matrices. Its `step` leads from one of a block's TILES to the next. For one tile, it gives:
 //   chunks                 how many there are
+//   has_strip(strip)       false for the strips that a lower tile lacks. A warpgroup has all of its strips or none
 //   is_short(chunk)        whether only the first SHORT_STEPS of its four steps have terms
 //   has_a, has_b           whether a panel is needed. TMA is slow to supply zeros, so the others keep stale data,
 //                          whose sums are never stored
@@ -157,7 +158,9 @@ template <int FIRST, int END, class Rows, class Load> DEVICE void load_panels(Ba
 // The producers' part. A stage has a panel for each strip, then the next panel for each.
 template <int LOADER, class Job> DEVICE void load_residual(Sizes sizes, Cursor& cursor, const Job& job) {
     UNROLL for (int first = 0; first < STRIP_PANELS; first += RESIDUAL_PANELS, cursor.advance()) {
-        auto rows = [&](int panel) { return 64 * (panel % TILE_M < HEIGHT && first + panel / TILE_M < STRIP_PANELS); };
+        auto rows = [&](int panel) {
+            return 64 * (panel % TILE_M < HEIGHT && job.has_strip(panel % TILE_M) && first + panel / TILE_M < STRIP_PANELS);
+        };
         cursor.empty().wait(cursor.parity ^ 1);
         load_panels<LOADER, TILE_M * RESIDUAL_PANELS>(cursor.full(), rows, [&](int panel) {
             const int strip = panel % TILE_M, which = panel / TILE_M;
@@ -206,7 +209,7 @@ DEVICE void load_tiles(Shared& shared, const Operands& operands, Sizes sizes, co
             cursor.empty().wait(cursor.parity ^ 1);
             load_panels<(GATHER_A ? A_PANELS : 0) + LOADER, A_PANELS + (GATHER_B ? 0 : TILE_N)>(
                 full, rows, [&](int panel) { panel < A_PANELS ? load_a(panel) : load_b(panel - A_PANELS); });
-            if (GATHER_A) _Pragma("unroll 1") for (int panel = 0; panel < TILE_M; panel++) load_a(panel);
+            if (GATHER_A) _Pragma("unroll 1") for (int panel = 0; panel < TILE_M && job.has_strip(panel); panel++) load_a(panel);
             if (GATHER_B) _Pragma("unroll 1") for (int panel = 0; panel < TILE_N; panel++) load_b(panel);
             if (GATHERS) full.arrive_after_copies();
         }
@@ -236,6 +239,18 @@ template <int STEPS, int COUNT> DEVICE void multiply_chunk(Strip (&sums)[COUNT],
     multiply_commit();
 }
 
+// A warpgroup that has no strips in a tile still has to release its stages.
+DEVICE void skip_tile(Cursor& cursor, int chunks) {
+#if EPILOGUE_ADD
+    chunks += ceil_div(STRIP_PANELS, RESIDUAL_PANELS);
+#endif
+    _Pragma("unroll 1") for (int chunk = 0; chunk < chunks; chunk++, cursor.advance()) {
+        cursor.full().wait(cursor.parity);
+        wave_sync();
+        if (threadIdx.x % 32 == 0) cursor.empty().arrive();
+    }
+}
+
 // A warpgroup's COUNT strips of each tile.
 template <class Job, int COUNT, class... Context>
 DEVICE void multiply_tiles(Shared& shared, const Operands& operands, Sizes sizes, int group, int first_strip, const Context&... context) {
@@ -243,6 +258,10 @@ DEVICE void multiply_tiles(Shared& shared, const Operands& operands, Sizes sizes
     TileWriter writer{shared.store_buffers[group], group};
     for (u32 tile = blockIdx.x; tile < TILES; tile += Job::step(sizes)) {
         const Job job(sizes, tile, context...);
+        if (!job.has_strip(first_strip)) {
+            skip_tile(cursor, job.chunks);
+            continue;
+        }
         Strip sums[COUNT] = {};
         auto fence_sums = [&] { UNROLL for (auto& strip : sums) UNROLL for (float& sum : strip) fence_register(sum); };
         auto release = [&](int stage) { if (threadIdx.x % 32 == 0) shared.empty[stage].arrive(); };

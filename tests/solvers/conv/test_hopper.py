@@ -65,6 +65,30 @@ def test_the_taps_of_a_row_share_a_patch(command, taps, verify):
     verify("ConvHopperData", command, num_cu=1, groups=2, strips=1, width=1, row_taps=taps)
 
 
+@pytest.mark.parametrize(
+    ("command", "params", "last_height"),
+    [
+        (f"convfp16 {POINTWISE} -H 12 -W 12 {LAST} {RESIDUAL}", {"groups": 3, "strips": 1, "width": 2}, 1),
+        (f"convfp16 {POINTWISE} -H 15 -W 16 {RESIDUAL}", {"groups": 2, "strips": 2, "width": 2}, 2),
+        (f"convfp16 {POINTWISE} -H 14 -W 14 -F 1", {"groups": 3, "strips": 1, "width": 2, "gather": 4}, 2),
+        (f"conv --tf32 1 {POINTWISE} -H 8 -W 16 -F 2", {"groups": 2, "strips": 1, "width": 1}, 1),
+        (
+            f"convfp16 -n 3 -c 8 -k 8 -H 13 -W 14 -p 1 -q 1 {LAST} -F 1",
+            {"groups": 3, "strips": 1, "row_taps": 3},
+            2,
+        ),
+        (
+            f"convfp16 -n 1 -c 8 -k 8 -H 26 -W 26 -p 1 -q 1 -u 2 -v 2 {LAST} -F 2",
+            {"groups": 2, "strips": 1},
+            1,
+        ),
+    ],
+)
+def test_the_last_round_has_lower_tiles(command, params, last_height, verify):
+    plan = verify("ConvHopperData", command, num_cu=2, **params)
+    assert dict(plan.builds[-1].defines)["LAST_HEIGHT"] == last_height
+
+
 @pytest.mark.parametrize("command", ["convfp16", "conv --tf32 1"])
 def test_odd_planes_are_copied_in_vectors(command, verify):
     plan = verify("ConvHopperData", f"{command} -n 3 -c 11 -k 37 -H 7 -W 11 -y 3 -x 1 -p 1 -F 1")

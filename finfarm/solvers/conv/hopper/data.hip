@@ -7,6 +7,8 @@
 // With ROW_TAPS > 1, the taps of a filter's row share one load of the source. The grid's rows then include the
 // padding, so that the next tap is always TAP_SHIFT grid pixels on. The sums of those extra pixels are not stored.
 //
+// With FULL_ROWS > 0, the rows of tiles after those have only LAST_HEIGHT panels, so more blocks share the last round.
+//
 // With SPLITS > 1, that many tiles divide the terms, and write unrounded sums to the workspace as [split][result].
 #include "hopper/pipeline.h"
 #include "conv/epilogue.h"
@@ -44,6 +46,7 @@ struct Job {
     const TensorMap* residual_map;
     u32 first_panel, split = 0, first_chunk = 0;
     int first_channel, chunks;
+    bool is_low;
     Phase phase;
     Vec<Epilogue::Element, 2> bias[TILE_N];  // loaded before the products start: lane l has channels 2l and 2l + 1 of each 64
     Vec<float, 2> scale[TILE_N];             // likewise
@@ -56,7 +59,9 @@ struct Job {
         if (SPLITS > 1) split = tile / SPLIT_TILES, tile = tile % SPLIT_TILES;
         u32 row = tile / (PHASES * TILES_N), round = row * (PHASES * TILES_N) / gridDim.x;
         phase = phases[(tile / TILES_N + round) % PHASES];
-        first_panel = row * HEIGHT, first_channel = tile % TILES_N * TILE_N * 64;
+        is_low = FULL_ROWS && row >= FULL_ROWS;
+        first_panel = is_low ? FULL_ROWS * HEIGHT + (row - FULL_ROWS) * LAST_HEIGHT : row * HEIGHT;
+        first_channel = tile % TILES_N * TILE_N * 64;
         chunks = phase.taps * CHUNKS_PER_TAP;
         if (SPLITS > 1) first_chunk = split * chunks / SPLITS, chunks = (split + 1) * chunks / SPLITS - first_chunk;
         UNROLL for (int i = 0; i < 2 * TILE_N; i++) {
@@ -72,9 +77,13 @@ struct Job {
     DEVICE int first_term(u32 chunk) const { return (first_chunk + chunk) / ROW_TAPS % CHUNKS_PER_TAP * LINE; }
     DEVICE bool is_short(u32 chunk) const { return SHORT_STEPS < 4 && first_term(chunk) + LINE > TERMS; }
 
+    DEVICE bool has_strip(int strip) const { return !is_low || strip < LAST_HEIGHT; }
+
     // With ROW_TAPS, the last row's padding may lie in the panel behind the last.
     DEVICE bool has_a(int panel) const {
-        return (!DYNAMIC && PIXEL_PANELS % TILE_M == 0) || !panel || first_panel + panel < PIXEL_PANELS + (ROW_TAPS > 1);
+        if (!has_strip(panel - (ROW_TAPS > 1))) return false;
+        const bool whole_tiles = !DYNAMIC && !FULL_ROWS && PIXEL_PANELS % TILE_M == 0;
+        return whole_tiles || !panel || first_panel + panel < PIXEL_PANELS + (ROW_TAPS > 1);
     }
     DEVICE bool has_b(int panel) const { return CHANNELS % (64 * TILE_N) == 0 || first_channel + panel * B_ROWS < CHANNELS; }
 

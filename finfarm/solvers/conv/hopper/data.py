@@ -154,8 +154,13 @@ class Product:
             return tile.height
         return tile.balanced_height(self.panels, self._across(tile), self.target)
 
+    def _last_round(self, tile: Tile) -> tuple[int, int]:
+        return (0, 0) if self.p.dynamic else tile.last_round(self.panels, self._across(tile), self.target)
+
     def tiles(self, tile: Tile) -> int:
-        return ceil_div(self.panels, self._height(tile)) * self._across(tile)
+        full_rows, last_height = self._last_round(tile)
+        other_rows = ceil_div(self.panels - full_rows * tile.height, last_height or self._height(tile))
+        return (full_rows + other_rows) * self._across(tile)
 
     def split_counts(self, tile: Tile) -> list[int]:
         """Those that fill the chip once or half, if there are too few tiles to fill it."""
@@ -194,7 +199,9 @@ class Product:
         if pad_filters and not copying:
             copying = LAUNCH_CLOCKS
         partials = (splits > 1) * 2 * 4 * splits * self.result.size / PANEL * MEMORY_CLOCKS / target.num_cu
-        return ceil_div(tiles, target.num_cu) * (max(each, memory) + 0.1 * each + 300) + copying + partials
+        last_height = self._last_round(tile)[1] or height
+        rounds = ceil_div(tiles, target.num_cu) - (height - last_height) / (height + 0.75)
+        return rounds * (max(each, memory) + 0.1 * each + 300) + copying + partials
 
     def plan(self, params: Params) -> Plan:
         p, phases, staging = self.p, self.phases, Staging(dynamic=self.p.dynamic)
@@ -210,6 +217,7 @@ class Product:
         else:
             packed = staging.channels_last(p.w, multiple=pixel_multiple(params["pad_filters"]))
             filters = filters_map(p, packed, rows)
+        full_rows, last_height = self._last_round(tile)
         macros: Macros = {
             **window.macros(),
             **phases.macros(),
@@ -226,6 +234,8 @@ class Product:
             "WRITE_ZEROS": phases.writes_zeros,
             "VECTOR": self._vector(),
             "MISALIGNMENT": self._misalignment(),
+            "FULL_ROWS": full_rows,
+            "LAST_HEIGHT": last_height,
             "SPLITS": splits,
             "SPLIT_TILES": 1,
         }

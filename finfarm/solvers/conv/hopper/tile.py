@@ -7,7 +7,7 @@ from itertools import product
 
 from finfarm.core import Target
 from finfarm.core.plan import Argument, Buffer, Launch, TensorMap
-from finfarm.solvers.base import Params, ceil_div, kernel_build
+from finfarm.solvers.base import Params, ceil_div, kernel_build, round_up
 from finfarm.solvers.sizes import Macros, Size, bind
 
 PANEL = 8192  # bytes
@@ -73,6 +73,16 @@ class Tile:
         ]
         # The height goes in the time's low bits, since exported C can take a minimum but cannot branch on a size.
         return min(rounds * (4 * height + 3) * 8 + height for rounds, height in heights) % 8
+
+    def last_round(self, panels: int, across: int, target: Target) -> tuple[int, int]:
+        """The rows of tiles before the last round, and the lowest height that fits the other panels in that round.
+
+        Both are 0 if there is one round, or if the height is the tile's own.
+        """
+        rounds = ceil_div(ceil_div(panels, self.height) * across, target.num_cu)
+        before, rows = ((rounds - 1) * target.num_cu // across, rounds * target.num_cu // across)
+        height = round_up(ceil_div(panels - before * self.height, rows - before), self.strips)
+        return (before, height) if before and height < self.height else (0, 0)
 
     def chunk_clocks(
         self, run: int, gathered: int, fetches: Sequence[float], height: int | None = None

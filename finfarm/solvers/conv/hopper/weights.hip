@@ -41,6 +41,7 @@ struct Job {
         chunks = TAIL_CHUNKS && split == SPLITS - 1 ? TAIL_CHUNKS : SPLIT_CHUNKS + (split < LONGER_SPLITS);
     }
 
+    DEVICE bool has_strip(int) const { return true; }
     DEVICE bool has_a(int panel) const { return ALL_A % TILE_M == 0 || first_a + panel < ALL_A; }
     DEVICE bool has_b(int panel) const { return ALL_B % TILE_N == 0 || first_b + panel < ALL_B; }
 
