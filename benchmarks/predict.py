@@ -6,8 +6,9 @@ The database must have been tuned on this model of device. A prediction sees no 
 none of the shipped winners. The two kernels are verified, then timed in turns. Problems come in a seeded random
 order, so a run that is cut short is still a fair sample.
 
-The manual's figure is a geometric mean over 99 of the benchmark problems. How far a prediction trusts a neighbour's
-parameters was chosen on those problems' times, so expect somewhat worse on others.
+The manual's figure is a geometric mean over 100 of the 797 problems of the suites and the models. Those 100 were tuned
+with the default budget, and nearly all others with the least. How far a prediction trusts a neighbour's parameters was
+chosen on the suites' times, so expect somewhat worse on other problems.
 """
 
 import argparse
@@ -21,13 +22,14 @@ from statistics import geometric_mean
 import numpy as np
 
 from finfarm.core import RefusedError
+from finfarm.core.registry import operation_of
 from finfarm.db import Card, Store, Tuning
 from finfarm.jobs.find.lookup import choose
 from finfarm.jobs.find.neighbours import example
 from finfarm.tuning.compiler import CompilePool
 from finfarm.tuning.evaluator import Evaluator
 from finfarm.tuning.evaluator_process import Entry
-from finfarm.tuning.predict import NEIGHBOURS, predict, shape
+from finfarm.tuning.predict import NEIGHBOURS, predict
 from finfarm.tuning.records import Candidate
 from finfarm.tuning.verifier import builds as check_builds
 
@@ -42,6 +44,7 @@ class Trial:
         if not tuned.rows:
             raise RefusedError("it has no fresh winner")
         near = store.neighbours(self.problem, tuning.card.arch, tuning.card.num_cu, 3 * NEIGHBOURS)
+        shape = operation_of(self.problem).shape
         others = [
             example(other, store.ranking(other))
             for other in near
